@@ -1,0 +1,1 @@
+"""What every operator shares: backend choice, tuning tables, transforms and sharding."""

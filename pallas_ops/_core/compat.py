@@ -1,0 +1,79 @@
+"""Every version shim and private import."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from jax._src import config, dispatch
+from jax._src.interpreters import partial_eval
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from . import device
+
+
+def require_devices_for_lowering(primitive: Primitive) -> None:
+    """Lets a primitive's lowering rule use `custom_partitioning`."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """How many devices the program spans; 1 inside `shard_map`, where the mesh has the answer."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+@contextlib.contextmanager
+def kernel_tracing() -> Iterator[None]:
+    """Shields a kernel's own JAX code from the caller's checks, which are done by now."""
+    with (
+        config._check_vma(False),
+        config.numpy_rank_promotion("allow"),
+        config.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+@functools.cache
+def _jax_triton() -> Any:
+    from triton.backends.nvidia import driver
+
+    # Triton 3.6 lacks this constant, and jax-triton then drops its NVIDIA backend in silence.
+    vars(driver).setdefault("TMA_TF32", 11)
+    import jax_triton
+
+    # jax-triton's rule has the wrong signature for JAX 0.12, and JAX's default rule is right.
+    partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
+    return jax_triton
+
+
+def triton_call(*args: Any, kernel: Any, **options: Any) -> Any:
+    """`jax_triton.triton_call`, which also lowers with no GPU present."""
+    from triton.language import constexpr
+
+    # Triton marks a tuple as static, but not its elements.
+    options = {
+        k: tuple(map(constexpr, v)) if k.isupper() and isinstance(v, tuple) else v
+        for k, v in options.items()
+    }
+    return _jax_triton().triton_call(
+        *args,
+        kernel=kernel,
+        name=kernel.__name__,
+        compute_capability=device.target().cc,
+        # Triton 3.9 warns unless this is stated, since its default is about to change.
+        backend_options={"enable_fp_fusion": True},
+        **options,
+    )
+
+
+def mosaic_internals() -> tuple[Any, Any]:
+    """Mosaic's helpers for inline PTX, and the accumulator layout of one element a register."""
+    from jax.experimental.mosaic.gpu import utils
+    from jax.experimental.pallas import mosaic_gpu
+
+    return utils, mosaic_gpu.Layout._WGMMA_ACC_32BIT

@@ -1,0 +1,50 @@
+"""The GPU that kernels are chosen and built for."""
+
+import functools
+import importlib.util
+from dataclasses import dataclass
+
+import jax
+
+
+@dataclass(frozen=True)
+class Device:
+    cc: int  # compute capability, such as 90
+    hypothetical: bool = False  # not this machine, so every library counts as installed
+
+    def has_library(self, module: str) -> bool:
+        return self.hypothetical or _is_installed(module)
+
+
+@functools.cache
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+@functools.cache
+def local_gpu() -> Device | None:
+    try:
+        gpu = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+    major, minor = gpu.compute_capability.split(".")[:2]
+    return Device(10 * int(major) + int(minor))
+
+
+def target() -> Device:
+    """The local GPU. With none, a kernel can still be lowered, and Hopper is assumed."""
+    return local_gpu() or Device(90)
+
+
+def why_no_triton(device: Device) -> str | None:
+    if device.cc < 80:
+        return f"it needs compute capability 80 or later, got {device.cc}"
+    if not (device.has_library("triton") and device.has_library("jax_triton")):
+        return "jax-triton is not installed (pip install jax-triton, on Linux)"
+    return None
+
+
+def why_no_mosaic(device: Device) -> str | None:
+    if device.cc != 90:
+        return f"it needs a Hopper GPU (compute capability 90), got {device.cc}"
+    return None

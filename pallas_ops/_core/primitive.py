@@ -1,0 +1,150 @@
+"""The one primitive behind every kernel call.
+
+It carries the reference as a jaxpr, which gives its types and runs wherever the kernel does not.
+`custom_vjp` has no forward mode, and partial evaluation inlines a `custom_jvp`, so neither serves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from . import backends, compat, sharding
+from .launch import Function, Launch
+
+type Sparse = Sequence[Array | None]  # None is a zero, or a value that is not known yet
+# (operands, their tangents) -> (results, their tangents)
+type Jvp = Callable[[Sequence[Array], Sparse], tuple[Sequence[Array], Sparse]]
+# (operands, with None for each linear one; the results' cotangents) -> the linear ones' cotangents
+type Transpose = Callable[[Sparse, Sequence[Array]], Sparse]
+
+launch_p = Primitive("pallas_ops")
+launch_p.multiple_results = True
+
+
+def bind(
+    reference: Function,
+    operands: Sequence[Array],
+    launch: Launch | None,
+    jvp: Jvp,
+    transpose: Transpose | None = None,
+) -> list[Array]:
+    jaxpr = jax.make_jaxpr(reference)(*operands)
+    return launch_p.bind(*operands, jaxpr=jaxpr, launch=launch, jvp=jvp, transpose=transpose)
+
+
+def _run_reference(*operands: Array, jaxpr: Any, **_: Any) -> Sequence[Array]:
+    return jaxpr_as_fun(jaxpr)(*operands)
+
+
+def _run_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
+    with jax.disable_jit(False):
+        return jax.jit(lambda *arrays: launch_p.bind(*arrays, **params))(*operands)
+
+
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, jvp: Jvp, **_: Any) -> tuple:
+    sparse = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    results, result_tangents = jvp(list(operands), sparse)
+    return results, [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+        for result, tangent in zip(results, result_tangents, strict=True)
+    ]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, transpose: Transpose, **_: Any) -> Sparse:
+    known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
+    gradients = transpose(known, [ad.instantiate_zeros(each) for each in cotangents])
+    return [each if value is None else None for each, value in zip(gradients, known, strict=True)]
+
+
+def _batch(
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    jaxpr: Any,
+    launch: Launch | None,
+    jvp: Jvp,
+    transpose: Transpose | None,
+) -> tuple[list[Array], list[int]]:
+    operands = [
+        operand if axis is None else jnp.moveaxis(operand, axis, 0)
+        for operand, axis in zip(operands, axes, strict=True)
+    ]
+    axes = [None if axis is None else 0 for axis in axes]
+
+    def batched_transpose(known: Sparse, cotangents: Sequence[Array]) -> Sparse:
+        assert transpose is not None
+        gradients = jax.vmap(transpose, (axes, 0))(known, cotangents)
+        return [
+            gradient.sum(0) if gradient is not None and axis is None else gradient
+            for gradient, axis in zip(gradients, axes, strict=True)
+        ]
+
+    results = bind(
+        jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)),
+        operands,
+        launch and launch.vmapped([axis is not None for axis in axes]),
+        jax.vmap(jvp, (axes, axes)),
+        transpose and batched_transpose,
+    )
+    return results, [0] * len(results)
+
+
+def _lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    return mlir.lower_fun(_run_reference)(ctx, *operands, **params)
+
+
+def _fall_back(reason: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    if launch := params["launch"]:
+        if launch.choice.named:
+            raise launch.choice.refusal(reason)
+        backends.log_choice(launch.choice.operator, "reference", reason)
+    return _lower_reference(ctx, *operands, **params)
+
+
+def _lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    platforms = " and ".join(ctx.platforms or ctx.module_context.platforms)
+    reason = f"kernels need a CUDA GPU, and this program is for {platforms}"
+    return _fall_back(reason, ctx, *operands, **params)
+
+
+def lower_kernel(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    launch: Launch | None = params["launch"]
+    types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    if launch is not None and backends.has_symbolic_shape(types):
+        return _fall_back(backends.SYMBOLIC_SHAPES, ctx, *operands, **params)
+    if launch is None or any(each.size == 0 for each in types):
+        return _lower_reference(ctx, *operands, **params)
+    if not launch.choice.named and (reason := _why_auto_avoids(launch, ctx)):
+        return _fall_back(reason, ctx, *operands, **params)
+
+    def run(*arrays: Array) -> Sequence[Array]:
+        return sharding.run(launch, arrays, ctx.avals_out, compat.device_count(ctx))
+
+    return mlir.lower_fun(run)(ctx, *operands)
+
+
+def _why_auto_avoids(launch: Launch, ctx: mlir.LoweringRuleContext) -> str | None:
+    mesh = sharding.mesh_of(ctx.avals_in)
+    if compat.is_for_export(ctx):
+        if not launch.choice.backend.exportable:
+            return f"JAX refuses to export a {launch.choice.backend.name} call"
+        if compat.device_count(ctx) > 1 and not mesh.explicit_axes:
+            return "JAX refuses to export a kernel's partitioning rule"
+    if sharding.has_hidden_split(mesh):
+        return "a kernel cannot be split over the Auto axes of a mixed mesh"
+    return None
+
+
+launch_p.def_impl(_run_eagerly)
+launch_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
+ad.primitive_jvps[launch_p] = _jvp
+ad.primitive_transposes[launch_p] = _transpose
+batching.primitive_batchers[launch_p] = _batch
+mlir.register_lowering(launch_p, _lower_elsewhere)
+mlir.register_lowering(launch_p, lower_kernel, platform="cuda")
+compat.require_devices_for_lowering(launch_p)

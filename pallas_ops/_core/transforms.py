@@ -1,0 +1,137 @@
+"""The wrapper that makes kernels behave like a JAX operation under every transform."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .backends import Choice
+from .launch import BatchAxes, Function, Launch
+from .primitive import Jvp, Sparse, bind
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """Arrays that the forward kernel saves for the backward kernel, beside its results."""
+
+    forward: Function  # the forward kernel, returning them after its results
+    placeholders: Function  # operands -> arrays of their types, in pure JAX
+    batch: BatchAxes
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """An operation on a flat list of arrays: its definition, and the kernels that compute it.
+
+    A kernel sees one device's arrays, never empty, each with a leading group axis for `vmap`.
+    That axis has the same size everywhere, except on operands that all groups share: there it is 1.
+    """
+
+    reference: Function
+    forward: Function
+    # (operands, results and residuals, cotangents) -> a gradient for each floating-point operand
+    backward: Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], Sequence[Array]]
+    operand_batch: BatchAxes
+    result_batch: BatchAxes
+    residuals: Residuals | None = None
+
+
+def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
+    """Runs the forward kernel, and the backward kernel in reverse mode.
+
+    Forward-mode tangents and derivatives of higher order are the reference's.
+    """
+    count = len(kernels.result_batch)
+    plain = Launch(choice, kernels.forward, kernels.operand_batch, kernels.result_batch)
+    saving, residuals = plain, kernels.residuals
+    if residuals:
+        saved_batch = kernels.result_batch + residuals.batch
+        saving = Launch(choice, residuals.forward, kernels.operand_batch, saved_batch)
+
+    def saving_reference(*operands: Array) -> list[Array]:
+        placeholders = residuals.placeholders(*operands) if residuals else ()
+        return [*kernels.reference(*operands), *placeholders]
+
+    def saving_jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
+        saved = bind(saving_reference, operands, saving, saving_jvp)
+        result_tangents = _push_forward(kernels, saving, operands, saved, tangents)
+        # Residuals need no tangent: whatever reads them is differentiated through the reference.
+        return saved, [*result_tangents, *[None] * (len(saved) - count)]
+
+    def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
+        saved, saved_tangents = saving_jvp(operands, tangents)
+        return saved[:count], saved_tangents[:count]
+
+    return bind(kernels.reference, _vary_alike(operands), plain, jvp)
+
+
+def _push_forward(
+    kernels: Kernels,
+    saving: Launch,
+    operands: Sequence[Array],
+    saved: list[Array],
+    tangents: Sparse,
+) -> list[Array]:
+    """The results' tangents, as a linear map whose transpose is the backward kernel."""
+    active = [i for i, tangent in enumerate(tangents) if tangent is not None]
+    floating = [i for i, each in enumerate(operands) if jnp.issubdtype(each.dtype, jnp.inexact)]
+    saved_start, linear_start = len(operands), len(operands) + len(saved)
+
+    def push(*arrays: Array) -> Sequence[Array]:
+        function, primals = _restrict(kernels.reference, arrays[:saved_start], active)
+        return jax.jvp(function, primals, arrays[linear_start:])[1]
+
+    def pull(*arrays: Array) -> Sequence[Array]:
+        function, primals = _restrict(kernels.reference, arrays[:saved_start], active)
+        return jax.vjp(function, *primals)[1](list(arrays[linear_start:]))
+
+    def pull_kernel(*arrays: Array) -> Sequence[Array]:
+        parts = arrays[:saved_start], arrays[saved_start:linear_start], arrays[linear_start:]
+        gradients = dict(zip(floating, kernels.backward(*parts), strict=True))
+        return [gradients[i] for i in active]
+
+    backward = Launch(
+        saving.choice,
+        pull_kernel,
+        saving.operand_batch + saving.result_batch + kernels.result_batch,
+        tuple(kernels.operand_batch[i] for i in active),
+    )
+
+    def transpose(known: Sparse, cotangents: Sequence[Array]) -> Sparse:
+        arrays = [*(each for each in known[:linear_start] if each is not None), *cotangents]
+        return [*[None] * linear_start, *bind(pull, arrays, backward, _jvp_of(pull))]
+
+    linear = [tangent for tangent in tangents if tangent is not None]
+    return bind(push, [*operands, *saved, *linear], None, _jvp_of(push), transpose)
+
+
+def _restrict(
+    function: Function, operands: Sequence[Array], active: Sequence[int]
+) -> tuple[Function, tuple[Array, ...]]:
+    """`function` of the active operands alone, and their values."""
+
+    def restricted(*values: Array) -> list[Array]:
+        given = dict(zip(active, values, strict=True))
+        return list(function(*(given.get(i, each) for i, each in enumerate(operands))))
+
+    return restricted, tuple(operands[i] for i in active)
+
+
+def _jvp_of(function: Function) -> Jvp:
+    def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[Sequence[Array], Sparse]:
+        active = [i for i, tangent in enumerate(tangents) if tangent is not None]
+        return jax.jvp(*_restrict(function, operands, active), tuple(tangents[i] for i in active))
+
+    return jvp
+
+
+def _vary_alike(operands: Sequence[Array]) -> list[Array]:
+    """Inside `shard_map`, makes all operands vary alike. The cast's transpose sums gradients."""
+    varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
+    every = frozenset().union(*varying)
+    return [
+        lax.pcast(operand, tuple(every - axes), to="varying") if every - axes else operand
+        for operand, axes in zip(operands, varying, strict=True)
+    ]

@@ -1,0 +1,54 @@
+"""The Kronecker product."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from ._checks import as_array
+
+
+def kron(a: ArrayLike, b: ArrayLike) -> Array:
+    """The definition of `pallas_ops.kron`."""
+    return product(*check(a, b))
+
+
+def check(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
+    operands = as_array("a", a), as_array("b", b)
+    for name, operand in zip("ab", operands, strict=True):
+        if not (jnp.issubdtype(operand.dtype, jnp.number) or operand.dtype == bool):
+            raise TypeError(f"{name} must have a numeric or boolean dtype, got {operand.dtype}")
+    try:
+        jnp.result_type(*operands)
+    except ValueError:
+        dtypes = " and ".join(str(operand.dtype) for operand in operands)
+        raise TypeError(f"a and b must have dtypes that JAX can promote, got {dtypes}") from None
+    return operands
+
+
+def align(a: Array, b: Array) -> tuple[Array, Array]:
+    """Gives both operands the result's dtype and rank."""
+    dtype, rank = jnp.result_type(a, b), max(a.ndim, b.ndim)
+    if a.dtype != b.dtype or a.weak_type != b.weak_type:
+        a, b = a.astype(dtype), b.astype(dtype)
+    return lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
+
+
+def blocks(a: Array, b: Array) -> Array:
+    """Every product of aligned operands, with their axes interleaved: (a0, b0, a1, b1, ...)."""
+    if a.dtype in (jnp.bfloat16, jnp.float16):
+        # The same values, but gradients are then summed in float32.
+        return blocks(a.astype(jnp.float32), b.astype(jnp.float32)).astype(a.dtype)
+    a_apart = jnp.expand_dims(a, range(1, 2 * a.ndim, 2))
+    b_apart = jnp.expand_dims(b, range(0, 2 * b.ndim, 2))
+    return a_apart & b_apart if a.dtype == bool else a_apart * b_apart
+
+
+def result_shape(a: Array, b: Array) -> tuple[int, ...]:
+    return tuple(m * n for m, n in zip(a.shape, b.shape, strict=True))
+
+
+@jax.jit
+def product(a: Array, b: Array) -> Array:
+    a, b = align(a, b)
+    return blocks(a, b).reshape(result_shape(a, b))
