@@ -1,0 +1,1 @@
+"""The Kronecker product."""

@@ -1,0 +1,69 @@
+"""`kron`."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._core import device as devices
+from .._core import transforms
+from .._core.backends import Backend, Choice, Operator
+from ..reference import _kron as definition
+
+_TRITON_DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("bfloat16", "float16", "float32", "float64"),
+)
+
+
+def _why_not_triton(dtype: np.dtype | None, device: devices.Device) -> str | None:
+    if dtype is not None and dtype.name not in _TRITON_DTYPES:
+        return f"Triton has no arithmetic in {dtype}"
+    return devices.why_no_triton(device)
+
+
+def _triton_kernels() -> transforms.Kernels:
+    from . import triton_backward, triton_forward
+
+    return transforms.Kernels(
+        _reference,
+        triton_forward.run,
+        triton_backward.run,
+        operand_batch=(0, None),
+        result_batch=(0,),
+    )
+
+
+_OPERATOR = Operator[np.dtype]("kron", [Backend("triton", _triton_kernels, _why_not_triton)])
+
+
+@_OPERATOR.publish
+def kron(a: ArrayLike, b: ArrayLike, *, backend: str = "auto") -> Array:
+    """The Kronecker product, as `numpy.kron`, for any ranks and dtypes.
+
+    Dtypes promote as in JAX, and the product of booleans is AND.
+
+        po.kron(jnp.array([1, 2]), jnp.array([1, 10]))  # [1, 10, 2, 20]
+
+    Args:
+        backend: "auto", "triton" or "reference".
+    """
+    a, b = definition.check(a, b)
+    choice = _OPERATOR.choose(backend, jnp.result_type(a, b), (a, b))
+    return _run(choice, a, b) if choice else definition.product(a, b)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(choice: Choice, a: Array, b: Array) -> Array:
+    a, b = definition.align(a, b)
+    (product,) = transforms.apply(choice, choice.backend.run(), *jnp.atleast_1d(a, b))
+    return product.reshape(definition.result_shape(a, b))
+
+
+def _reference(a: Array, b: Array) -> Sequence[Array]:
+    """With axes interleaved, the result's first axis is `a`'s, and can be sharded like it."""
+    return [definition.blocks(a, b)]

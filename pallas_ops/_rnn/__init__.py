@@ -1,0 +1,1 @@
+"""Recurrent layers, which describe their cells to the recurrence engine."""
