@@ -1,0 +1,48 @@
+"""What a row of the benchmark is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclass(frozen=True)
+class Case:
+    table: str
+    name: str
+    inputs: Callable[[], tuple]
+    ours: Callable[..., Any]  # takes the inputs and `backend`
+    plain: Callable[..., Any]
+    # Takes the inputs as torch tensors, and returns the call to time.
+    torch: Callable[..., Callable[[], Any]] | None = None
+    target: float | None = None  # speed-up over the faster peer; None for a size between targets
+    tolerance: float = 1e-2  # relative to the reference's norm
+
+
+def normal(seed: int, shape: tuple[int, ...], dtype: str, scale: float = 1.0) -> jax.Array:
+    return _normal(seed, scale, shape, dtype)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _normal(seed: int, scale: float, shape: tuple[int, ...], dtype: str) -> jax.Array:
+    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.dtype(dtype))
+
+
+def with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Forward and backward. The last argument is the cotangent."""
+
+    def both(*args: Any, **options: Any) -> Any:
+        result, pull = jax.vjp(lambda *primals: function(*primals, **options), *args[:-1])
+        return result, pull(args[-1])
+
+    return both
+
+
+def backward_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **options: with_gradients(function)(*args, **options)[1]
+
+
+def label(shape: tuple[int, ...]) -> str:
+    return f"({','.join(map(str, shape))})"

@@ -1,0 +1,26 @@
+"""A `pure_callback` that also works inside `custom_partitioning`.
+
+Callbacks registered while XLA partitions a program are lost, so all jobs share callback 0.
+"""
+
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+TARGET = "xla_ffi_python_cpu_callback"
+_jobs = []
+_one_at_a_time = threading.Lock()  # both interpreters keep global state
+
+
+def call(job, result_types, *arrays):
+    _jobs.append(job)
+    run = jax.ffi.ffi_call(TARGET, result_types)
+    return run(jnp.int32(len(_jobs) - 1), *arrays, index=np.uint64(0))
+
+
+def dispatch(job, *arrays):
+    with _one_at_a_time:
+        results = _jobs[int(job)](*(np.array(each, order="C") for each in arrays))
+        return tuple(map(np.asarray, results))

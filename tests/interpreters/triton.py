@@ -1,0 +1,106 @@
+"""Triton's interpreter, taught bfloat16, bounds checks, and kernels that were built to compile."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from . import host
+
+_Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+_plain_dtype = interpreter._get_np_dtype
+
+
+def call(*args, kernel, out_type, grid, num_warps, num_stages=None, aliases=None, **settings):
+    """Stands in for `compat.triton_call`."""
+    result_types, result_tree = jax.tree.flatten(out_type)
+    arrays, tree = jax.tree.flatten(args)
+
+    def job(*arrays):
+        given = {result: arrays[operand] for operand, result in (aliases or {}).items()}
+        fresh = {i: _poisoned(each) for i, each in enumerate(result_types) if i not in given}
+        pointers = [*tree.unflatten(map(_pointer, arrays)), *map(_pointer, fresh.values())]
+        with _patched(kernel, [*arrays, *fresh.values()]):
+            interpreter.interpreter_builder.set_grid_dim(grid, 1, 1)
+            for program in range(grid):
+                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+                kernel(*pointers, **settings)
+        return [(given | fresh)[i] for i in range(len(result_types))]
+
+    return result_tree.unflatten(host.call(job, result_types, *arrays))
+
+
+def _poisoned(kind):
+    value = np.nan if jnp.issubdtype(kind.dtype, jnp.floating) else 77
+    return np.full(kind.shape, value, kind.dtype)
+
+
+def _pointer(array):
+    kind = tl.pointer_type(tl.int1 if array.dtype == bool else getattr(tl, array.dtype.name))
+    return tl.tensor(_Handle(np.array([array.ctypes.data], np.uint64), kind), kind)
+
+
+def _numpy_dtype(kind):
+    return np.dtype(jnp.bfloat16) if kind.scalar == tl.bfloat16 else _plain_dtype(kind)
+
+
+def _cast(_, source, kind, rounding=None):
+    return _Handle(source.data.astype(_numpy_dtype(kind)), kind.scalar)
+
+
+def _dot(_, a, b, total, *options):
+    return _Handle(a.data.astype(np.float32) @ b.data.astype(np.float32) + total.data, tl.float32)
+
+
+def _tanh(x):
+    return tl.tensor(_Handle(np.tanh(x.handle.data), x.dtype.scalar), x.type)
+
+
+@functools.cache
+def _rewritten(function):
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _call_directly(function, *args, **kwargs):
+    return _rewritten(function.fn)(*args, **kwargs)
+
+
+def _bounds_checked(name, mask_position, buffers):
+    access = getattr(_Builder, name)
+    ranges = [(each.ctypes.data, each.ctypes.data + each.nbytes) for each in buffers]
+
+    def checked(builder, *args):
+        addresses = args[0].data[args[mask_position].data.astype(bool)]
+        if addresses.size:
+            low, high = addresses.min(), addresses.max()
+            assert any(start <= low and high < end for start, end in ranges), "out of bounds"
+        return access(builder, *args)
+
+    return mock.patch.object(_Builder, name, checked)
+
+
+@contextlib.contextmanager
+def _patched(kernel, buffers):
+    # Functions of tl are themselves written in tl.core, which a kernel's module does not import.
+    scopes = [interpreter._patch_lang(each.fn) for each in (kernel, tl.zeros)]
+    try:
+        with (
+            np.errstate(all="ignore"),
+            mock.patch.object(JITFunction, "__call__", _call_directly),
+            mock.patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
+            mock.patch.object(libdevice, "tanh", _tanh),
+            mock.patch.multiple(_Builder, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot),
+            _bounds_checked("create_masked_load", 1, buffers),
+            _bounds_checked("create_masked_store", 2, buffers),
+        ):
+            yield
+    finally:
+        for scope in reversed(scopes):
+            scope.restore()

@@ -1,0 +1,98 @@
+"""What the tests share. Those that run a kernel go through `run`, which proves that it ran."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_ops._core import device
+
+from .interpreters import host
+
+GPU = device.local_gpu()
+ON_GPU = GPU is not None
+TARGETS = {"mosaic": "mosaic_gpu_v2", "triton": "triton_kernel_call_ffi"}
+FLOATS = ["bfloat16", "float16", "float32"]
+
+MOSAIC = pytest.param(
+    "mosaic", marks=pytest.mark.skipif(ON_GPU and GPU.cc != 90, reason="needs Hopper")
+)
+RECURRENT_KERNELS = [MOSAIC, "triton"]
+
+
+def launches(compiled, backend):
+    target = TARGETS[backend] if ON_GPU else host.TARGET
+    return compiled.as_text().count(f'custom_call_target="{target}"')
+
+
+def run(function, *args, backend, kernels=None):
+    """`function(*args, backend=backend)` under jit, with that many kernels in it, or any."""
+    compiled = jax.jit(functools.partial(function, backend=backend)).lower(*args).compile()
+    if backend != "reference":
+        count = launches(compiled, backend)
+        assert count > 0 if kernels is None else count == kernels
+    return compiled(*args)
+
+
+def lower_for_cuda(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def lowered_kernels(text, backend):
+    return len(re.findall(rf"custom_call @{TARGETS[backend]}\b", text))
+
+
+def with_gradients(function):
+    """Also returns the gradients of the floating-point arguments, for a fixed cotangent."""
+
+    def both(*args, **kwargs):
+        results, pull = jax.vjp(functools.partial(function, **kwargs), *args)
+        gradients = jax.tree.leaves(pull(jax.tree.map(_cotangent, results)))
+        return results, [each for each in gradients if each.dtype != jax.dtypes.float0]
+
+    return both
+
+
+def _cotangent(result):
+    values = np.random.default_rng(result.size).integers(-2, 3, result.shape)
+    return jnp.asarray(values.astype(result.dtype))
+
+
+def normal(seed, shape, dtype="float32", scale=1.0):
+    return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+def tolerance(dtype):
+    """For sums of products. That of float32 allows for TF32."""
+    return {"bfloat16": 2e-2, "float16": 3e-3, "float32": 3e-3, "float64": 1e-12}[
+        jnp.dtype(dtype).name
+    ]
+
+
+def assert_close(actual, expected, tolerance):
+    """Each element is within `tolerance` of the largest expected one. NaN never passes."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.shape == want.shape
+        got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+        bound = tolerance * np.abs(want).max(initial=0)
+        np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False)
+
+
+def assert_same_types(actual, expected):
+    def types(tree):
+        return jax.tree.map(lambda each: (each.shape, each.dtype), tree)
+
+    assert types(actual) == types(expected)
+
+
+def assert_equal(actual, expected):
+    """Exactly, with NaN equal to NaN."""
+    actual = np.asarray(actual)
+    if jnp.issubdtype(actual.dtype, jnp.floating):
+        actual, expected = actual.astype(np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == np.shape(expected)
+    np.testing.assert_array_equal(actual, expected)

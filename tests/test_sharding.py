@@ -1,0 +1,111 @@
+"""The kernels on each device's share: on four CPU devices, or on whatever GPUs there are."""
+
+import functools
+import re
+
+import jax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from .operators import KERNELS
+from .support import ON_GPU, assert_close, launches, lower_for_cuda, lowered_kernels
+from .test_transforms import grad, over_rows, scanned
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+COLLECTIVES = r"\b(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+
+
+def make_mesh(*types):
+    count = 1 if ON_GPU else 4
+    shape = (count,) if len(types) == 1 else (max(count // 2, 1),) * 2
+    return jax.make_mesh(shape, ("d", "m")[: len(types)], types, devices=jax.devices()[:count])
+
+
+def manual(f, **options):
+    return jax.shard_map(f, in_specs=(P("d"), P()), out_specs=P("d"), **options)
+
+
+def same(f):
+    return f
+
+
+# name: (axis types, how the rows are split, transform, wrapper that the expected value leaves out)
+LAYOUTS = {
+    "auto": ([AUTO], P("d"), same, same),
+    "auto_two_axes": ([AUTO, AUTO], P(("d", "m")), same, same),
+    "auto_vmap": ([AUTO, AUTO], P("m", "d"), over_rows, same),
+    "auto_scan": ([AUTO], P("d"), lambda f: scanned(jax.checkpoint(f)), same),
+    "explicit": ([EXPLICIT], P("d"), same, same),
+    "explicit_vmap": ([EXPLICIT, EXPLICIT], P("m", "d"), over_rows, same),
+    "explicit_replicated": ([EXPLICIT], P(), same, same),
+    "mixed": ([EXPLICIT, AUTO], P("d"), same, same),
+    "shard_map": ([AUTO], P("d"), same, manual),
+    "shard_map_unchecked": ([AUTO], P("d"), same, functools.partial(manual, check_vma=False)),
+    "shard_map_partial": (
+        [EXPLICIT, EXPLICIT],
+        P("d"),
+        same,
+        functools.partial(manual, axis_names={"d"}),
+    ),
+}
+QUICK = ["auto", "explicit", "shard_map"]
+
+
+def prepare(subject, backend, name):
+    types, spec, transform, wrap = LAYOUTS[name]
+    mesh, args = make_mesh(*types), subject.arrays((2,) if "vmap" in name else ())
+    function = transform(wrap(functools.partial(subject.function, backend=backend)))
+    expected = transform(functools.partial(subject.function, backend="reference"))
+    placed = jax.device_put(args, (NamedSharding(mesh, spec), NamedSharding(mesh, P())))
+    return mesh, function, placed, lambda: jax.jit(grad(expected))(*args)
+
+
+def cases(names):
+    return pytest.mark.parametrize(
+        "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in QUICK)) for name in names]
+    )
+
+
+@cases(LAYOUTS)
+@pytest.mark.parametrize(("subject", "backend"), KERNELS)
+def test_only_weight_gradients_cross_devices(subject, backend, name):
+    mesh, function, args, expected = prepare(subject, backend, name)
+    with jax.set_mesh(mesh):
+        forward = jax.jit(function).lower(*args).compile()
+        backward = jax.jit(grad(function)).lower(*args).compile()
+    assert launches(forward, backend) == 1
+    assert launches(backward, backend) >= 2
+    assert not re.findall(COLLECTIVES, forward.as_text())
+    assert set(re.findall(COLLECTIVES, backward.as_text())) <= {"all-reduce"}
+    # Mosaic's interpreter runs JAX itself, which cannot start while four devices wait for it.
+    if ON_GPU or backend != "mosaic":
+        assert_close(backward(*args), expected(), 3e-3)
+
+
+@pytest.mark.uninterpreted
+@cases(["explicit", "shard_map"])
+@pytest.mark.parametrize(("subject", "backend"), KERNELS)
+def test_kernels_are_in_the_cuda_program(subject, backend, name):
+    mesh, function, args, _ = prepare(subject, backend, name)
+    with jax.set_mesh(mesh):
+        assert lowered_kernels(lower_for_cuda(grad(function), *args), backend) >= 2
+
+
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
+@pytest.mark.parametrize(("subject", "backend"), [each for each in KERNELS if "triton" in each.id])
+def test_with_no_mesh_set(subject, backend, axis_type):
+    mesh, args = make_mesh(axis_type), subject.arrays()
+    placed = jax.device_put(args, (NamedSharding(mesh, P("d")), NamedSharding(mesh, P())))
+    actual = subject.function(*placed, backend)
+    assert_close(actual, subject.function(*args, "reference"), 3e-3)
+    assert actual.sharding.is_equivalent_to(NamedSharding(mesh, P("d")), actual.ndim)
+
+
+@pytest.mark.parametrize(("subject", "backend"), [each for each in KERNELS if "triton" in each.id])
+def test_split_weights_are_gathered(subject, backend):
+    mesh, args = make_mesh(AUTO, AUTO), subject.arrays()
+    placed = jax.device_put(args, (NamedSharding(mesh, P("d")), NamedSharding(mesh, P("m"))))
+    function = jax.jit(grad(lambda *args: subject.function(*args, backend)))
+    expected = grad(lambda *args: subject.function(*args, "reference"))(*args)
+    assert_close(function(*placed), expected, 3e-3)

@@ -1,0 +1,139 @@
+"""Every operator under every transform: the reference's values, from a program with the kernels."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from .operators import KERNELS
+from .support import ON_GPU, assert_close, assert_same_types, lower_for_cuda, lowered_kernels, run
+
+
+def loss(f):
+    return lambda *args: (f(*args) ** 2).sum()
+
+
+def grad(f):
+    return jax.value_and_grad(loss(f), (0, 1))
+
+
+def jvp(f):
+    return lambda *args: jax.jvp(f, args, args)
+
+
+def scanned(f):
+    def twice(rows, weights):
+        return lax.scan(lambda rows, _: (-rows, f(rows, weights)), rows, length=2)[1]
+
+    return twice
+
+
+def transposed_linearization(f):
+    def function(*args):
+        result, linear = jax.linearize(f, *args)
+        return jax.linear_transpose(linear, *args)(result)
+
+    return function
+
+
+def over_rows(f):
+    return jax.vmap(f, (0, None))
+
+
+def over_weights(f):
+    return jax.vmap(f, (None, 0))
+
+
+# name: (transform, the fewest kernels in the program, extra axes of the rows and of the weights)
+TRANSFORMS = {
+    "jit": (jax.jit, 1),
+    "grad": (grad, 2),
+    "grad_of_rows": (lambda f: jax.value_and_grad(loss(f)), 2),
+    "jvp": (jvp, 1),
+    "jacrev": (lambda f: jax.jacrev(lambda *args: f(*args)[0] ** 2, 1), 2),
+    "hessian": (lambda f: jax.hessian(loss(f), 1), 1),
+    "grad_of_grad": (lambda f: grad(lambda *args: grad(f)(*args)[1][1]), 1),
+    "grad_of_jvp": (lambda f: grad(lambda *args: jnp.add(*jvp(f)(*args))), 2),
+    "linear_transpose": (transposed_linearization, 2),
+    "checkpoint": (lambda f: grad(jax.checkpoint(f)), 2),
+    "scan": (lambda f: grad(scanned(f)), 2),
+    "scan_of_checkpoint": (lambda f: grad(scanned(jax.checkpoint(f))), 2),
+    "hessian_of_scan": (lambda f: jax.hessian(loss(scanned(f)), 1), 1),
+    "vmap_of_grad": (lambda f: over_rows(grad(f)), 2, (3,)),
+    "grad_of_vmap": (lambda f: grad(over_rows(f)), 2, (3,)),
+    "vmap_of_weights": (lambda f: grad(over_weights(f)), 2, (), (2,)),
+    "vmap_of_each": (lambda f: grad(over_weights(over_rows(f))), 2, (3,), (2,)),
+    "vmap_of_inner_axis": (lambda f: grad(over_rows(jax.vmap(f, (1, None)))), 2, (2, 3)),
+    "vmap_of_nothing": (lambda f: grad(over_rows(f)), 0, (0,)),
+}
+QUICK = ["grad", "hessian", "vmap_of_each"]
+# Transforms reach a kernel only through its group axis, so Mosaic's slow interpreter runs those.
+MOSAIC_INTERPRETED = ["jacrev", "grad_of_vmap", "vmap_of_each"]
+each_transform = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in QUICK)) for name in TRANSFORMS]
+)
+
+
+def prepare(subject, name):
+    transform, kernels, *axes = TRANSFORMS[name]
+
+    def function(*args, backend):
+        return transform(functools.partial(subject.function, backend=backend))(*args)
+
+    return function, subject.arrays(*axes), kernels
+
+
+@pytest.mark.parametrize(
+    ("subject", "backend", "name"),
+    [
+        pytest.param(
+            *each.values,
+            name,
+            id=f"{each.id}-{name}",
+            marks=[*each.marks, *[pytest.mark.quick] * (name in QUICK)],
+        )
+        for each in KERNELS
+        for name in TRANSFORMS
+        if ON_GPU or "mosaic" not in each.values or name in MOSAIC_INTERPRETED
+    ],
+)
+def test_values(subject, backend, name):
+    function, args, kernels = prepare(subject, name)
+    actual = run(function, *args, backend=backend, kernels=None if kernels else 0)
+    expected = run(function, *args, backend="reference")
+    assert_same_types(actual, expected)
+    assert_close(actual, expected, 3e-3)
+
+
+@pytest.mark.uninterpreted
+@each_transform
+@pytest.mark.parametrize(("subject", "backend"), KERNELS)
+def test_kernels_are_in_the_cuda_program(subject, backend, name):
+    function, args, kernels = prepare(subject, name)
+    text = lower_for_cuda(functools.partial(function, backend=backend), *args)
+    assert lowered_kernels(text, backend) >= kernels if kernels else "custom_call" not in text
+
+
+@pytest.mark.parametrize(("subject", "backend"), KERNELS)
+def test_eager(subject, backend):
+    function, args, _ = prepare(subject, "grad")
+    assert_close(function(*args, backend=backend), function(*args, backend="reference"), 3e-3)
+
+
+@pytest.mark.parametrize(("subject", "backend"), KERNELS[:1])
+def test_with_jit_disabled(subject, backend):
+    function, args, _ = prepare(subject, "grad")
+    expected = function(*args, backend="reference")
+    with jax.disable_jit():
+        assert_close(function(*args, backend=backend), expected, 3e-3)
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize(("subject", "backend"), KERNELS)
+def test_strict_promotion_and_64_bit_mode(subject, backend):
+    function, args, _ = prepare(subject, "grad")
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.enable_x64():
+        text = lower_for_cuda(functools.partial(function, backend=backend), *args)
+    assert lowered_kernels(text, backend) >= 2
