@@ -44,11 +44,18 @@ def blocks(a: Array, b: Array) -> Array:
     return a_apart & b_apart if a.dtype == bool else a_apart * b_apart
 
 
-def result_shape(a: Array, b: Array) -> tuple[int, ...]:
-    return tuple(m * n for m, n in zip(a.shape, b.shape, strict=True))
+def assemble(blocks: Array) -> Array:
+    """Merges each pair of interleaved axes."""
+    shape = [m * n for m, n in zip(blocks.shape[::2], blocks.shape[1::2], strict=True)]
+    sharding = jax.typeof(blocks).sharding
+    if not sharding.mesh.explicit_axes:
+        return blocks.reshape(shape)
+    # JAX infers the sharding of one merged pair, but not of several.
+    pairs = zip(sharding.spec[::2], sharding.spec[1::2], strict=True)
+    spec = jax.P(*(tuple(jax.tree.leaves(pair)) or None for pair in pairs))
+    return lax.reshape(blocks, shape, out_sharding=sharding.update(spec=spec))
 
 
 @jax.jit
 def product(a: Array, b: Array) -> Array:
-    a, b = align(a, b)
-    return blocks(a, b).reshape(result_shape(a, b))
+    return assemble(blocks(*align(a, b)))

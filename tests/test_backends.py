@@ -192,7 +192,7 @@ def test_triton_compiles_for_other_gpus(pretend_gpu, subject, cc):
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])
 @pytest.mark.parametrize(
     ("hidden", "dtype"),
-    [(1, "float16"), *zip([256, 200, 256], FLOATS, strict=True), (384, "bfloat16")],
+    [(1, "float16"), *zip([256, 200, 256], FLOATS, strict=True), (320, "bfloat16")],
 )
 def test_recurrence_lowers_at_every_width(pretend_gpu, backend, hidden, dtype):
     pretend_gpu(90)

@@ -12,7 +12,7 @@ from .support import ON_GPU, assert_close, assert_same_types, lower_for_cuda, lo
 
 
 def loss(f):
-    return lambda *args: (f(*args) ** 2).sum()
+    return lambda *args: (f(*args) ** 3).sum()
 
 
 def grad(f):

@@ -60,8 +60,8 @@ def kron(a: ArrayLike, b: ArrayLike, *, backend: str = "auto") -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _run(choice: Choice, a: Array, b: Array) -> Array:
     a, b = definition.align(a, b)
-    (product,) = transforms.apply(choice, choice.backend.run(), *jnp.atleast_1d(a, b))
-    return product.reshape(definition.result_shape(a, b))
+    (blocks,) = transforms.apply(choice, choice.backend.run(), *jnp.atleast_1d(a, b))
+    return definition.assemble(blocks) if a.ndim else blocks.reshape(())
 
 
 def _reference(a: Array, b: Array) -> Sequence[Array]:

@@ -38,7 +38,7 @@ def plan_mosaic(step: Step, hidden: int) -> MosaicPlan | None:
     """None if the weights and one step's streams do not fit a block."""
     signature = step.signature
     itemsize = signature.operand_dtype.itemsize
-    tiles = ceil_div(hidden, MOSAIC_TILE)
+    tiles = max(ceil_div(hidden, MOSAIC_TILE), 1)
     settings = tuning.lookup(__package__, "mosaic", tiles=tiles, itemsize=itemsize)
     wanted = min(settings["warpgroups"], tiles)
     warpgroups = next(count for count in range(wanted, tiles + 1) if tiles % count == 0)
