@@ -32,6 +32,12 @@ def _samples() -> dict[str, Callable[..., Any]]:
 
     params = [normal(128, 32, scale=0.1), normal(128, 128, scale=0.05), normal(128), normal(128)]
     return {
+        "feature_dropout": functools.partial(
+            po.feature_dropout, normal(8, 32, 7, 7), key=jax.random.key(0)
+        ),
+        "kron_matmul": functools.partial(
+            po.kron_matmul, [normal(20, 30), normal(16, 12)], normal(360, 50)
+        ),
         "kron": functools.partial(po.kron, normal(33, 17), normal(20, 50)),
         "rnn_relu": functools.partial(po.rnn_relu, normal(50, 16, 32), None, params),
     }

@@ -12,15 +12,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from . import kron, report, rnn
+from . import dropout, kron, kron_matmul, report, rnn
 from .measure import measure
 
-CASES = [*rnn.CASES, *kron.CASES]
+CASES = [*rnn.CASES, *kron.CASES, *kron_matmul.CASES, *dropout.CASES]
 
 
 def machine() -> str:
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions()}
-    parts = [f"{name} {installed[name]}" for name in ("jax", "triton", "torch") if name in installed]
+    parts = [
+        f"{name} {installed[name]}" for name in ("jax", "triton", "torch") if name in installed
+    ]
     if torch := sys.modules.get("torch"):
         version = torch.backends.cudnn.version()
         parts.append(f"cuDNN {version // 10000}.{version // 100 % 100}")

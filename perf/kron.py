@@ -16,7 +16,9 @@ def _torch(a: Any, b: Any) -> Callable[[], Any]:
     return lambda: a.kron(b)
 
 
-def _cases(a: Shape, b: Shape, dtype: str, forward: float | None, backward: float | None) -> list[Case]:
+def _cases(
+    a: Shape, b: Shape, dtype: str, forward: float | None, backward: float | None
+) -> list[Case]:
     def operands() -> tuple:
         return normal(0, a, dtype), normal(1, b, dtype)
 

@@ -87,10 +87,23 @@ def _measure(case: Case, backend: str, plain: Any, reference: Any, relative_erro
     result = jax.block_until_ready(ours(*inputs))
     compile_seconds = time.perf_counter() - start
     error = float(relative_error(result, reference(*inputs)))
-    times = [microseconds(functools.partial(each, *inputs), jax.block_until_ready) for each in (ours, plain)]
+    times = [
+        microseconds(functools.partial(each, *inputs), jax.block_until_ready)
+        for each in (ours, plain)
+    ]
     torch = _time_torch(case, inputs)
     correct = error < case.tolerance
-    return Row(case.table, case.name, times[0], times[1], torch, case.target, error, correct, compile_seconds)
+    return Row(
+        case.table,
+        case.name,
+        times[0],
+        times[1],
+        torch,
+        case.target,
+        error,
+        correct,
+        compile_seconds,
+    )
 
 
 def _time_torch(case: Case, inputs: tuple) -> float | None:

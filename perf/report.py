@@ -17,7 +17,9 @@ _START, _END = "<!-- results -->", "<!-- end of results -->"
 def write(folder: Path, machine: str, rows: Sequence[Row]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     records = [dataclasses.asdict(row) | {"speed_up": row.speed_up} for row in rows]
-    (folder / "results.json").write_text(json.dumps({"machine": machine, "rows": records}, indent=1))
+    (folder / "results.json").write_text(
+        json.dumps({"machine": machine, "rows": records}, indent=1)
+    )
     (folder / "results.md").write_text(tables(machine, rows), "utf-8")
     plot(folder / "speedup.png", machine, rows)
 
@@ -67,11 +69,18 @@ def plot(path: Path, machine: str, rows: Sequence[Row]) -> None:
     names = [f"{row.table} {row.name}" for row in rows]
     tables = list(dict.fromkeys(row.table for row in rows))
     colors = [f"C{tables.index(row.table)}" for row in rows]
-    axes.bar_label(axes.barh(names, [row.speed_up for row in rows], color=colors), fmt="%.1f", padding=2, size=8)
+    axes.bar_label(
+        axes.barh(names, [row.speed_up for row in rows], color=colors),
+        fmt="%.1f",
+        padding=2,
+        size=8,
+    )
     targets = [row.target or float("nan") for row in rows]
     axes.scatter(targets, names, marker="|", color="black", label="target", zorder=3)
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xlabel="speed-up over the faster of plain JAX and PyTorch", ylim=(len(rows) - 0.5, -0.5))
+    axes.set(
+        xlabel="speed-up over the faster of plain JAX and PyTorch", ylim=(len(rows) - 0.5, -0.5)
+    )
     axes.tick_params(labelsize=8)
     axes.legend(loc="lower right")
     figure.suptitle(machine, size=8)

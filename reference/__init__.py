@@ -1,6 +1,8 @@
 """The operators' definitions in pure JAX. They run on any platform and import no kernel."""
 
+from ._dropout import feature_dropout, feature_dropout_
 from ._kron import kron
+from ._kron_matmul import kron_matmul
 from ._rnn import rnn_relu
 
-__all__ = ["kron", "rnn_relu"]
+__all__ = ["feature_dropout", "feature_dropout_", "kron", "kron_matmul", "rnn_relu"]

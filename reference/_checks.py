@@ -31,6 +31,20 @@ def as_float_array(name: str, value: Any) -> Array:
     return array
 
 
+def as_promotable_arrays(named: dict[str, Any]) -> list[Array]:
+    arrays = {name: as_array(name, value) for name, value in named.items()}
+    for name, array in arrays.items():
+        if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+            raise TypeError(f"{name} must have a numeric or boolean dtype, got {array.dtype}")
+    try:
+        jnp.result_type(*arrays.values())
+    except ValueError:
+        names = " and ".join(arrays)
+        dtypes = " and ".join(str(array.dtype) for array in arrays.values())
+        raise TypeError(f"{names} must have dtypes that JAX can promote, got {dtypes}") from None
+    return list(arrays.values())
+
+
 def check_shape(name: str, array: Array, expected: tuple[int, ...], meaning: str) -> None:
     if array.shape != expected:
         raise ValueError(f"{name} must have shape {meaning} = {expected}, got {array.shape}")
@@ -73,10 +87,13 @@ def as_key(key: Any, needed_for: str) -> Array:
     if key is None:
         raise ValueError(f"key is required for {needed_for}, got None: pass jax.random.key(seed)")
     key = as_array("key", key)
-    if key.dtype == jnp.uint32 and key.ndim:
-        key = jax.random.wrap_key_data(key)
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        raise TypeError(f"key must come from jax.random.key or PRNGKey, got {jax.typeof(key)}")
+        try:
+            key = jax.random.wrap_key_data(key)
+        except TypeError:
+            raise TypeError(
+                f"key must come from jax.random.key or PRNGKey, got {jax.typeof(key)}"
+            ) from None
     if key.shape != ():
         raise ValueError(f"key must be a single key, got keys of shape {key.shape}")
     return key

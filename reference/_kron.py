@@ -5,25 +5,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ._checks import as_array
+from ._checks import as_promotable_arrays
 
 
 def kron(a: ArrayLike, b: ArrayLike) -> Array:
     """The definition of `pallas_ops.kron`."""
-    return product(*check(a, b))
-
-
-def check(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
-    operands = as_array("a", a), as_array("b", b)
-    for name, operand in zip("ab", operands, strict=True):
-        if not (jnp.issubdtype(operand.dtype, jnp.number) or operand.dtype == bool):
-            raise TypeError(f"{name} must have a numeric or boolean dtype, got {operand.dtype}")
-    try:
-        jnp.result_type(*operands)
-    except ValueError:
-        dtypes = " and ".join(str(operand.dtype) for operand in operands)
-        raise TypeError(f"a and b must have dtypes that JAX can promote, got {dtypes}") from None
-    return operands
+    return product(*as_promotable_arrays({"a": a, "b": b}))
 
 
 def align(a: Array, b: Array) -> tuple[Array, Array]:

@@ -64,15 +64,22 @@ class Operator[Call]:
     name: str
     backends: Sequence[Backend[Call]]  # fastest first; the reference follows them
 
-    def choose(self, name: str, call: Call, operands: Any) -> Choice | None:
-        """The backend that will run `call`, or None for the reference."""
+    def choose(self, name: str, call: Call | None, operands: Any) -> Choice | None:
+        """The backend that will run `call`, or None for the reference.
+
+        `call` may be None where the operands' shapes are symbolic.
+        """
         _check_name(name)
         if name == "reference":
             choice, reason = None, "named by the caller"
+        elif call is None or has_symbolic_shape(operands):
+            if name != "auto":
+                raise _refusal(self.name, name, SYMBOLIC_SHAPES, ())
+            choice, reason = None, SYMBOLIC_SHAPES
         elif name != "auto":
-            choice, reason = self._choose_named(name, call, operands), "named by the caller"
+            choice, reason = self._choose_named(name, call), "named by the caller"
         else:
-            choice, reason = self._choose_fastest(call, operands)
+            choice, reason = self._choose_fastest(call)
         log_choice(self.name, choice.backend.label if choice else "reference", reason)
         return choice
 
@@ -98,9 +105,7 @@ class Operator[Call]:
         vars(function)["is_backend_supported"] = self.is_backend_supported
         return cast(Public[Arguments, Result], function)
 
-    def _choose_named(self, name: str, call: Call, operands: Any) -> Choice:
-        if has_symbolic_shape(operands):
-            raise _refusal(self.name, name, SYMBOLIC_SHAPES, ())
+    def _choose_named(self, name: str, call: Call) -> Choice:
         device = devices.target()
         reason = "the operator has no such kernel"
         for backend in self.backends:
@@ -110,12 +115,10 @@ class Operator[Call]:
         working = (each.name for each in self.backends if not each.unsupported(call, device))
         raise _refusal(self.name, name, reason, working)
 
-    def _choose_fastest(self, call: Call, operands: Any) -> tuple[Choice | None, str]:
+    def _choose_fastest(self, call: Call) -> tuple[Choice | None, str]:
         device = devices.local_gpu()
         if device is None:
             return None, "there is no CUDA GPU"
-        if has_symbolic_shape(operands):
-            return None, SYMBOLIC_SHAPES
         passed_over = []
         for backend in self.backends:
             if reason := backend.unsupported(call, device) or backend.too_slow(call, device):

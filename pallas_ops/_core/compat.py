@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,24 +52,32 @@ def _jax_triton() -> Any:
     return jax_triton
 
 
-def triton_call(*args: Any, kernel: Any, **options: Any) -> Any:
-    """`jax_triton.triton_call`, which also lowers with no GPU present."""
+def triton_call(
+    *args: Any, kernel: Any, aliases: dict[int, int] | None = None, **options: Any
+) -> Any:
+    """`jax_triton.triton_call`, which also lowers with no GPU present.
+
+    `aliases` maps the position of an array among `args` to the result that overwrites it.
+    """
     from triton.language import constexpr
 
-    # Triton marks a tuple as static, but not its elements.
-    options = {
-        k: tuple(map(constexpr, v)) if k.isupper() and isinstance(v, tuple) else v
-        for k, v in options.items()
-    }
-    return _jax_triton().triton_call(
-        *args,
-        kernel=kernel,
-        name=kernel.__name__,
-        compute_capability=device.target().cc,
-        # Triton 3.9 warns unless this is stated, since its default is about to change.
-        backend_options={"enable_fp_fusion": True},
-        **options,
-    )
+    for name, value in options.items():
+        if name.isupper() and isinstance(value, tuple):
+            # Triton marks a tuple as static, but not its elements.
+            options[name] = tuple(map(constexpr, value))
+    with warnings.catch_warnings():
+        # jax-triton prefers Refs to aliases, but the operand of a lowering rule is a value.
+        warnings.filterwarnings("ignore", "input_output_aliases", DeprecationWarning)
+        return _jax_triton().triton_call(
+            *args,
+            kernel=kernel,
+            name=kernel.__name__,
+            input_output_aliases=aliases,
+            compute_capability=device.target().cc,
+            # Triton 3.9 warns unless this is stated, since its default is about to change.
+            backend_options={"enable_fp_fusion": True},
+            **options,
+        )
 
 
 def mosaic_internals() -> tuple[Any, Any]:

@@ -26,6 +26,7 @@ class Launch:
     kernel: Function
     operand_batch: BatchAxes
     result_batch: BatchAxes
+    positioned: bool = False  # the kernel also takes its first row's index in the whole batch
     mapped: tuple[tuple[bool, ...], ...] = ()  # by vmap, outermost first, then by operand
 
     def vmapped(self, mapped: Sequence[bool]) -> "Launch":
@@ -35,7 +36,7 @@ class Launch:
         """The vmaps that the operand's leading axes belong to."""
         return [level for level, mapped in enumerate(self.mapped) if mapped[operand]]
 
-    def run(self, *operands: Array) -> list[Array]:
+    def run(self, operands: Sequence[Array], first_row: Array | None) -> list[Array]:
         """Merges the vmaps into the one group axis that kernels know, so it is one launch."""
         vmaps = [self.operand_vmaps(i) for i in range(len(operands))]
         sizes = [1] * len(self.mapped)
@@ -51,5 +52,5 @@ class Launch:
             return jnp.broadcast_to(operand, (*sizes, *shape)).reshape(math.prod(sizes), *shape)
 
         with compat.kernel_tracing():
-            results = self.kernel(*map(grouped, operands, vmaps))
+            results = self.kernel(*map(grouped, operands, vmaps), *[first_row] * self.positioned)
             return [result.reshape(*sizes, *result.shape[1:]) for result in results]

@@ -54,7 +54,11 @@ class _Partition:
         ]
 
     def on_shard(self, split: dict[str, Any], *operands: Array) -> list[Array]:
-        results = self.launch.run(*operands)
+        first_row = None
+        if BATCH in split and self.launch.positioned:
+            rows = operands[0].shape[self.operand_labels[0].index(BATCH)]
+            first_row = lax.axis_index(split[BATCH]).astype("uint32") * rows
+        results = self.launch.run(operands, first_row)
         if BATCH in split:
             results = [
                 result if BATCH in labels else lax.psum(result, split[BATCH])

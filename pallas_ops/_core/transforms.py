@@ -67,6 +67,35 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
     return bind(kernels.reference, _vary_alike(operands), plain, jvp)
 
 
+def apply_self_adjoint(
+    choice: Choice,
+    reference: Function,
+    kernel: Function,
+    batch_axis: int | None,
+    x: Array,
+    *fixed: Array,
+) -> Array:
+    """For a map that is linear in `x` and its own transpose: derivatives run it again, and save only `fixed`.
+
+    `kernel(x, *fixed, first_row)` is told where its share of the batch begins, or None if it is all.
+    """
+    launch = Launch(
+        choice, kernel, (batch_axis, *[None] * len(fixed)), (batch_axis,), positioned=True
+    )
+
+    def run(x: Array | None, fixed: Sparse) -> list[Array]:
+        return bind(reference, jax.tree.leaves([x, fixed]), launch, jvp, transpose)
+
+    def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
+        return run(operands[0], operands[1:]), run(tangents[0], operands[1:])
+
+    def transpose(known: Sparse, cotangents: Sequence[Array]) -> Sparse:
+        return [*run(cotangents[0], known[1:]), *[None] * len(fixed)]
+
+    x, *rest = _vary_alike([x, *fixed])
+    return run(x, rest)[0]
+
+
 def _push_forward(
     kernels: Kernels,
     saving: Launch,

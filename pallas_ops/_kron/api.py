@@ -13,6 +13,7 @@ from .._core import device as devices
 from .._core import transforms
 from .._core.backends import Backend, Choice, Operator
 from ..reference import _kron as definition
+from ..reference._checks import as_promotable_arrays
 
 _TRITON_DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -52,7 +53,7 @@ def kron(a: ArrayLike, b: ArrayLike, *, backend: str = "auto") -> Array:
     Args:
         backend: "auto", "triton" or "reference".
     """
-    a, b = definition.check(a, b)
+    a, b = as_promotable_arrays({"a": a, "b": b})
     choice = _OPERATOR.choose(backend, jnp.result_type(a, b), (a, b))
     return _run(choice, a, b) if choice else definition.product(a, b)
 

@@ -14,9 +14,10 @@ _jobs = []
 _one_at_a_time = threading.Lock()  # both interpreters keep global state
 
 
-def call(job, result_types, *arrays):
+def call(job, result_types, *arrays, aliases=None):
     _jobs.append(job)
-    run = jax.ffi.ffi_call(TARGET, result_types)
+    aliases = {1 + operand: result for operand, result in (aliases or {}).items()}
+    run = jax.ffi.ffi_call(TARGET, result_types, input_output_aliases=aliases)
     return run(jnp.int32(len(_jobs) - 1), *arrays, index=np.uint64(0))
 
 

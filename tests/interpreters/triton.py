@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 from . import host
 
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-_plain_dtype = interpreter._get_np_dtype
+_plain_dtype, _plain_binary = interpreter._get_np_dtype, _Builder.binary_op
 
 
 def call(*args, kernel, out_type, grid, num_warps, num_stages=None, aliases=None, **settings):
@@ -34,7 +34,7 @@ def call(*args, kernel, out_type, grid, num_warps, num_stages=None, aliases=None
                 kernel(*pointers, **settings)
         return [(given | fresh)[i] for i in range(len(result_types))]
 
-    return result_tree.unflatten(host.call(job, result_types, *arrays))
+    return result_tree.unflatten(host.call(job, result_types, *arrays, aliases=aliases))
 
 
 def _poisoned(kind):
@@ -53,6 +53,12 @@ def _numpy_dtype(kind):
 
 def _cast(_, source, kind, rounding=None):
     return _Handle(source.data.astype(_numpy_dtype(kind)), kind.scalar)
+
+
+def _binary(builder, a, b, operation):
+    """The interpreter gives a comparison its operands' type."""
+    result = _plain_binary(builder, a, b, operation)
+    return _Handle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _dot(_, a, b, total, *options):
@@ -96,7 +102,9 @@ def _patched(kernel, buffers):
             mock.patch.object(JITFunction, "__call__", _call_directly),
             mock.patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
             mock.patch.object(libdevice, "tanh", _tanh),
-            mock.patch.multiple(_Builder, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot),
+            mock.patch.multiple(
+                _Builder, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot, binary_op=_binary
+            ),
             _bounds_checked("create_masked_load", 1, buffers),
             _bounds_checked("create_masked_store", 2, buffers),
         ):

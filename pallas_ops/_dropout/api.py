@@ -1,0 +1,85 @@
+"""`feature_dropout`, out of place and in place."""
+
+import functools
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._core import transforms
+from .._core.backends import Choice, Operator, has_symbolic_shape
+from ..reference import _checks as checks
+from ..reference import _dropout as definition
+from ..reference._dropout import Dropout
+from .backends import BACKENDS
+from .job import Job
+from .layout import Layout
+
+_OPERATOR = Operator[Layout]("feature_dropout", BACKENDS)
+
+
+@_OPERATOR.publish
+def feature_dropout(
+    x: ArrayLike,
+    p: float = 0.5,
+    train: bool = True,
+    *,
+    key: Array | None = None,
+    channel_axis: int = 1,
+    batch_axis: int | None = 0,
+    backend: str = "auto",
+) -> Array:
+    """Zeroes each channel of each sample with probability `p`, and scales the rest by 1 / (1 - p).
+
+    The mask is the same on every backend, in every layout and dtype, and in every release.
+
+        y = po.feature_dropout(images, 0.1, key=jax.random.key(0), channel_axis=-1)
+
+    Args:
+        train: If false, `x` is returned as it is.
+        key: A typed or legacy random key. Not needed unless `train` and 0 < p < 1.
+        batch_axis: None for an unbatched input.
+        backend: "auto", "triton" or "reference".
+    """
+    x = checks.as_float_array("x", x)
+    dropout, key = definition.check("x", x, p, train, key, channel_axis, batch_axis)
+    return _drop(dropout, key, x, backend, in_place=False)
+
+
+@_OPERATOR.publish
+def feature_dropout_(
+    ref: jax.Ref,
+    p: float = 0.5,
+    train: bool = True,
+    *,
+    key: Array | None = None,
+    channel_axis: int = 1,
+    batch_axis: int | None = 0,
+    backend: str = "auto",
+) -> None:
+    """`feature_dropout` in place, on a `jax.Ref`. Under `jit` it allocates no second array."""
+    x = definition.read(ref)
+    dropout, key = definition.check("ref", x, p, train, key, channel_axis, batch_axis)
+    ref[...] = _drop(dropout, key, x, backend, in_place=True)
+
+
+def _drop(dropout: Dropout, key: Array | None, x: Array, backend: str, in_place: bool) -> Array:
+    layout = None if has_symbolic_shape(x) else Layout.of(dropout, x.shape, x.dtype.itemsize)
+    choice = _OPERATOR.choose(backend, layout, x)
+    if choice is None or key is None:
+        return definition.drop(dropout, key, x)
+    return _run(choice, dropout, in_place, x, key)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(choice: Choice, dropout: Dropout, in_place: bool, x: Array, key: Array) -> Array:
+    whole_size = x.size
+
+    def kernel(x: Array, words: Array, first_row: Array | None) -> list[Array]:
+        return [choice.backend.run(Job(dropout, x, words, first_row, whole_size, in_place))]
+
+    def reference(x: Array, words: Array) -> list[Array]:
+        return [definition.apply_mask(dropout, x, words)]
+
+    words = jax.random.key_data(key)
+    return transforms.apply_self_adjoint(choice, reference, kernel, dropout.batch_axis, x, words)

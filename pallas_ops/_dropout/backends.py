@@ -1,0 +1,45 @@
+"""The kernels of `feature_dropout`: three specialisations, ahead of the generic one."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from .._core import device as devices
+from .._core import tuning
+from .._core.backends import Backend
+from .layout import Layout
+
+
+def _why_not_plane(layout: Layout) -> str | None:
+    least = tuning.lookup(__package__, "plane")["least_bytes"] // layout.itemsize
+    if layout.plane < least or layout.plane % layout.vector:
+        return f"a channel's {layout.plane} adjacent elements do not fill aligned tiles"
+    return None
+
+
+def _why_not_elementwise(layout: Layout) -> str | None:
+    return "a channel has several elements" if layout.plane > 1 else _why_not_straddling(layout)
+
+
+def _why_not_straddling(layout: Layout) -> str | None:
+    return (
+        None if layout.is_in_draw_order else "channels are not stored in the order of their draws"
+    )
+
+
+def _triton(variant: str, why_not: Callable[[Layout], str | None]) -> Backend[Layout]:
+    def run(*args: Any) -> Any:
+        return importlib.import_module(f".triton_{variant}", __package__).run(*args)
+
+    def unsupported(layout: Layout | None, device: devices.Device) -> str | None:
+        return devices.why_no_triton(device) or (why_not(layout) if layout else None)
+
+    return Backend("triton", run, unsupported, variant=variant)
+
+
+BACKENDS = (
+    _triton("plane", _why_not_plane),
+    _triton("elementwise", _why_not_elementwise),
+    _triton("straddling", _why_not_straddling),
+    _triton("generic", lambda layout: None),
+)

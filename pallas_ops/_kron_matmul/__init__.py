@@ -1,0 +1,1 @@
+"""A Kronecker product applied to vectors, without building it."""
