@@ -1,18 +1,23 @@
 """Fast GPU operators for JAX, each a kernel with a pure-JAX definition in `reference`."""
 
 from . import reference
+from ._core.autotuning import autotune
 from ._core.backends import UnsupportedError
 from ._dropout.api import feature_dropout, feature_dropout_
+from ._gemm.api import bmm_bf16, mm_bf16
 from ._kron.api import kron
 from ._kron_matmul.api import kron_matmul
 from ._rnn.api import rnn_relu
 
 __all__ = [
     "UnsupportedError",
+    "autotune",
+    "bmm_bf16",
     "feature_dropout",
     "feature_dropout_",
     "kron",
     "kron_matmul",
+    "mm_bf16",
     "reference",
     "rnn_relu",
 ]

@@ -45,6 +45,12 @@ def as_promotable_arrays(named: dict[str, Any]) -> list[Array]:
     return list(arrays.values())
 
 
+def check_ref(name: str, value: Any) -> None:
+    # A view such as `ref.at[0]` has no public type, but holds its Ref.
+    if not isinstance(getattr(value, "ref", value), jax.Ref):
+        raise TypeError(f"{name} must be a jax.Ref, from jax.new_ref, got {type(value).__name__}")
+
+
 def check_shape(name: str, array: Array, expected: tuple[int, ...], meaning: str) -> None:
     if array.shape != expected:
         raise ValueError(f"{name} must have shape {meaning} = {expected}, got {array.shape}")

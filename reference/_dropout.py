@@ -78,9 +78,7 @@ class Dropout:
 
 
 def read(ref: jax.Ref) -> Array:
-    # A view such as `ref.at[0]` has no public type, but holds its Ref.
-    if not isinstance(getattr(ref, "ref", ref), jax.Ref):
-        raise TypeError(f"ref must be a jax.Ref, from jax.new_ref(x), got {type(ref).__name__}")
+    checks.check_ref("ref", ref)
     return checks.as_float_array("ref", ref[...])
 
 

@@ -1,12 +1,18 @@
+import logging
 import os
+import tempfile
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+_cache = tempfile.TemporaryDirectory()  # so that the user's own tuning changes no test
+os.environ["PALLAS_OPS_CACHE_DIR"] = _cache.name
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+from pallas_ops._core import device  # noqa: E402
 
 from . import interpreters  # noqa: E402
 
@@ -24,3 +30,19 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a CUDA GPU")
     interpreters.set_active(not ON_GPU and not item.get_closest_marker("uninterpreted"))
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    def pretend(cc):
+        jax.clear_caches()
+        monkeypatch.setattr(device, "local_gpu", lambda: cc and device.Device(cc))
+
+    yield pretend
+    jax.clear_caches()
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.DEBUG, "pallas_ops")
+    return lambda: [each.getMessage() for each in caplog.records if each.name == "pallas_ops"]

@@ -8,17 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pallas_ops as po
 from pallas_ops._core import device
 
 from .interpreters import host
 
 GPU = device.local_gpu()
 ON_GPU = GPU is not None
-TARGETS = {"mosaic": "mosaic_gpu_v2", "triton": "triton_kernel_call_ffi"}
+TARGETS = {"mosaic": "mosaic_gpu_v2", "triton": "triton_kernel_call_ffi", "cudnn": "xla_buffer_python_gpu_callback"}
 FLOATS = ["bfloat16", "float16", "float32"]
 
 MOSAIC = pytest.param(
     "mosaic", marks=pytest.mark.skipif(ON_GPU and GPU.cc != 90, reason="needs Hopper")
+)
+CUDNN = pytest.param(
+    "cudnn",
+    marks=pytest.mark.skipif(
+        not po.mm_bf16.is_backend_supported("cudnn"), reason="needs a GPU and the cudnn extra"
+    ),
 )
 RECURRENT_KERNELS = [MOSAIC, "triton"]
 

@@ -29,22 +29,6 @@ pytestmark = pytest.mark.uninterpreted
 each_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda each: each.name)
 
 
-@pytest.fixture
-def pretend_gpu(monkeypatch):
-    def pretend(cc):
-        jax.clear_caches()
-        monkeypatch.setattr(device, "local_gpu", lambda: cc and Device(cc))
-
-    yield pretend
-    jax.clear_caches()
-
-
-@pytest.fixture
-def log(caplog):
-    caplog.set_level(logging.DEBUG, "pallas_ops")
-    return lambda: [each.getMessage() for each in caplog.records if each.name == "pallas_ops"]
-
-
 def trace_rnn(backend="auto", precision=None, **call):
     call = Call(**call)
     function = functools.partial(call.function(precision=precision), backend=backend)

@@ -1,18 +1,17 @@
-"""Backend records, and the choice among them."""
+"""Backend records, and what is chosen among them."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any
 
 import jax
 
-from . import device as devices
 from .device import Device
+from .tuning import NO_TACTIC, Tactic
 
 logger = logging.getLogger("pallas_ops")
 
-NAMES = ("auto", "mosaic", "triton", "cudnn", "reference")
 SYMBOLIC_SHAPES = "kernels need static shapes, got symbolic ones"
 
 
@@ -46,87 +45,15 @@ class Choice:
     operator: str
     backend: Backend[Any]
     named: bool  # by the caller, so it must not fall back
+    tactic: Tactic = NO_TACTIC
+    backward_tactic: Tactic = NO_TACTIC
 
     def refusal(self, reason: str) -> UnsupportedError:
-        return _refusal(self.operator, self.backend.name, reason, ())
+        return refusal(self.operator, self.backend.name, reason)
 
 
-class Public[**Arguments, Result](Protocol):
-    """An operator as users see it."""
-
-    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
-
-    def is_backend_supported(self, backend: str, cc: int | None = None) -> bool: ...
-
-
-@dataclass(frozen=True)
-class Operator[Call]:
-    name: str
-    backends: Sequence[Backend[Call]]  # fastest first; the reference follows them
-
-    def choose(self, name: str, call: Call | None, operands: Any) -> Choice | None:
-        """The backend that will run `call`, or None for the reference.
-
-        `call` may be None where the operands' shapes are symbolic.
-        """
-        _check_name(name)
-        if name == "reference":
-            choice, reason = None, "named by the caller"
-        elif call is None or has_symbolic_shape(operands):
-            if name != "auto":
-                raise _refusal(self.name, name, SYMBOLIC_SHAPES, ())
-            choice, reason = None, SYMBOLIC_SHAPES
-        elif name != "auto":
-            choice, reason = self._choose_named(name, call), "named by the caller"
-        else:
-            choice, reason = self._choose_fastest(call)
-        log_choice(self.name, choice.backend.label if choice else "reference", reason)
-        return choice
-
-    def is_backend_supported(self, backend: str, cc: int | None = None) -> bool:
-        """Whether `backend` can run this operator at compute capability `cc`, such as 90.
-
-        `None` asks about this machine, installed libraries included.
-        """
-        _check_name(backend)
-        if cc is not None and (isinstance(cc, bool) or not hasattr(cc, "__index__")):
-            raise TypeError(f"cc must be None or an integer such as 90, got {cc!r}")
-        if backend in ("auto", "reference"):
-            return True
-        device = devices.local_gpu() if cc is None else Device(int(cc), hypothetical=True)
-        return device is not None and any(
-            each.name == backend and not each.unsupported(None, device) for each in self.backends
-        )
-
-    def publish[**Arguments, Result](
-        self, function: Callable[Arguments, Result]
-    ) -> Public[Arguments, Result]:
-        """Decorates the function that users call."""
-        vars(function)["is_backend_supported"] = self.is_backend_supported
-        return cast(Public[Arguments, Result], function)
-
-    def _choose_named(self, name: str, call: Call) -> Choice:
-        device = devices.target()
-        reason = "the operator has no such kernel"
-        for backend in self.backends:
-            if backend.name == name:
-                if not (reason := backend.unsupported(call, device) or ""):
-                    return Choice(self.name, backend, named=True)
-        working = (each.name for each in self.backends if not each.unsupported(call, device))
-        raise _refusal(self.name, name, reason, working)
-
-    def _choose_fastest(self, call: Call) -> tuple[Choice | None, str]:
-        device = devices.local_gpu()
-        if device is None:
-            return None, "there is no CUDA GPU"
-        passed_over = []
-        for backend in self.backends:
-            if reason := backend.unsupported(call, device) or backend.too_slow(call, device):
-                passed_over.append(f"not {backend.label}: {reason}")
-            else:
-                reason = "; ".join(["the fastest for this call", *passed_over])
-                return Choice(self.name, backend, named=False), reason
-        return None, "; ".join(passed_over)
+def label_of(choice: Choice | None) -> str:
+    return choice.backend.label if choice else "reference"
 
 
 def log_choice(operator: str, label: str, reason: str) -> None:
@@ -138,13 +65,10 @@ def has_symbolic_shape(arrays: Any) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
-def _check_name(name: str) -> None:
-    if name not in NAMES:
-        raise ValueError(f"backend must be one of {NAMES}, got {name!r}")
-
-
-def _refusal(operator: str, name: str, reason: str, working: Iterable[str]) -> UnsupportedError:
-    alternatives = ", ".join(map(repr, dict.fromkeys([*working, "reference", "auto"])))
+def refusal(
+    operator: str, name: str, reason: str, working: Iterable[str] = ("reference",)
+) -> UnsupportedError:
+    alternatives = ", ".join(map(repr, dict.fromkeys([*working, "auto"])))
     return UnsupportedError(
         f"{operator}: backend {name!r} cannot run this call: {reason}. These can: {alternatives}."
     )

@@ -86,3 +86,32 @@ def mosaic_internals() -> tuple[Any, Any]:
     from jax.experimental.pallas import mosaic_gpu
 
     return utils, mosaic_gpu.Layout._WGMMA_ACC_32BIT
+
+
+def mosaic_address(ref: Any) -> Any:
+    """Where a kernel's ref begins: 32 bits in shared memory, and 64 elsewhere."""
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    utils, _ = mosaic_internals()
+    bits = 32 if utils.is_smem_ref(ref) else 64
+    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), utils.memref_ptr(ref))
+
+
+def mosaic_words(register: Any) -> list[Any]:
+    """A vector register as 32-bit integers."""
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import vector
+
+    utils, _ = mosaic_internals()
+    count = utils.bitwidth(register.type) // 32
+    whole = vector.bitcast(ir.VectorType.get((count,), ir.IntegerType.get_signless(32)), register)
+    return [vector.extract(whole, [], [i]) for i in range(count)]
+
+
+def mosaic_register(words: list[Any], kind: Any) -> Any:
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import vector
+
+    whole = vector.from_elements(ir.VectorType.get((len(words),), words[0].type), words)
+    return vector.bitcast(kind, whole)

@@ -6,11 +6,18 @@ from dataclasses import dataclass
 
 import jax
 
+# The limits of one block on Hopper.
+SHARED_BYTES = 227 * 1024
+REGISTERS_PER_BLOCK, REGISTERS_PER_THREAD = 64 * 1024, 255
+WARPGROUP = 128  # threads
+
 
 @dataclass(frozen=True)
 class Device:
     cc: int  # compute capability, such as 90
     hypothetical: bool = False  # not this machine, so every library counts as installed
+    cores: int = 132  # multiprocessors
+    kind: str = "unknown"
 
     def has_library(self, module: str) -> bool:
         return self.hypothetical or _is_installed(module)
@@ -28,7 +35,7 @@ def local_gpu() -> Device | None:
     except RuntimeError:
         return None
     major, minor = gpu.compute_capability.split(".")[:2]
-    return Device(10 * int(major) + int(minor))
+    return Device(10 * int(major) + int(minor), cores=gpu.core_count, kind=gpu.device_kind)
 
 
 def target() -> Device:

@@ -14,13 +14,15 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from . import backends, compat, sharding
-from .launch import Function, Launch
+from .launch import Function, Launch, Vmap
 
 type Sparse = Sequence[Array | None]  # None is a zero, or a value that is not known yet
 # (operands, their tangents) -> (results, their tangents)
 type Jvp = Callable[[Sequence[Array], Sparse], tuple[Sequence[Array], Sparse]]
-# (operands, with None for each linear one; the results' cotangents) -> the linear ones' cotangents
-type Transpose = Callable[[Sparse, Sequence[Array]], Sparse]
+# For each vmap that is about to map a call, innermost first: which values it only sums.
+type Sums = tuple[tuple[bool, ...], ...]
+# (operands, with None for each linear one; the results' cotangents; sums) -> the operands' cotangents
+type Transpose = Callable[[Sparse, Sequence[Array], Sums], Sparse]
 
 launch_p = Primitive("pallas_ops")
 launch_p.multiple_results = True
@@ -32,9 +34,12 @@ def bind(
     launch: Launch | None,
     jvp: Jvp,
     transpose: Transpose | None = None,
+    sums: Sums = (),
 ) -> list[Array]:
     jaxpr = jax.make_jaxpr(reference)(*operands)
-    return launch_p.bind(*operands, jaxpr=jaxpr, launch=launch, jvp=jvp, transpose=transpose)
+    return launch_p.bind(
+        *operands, jaxpr=jaxpr, launch=launch, jvp=jvp, transpose=transpose, sums=sums
+    )
 
 
 def _run_reference(*operands: Array, jaxpr: Any, **_: Any) -> Sequence[Array]:
@@ -57,7 +62,7 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, jvp: Jvp, **_: A
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, transpose: Transpose, **_: Any) -> Sparse:
     known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
-    gradients = transpose(known, [ad.instantiate_zeros(each) for each in cotangents])
+    gradients = transpose(known, [ad.instantiate_zeros(each) for each in cotangents], ())
     return [each if value is None else None for each, value in zip(gradients, known, strict=True)]
 
 
@@ -69,29 +74,40 @@ def _batch(
     launch: Launch | None,
     jvp: Jvp,
     transpose: Transpose | None,
-) -> tuple[list[Array], list[int]]:
+    sums: Sums,
+) -> tuple[list[Array], list[int | None]]:
     operands = [
         operand if axis is None else jnp.moveaxis(operand, axis, 0)
         for operand, axis in zip(operands, axes, strict=True)
     ]
     axes = [None if axis is None else 0 for axis in axes]
+    summed = sums[0] if sums else (False,) * len(jaxpr.out_avals)
 
-    def batched_transpose(known: Sparse, cotangents: Sequence[Array]) -> Sparse:
+    def reduced(results: Sparse) -> list[Any]:
+        pairs = zip(results, summed, strict=True)
+        return [each.sum(0) if is_sum and each is not None else each for each, is_sum in pairs]
+
+    def batched_jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
+        results, result_tangents = jax.vmap(jvp, (axes, axes))(operands, tangents)
+        return reduced(results), reduced(result_tangents)
+
+    def batched_transpose(known: Sparse, cotangents: Sequence[Array], outer: Sums) -> Sparse:
+        # The launch itself sums a shared operand's gradients, so that they need not all exist.
         assert transpose is not None
-        gradients = jax.vmap(transpose, (axes, 0))(known, cotangents)
-        return [
-            gradient.sum(0) if gradient is not None and axis is None else gradient
-            for gradient, axis in zip(gradients, axes, strict=True)
-        ]
+        shared = tuple(axis is None for axis in axes)
+        return jax.vmap(lambda *args: transpose(*args, (shared, *outer)), (axes, 0), axes)(
+            known, cotangents
+        )
 
     results = bind(
-        jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)),
+        lambda *operands: reduced(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))(*operands)),
         operands,
-        launch and launch.vmapped([axis is not None for axis in axes]),
-        jax.vmap(jvp, (axes, axes)),
+        launch and launch.vmapped(Vmap(tuple(axis is not None for axis in axes), summed)),
+        batched_jvp,
         transpose and batched_transpose,
+        sums[1:],
     )
-    return results, [0] * len(results)
+    return results, [None if is_sum else 0 for is_sum in summed]
 
 
 def _lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
@@ -125,7 +141,10 @@ def lower_kernel(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -
     def run(*arrays: Array) -> Sequence[Array]:
         return sharding.run(launch, arrays, ctx.avals_out, compat.device_count(ctx))
 
-    return mlir.lower_fun(run)(ctx, *operands)
+    try:
+        return mlir.lower_fun(run)(ctx, *operands)
+    except backends.UnsupportedError as error:  # for a shape that vmap, sharding or grad made
+        return _fall_back(str(error), ctx, *operands, **params)
 
 
 def _why_auto_avoids(launch: Launch, ctx: mlir.LoweringRuleContext) -> str | None:

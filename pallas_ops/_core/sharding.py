@@ -49,8 +49,8 @@ class _Partition:
             for i, operand in enumerate(operands)
         ]
         self.result_labels = [
-            _labels(result.ndim, range(len(launch.mapped)), batch_axis)
-            for result, batch_axis in zip(results, launch.result_batch, strict=True)
+            _labels(result.ndim, launch.result_vmaps(i), launch.result_batch[i])
+            for i, result in enumerate(results)
         ]
 
     def on_shard(self, split: dict[str, Any], *operands: Array) -> list[Array]:
@@ -59,11 +59,9 @@ class _Partition:
             rows = operands[0].shape[self.operand_labels[0].index(BATCH)]
             first_row = lax.axis_index(split[BATCH]).astype("uint32") * rows
         results = self.launch.run(operands, first_row)
-        if BATCH in split:
-            results = [
-                result if BATCH in labels else lax.psum(result, split[BATCH])
-                for result, labels in zip(results, self.result_labels, strict=True)
-            ]
+        for i, labels in enumerate(self.result_labels):
+            if summed := jax.tree.leaves([split[label] for label in split if label not in labels]):
+                results[i] = lax.psum(results[i], tuple(summed))
         # Kernels may return sums in a wider dtype, so that these are rounded once.
         return [result.astype(dtype) for result, dtype in zip(results, self.dtypes, strict=True)]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from .backends import Choice
 from .launch import BatchAxes, Function, Launch
-from .primitive import Jvp, Sparse, bind
+from .primitive import Jvp, Sparse, Sums, bind
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,15 @@ class Residuals:
     forward: Function  # the forward kernel, returning them after its results
     placeholders: Function  # operands -> arrays of their types, in pure JAX
     batch: BatchAxes
+
+
+class Pullback(NamedTuple):
+    """What a backward kernel is given."""
+
+    operands: Sequence[Array]
+    saved: Sequence[Array]  # the results, then the residuals
+    cotangents: Sequence[Array]
+    summable: Sequence[bool]  # by operand: its gradient may be one group, the sum of them all
 
 
 @dataclass(frozen=True)
@@ -31,8 +41,7 @@ class Kernels:
 
     reference: Function
     forward: Function
-    # (operands, results and residuals, cotangents) -> a gradient for each floating-point operand
-    backward: Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], Sequence[Array]]
+    backward: Callable[[Pullback], Sequence[Array]]  # a gradient for each floating-point operand
     operand_batch: BatchAxes
     result_batch: BatchAxes
     residuals: Residuals | None = None
@@ -75,22 +84,23 @@ def apply_self_adjoint(
     x: Array,
     *fixed: Array,
 ) -> Array:
-    """For a map that is linear in `x` and its own transpose: derivatives run it again, and save only `fixed`.
+    """For a map that is linear in `x` and its own transpose, so derivatives save only `fixed`.
 
-    `kernel(x, *fixed, first_row)` is told where its share of the batch begins, or None if it is all.
+    `kernel(x, *fixed, first_row)` is told where its share of the batch begins: None if it has all.
     """
     launch = Launch(
         choice, kernel, (batch_axis, *[None] * len(fixed)), (batch_axis,), positioned=True
     )
 
-    def run(x: Array | None, fixed: Sparse) -> list[Array]:
-        return bind(reference, jax.tree.leaves([x, fixed]), launch, jvp, transpose)
+    def run(x: Array | None, fixed: Sparse, sums: Sums = ()) -> list[Array]:
+        return bind(reference, jax.tree.leaves([x, fixed]), launch, jvp, transpose, sums)
 
     def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
         return run(operands[0], operands[1:]), run(tangents[0], operands[1:])
 
-    def transpose(known: Sparse, cotangents: Sequence[Array]) -> Sparse:
-        return [*run(cotangents[0], known[1:]), *[None] * len(fixed)]
+    def transpose(known: Sparse, cotangents: Sequence[Array], sums: Sums) -> Sparse:
+        of_x = tuple(each[:1] for each in sums)
+        return [*run(cotangents[0], known[1:], of_x), *[None] * len(fixed)]
 
     x, *rest = _vary_alike([x, *fixed])
     return run(x, rest)[0]
@@ -116,9 +126,12 @@ def _push_forward(
         function, primals = _restrict(kernels.reference, arrays[:saved_start], active)
         return jax.vjp(function, *primals)[1](list(arrays[linear_start:]))
 
-    def pull_kernel(*arrays: Array) -> Sequence[Array]:
+    def pull_kernel(*arguments: Any) -> Sequence[Array]:
+        *arrays, summable = arguments
         parts = arrays[:saved_start], arrays[saved_start:linear_start], arrays[linear_start:]
-        gradients = dict(zip(floating, kernels.backward(*parts), strict=True))
+        kept = [i for i, may_sum in zip(active, summable, strict=True) if not may_sum]
+        pullback = Pullback(*parts, [i not in kept for i in range(saved_start)])
+        gradients = dict(zip(floating, kernels.backward(pullback), strict=True))
         return [gradients[i] for i in active]
 
     backward = Launch(
@@ -126,11 +139,13 @@ def _push_forward(
         pull_kernel,
         saving.operand_batch + saving.result_batch + kernels.result_batch,
         tuple(kernels.operand_batch[i] for i in active),
+        backward=True,
     )
 
-    def transpose(known: Sparse, cotangents: Sequence[Array]) -> Sparse:
+    def transpose(known: Sparse, cotangents: Sequence[Array], sums: Sums) -> Sparse:
         arrays = [*(each for each in known[:linear_start] if each is not None), *cotangents]
-        return [*[None] * linear_start, *bind(pull, arrays, backward, _jvp_of(pull))]
+        sums = tuple(each[linear_start:] for each in sums)
+        return [*[None] * linear_start, *bind(pull, arrays, backward, _jvp_of(pull), sums=sums)]
 
     linear = [tangent for tangent in tangents if tangent is not None]
     return bind(push, [*operands, *saved, *linear], None, _jvp_of(push), transpose)

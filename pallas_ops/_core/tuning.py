@@ -1,11 +1,20 @@
 """Reads the tuning tables that ship beside each operator's kernels."""
 
+import contextlib
 import functools
+import json
 import tomllib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from importlib import resources
 from typing import Any
 
 from . import device
+
+# Settings that replace the table's, by section. Held as JSON text, so that it can be hashed.
+type Tactic = str
+NO_TACTIC = "{}"
+_tactic = ContextVar[Tactic]("tactic", default=NO_TACTIC)
 
 
 def lookup(package: str, section: str, **facts: Any) -> dict[str, Any]:
@@ -20,7 +29,26 @@ def lookup(package: str, section: str, **facts: Any) -> dict[str, Any]:
         if all(_holds(key, bound, facts) for key, bound in row.get("when", {}).items()):
             settings |= row
     settings.pop("when", None)
-    return settings
+    return settings | json.loads(_tactic.get()).get(section, {})
+
+
+def tactics(package: str, label: str, backward: bool = False) -> list[Tactic]:
+    """What autotuning tries on a backend. The first is the table as it stands."""
+    listed = _table(package).get("backward_tactics" if backward else "tactics", {}).get(label, [])
+    return [NO_TACTIC, *map(as_tactic, listed)]
+
+
+def as_tactic(settings: Any) -> Tactic:
+    return json.dumps(settings, sort_keys=True)
+
+
+@contextlib.contextmanager
+def using(tactic: Tactic) -> Iterator[None]:
+    token = _tactic.set(tactic)
+    try:
+        yield
+    finally:
+        _tactic.reset(token)
 
 
 def _holds(key: str, bound: Any, facts: dict[str, Any]) -> bool:
@@ -33,5 +61,5 @@ def _holds(key: str, bound: Any, facts: dict[str, Any]) -> bool:
 
 
 @functools.cache
-def _table(package: str) -> dict[str, list[dict[str, Any]]]:
+def _table(package: str) -> dict[str, Any]:
     return tomllib.loads(resources.files(package).joinpath("tuning.toml").read_text("utf-8"))

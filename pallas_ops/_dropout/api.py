@@ -7,7 +7,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._core import transforms
-from .._core.backends import Choice, Operator, has_symbolic_shape
+from .._core.backends import Choice, has_symbolic_shape
+from .._core.operator import Operator
 from ..reference import _checks as checks
 from ..reference import _dropout as definition
 from ..reference._dropout import Dropout
@@ -15,7 +16,7 @@ from .backends import BACKENDS
 from .job import Job
 from .layout import Layout
 
-_OPERATOR = Operator[Layout]("feature_dropout", BACKENDS)
+_OPERATOR = Operator[Layout]("feature_dropout", BACKENDS, __package__)
 
 
 @_OPERATOR.publish
@@ -65,14 +66,20 @@ def feature_dropout_(
 
 def _drop(dropout: Dropout, key: Array | None, x: Array, backend: str, in_place: bool) -> Array:
     layout = None if has_symbolic_shape(x) else Layout.of(dropout, x.shape, x.dtype.itemsize)
-    choice = _OPERATOR.choose(backend, layout, x)
-    if choice is None or key is None:
+    if key is None and backend == "auto":
+        _OPERATOR.without_kernels(backend, "nothing is drawn")
         return definition.drop(dropout, key, x)
-    return _run(choice, dropout, in_place, x, key)
+    axes = [dropout.batch_axis, dropout.channel_axis]
+    run = functools.partial(_run, dropout, in_place)
+    return _OPERATOR.run(backend, layout, run, x, key, bits=dropout.bits, axes=axes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(choice: Choice, dropout: Dropout, in_place: bool, x: Array, key: Array) -> Array:
+def _run(
+    dropout: Dropout, in_place: bool, choice: Choice | None, x: Array, key: Array | None
+) -> Array:
+    if choice is None or key is None:
+        return definition.drop(dropout, key, x)
     whole_size = x.size
 
     def kernel(x: Array, words: Array, first_row: Array | None) -> list[Array]:

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 
 from .._core import device as devices
 from .._core import transforms
-from .._core.backends import Backend, Choice, Operator
+from .._core.backends import Backend, Choice
+from .._core.operator import Operator
 from ..reference import _kron as definition
 from ..reference._checks import as_promotable_arrays
 
@@ -39,7 +40,7 @@ def _triton_kernels() -> transforms.Kernels:
     )
 
 
-_OPERATOR = Operator[np.dtype]("kron", [Backend("triton", _triton_kernels, _why_not_triton)])
+_OPERATOR = Operator[np.dtype]("kron", [Backend("triton", _triton_kernels, _why_not_triton)], __package__)
 
 
 @_OPERATOR.publish
@@ -54,12 +55,13 @@ def kron(a: ArrayLike, b: ArrayLike, *, backend: str = "auto") -> Array:
         backend: "auto", "triton" or "reference".
     """
     a, b = as_promotable_arrays({"a": a, "b": b})
-    choice = _OPERATOR.choose(backend, jnp.result_type(a, b), (a, b))
-    return _run(choice, a, b) if choice else definition.product(a, b)
+    return _OPERATOR.run(backend, jnp.result_type(a, b), _run, a, b)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(choice: Choice, a: Array, b: Array) -> Array:
+def _run(choice: Choice | None, a: Array, b: Array) -> Array:
+    if choice is None:
+        return definition.product(a, b)
     a, b = definition.align(a, b)
     (blocks,) = transforms.apply(choice, choice.backend.run(), *jnp.atleast_1d(a, b))
     return definition.assemble(blocks) if a.ndim else blocks.reshape(())

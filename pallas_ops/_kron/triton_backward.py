@@ -5,8 +5,6 @@ loops over a run of the outer one. Each writes its own partial sums, which are t
 order: there are no atomics, so results are deterministic.
 """
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import triton
@@ -15,11 +13,12 @@ from jax import Array
 
 from .._core import compat, tuning
 from .._core.sizes import ceil_div, needs_64_bits, next_power_of_2
+from .._core.transforms import Pullback
 from .digits import interleave, offset, steps
 
 
-def run(operands: Sequence[Array], _: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
-    (a, b), (cotangent,) = operands, cotangents
+def run(pullback: Pullback) -> list[Array]:
+    (a, b), (cotangent,) = pullback.operands, pullback.cotangents
     digits = interleave(a.shape[1:], b.shape[1:])
     sides = [(a, [each for each in digits if each.a]), (b, [each for each in digits if each.b])]
     order = -1 if digits and digits[-1].a else 1
@@ -76,7 +75,7 @@ def run(operands: Sequence[Array], _: Sequence[Array], cotangents: Sequence[Arra
     )
     return [
         sums.sum(1).reshape(groups, *operand.shape[1:])
-        for sums, operand in zip(partial_sums[::order], operands, strict=True)
+        for sums, operand in zip(partial_sums[::order], (a, b), strict=True)
     ]
 
 

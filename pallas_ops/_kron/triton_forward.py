@@ -62,6 +62,11 @@ def run(a: Array, b: Array) -> list[Array]:
     a_rows = take_rows("a", "b", settings["rows"] // b_rows.block)
     run_length = max(settings["columns"], settings["least_tile"] // (a_rows.block * b_rows.block))
     run_length = min(run_length, next_power_of_2(width))
+    # Programs that read the same part of a large operand run together, so that L2 serves them.
+    large = "a" if a.size > b.size else "b"
+    outgrows_cache = max(a.nbytes, b.nbytes) > settings["cached_bytes"]
+    rereading = [each for each in outer if outgrows_cache and not getattr(each, large)]
+    outer = [each for each in outer if each not in rereading] + rereading
     product = compat.triton_call(
         a,
         b,
@@ -72,6 +77,7 @@ def run(a: Array, b: Array) -> list[Array]:
         A_OUTER=steps(outer, "a"),
         B_OUTER=steps(outer, "b"),
         OUT_OUTER=steps(outer, "out"),
+        TOGETHER=count(rereading),
         A_ROWS=(*a_rows, a_rows.programs),
         B_ROWS=(*b_rows, b_rows.programs),
         A_COLUMNS=steps(columns, "a"),
@@ -79,6 +85,7 @@ def run(a: Array, b: Array) -> list[Array]:
         WIDTH=width,
         RUN=run_length,
         VECTOR=vector,
+        EVICT=settings.get("evict",""),
         INDEX=tl.int64 if needs_64_bits(max(a.size, b.size, width)) else tl.int32,
         LOGICAL=a.dtype == jnp.bool,
     )
@@ -93,6 +100,7 @@ def kron_forward(
     A_OUTER: tl.constexpr,
     B_OUTER: tl.constexpr,
     OUT_OUTER: tl.constexpr,
+    TOGETHER: tl.constexpr,
     A_ROWS: tl.constexpr,
     B_ROWS: tl.constexpr,
     A_COLUMNS: tl.constexpr,
@@ -102,12 +110,15 @@ def kron_forward(
     VECTOR: tl.constexpr,
     INDEX: tl.constexpr,
     LOGICAL: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
     RUNS: tl.constexpr = (WIDTH + RUN - 1) // RUN
     run, program = (program % RUNS).to(INDEX), program // RUNS
+    near, program = program % TOGETHER, program // TOGETHER
     b_rows, b_start, b_apart, b_inside, program = _rows(program, B_ROWS, INDEX)
     a_rows, a_start, a_apart, a_inside, program = _rows(program, A_ROWS, INDEX)
+    program = program * TOGETHER + near
     a += offset(program.to(INDEX), A_OUTER) + a_rows[:, None]
     b += offset(program.to(INDEX), B_OUTER) + b_rows[:, None]
     start = offset(program.to(tl.int64), OUT_OUTER) + a_start + b_start
@@ -120,7 +131,7 @@ def kron_forward(
     body = tl.maximum(WIDTH - head, 0) // VECTOR * VECTOR
     along = run * RUN + tl.arange(0, RUN)
     product = _product(a, b, head + along, A_COLUMNS, B_COLUMNS, LOGICAL)
-    tl.store(out + aligned + along[None, None, :], product, inside & (along < body)[None, None, :])
+    tl.store(out + aligned + along[None, None, :], product, inside & (along < body)[None, None, :], eviction_policy=EVICT)
     if WIDTH % VECTOR != 0:  # noqa: SIM102 (only the outer condition is static)
         if run == 0:
             ragged = tl.arange(0, 2 * VECTOR).to(INDEX)

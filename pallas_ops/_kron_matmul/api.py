@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from .._core import device as devices
 from .._core import transforms
-from .._core.backends import Backend, Choice, Operator
+from .._core.backends import Backend, Choice
+from .._core.operator import Operator
 from ..reference import _checks as checks
 from ..reference import _kron, _kron_matmul as definition
 from . import plan
@@ -52,7 +53,7 @@ def _triton_kernels(true_float32: bool) -> tuple:
 
 
 _OPERATOR = Operator[_Call](
-    "kron_matmul", [Backend("triton", _triton_kernels, _why_not_triton, _why_triton_is_slow)]
+    "kron_matmul", [Backend("triton", _triton_kernels, _why_not_triton, _why_triton_is_slow)], __package__
 )
 
 
@@ -70,16 +71,15 @@ def kron_matmul(factors: Sequence[ArrayLike], x: ArrayLike, *, backend: str = "a
     matrices, x = definition.check(factors, x)
     shapes = tuple(matrix.shape for matrix in matrices)
     call = _Call(jnp.result_type(*matrices, x), shapes, checks.as_precision(None))
-    choice = _OPERATOR.choose(backend, call, (matrices, x))
-    return (
-        _run(choice, call, matrices, x)
-        if choice
-        else definition.multiply(matrices, x, call.precision)
-    )
+    run = functools.partial(_run, call)
+    return _OPERATOR.run(backend, call, run, matrices, x, true_float32=call.true_float32)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(choice: Choice, call: _Call, factors: list[Array], x: Array) -> Array:
+def _run(call: _Call, choice: Choice | None, factors: list[Array], x: Array) -> Array:
+    if choice is None:
+        return definition.multiply(factors, x, call.precision)
+
     def merged(axes: list[int]) -> Array:
         wide = [factors[axis].astype(jnp.float32) for axis in axes]
         return functools.reduce(_kron.product, wide).astype(call.dtype)

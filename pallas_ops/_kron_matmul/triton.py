@@ -17,6 +17,7 @@ from jax import Array
 
 from .._core import compat, tuning
 from .._core.sizes import ceil_div, needs_64_bits, next_power_of_2
+from .._core.transforms import Pullback
 from ..reference._kron_matmul import growth
 from . import plan, triton_kernels
 
@@ -29,10 +30,9 @@ class Multiplier:
         grid = self._apply(factors, range(len(factors)), _as_grid(x, factors, side=2))
         return [grid.reshape(len(grid), -1, *x.shape[2:])]
 
-    def backward(
-        self, operands: Sequence[Array], _: Sequence[Array], cotangents: Sequence[Array]
-    ) -> list[Array]:
+    def backward(self, pullback: Pullback) -> list[Array]:
         """Takes the cotangent back one factor at a time. What each factor saw is recomputed."""
+        operands, cotangents = pullback.operands, pullback.cotangents
         x, *factors = operands
         grid, cotangent = _as_grid(x, factors, side=2), _as_grid(cotangents[0], factors, side=1)
         order = sorted(range(len(factors)), key=lambda axis: growth(*factors[axis].shape[1:]))
@@ -60,6 +60,7 @@ class Multiplier:
         limits = plan.settings(grid.dtype.itemsize, self.true_float32)
         rows = plan.tile_rows([factor.shape[1:] for factor in factors])
         result, common = self._describe(factors, axis, grid)
+        common["GROUP_STRIDES"] = _group_strides([grid, *map(_padded, factors)])
         block = max(limits["tile"] // rows, limits["least_columns"])
         block = min(
             block,
@@ -67,7 +68,7 @@ class Multiplier:
         )
         return compat.triton_call(
             grid,
-            tuple(factors),
+            tuple(map(_padded, factors)),
             kernel=triton_kernels.kron_matmul_fused,
             out_type=result,
             grid=result.shape[0] * ceil_div(common["COLUMNS"], block),
@@ -149,7 +150,7 @@ class Multiplier:
         return {
             "COLUMNS": math.prod(grid.shape[1 : 1 + axes.start]) * after,
             "AFTER": after,
-            "GROUP_STRIDES": tuple(each.size // len(each) * (len(each) > 1) for each in operands),
+            "GROUP_STRIDES": _group_strides(operands),
             "PRECISION": "ieee" if self.true_float32 else "tf32",
             "INDEX": tl.int64 if large else tl.int32,
         }
@@ -158,6 +159,15 @@ class Multiplier:
         return tuning.lookup(
             __package__, section, itemsize=grid.dtype.itemsize, true_float32=self.true_float32
         )
+
+
+def _group_strides(arrays: Sequence[Array]) -> tuple[int, ...]:
+    return tuple(each.size // len(each) * (len(each) > 1) for each in arrays)
+
+
+def _padded(factor: Array) -> Array:
+    """Every program loads it, so those loads should be aligned and need no mask."""
+    return jnp.pad(factor, [(0, 0), *((0, plan.padded(side) - side) for side in factor.shape[1:])])
 
 
 def _as_grid(array: Array, factors: Sequence[Array], side: int) -> Array:

@@ -26,8 +26,7 @@ def kron_matmul_fused(
     tile = tl.load(x + group * GROUP_STRIDES[0] + offsets, inside, other=0)
     for i in tl.static_range(len(factors)):
         p, q = tl.arange(0, PADDED[2 * i])[:, None], tl.arange(0, PADDED[2 * i + 1])[None, :]
-        factor = factors[i] + group * GROUP_STRIDES[1 + i] + p * SIDES[2 * i + 1] + q
-        matrix = tl.load(factor, (p < SIDES[2 * i]) & (q < SIDES[2 * i + 1]), other=0)
+        matrix = tl.load(factors[i] + group * GROUP_STRIDES[1 + i] + p * PADDED[2 * i + 1] + q)
         tile = _contract_first_axis(matrix, tile, PRECISION)
     offsets, inside = _whole_axes(column, 0, SIDES, PADDED, COLUMNS, AFTER)
     tl.store(out + group * (_product(SIDES, 0, 0) * COLUMNS) + offsets, tile, inside)

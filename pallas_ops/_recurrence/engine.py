@@ -43,9 +43,8 @@ def run(choice: Choice, loop: Loop, arrays: Arrays, reverse: bool = False) -> Re
     def forward(step: Step, *operands: Array) -> list[Array]:
         return jax.tree.leaves(_launch(choice, loop, step, tree.unflatten(operands), reverse))
 
-    def backward(
-        operands: Sequence[Array], saved: Sequence[Array], cotangents: Sequence[Array]
-    ) -> list[Array]:
+    def backward(pullback):
+        operands, saved, cotangents, _ = pullback
         d_results = Results(cotangents[:carries], cotangents[carries:])
         return jax.tree.leaves(
             _backward(choice, loop, tree.unflatten(operands), saved[carries:], d_results, reverse)

@@ -8,13 +8,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._core.backends import Choice, Operator
+from .._core.backends import Choice
+from .._core.operator import Operator
 from .._recurrence import engine
 from .._recurrence.loop import Arrays, Loop, Signature, Stream, Values
 from ..reference import _rnn as definition
 from ..reference._rnn_arguments import Stack, check
 
-_OPERATOR = Operator[Loop]("rnn_relu", engine.BACKENDS)
+_OPERATOR = Operator[Loop]("rnn_relu", engine.BACKENDS, engine.__package__)
 
 
 @_OPERATOR.publish
@@ -57,8 +58,8 @@ def rnn_relu(
     flags = has_biases, num_layers, dropout, train, bidirectional, batch_first
     stack = check(x, hx, params, *flags, lengths, resets, key, precision)
     loop = _describe(stack)
-    choice = _OPERATOR.choose(backend, loop, stack)
-    return definition.run_stack(stack, _Sweeper(choice, loop) if choice else definition.scan_relu)
+    run = lambda choice, stack: definition.run_stack(stack, _Sweeper(choice, loop) if choice else definition.scan_relu)
+    return _OPERATOR.run(backend, loop, run, stack)
 
 
 @dataclass(frozen=True)

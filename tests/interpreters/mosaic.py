@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops._core import mosaic as instructions
+from pallas_ops._gemm import ptx as gemm_ptx
 from pallas_ops._recurrence import ptx
 
 from . import host
@@ -48,8 +51,27 @@ def _round_to_tf32(tile, layout):
     return lax.reduce_precision(tile, 8, 10)
 
 
+def _store_unaligned(tile, staged, out, group, row, column):
+    staged[...] = tile
+    plgpu.commit_smem()
+    window = group, pl.ds(row, tile.shape[0]), pl.ds(column, tile.shape[1])
+    plgpu.copy_smem_to_gmem(staged, out.at[window])
+    plgpu.wait_smem_to_gmem(0)
+
+
 @contextlib.contextmanager
 def inline_ptx_modelled():
-    models = {"sync_block": _sync_block, "mma_tf32": _mma, "round_to_tf32": _round_to_tf32}
-    with mock.patch.multiple(ptx, **models), mock.patch.object(plgpu, "mma", _mma):
+    with (
+        mock.patch.object(plgpu, "mma", _mma),
+        mock.patch.object(gemm_ptx, "store_unaligned", _store_unaligned),
+        mock.patch.multiple(
+            ptx, sync_block=_sync_block, mma_tf32=_mma, round_to_tf32=_round_to_tf32
+        ),
+        mock.patch.multiple(
+            instructions,
+            exp2=jnp.exp2,
+            reciprocal=jnp.reciprocal,
+            await_previous_kernel=lambda: None,
+        ),
+    ):
         yield

@@ -1,0 +1,87 @@
+"""Instructions that Mosaic kernels need and Pallas lacks."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from . import compat
+
+utils, SCALAR_ACCUMULATOR = compat.mosaic_internals()
+LOG2_E = math.log2(math.e)
+# Kernels place their own barriers.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+)
+
+
+def exp2(tile: Array) -> Array:
+    """Within 2 ulp, and 0 in place of a subnormal."""
+    return elementwise("ex2.approx.ftz.f32", tile, plgpu.Layout.WGMMA)
+
+
+def reciprocal(tile: Array) -> Array:
+    """Within 1 ulp, and 0 in place of a subnormal."""
+    return elementwise("rcp.approx.ftz.f32", tile, plgpu.Layout.WGMMA)
+
+
+def await_previous_kernel() -> None:
+    """For programmatic dependent launch. The next kernel may then start its own prologue."""
+    plgpu.griddepcontrol_wait()
+    plgpu.griddepcontrol_launch_dependents()
+
+
+def elementwise(instruction: str, tile: Array, layout: Any) -> Array:
+    """Applies a unary instruction to a float32 tile."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(tile.shape, jnp.float32, layout)
+    )
+    def apply(_: Any, array: Any) -> Any:
+        word = utils.dtype_to_ir_type(jnp.int32)
+        text = f"{instruction} $0, $1;"
+        return like(array, [utils.inline_ptx(text, each, result_types=word) for each in words(array)])
+
+    return apply(tile)
+
+
+def run_ptx(lines: Iterable[str], *args: Array | tuple[Any, Any]) -> None:
+    """Runs PTX for its effects. An argument is a scalar, or a ref and its type for an address."""
+    pairs = [each if isinstance(each, tuple) else (each, plgpu.Layout.WG_SPLAT) for each in args]
+
+    def operand(value: Any) -> Any:
+        if isinstance(value, mgpu.FragmentedArray):
+            return value.registers.item()
+        return compat.mosaic_address(value)
+
+    @plgpu.inline_mgpu(arg_types=tuple(kind for _, kind in pairs))
+    def run(_: Any, *values: Any) -> None:
+        text = "\n".join(["{", *lines, "}"])
+        utils.inline_ptx(text, *map(operand, values), convergent=True)
+
+    run(*(value for value, _ in pairs))
+
+
+def words(array: Any) -> list[Any]:
+    """One thread's share of a tile of 32-bit elements."""
+    return [each for register in array.registers.flat for each in compat.mosaic_words(register)]
+
+
+def like(array: Any, words: list[Any]) -> Any:
+    """The inverse of `words`."""
+    kind, count = array.registers.flat[0].type, len(words) // array.registers.size
+    registers = [
+        compat.mosaic_register(words[i : i + count], kind) for i in range(0, len(words), count)
+    ]
+    return mgpu.FragmentedArray(
+        _registers=np.array(registers, dtype=object).reshape(array.registers.shape),
+        _layout=array.layout,
+        _is_signed=None,
+    )

@@ -1,0 +1,141 @@
+"""An operator: its backends, and the choice among them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+from . import autotuning, cache
+from . import device as devices
+from .backends import (
+    SYMBOLIC_SHAPES,
+    Backend,
+    Choice,
+    has_symbolic_shape,
+    label_of,
+    log_choice,
+    refusal,
+)
+from .device import Device
+
+NAMES = ("auto", "mosaic", "triton", "cudnn", "reference")
+
+
+class Public[**Arguments, Result](Protocol):
+    """An operator as users see it."""
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
+
+    def is_backend_supported(self, backend: str, cc: int | None = None) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Operator[Call]:
+    name: str
+    backends: Sequence[Backend[Call]]  # fastest first; the reference follows them
+    package: str  # that holds its tuning.toml
+    why_not_reference: Callable[[Call], str | None] = lambda call: None
+
+    def run[Result](
+        self,
+        name: str,
+        call: Call | None,
+        function: Callable[..., Result],
+        *operands: Any,
+        **options: Any,
+    ) -> Result:
+        """Chooses a backend, and returns `function(choice, *operands)`. None is the reference.
+
+        `call` may be None where shapes are symbolic. `options` are the static arguments that tell
+        calls apart in the tuning cache, so their names and JSON values are a stored format.
+        """
+        check_name(name)
+        if name == "reference":
+            if call is not None and (objection := self.why_not_reference(call)):
+                raise refusal(self.name, name, objection, self._working(call))
+            choice, reason = None, "named by the caller"
+        elif call is None or has_symbolic_shape(operands):
+            return function(self.without_kernels(name, SYMBOLIC_SHAPES), *operands)
+        else:
+            choice, reason = self._by_rule(name, call)
+            if gpu := devices.local_gpu():
+                key = cache.key_for(self.name, name, operands, options, gpu)
+                trial = autotuning.Trial(
+                    self.package, choice, self._candidates(name, call, gpu), function, operands
+                )
+                choice, reason = autotuning.winner(key, trial) or (choice, reason)
+        log_choice(self.name, label_of(choice), reason)
+        return function(choice, *operands)
+
+    def without_kernels(self, name: str, reason: str) -> None:
+        """For a call that no kernel can run: logs why, or raises if a kernel was named."""
+        if name not in ("auto", "reference"):
+            raise refusal(self.name, name, reason)
+        log_choice(self.name, "reference", reason)
+
+    def is_backend_supported(self, backend: str, cc: int | None = None) -> bool:
+        """Whether `backend` can run this operator at compute capability `cc`, such as 90.
+
+        `None` asks about this machine, installed libraries included.
+        """
+        check_name(backend)
+        if cc is not None and (isinstance(cc, bool) or not hasattr(cc, "__index__")):
+            raise TypeError(f"cc must be None or an integer such as 90, got {cc!r}")
+        if backend in ("auto", "reference"):
+            return True
+        device = devices.local_gpu() if cc is None else Device(int(cc), hypothetical=True)
+        return device is not None and any(
+            each.name == backend and not each.unsupported(None, device) for each in self.backends
+        )
+
+    def publish[**Arguments, Result](
+        self, function: Callable[Arguments, Result]
+    ) -> Public[Arguments, Result]:
+        """Decorates the function that users call."""
+        vars(function)["is_backend_supported"] = self.is_backend_supported
+        return cast(Public[Arguments, Result], function)
+
+    def _by_rule(self, name: str, call: Call) -> tuple[Choice | None, str]:
+        if name != "auto":
+            return self._named(name, call), "named by the caller"
+        device = devices.local_gpu()
+        if device is None:
+            return None, "there is no CUDA GPU"
+        passed_over = []
+        for backend in self.backends:
+            if reason := backend.unsupported(call, device) or backend.too_slow(call, device):
+                passed_over.append(f"not {backend.label}: {reason}")
+            else:
+                reason = "; ".join(["the fastest for this call", *passed_over])
+                return Choice(self.name, backend, named=False), reason
+        return None, "; ".join(passed_over)
+
+    def _named(self, name: str, call: Call) -> Choice:
+        reason = "the operator has no such kernel"
+        for backend in self.backends:
+            if backend.name == name:
+                reason = backend.unsupported(call, devices.target()) or ""
+                if not reason:
+                    return Choice(self.name, backend, named=True)
+        raise refusal(self.name, name, reason, self._working(call))
+
+    def _working(self, call: Call) -> list[str]:
+        names = [each.name for each in self.backends if not each.unsupported(call, devices.target())]
+        return names if self.why_not_reference(call) else [*names, "reference"]
+
+    def _candidates(self, name: str, call: Call, gpu: Device) -> autotuning.Candidates:
+        def supported(label: str | None) -> list[Choice | None]:
+            choices: list[Choice | None] = [
+                Choice(self.name, each, named=name != "auto")
+                for each in self.backends
+                if name in ("auto", each.name)
+                and label in (None, each.label)
+                and not each.unsupported(call, gpu)
+            ]
+            return choices + [None] * (name == "auto" and label in (None, "reference"))
+
+        return supported
+
+
+def check_name(name: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"backend must be one of {NAMES}, got {name!r}")

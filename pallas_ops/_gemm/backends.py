@@ -1,0 +1,88 @@
+"""The backends of `mm_bf16` and `bmm_bf16`, and what each requires."""
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jax import Array
+
+from .._core import device as devices
+from .._core import tuning
+from .._core.backends import Backend
+from .._core.device import Device
+from ..reference._gemm import Epilogue
+from .product import Product
+
+_LONGEST_SIDE = 2**31 - 2**10  # tiles are addressed in 32 bits
+
+
+class Call(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+    has_bias: bool
+    epilogue: Epilogue
+    needs_pdl: bool
+
+    @classmethod
+    def of(cls, epilogue: Epilogue, operands: Sequence[Array], needs_pdl: bool) -> "Call":
+        (*batch, m, k), n = operands[0].shape, operands[1].shape[-1]
+        return cls(math.prod(batch), m, n, k, len(operands) == 3, epilogue, needs_pdl)
+
+
+def why_no_pdl(call: Call | None) -> str | None:
+    return "it has no programmatic dependent launch (pdl=True)" if call and call.needs_pdl else None
+
+
+def _why_not_mosaic(call: Call | None, device: Device) -> str | None:
+    if call and (side := max(call.m, call.n, call.k)) > _LONGEST_SIDE:
+        return f"it takes sides up to {_LONGEST_SIDE}, got {side}"
+    return devices.why_no_mosaic(device)
+
+
+def _why_not_triton(call: Call | None, device: Device) -> str | None:
+    return devices.why_no_triton(device) or why_no_pdl(call)
+
+
+def _why_not_cudnn(call: Call | None, device: Device) -> str | None:
+    if device.cc < 80:
+        return f"it needs compute capability 80 or later, got {device.cc}"
+    if not device.has_library("cudnn"):
+        return "nvidia-cudnn-frontend is not installed (pip install 'pallas-ops[cudnn]')"
+    if (reason := why_no_pdl(call)) or call is None or devices.local_gpu() is None:
+        return reason
+    from . import cudnn
+
+    return cudnn.why_no_plan(call.batch, call.m, call.n, call.k, call.has_bias, call.epilogue)
+
+
+def _why_mosaic_is_slow(call: Call, device: Device) -> str | None:
+    limits = tuning.lookup(__package__, "auto")
+    if call.batch * call.m * call.n < limits["least_outputs"] or call.k < limits["least_side"]:
+        return "XLA's dot is as fast on a product this small"
+    if min(call.m, call.n) < limits["least_side"]:
+        return "XLA's dot is as fast on a product this narrow"
+    if call.n % 8 or call.k % 8:
+        return None
+    if not (call.has_bias or call.epilogue.activation or call.epilogue.dtype == "float16"):
+        return "XLA's dot is as fast on aligned sizes with nothing to fuse"
+    if (call.n % 64 or call.k % 64 or call.m % 8) and min(call.m, call.n) < limits["padded_side"]:
+        return "padding the operands would cost more than fusing saves"
+    return None
+
+
+def _only_when_timed(call: Call, device: Device) -> str:
+    return "it is taken only where po.autotune finds it fastest"
+
+
+def _runner(module: str) -> Callable[[Product], Array]:
+    return lambda product: importlib.import_module(f".{module}", __package__).run(product)
+
+
+BACKENDS = (
+    Backend[Call]("mosaic", _runner("mosaic"), _why_not_mosaic, _why_mosaic_is_slow, exportable=True),
+    Backend[Call]("triton", _runner("triton"), _why_not_triton, _only_when_timed),
+    Backend[Call]("cudnn", _runner("cudnn"), _why_not_cudnn, _only_when_timed),
+)

@@ -1,0 +1,50 @@
+"""How the Mosaic GEMM tiles a product."""
+
+from dataclasses import dataclass
+
+from .._core import device as devices
+from .._core import tuning
+from .._core.sizes import ceil_div, round_up
+from .product import Product
+
+ROW_BYTES = 128  # of a swizzled row in shared memory
+DEPTH = ROW_BYTES // 2
+STAGED_ROWS = 64  # the result leaves in pieces of this many swizzled rows
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int  # of one warpgroup's accumulator
+    columns: int
+    consumers: int  # warpgroups that multiply
+    turns: int  # 1 if they share each tile, or else their number
+    block_rows: int
+    cluster: int  # blocks, one above the other, that share each load of b
+    stages: int
+    down: int  # a cluster's tiles in one matrix
+    across: int
+    tiles: int  # in all matrices
+    band: int
+    clusters: int
+
+
+def plan_mosaic(product: Product) -> Plan:
+    (groups, m, n), k, cores = product.result.shape, product.a.sides[1], devices.target().cores
+    large_tiles = groups * ceil_div(m, 128) * ceil_div(n, 256)
+    settings = tuning.lookup(__package__, "mosaic", m=m, n=n, k=k, waves=large_tiles / cores)
+    rows, consumers = settings["rows"], settings["consumers"]
+    columns = min(settings["columns"], round_up(n, DEPTH))
+    turns = consumers if settings["take_turns"] else 1
+    block_rows = rows * consumers // turns
+    cluster = settings["cluster"] if m > block_rows else 1
+
+    free = devices.SHARED_BYTES - 1024 - consumers * 2 * STAGED_ROWS * ROW_BYTES
+    stages = min(settings["stages"], free // ((block_rows + columns) * ROW_BYTES))
+    down, across = ceil_div(m, block_rows * cluster), ceil_div(n, columns)
+    tiles = groups * down * across
+    # No more clusters than the last wave needs, so that all finish together.
+    clusters = ceil_div(tiles, ceil_div(tiles, cores // cluster))
+    band = min(max(settings["band_rows"] // (block_rows * cluster), 1), down)
+    return Plan(
+        rows, columns, consumers, turns, block_rows, cluster, stages, down, across, tiles, band, clusters
+    )
