@@ -7,9 +7,10 @@ from ._dropout.api import feature_dropout, feature_dropout_
 from ._gemm.api import bmm_bf16, mm_bf16
 from ._kron.api import kron
 from ._kron_matmul.api import kron_matmul
-from ._rnn.api import rnn_relu
+from ._rnn.api import gru, lstm, rnn_relu, rnn_tanh
+from ._scan.api import leaky_rnn, scan
 
-__all__ = [
+__all__ = ["leaky_rnn", "scan", "gru", "lstm", "rnn_tanh", 
     "UnsupportedError",
     "autotune",
     "bmm_bf16",

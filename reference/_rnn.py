@@ -1,105 +1,133 @@
-"""Recurrent layers: the cell, one direction of one layer, and the stack of layers."""
+"""Recurrent layers: one step, one direction of one layer, and the stack of layers."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from ._rnn_arguments import Stack, check
+from ._cells import GRU, LSTM, RELU, TANH, Cell, State
+from ._rnn_arguments import Stack, Weights, check
 
 # Each iteration of a GPU loop costs launches of its own, which unrolling spreads.
 UNROLL = 8
 
 
-def rnn_relu(
-    x: ArrayLike,
-    hx: ArrayLike | None,
-    params: Sequence[ArrayLike],
-    has_biases: bool = True,
-    num_layers: int = 1,
-    dropout: float = 0.0,
-    train: bool = True,
-    bidirectional: bool = False,
-    batch_first: bool = False,
-    *,
-    lengths: ArrayLike | None = None,
-    resets: ArrayLike | None = None,
-    key: Array | None = None,
-    precision: lax.PrecisionLike = None,
-) -> tuple[Array, Array]:
-    """The definition of `pallas_ops.rnn_relu`."""
-    flags = has_biases, num_layers, dropout, train, bidirectional, batch_first
-    return run_stack(check(x, hx, params, *flags, lengths, resets, key, precision), scan_relu)
+def _definition(name: str, cell: Cell) -> Callable[..., tuple[Array, Any]]:
+    def layers(
+        x: ArrayLike,
+        hx: Any,
+        params: Sequence[ArrayLike],
+        has_biases: bool = True,
+        num_layers: int = 1,
+        dropout: float = 0.0,
+        train: bool = True,
+        bidirectional: bool = False,
+        batch_first: bool = False,
+        *,
+        lengths: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        key: Array | None = None,
+        precision: lax.PrecisionLike = None,
+    ) -> tuple[Array, Any]:
+        flags = has_biases, num_layers, dropout, train, bidirectional, batch_first
+        stack = check(cell, x, hx, params, *flags, lengths, resets, key, precision)
+        return run_stack(stack, scan_layer)
+
+    layers.__name__ = layers.__qualname__ = name
+    layers.__module__, layers.__doc__ = __name__, f"The definition of `pallas_ops.{name}`."
+    return layers
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def relu(value: Array, dtype: DTypeLike) -> Array:
-    """ReLU, rounded to `dtype`. It passes NaN on."""
-    return jnp.maximum(value, 0).astype(dtype)
+rnn_relu, rnn_tanh = _definition("rnn_relu", RELU), _definition("rnn_tanh", TANH)
+gru, lstm = _definition("gru", GRU), _definition("lstm", LSTM)
 
 
-@relu.defjvp
-def _relu_jvp(dtype: DTypeLike, primals: tuple[Array], tangents: tuple[Array]) -> tuple:
-    # The slope is read from the result, so a backward pass needs nothing but the layer's output.
-    result = relu(*primals, dtype)
-    return result, jnp.where(result > 0, *tangents, 0).astype(dtype)
+class Layer(NamedTuple):
+    """What one layer runs over."""
 
-
-class Sweep(NamedTuple):
-    """What one direction of one layer runs over."""
-
-    projected: Array  # (T, B, H): x @ w_ih.T, rounded to the output dtype
-    state: Array  # (B, H)
-    w_hh: Array
-    bias: Array | None  # b_ih + b_hh, in float32 or wider
+    cell: Cell
+    x: Array  # (T, B, I), and 0 outside `valid`
+    weights: Sequence[Weights]  # by direction
+    states: Sequence[State]  # by direction, each array (B, H)
     valid: Array | None  # (T, B): the step is within its row's length
     resets: Array | None  # (T, B), false outside `valid`
-    reverse: bool
     precision: lax.Precision
 
 
-def scan_relu(sweep: Sweep) -> tuple[Array, Array]:
-    """Returns every step's output, and the last state."""
-    dtype = sweep.state.dtype
-    wide = jnp.promote_types(dtype, jnp.float32)
+def step(
+    cell: Cell,
+    multiply: Callable[[Array], Sequence[Array]],
+    state: State,
+    projected: Sequence[Array],
+    biases: Sequence[Array],
+    valid: Array | None,
+    reset: Array | None,
+) -> tuple[list[Array], Array]:
+    """The next state and the output. `multiply(h)` and `projected` have one array for each gate."""
+    if reset is not None:
+        state = [jnp.where(reset, 0, each) for each in state]
+    z = list(multiply(state[0]))
+    x = [each.astype(z[0].dtype) for each in projected]
+    if biases:
+        x = [each + bias for each, bias in zip(x, biases, strict=False)]
+        z[-1] = z[-1] + biases[-1] if cell.gated_bias else z[-1]
+    new = list(cell.update(state, x, z))
+    if valid is None:
+        return new, new[0]
+    kept = [jnp.where(valid, after, before) for after, before in zip(new, state, strict=True)]
+    return kept, jnp.where(valid, new[0], 0)
 
-    def step(h: Array, inputs: tuple[Array, Array | None, Array | None]) -> tuple[Array, Array]:
-        projected, valid, reset = inputs
-        if reset is not None:
-            h = jnp.where(reset[:, None], 0, h)
-        drive = projected.astype(wide)
-        if sweep.bias is not None:
-            drive += sweep.bias[None]
-        product = jnp.dot(h, sweep.w_hh.T, precision=sweep.precision, preferred_element_type=wide)
-        new = relu(product + drive, dtype)
-        if valid is None:
-            return new, new
-        return jnp.where(valid[:, None], new, h), jnp.where(valid[:, None], new, 0)
 
-    inputs = sweep.projected, sweep.valid, sweep.resets
-    state, outputs = scan_from(step, sweep.state, inputs, sweep.reverse)
+def biases_of(cell: Cell, weights: Weights) -> list[Array]:
+    """One (1, H) array for each gate, then the gated one if the cell has it."""
+    if weights.b_ih is None or weights.b_hh is None:
+        return []
+    b_ih, b_hh = (jnp.split(each[None], cell.gates, 1) for each in (weights.b_ih, weights.b_hh))
+    sums = list(map(jnp.add, b_ih, b_hh))
+    return [*sums[:-1], b_ih[-1], b_hh[-1]] if cell.gated_bias else sums
+
+
+def scan_layer(layer: Layer) -> list[tuple[Array, State]]:
+    """For each direction, every step's output and the last state."""
+    return [_scan_direction(layer, direction) for direction in range(len(layer.weights))]
+
+
+def _scan_direction(layer: Layer, direction: int) -> tuple[Array, State]:
+    cell, weights = layer.cell, layer.weights[direction]
+    dot = functools.partial(jnp.dot, precision=layer.precision)
+    wide, biases = jnp.promote_types(layer.x.dtype, jnp.float32), biases_of(cell, weights)
+
+    def multiply(h: Array) -> list[Array]:
+        return jnp.split(dot(h, weights.w_hh.T, preferred_element_type=wide), cell.gates, 1)
+
+    def advance(state: State, now: tuple[Array, Any]) -> tuple[State, Array]:
+        return step(cell, multiply, state, jnp.split(now[0], cell.gates, 1), biases, *now[1])
+
+    flags = jax.tree.map(lambda each: each[..., None], (layer.valid, layer.resets))
+    inputs = dot(layer.x, weights.w_ih.T), flags
+    state, outputs = scan_from(advance, layer.states[direction], inputs, reverse=direction == 1)
     return outputs, state
 
 
 def scan_from[Carry, X, Y](
-    step: Callable[[Carry, X], tuple[Carry, Y]], init: Carry, xs: X, reverse: bool
+    step: Callable[[Carry, X], tuple[Carry, Y]], init: Carry, xs: X, **options: Any
 ) -> tuple[Carry, Y]:
     """`lax.scan`, for an `init` that may be replicated where the other operands are sharded."""
     # Only the type of this trial step is used.
     typical, _ = step(init, jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), xs))
     init = jax.tree.map(lambda start, like: start + jnp.zeros_like(like), init, typical)
-    return lax.scan(step, init, xs, reverse=reverse, unroll=UNROLL)
+    return lax.scan(step, init, xs, unroll=UNROLL, **options)
 
 
-@functools.partial(jax.jit, static_argnames="run_sweep")
+@functools.partial(jax.jit, static_argnames="run_layer")
 def run_stack(
-    stack: Stack, run_sweep: Callable[[Sweep], tuple[Array, Array]]
-) -> tuple[Array, Array]:
-    """Everything around the loop over time, which is `run_sweep`."""
+    stack: Stack, run_layer: Callable[[Layer], list[tuple[Array, State]]]
+) -> tuple[Array, Any]:
+    """Everything around the loop over time, which is `run_layer`."""
     dtype, batched = stack.dtype, stack.x.ndim == 3
     wide = jnp.promote_types(dtype, jnp.float32)
 
@@ -108,48 +136,51 @@ def run_stack(
             return array[:, None]
         return array.swapaxes(0, 1) if stack.batch_first else array
 
+    def initial_state(index: int) -> list[Array]:
+        if stack.hx is None:
+            rows = jnp.zeros_like(x.sum((0, 2)))[:, None] + jnp.zeros((1, stack.hidden_size), dtype)
+            return [rows.astype(each) for each in stack.state_dtypes]
+        pairs = zip(stack.hx, stack.state_dtypes, strict=True)
+        return [lax.broadcast_to_rank(each[index], 2).astype(inside) for each, inside in pairs]
+
+    def cast(weights: Weights) -> Weights:
+        matrices = (each.astype(dtype) for each in (weights.w_ih, weights.w_hh))
+        return Weights(*matrices, *jax.tree.map(lambda each: each.astype(wide), weights[2:]))
+
     x = time_major(stack.x).astype(dtype)
     resets = None if stack.resets is None else time_major(stack.resets)
-    valid = None
-    if stack.lengths is not None:
-        valid = jnp.arange(x.shape[0], dtype=jnp.uint32)[:, None] < _clip(stack.lengths)
+    valid = valid_steps(stack.lengths, x.shape[0])
+    if valid is not None:
         x = jnp.where(valid[..., None], x, 0)
         resets = None if resets is None else resets & valid
 
-    last_states: list[Array] = []
-    for index, layer in enumerate(stack.layers):
+    last_states: list[State] = []
+    for index, directions in enumerate(stack.layers):
         if index and stack.key is not None:
             x = _dropout(x, stack.dropout, jax.random.fold_in(stack.key, index))
-        outputs = []
-        for direction, (w_ih, w_hh, b_ih, b_hh) in enumerate(layer):
-            projected = jnp.dot(x, w_ih.astype(dtype).T, precision=stack.precision)
-            if stack.hx is None:
-                state = jnp.zeros_like(projected.sum(0))
-            else:
-                state = stack.hx[len(last_states)].astype(dtype)
-                state = state if batched else state[None]
-            bias = None if b_ih is None or b_hh is None else b_ih.astype(wide) + b_hh.astype(wide)
-            reverse = direction == 1
-            sweep = Sweep(
-                projected, state, w_hh.astype(dtype), bias, valid, resets, reverse, stack.precision
-            )
-            output, state = run_sweep(sweep)
-            outputs.append(output)
-            last_states.append(state)
-        x = jnp.concatenate(outputs, axis=-1)
+        states = [initial_state(len(last_states) + i) for i in range(len(directions))]
+        weights = list(map(cast, directions))
+        results = run_layer(Layer(stack.cell, x, weights, states, valid, resets, stack.precision))
+        x = jnp.concatenate([output for output, _ in results], axis=-1)
+        last_states += [state for _, state in results]
 
-    h_n = jnp.stack(last_states)
+    h_n, *c_n = (jnp.stack(each) for each in zip(*last_states, strict=True))
+    if c_n and stack.hx is not None:
+        c_n = [c_n[0].astype(stack.hx[1].dtype)]
+    state = (h_n, *c_n) if c_n else h_n
     if not batched:
-        return x[:, 0], h_n[:, 0]
-    return (x.swapaxes(0, 1) if stack.batch_first else x), h_n
+        return jax.tree.map(lambda each: each[:, 0], (x, state))
+    return (x.swapaxes(0, 1) if stack.batch_first else x), state
 
 
-def _clip(lengths: Array) -> Array:
-    """Lengths of any integer dtype as one row of uint32."""
+def valid_steps(lengths: Array | None, length: int) -> Array | None:
+    """(T, B): whether each step is within its row's length, given in any integer dtype."""
+    if lengths is None:
+        return None
     lengths = jnp.maximum(lengths, 0)
     if lengths.dtype.itemsize > 4:
         lengths = jnp.minimum(lengths, jnp.iinfo(jnp.int32).max)
-    return lengths.astype(jnp.uint32).reshape(1, -1)
+    return jnp.arange(length, dtype=jnp.uint32)[:, None] < lengths.astype(jnp.uint32).reshape(1, -1)
 
 
 def _dropout(x: Array, rate: float, key: Array) -> Array:

@@ -3,6 +3,8 @@ import os
 import tempfile
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Thousands of small programs compile far sooner when XLA does not time their GEMMs.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 _cache = tempfile.TemporaryDirectory()  # so that the user's own tuning changes no test
 os.environ["PALLAS_OPS_CACHE_DIR"] = _cache.name
 

@@ -64,6 +64,8 @@ def with_gradients(function):
 
 
 def _cotangent(result):
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return np.zeros(result.shape, jax.dtypes.float0)
     values = np.random.default_rng(result.size).integers(-2, 3, result.shape)
     return jnp.asarray(values.astype(result.dtype))
 

@@ -231,8 +231,8 @@ def test_cudnn_runs_a_kernel_of_its_own(backend):
 @pytest.mark.parametrize(
     ("cc", "sides", "options", "expected"),
     [
-        (90, (4096, 4096, 4096), {}, "reference"),
-        (90, (4096, 4096, 4096), {"pdl": True}, "reference"),
+        (90, (2048, 2048, 2048), {"pdl": True}, "reference"),
+        (90, (8192, 8192, 8192), {}, "mosaic"),
         (90, (4096, 4096, 4096), {"activation": "silu"}, "mosaic"),
         (90, (4096, 50257, 700), {}, "mosaic"),
         (90, (33, 35, 37), {}, "reference"),

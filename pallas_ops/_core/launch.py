@@ -33,7 +33,8 @@ class Launch:
     operand_batch: BatchAxes
     result_batch: BatchAxes
     positioned: bool = False  # the kernel also takes its first row's index in the whole batch
-    backward: bool = False  # the kernel also takes which results it may sum over the groups
+    folds: bool = False  # a vmap over rows alone may become more rows
+    backward: bool = False
     vmaps: tuple[Vmap, ...] = ()  # outermost first
 
     def vmapped(self, vmap: Vmap) -> "Launch":
@@ -47,33 +48,64 @@ class Launch:
         return [level for level, vmap in enumerate(self.vmaps) if not vmap.summed[result]]
 
     def run(self, operands: Sequence[Array], first_row: Array | None) -> list[Array]:
-        """Merges the vmaps into the one group axis that kernels know, so it is one launch."""
-        vmaps = [self.operand_vmaps(i) for i in range(len(operands))]
+        """One launch: each vmap joins the batch axis, or else the group axis that kernels know."""
         sizes = [1] * len(self.vmaps)
-        for operand, levels in zip(operands, vmaps, strict=True):
-            for level, size in zip(levels, operand.shape, strict=False):
+        for i, operand in enumerate(operands):
+            for level, size in zip(self.operand_vmaps(i), operand.shape, strict=False):
                 sizes[level] = size
-
-        def others(levels: list[int]) -> list[int]:
-            return [level for level in range(len(sizes)) if level not in levels]
-
-        def grouped(operand: Array, levels: list[int]) -> Array:
-            if not levels:
-                return operand[None]
-            shape = operand.shape[len(levels) :]
-            operand = jnp.expand_dims(operand, others(levels))
-            return jnp.broadcast_to(operand, (*sizes, *shape)).reshape(math.prod(sizes), *shape)
-
-        def ungrouped(result: Array, levels: list[int]) -> Array:
-            if not levels:
-                return result.sum(0) if len(result) > 1 else result[0]
-            result = result.reshape(*sizes, *result.shape[1:])
-            return result.sum(others(levels)) if others(levels) else result
-
-        kept = [self.result_vmaps(i) for i in range(len(self.result_batch))]
-        summable = [not levels for levels in kept]
-        extra = [*[first_row] * self.positioned, *[summable] * self.backward]
+        merger = _Merger(sizes, [i for i, vmap in enumerate(self.vmaps) if self._can_fold(vmap)])
         tactic = self.choice.backward_tactic if self.backward else self.choice.tactic
         with compat.kernel_tracing(), tuning.using(tactic):
-            results = self.kernel(*map(grouped, operands, vmaps), *extra)
-            return [ungrouped(*each) for each in zip(results, kept, strict=True)]
+            merged = [
+                merger.merge(operand, self.operand_vmaps(i), self.operand_batch[i])
+                for i, operand in enumerate(operands)
+            ]
+            return [
+                merger.separate(result, self.result_vmaps(i), self.result_batch[i])
+                for i, result in enumerate(self.kernel(*merged, *[first_row] * self.positioned))
+            ]
+
+    def _can_fold(self, vmap: Vmap) -> bool:
+        operands = zip(vmap.operands, self.operand_batch, strict=True)
+        results = zip(vmap.summed, self.result_batch, strict=True)
+        return (
+            self.folds
+            and all(axis is not None or not mapped for mapped, axis in operands)
+            and all(axis is not None or summed for summed, axis in results)
+        )
+
+
+class _Merger:
+    """Moves between a leading axis for each vmap, and the group and batch axes of a kernel."""
+
+    def __init__(self, sizes: list[int], folded: list[int]) -> None:
+        self.sizes, self.folded = sizes, folded
+        self.grouped = [level for level in range(len(sizes)) if level not in folded]
+
+    def merge(self, array: Array, levels: list[int], batch_axis: int | None) -> Array:
+        shape = list(array.shape[len(levels) :])
+        grouped = self.grouped if set(levels) & set(self.grouped) else []
+        folded = [] if batch_axis is None else self.folded
+        present = sorted(grouped + folded)
+        array = jnp.expand_dims(array, [i for i, level in enumerate(present) if level not in levels])
+        array = jnp.broadcast_to(array, (*self._sizes(present), *shape))
+        if batch_axis is not None:
+            beside_batch = [len(grouped) + batch_axis + i for i in range(len(folded))]
+            array = jnp.moveaxis(array, [present.index(level) for level in folded], beside_batch)
+            shape[batch_axis] *= math.prod(self._sizes(folded))
+        return array.reshape(math.prod(self._sizes(grouped)), *shape)
+
+    def separate(self, array: Array, levels: list[int], batch_axis: int | None) -> Array:
+        """Sums over the vmaps that are not among `levels`."""
+        shape, present = list(array.shape[1:]), self.grouped
+        if batch_axis is not None:
+            shape[batch_axis : batch_axis + 1] = *self._sizes(self.folded), -1
+        array = array.reshape(*self._sizes(self.grouped), *shape)
+        if batch_axis is not None:
+            beside_batch = [len(self.grouped) + batch_axis + i for i in range(len(self.folded))]
+            array, present = jnp.moveaxis(array, beside_batch, self.folded), list(range(len(self.sizes)))
+        summed = [i for i, level in enumerate(present) if level not in levels]
+        return array.sum(summed) if summed else array
+
+    def _sizes(self, levels: list[int]) -> list[int]:
+        return [self.sizes[level] for level in levels]

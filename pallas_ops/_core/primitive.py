@@ -1,6 +1,6 @@
 """The one primitive behind every kernel call.
 
-It carries the reference as a jaxpr, which gives its types and runs wherever the kernel does not.
+It carries the reference, which gives its types and runs wherever the kernel does not.
 `custom_vjp` has no forward mode, and partial evaluation inlines a `custom_jvp`, so neither serves.
 """
 
@@ -35,15 +35,26 @@ def bind(
     jvp: Jvp,
     transpose: Transpose | None = None,
     sums: Sums = (),
+    like: Function | None = None,
 ) -> list[Array]:
-    jaxpr = jax.make_jaxpr(reference)(*operands)
+    """`like` returns arrays of the results' types. Given that, `reference` is traced only to run.
+
+    Most derivatives of a reference never run, and a `custom_vjp` in one forbids some of them.
+    """
+    jaxpr = jax.make_jaxpr(like or reference)(*operands)
     return launch_p.bind(
-        *operands, jaxpr=jaxpr, launch=launch, jvp=jvp, transpose=transpose, sums=sums
+        *operands,
+        jaxpr=jaxpr,
+        reference=reference if like else jaxpr_as_fun(jaxpr),
+        launch=launch,
+        jvp=jvp,
+        transpose=transpose,
+        sums=sums,
     )
 
 
-def _run_reference(*operands: Array, jaxpr: Any, **_: Any) -> Sequence[Array]:
-    return jaxpr_as_fun(jaxpr)(*operands)
+def _run_reference(*operands: Array, reference: Function, **_: Any) -> Sequence[Array]:
+    return reference(*operands)
 
 
 def _run_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
@@ -71,6 +82,7 @@ def _batch(
     axes: Sequence[int | None],
     *,
     jaxpr: Any,
+    reference: Function,
     launch: Launch | None,
     jvp: Jvp,
     transpose: Transpose | None,
@@ -99,13 +111,17 @@ def _batch(
             known, cotangents
         )
 
+    def batched(function: Function) -> Function:
+        return lambda *operands: reduced(jax.vmap(function, tuple(axes))(*operands))
+
     results = bind(
-        lambda *operands: reduced(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))(*operands)),
+        batched(reference),
         operands,
         launch and launch.vmapped(Vmap(tuple(axis is not None for axis in axes), summed)),
         batched_jvp,
         transpose and batched_transpose,
         sums[1:],
+        like=batched(jaxpr_as_fun(jaxpr)),
     )
     return results, [None if is_sum else 0 for is_sum in summed]
 

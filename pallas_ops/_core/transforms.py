@@ -1,8 +1,8 @@
 """The wrapper that makes kernels behave like a JAX operation under every transform."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,7 @@ class Pullback(NamedTuple):
 
     operands: Sequence[Array]
     saved: Sequence[Array]  # the results, then the residuals
-    cotangents: Sequence[Array]
-    summable: Sequence[bool]  # by operand: its gradient may be one group, the sum of them all
+    cotangents: Sequence[Array]  # of the floating-point results
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Kernels:
     operand_batch: BatchAxes
     result_batch: BatchAxes
     residuals: Residuals | None = None
+    folds: bool = True  # see Launch
 
 
 def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
@@ -53,11 +53,11 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
     Forward-mode tangents and derivatives of higher order are the reference's.
     """
     count = len(kernels.result_batch)
-    plain = Launch(choice, kernels.forward, kernels.operand_batch, kernels.result_batch)
+    plain = Launch(choice, kernels.forward, kernels.operand_batch, kernels.result_batch, folds=kernels.folds)
     saving, residuals = plain, kernels.residuals
     if residuals:
         saved_batch = kernels.result_batch + residuals.batch
-        saving = Launch(choice, residuals.forward, kernels.operand_batch, saved_batch)
+        saving = replace(plain, kernel=residuals.forward, result_batch=saved_batch)
 
     def saving_reference(*operands: Array) -> list[Array]:
         placeholders = residuals.placeholders(*operands) if residuals else ()
@@ -112,43 +112,57 @@ def _push_forward(
     operands: Sequence[Array],
     saved: list[Array],
     tangents: Sparse,
-) -> list[Array]:
+) -> Sparse:
     """The results' tangents, as a linear map whose transpose is the backward kernel."""
     active = [i for i, tangent in enumerate(tangents) if tangent is not None]
-    floating = [i for i, each in enumerate(operands) if jnp.issubdtype(each.dtype, jnp.inexact)]
+    floating = [i for i, each in enumerate(operands) if _is_inexact(each)]
+    moving = [i for i in range(len(kernels.result_batch)) if _is_inexact(saved[i])]
     saved_start, linear_start = len(operands), len(operands) + len(saved)
 
+    def floats(*operands: Array) -> list[Array]:
+        return [each for each in kernels.reference(*operands) if _is_inexact(each)]
+
     def push(*arrays: Array) -> Sequence[Array]:
-        function, primals = _restrict(kernels.reference, arrays[:saved_start], active)
+        function, primals = _restrict(floats, arrays[:saved_start], active)
         return jax.jvp(function, primals, arrays[linear_start:])[1]
 
     def pull(*arrays: Array) -> Sequence[Array]:
-        function, primals = _restrict(kernels.reference, arrays[:saved_start], active)
+        function, primals = _restrict(floats, arrays[:saved_start], active)
         return jax.vjp(function, *primals)[1](list(arrays[linear_start:]))
 
-    def pull_kernel(*arguments: Any) -> Sequence[Array]:
-        *arrays, summable = arguments
+    def pull_kernel(*arrays: Array) -> Sequence[Array]:
         parts = arrays[:saved_start], arrays[saved_start:linear_start], arrays[linear_start:]
-        kept = [i for i, may_sum in zip(active, summable, strict=True) if not may_sum]
-        pullback = Pullback(*parts, [i not in kept for i in range(saved_start)])
-        gradients = dict(zip(floating, kernels.backward(pullback), strict=True))
+        gradients = dict(zip(floating, kernels.backward(Pullback(*parts)), strict=True))
         return [gradients[i] for i in active]
 
     backward = Launch(
         saving.choice,
         pull_kernel,
-        saving.operand_batch + saving.result_batch + kernels.result_batch,
+        saving.operand_batch + saving.result_batch + tuple(kernels.result_batch[i] for i in moving),
         tuple(kernels.operand_batch[i] for i in active),
+        folds=kernels.folds,
         backward=True,
     )
+
+    def like_results(*arrays: Array) -> Sequence[Array]:
+        return [arrays[saved_start + i] for i in moving]
+
+    def like_operands(*arrays: Array) -> Sequence[Array]:
+        return [arrays[i] for i in active]
 
     def transpose(known: Sparse, cotangents: Sequence[Array], sums: Sums) -> Sparse:
         arrays = [*(each for each in known[:linear_start] if each is not None), *cotangents]
         sums = tuple(each[linear_start:] for each in sums)
-        return [*[None] * linear_start, *bind(pull, arrays, backward, _jvp_of(pull), sums=sums)]
+        gradients = bind(pull, arrays, backward, _jvp_of(pull), sums=sums, like=like_operands)
+        return [*[None] * linear_start, *gradients]
 
-    linear = [tangent for tangent in tangents if tangent is not None]
-    return bind(push, [*operands, *saved, *linear], None, _jvp_of(push), transpose)
+    arrays = [*operands, *saved, *(tangent for tangent in tangents if tangent is not None)]
+    pushed = bind(push, arrays, None, _jvp_of(push), transpose, like=like_results)
+    return list(map(dict(zip(moving, pushed, strict=True)).get, range(len(kernels.result_batch))))
+
+
+def _is_inexact(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
 def _restrict(

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 from jax import Array
 
 from .._core import device as devices
-from .._core import tuning
+from .._core import sharding, tuning
 from .._core.backends import Backend
 from .._core.device import Device
 from ..reference._gemm import Epilogue
@@ -25,11 +26,14 @@ class Call(NamedTuple):
     has_bias: bool
     epilogue: Epilogue
     needs_pdl: bool
+    on_mesh: bool  # XLA can then split any axis, and a kernel only the first
 
     @classmethod
     def of(cls, epilogue: Epilogue, operands: Sequence[Array], needs_pdl: bool) -> "Call":
         (*batch, m, k), n = operands[0].shape, operands[1].shape[-1]
-        return cls(math.prod(batch), m, n, k, len(operands) == 3, epilogue, needs_pdl)
+        mesh = sharding.mesh_of([jax.typeof(each) for each in operands])
+        on_mesh = any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+        return cls(math.prod(batch), m, n, k, len(operands) == 3, epilogue, needs_pdl, on_mesh)
 
 
 def why_no_pdl(call: Call | None) -> str | None:
@@ -60,16 +64,19 @@ def _why_not_cudnn(call: Call | None, device: Device) -> str | None:
 
 def _why_mosaic_is_slow(call: Call, device: Device) -> str | None:
     limits = tuning.lookup(__package__, "auto")
-    if call.batch * call.m * call.n < limits["least_outputs"] or call.k < limits["least_side"]:
+    outputs, sides = call.batch * call.m * call.n, (call.m, call.n, call.k)
+    if outputs < limits["least_outputs"] or outputs * call.k < limits["least_products"]:
         return "XLA's dot is as fast on a product this small"
-    if min(call.m, call.n) < limits["least_side"]:
+    if min(sides) < limits["least_side"]:
         return "XLA's dot is as fast on a product this narrow"
     if call.n % 8 or call.k % 8:
         return None
-    if not (call.has_bias or call.epilogue.activation or call.epilogue.dtype == "float16"):
+    needs_padding = call.n % 64 or call.k % 64 or call.m % 8
+    if call.has_bias or call.epilogue.activation:
+        if needs_padding and min(call.m, call.n) < limits["padded_side"]:
+            return "padding the operands would cost more than fusing saves"
+    elif needs_padding or min(sides) < limits["plain_side"] or call.on_mesh:
         return "XLA's dot is as fast on aligned sizes with nothing to fuse"
-    if (call.n % 64 or call.k % 64 or call.m % 8) and min(call.m, call.n) < limits["padded_side"]:
-        return "padding the operands would cost more than fusing saves"
     return None
 
 

@@ -29,10 +29,8 @@ def kernels_for(
             lead = jnp.broadcast_shapes(lead, bias.shape[:-1])
             bias = _one_group_axis(bias, lead)
         a, b = (each._replace(stored=_one_group_axis(each.stored, lead)) for each in (a, b))
-        shape = *lead, a.sides[0], b.sides[1]
-        if len(b.stored) == 1 and not a.transposed and (bias is None or len(bias) == 1):
-            a = Operand(_stacked_rows(a.stored))
-        return choice.backend.run(Product(a, b, bias, epilogue, pdl)).reshape(shape)
+        result = choice.backend.run(Product(a, b, bias, epilogue, pdl))
+        return result.reshape(*lead, *result.shape[1:])
 
     def forward(a: Array, b: Array, *bias: Array) -> list[Array]:
         return [gemm(epilogue, Operand(a), Operand(b), *bias)]
@@ -51,9 +49,6 @@ def kernels_for(
         d_bias = cotangent.sum(range(1, cotangent.ndim - 1), jnp.float32)
         cotangent = cotangent.astype(jnp.bfloat16)
         d_a = gemm(_NARROW, Operand(cotangent), Operand(b, transposed=True))
-        if pullback.summable[1] and a.ndim == 3:
-            a = jnp.broadcast_to(a, (groups, *a.shape[1:]))
-            a, cotangent = _stacked_rows(a), _stacked_rows(cotangent)
         d_b = gemm(_NARROW, Operand(a, transposed=True), Operand(cotangent))
         return [d_a, d_b, *[d_bias] * len(bias)]
 
@@ -74,7 +69,3 @@ def _one_group_axis(array: Array, lead: tuple[int, ...]) -> Array:
     if any(size > 1 for size in array.shape[: len(lead)]):
         array = jnp.broadcast_to(array, (*lead, *array.shape[len(lead) :]))
     return lax.collapse(array, 0, len(lead))
-
-
-def _stacked_rows(matrices: Array) -> Array:
-    return lax.collapse(matrices, 0, 2)[None]

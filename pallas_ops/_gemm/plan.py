@@ -31,7 +31,8 @@ class Plan:
 def plan_mosaic(product: Product) -> Plan:
     (groups, m, n), k, cores = product.result.shape, product.a.sides[1], devices.target().cores
     large_tiles = groups * ceil_div(m, 128) * ceil_div(n, 256)
-    settings = tuning.lookup(__package__, "mosaic", m=m, n=n, k=k, waves=large_tiles / cores)
+    activation = product.epilogue.activation in ("gelu", "silu")
+    settings = tuning.lookup(__package__, "mosaic", m=m, k=k, waves=large_tiles / cores, activation=activation)
     rows, consumers = settings["rows"], settings["consumers"]
     columns = min(settings["columns"], round_up(n, DEPTH))
     turns = consumers if settings["take_turns"] else 1

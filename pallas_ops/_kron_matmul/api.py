@@ -94,5 +94,6 @@ def _run(call: _Call, choice: Choice | None, factors: list[Array], x: Array) -> 
         *choice.backend.run(call.true_float32),
         operand_batch=(columns, *[None] * len(factors)),
         result_batch=(columns,),
+        folds=False,  # columns come last, so that would transpose
     )
     return transforms.apply(choice, kernels, x.astype(call.dtype), *factors)[0]

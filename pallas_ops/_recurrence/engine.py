@@ -1,149 +1,145 @@
 """Runs a loop, forward and backward, on either backend."""
 
 import functools
-from collections.abc import Sequence
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._core import transforms
 from .._core.backends import Backend, Choice
-from . import plan
+from .._core.sizes import ceil_div
+from . import limits
+from .graph import is_float
 from .loop import Arrays, Loop, Results, scan
-from .step import Step, compile_forward, compile_training
+from .mosaic_plan import LEAST_ROWS, TILE
+from .step import Saved, Step, compile_forward, compile_training
 
 
-def _run_mosaic(*args: Any) -> Results:
-    from . import mosaic
-
-    return mosaic.run(*args)
-
-
-def _run_triton(*args: Any) -> Results:
-    from . import triton
-
-    return triton.run(*args)
+def _runner(module: str) -> Callable[..., Results]:
+    return lambda *args: importlib.import_module(f".{module}", __package__).run(*args)
 
 
 BACKENDS = (
-    Backend[Loop]("mosaic", _run_mosaic, plan.why_not_mosaic, exportable=True),
-    Backend[Loop]("triton", _run_triton, plan.why_not_triton, plan.why_triton_is_slow),
+    Backend[Loop](
+        "mosaic", _runner("mosaic"), limits.why_not_mosaic, limits.why_mosaic_is_slow, exportable=True
+    ),
+    Backend[Loop]("triton", _runner("triton"), limits.why_not_triton, limits.why_triton_is_slow),
 )
 
 
-def run(choice: Choice, loop: Loop, arrays: Arrays, reverse: bool = False) -> Results:
-    """Equals `loop.scan`, with every transform."""
+def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results:
+    """Equals `loop.scan`, with every transform. Constants need only broadcast to (B, H)."""
+    # Adding to zeros, where broadcasting would do, gives them the batch's sharding.
+    rows = jnp.zeros_like(arrays.carries[0], bool)
+    for each in arrays.inputs[:1]:
+        rows |= jnp.zeros_like(each[0, :, :1], bool)
+    carries, constants = jax.tree.map(
+        lambda each: jnp.where(rows, 0, lax.broadcast_to_rank(each, 2)),
+        (arrays.carries, arrays.constants),
+    )
+    arrays = arrays._replace(carries=carries, constants=constants)
+
     operands, tree = jax.tree.flatten(arrays)
-    carries, outputs = len(arrays.carries), len(compile_forward(loop.cell, loop.signature).outputs)
-    training = compile_training(loop.cell, loop.signature)
-    residuals = training.forward.output_streams[outputs:]
+    plain = compile_forward(loop.cell, loop.signature)
+    saving = compile_training(loop.cell, loop.signature).forward
+    residuals = saving.output_streams[len(plain.outputs) :]
 
     def forward(step: Step, *operands: Array) -> list[Array]:
-        return jax.tree.leaves(_launch(choice, loop, step, tree.unflatten(operands), reverse))
+        return jax.tree.leaves(_launch(choice, loop, step, tree.unflatten(operands)))
 
-    def backward(pullback):
-        operands, saved, cotangents, _ = pullback
-        d_results = Results(cotangents[:carries], cotangents[carries:])
-        return jax.tree.leaves(
-            _backward(choice, loop, tree.unflatten(operands), saved[carries:], d_results, reverse)
-        )
-
-    def reference(*operands: Array) -> list[Array]:
-        return jax.tree.leaves(scan(loop, tree.unflatten(operands), reverse))
+    def backward(pullback: transforms.Pullback) -> list[Array]:
+        given, stored = tree.unflatten(pullback.operands), pullback.saved[len(carries) :]
+        return _backward(choice, loop, given, stored, pullback.cotangents)
 
     def placeholders(*operands: Array) -> list[Array]:
-        like = tree.unflatten(operands).inputs[0][..., : loop.hidden]
+        like = lax.broadcast(tree.unflatten(operands).carries[0], (loop.length,))
         return [jnp.zeros_like(like, stream.dtype) for stream in residuals]
 
-    by_row, by_step = carries + len(arrays.constants), len(arrays.inputs) + len(arrays.flags)
+    axes = zip(arrays, Arrays(None, 0, 0, 1, 1, None, 0), strict=True)  # type: ignore[arg-type]
     kernels = transforms.Kernels(
-        reference,
-        functools.partial(forward, compile_forward(loop.cell, loop.signature)),
+        lambda *operands: jax.tree.leaves(scan(loop, tree.unflatten(operands))),
+        functools.partial(forward, plain),
         backward,
-        operand_batch=(None, *[0] * by_row, *[1] * by_step),
-        result_batch=(*[0] * carries, *[1] * outputs),
+        operand_batch=tuple(axis for part, axis in axes for _ in jax.tree.leaves(part)),
+        result_batch=(*[0] * len(carries), *[1] * len(plain.outputs)),
         residuals=transforms.Residuals(
-            functools.partial(forward, training.forward), placeholders, (1,) * len(residuals)
+            functools.partial(forward, saving), placeholders, (1,) * len(residuals)
         ),
     )
     results = transforms.apply(choice, kernels, *operands)
-    return Results(results[:carries], results[carries:])
+    return Results(results[: len(carries)], results[len(carries) :])
 
 
-def _launch(choice: Choice, loop: Loop, step: Step, arrays: Arrays, reverse: bool) -> Results:
-    groups = max(each.shape[0] for each in jax.tree.leaves(arrays))
-    batch = arrays.carries[0].shape[1]
-    if groups == 1 or arrays.weights.shape[0] > 1 or batch % plan.MOSAIC_ROWS == 0:
-        return choice.backend.run(loop, step, arrays, groups, reverse)
+def _launch(choice: Choice, loop: Loop, step: Step, arrays: Arrays) -> Results:
+    groups = max(len(each) for each in jax.tree.leaves(arrays))
+    _, batch, hidden = arrays.carries[0].shape
+    arrays = arrays._replace(weights=[arrays.weights[i] for i in step.weights])
+    by_row = arrays.weights or arrays.flags or arrays.lengths is not None
+    if by_row or (hidden % (TILE // 2) == 0 and batch >= LEAST_ROWS):
+        return choice.backend.run(replace(loop, batch=batch), step, arrays, groups)
 
-    # Groups that share their weights can share tiles, where each alone would leave one part empty.
-    def merge(arrays: Sequence[Array], axis: int) -> list[Array]:
-        whole = [jnp.broadcast_to(each, (groups, *each.shape[1:])) for each in arrays]
-        moved = [jnp.moveaxis(each, 0, axis) for each in whole]
-        return [jax.lax.collapse(each, axis, axis + 2)[None] for each in moved]
+    # Elements that never meet can be laid out in whole tiles.
+    rows = ceil_div(batch * hidden, TILE)
 
-    def split(array: Array, axis: int) -> Array:
-        shape = (*array.shape[1 : axis + 1], groups, batch, array.shape[-1])
-        return jnp.moveaxis(array.reshape(shape), axis, 0)
+    def relaid(array: Array, old: tuple[int, int], new: tuple[int, int]) -> Array:
+        lead = array.shape[:-2]
+        flat = lax.collapse(array.reshape(*lead, old[0], -1, old[1]).swapaxes(-3, -2), -2)
+        change = [*[(0, 0, 0)] * (flat.ndim - 1), (0, new[0] * new[1] - flat.shape[-1], 0)]
+        flat = lax.pad(flat, jnp.zeros((), flat.dtype), change)
+        return lax.collapse(flat.reshape(*lead, -1, *new).swapaxes(-3, -2), -2)
 
-    rows = merge(arrays.carries, 0), merge(arrays.constants, 0)
-    merged = Arrays(arrays.weights, *rows, merge(arrays.inputs, 1), merge(arrays.flags, 1))
-    carries, outputs = choice.backend.run(loop, step, merged, 1, reverse)
-    return Results([split(each, 0) for each in carries], [split(each, 1) for each in outputs])
+    tiled = jax.tree.map(lambda each: relaid(each, (batch, hidden), (rows, TILE)), arrays[1:4])
+    results = choice.backend.run(
+        replace(loop, batch=rows, hidden=TILE), step, Arrays((), *tiled, *arrays[4:]), groups
+    )
+    return jax.tree.map(lambda each: relaid(each, (rows, TILE), (batch, hidden)), results)
 
 
 def _backward(
-    choice: Choice,
-    loop: Loop,
-    arrays: Arrays,
-    stored: Sequence[Array],
-    d_results: Results,
-    reverse: bool,
-) -> Arrays:
-    """The same loop reversed around the cell's derivative, then the weights' gradient as a GEMM."""
-    training = compile_training(loop.cell, loop.signature)
-    products, operands = loop.signature.products, loop.signature.operands
-    zeros = functools.partial(jnp.zeros, (1, *arrays.carries[0].shape[1:]))
-    start = [
-        *[zeros(loop.signature.operand_dtype)] * products,
-        *(each.astype(jnp.float32) for each in d_results.carries),
-        *[zeros(jnp.float32)] * len(arrays.constants),
-    ]
+    choice: Choice, loop: Loop, arrays: Arrays, stored: Sequence[Array], cotangents: Sequence[Array]
+) -> list[Array]:
+    """The same loop reversed around the cell's derivative, then the weights' gradients as GEMMs."""
+    training, signature = compile_training(loop.cell, loop.signature), loop.signature
+    groups = max(len(each) for each in (*jax.tree.leaves(arrays), *cotangents))
+    carries, constants = (sum(map(is_float, each)) for each in (signature.carries, signature.constants))
+
+    @functools.cache
+    def history(saved: Saved) -> Array:
+        if saved.carry is None:
+            return stored[saved.output]
+        return _one_step_earlier(stored[saved.output], arrays.carries[saved.carry], arrays.reverse)
+
+    zeros = jnp.zeros((1, *arrays.carries[0].shape[1:]), jnp.float32)
+    start = [*(each.astype(jnp.float32) for each in cotangents[:carries]), *[zeros] * constants]
     inputs = [
         *(arrays.inputs[i] for i in training.inputs_read),
-        *(stored[i] for i in training.outputs_read),
-        *d_results.outputs,
+        *map(history, training.saved_read),
+        *cotangents[carries:],
     ]
-    reversed_arrays = Arrays(arrays.weights.mT, start, arrays.constants, inputs, arrays.flags)
-    ends, streams = _launch(choice, loop, training.backward, reversed_arrays, not reverse)
+    back = arrays._replace(
+        weights=[each.mT for each in arrays.weights], carries=start, inputs=inputs, reverse=~arrays.reverse
+    )
+    ends, streams = _launch(choice, loop, training.backward, back)
 
+    d_weights: list[Any] = [jnp.zeros_like(each) for each in arrays.weights]
     matmul = functools.partial(
         jnp.matmul, precision=loop.precision, preferred_element_type=jnp.float32
     )
-    # The first step's products have no earlier step to take their cotangents through the weights.
-    returned = matmul(jnp.concatenate(ends[:products], axis=-1), arrays.weights)
-    d_carries = list(ends[products : products + len(arrays.carries)])
-    for i, part in enumerate(jnp.split(returned, operands, axis=-1)):
-        d_carries[i] += part
-
-    d_products = jax.lax.collapse(streams[training.product_cotangent], 1, 3)
-    d_weights = []
-    for first, (index, is_after) in zip(arrays.carries, training.histories, strict=False):
-        history = _one_step_earlier(stored[index], first, reverse) if is_after else stored[index]
-        d_weights.append(matmul(d_products.mT, jax.lax.collapse(history, 1, 3)))
-    return Arrays(
-        jnp.concatenate(d_weights, axis=-1),
-        d_carries,
-        ends[products + len(arrays.carries) :],
-        [streams[i] for i in training.input_cotangents],
-        flags=(),
-    )
+    for i, (operands, cotangent) in zip(training.backward.weights, training.products, strict=True):
+        d_products = lax.collapse(streams[cotangent], 1, 3).mT
+        blocks = [matmul(d_products, lax.collapse(history(each), 1, 3)) for each in operands]
+        d_weights[i] = jnp.concatenate(blocks, axis=-1)
+    gradients = *d_weights, *ends, *(streams[i] for i in training.input_cotangents)
+    return [jnp.broadcast_to(each, (groups, *each.shape[1:])) for each in gradients]
 
 
-def _one_step_earlier(states: Array, first: Array, reverse: bool) -> Array:
-    groups = max(states.shape[0], first.shape[0])
-    states = jnp.broadcast_to(states, (groups, *states.shape[1:]))
-    first = jnp.broadcast_to(first[:, None], (groups, 1, *first.shape[1:]))
-    return jnp.concatenate([states[:, 1:], first] if reverse else [first, states[:, :-1]], axis=1)
+def _one_step_earlier(states: Array, first: Array, reverse: Array) -> Array:
+    states, first = jnp.broadcast_arrays(states, first[:, None])
+    forward = jnp.concatenate([first[:, :1], states[:, :-1]], axis=1)
+    backward = jnp.concatenate([states[:, 1:], first[:, :1]], axis=1)
+    return jnp.where(reverse[:, None, None, None], backward, forward)

@@ -14,45 +14,52 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
+from jax.interpreters import ad
 
-FLOAT32, BOOL = np.dtype("float32"), np.dtype(bool)
+from .loop import Matrix
+from .rewrites import REWRITES
+
+FLOAT32, INT32, BOOL = np.dtype("float32"), np.dtype("int32"), np.dtype(bool)
 FLOATS = (np.dtype(jnp.bfloat16), np.dtype("float16"), FLOAT32)
+DTYPES = (*FLOATS, INT32, BOOL)
 
-# Named after the `jax.lax` functions that they mean. Results of the first kind need no rounding.
-_EXACT = {
-    "neg",
-    "abs",
-    "max",
-    "min",
-    "select_n",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "and",
-    "or",
-    "not",
-}
-OPERATIONS = _EXACT | {"add", "sub", "mul", "div", "exp", "log", "tanh", "sqrt", "rsqrt"}
-_IDENTITIES = {"copy", "stop_gradient", "broadcast_in_dim", "reshape", "convert_element_type"}
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+# Named after the primitives that they mean. Results of the first kind need no rounding.
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_EXACT = _COMPARISONS | {"neg", "abs", "max", "min", "select_n", "and", "or", "xor", "not"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "rem", "exp", "log", "sin", "cos", "sqrt", "rsqrt"}
+OPERATIONS = _EXACT | _ARITHMETIC | {"fast_exp2", "fast_reciprocal"}
+_IDENTITIES = {"copy", "stop_gradient", "convert_element_type", "name"}
+ELEMENTWISE = OPERATIONS | _IDENTITIES | REWRITES.keys()
+_RESHAPES = {"broadcast_in_dim", "reshape"}
+PLAIN_CALLS = {"jit", "closed_call", "checkpoint", "remat2"}
+CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
+
+# A cell's product, on scalars. Its transpose is the product with the transposed weights.
+_product_p = core.Primitive("product")
+_product_p.multiple_results = True
 
 
-def _integer_pow(x: Array, *, y: int) -> Array:
-    power = functools.reduce(jnp.multiply, [x] * abs(y)) if y else jnp.ones_like(x)
-    return 1 / power if y < 0 else power
+def multiply(
+    matrix: Matrix, index: int, weights: Any, operands: Sequence[Array], back: bool = False
+) -> list[Array]:
+    """`weights` is a stand-in that is never read. Differentiating in it keeps every product."""
+    operands = [jnp.asarray(each, matrix.dtype) for each in operands]
+    return _product_p.bind(weights, *operands, matrix=matrix, index=index, back=back)
 
 
-_REWRITES: dict[str, Callable[..., Array]] = {
-    "add_any": lambda x, y: x + y,
-    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
-    "integer_pow": _integer_pow,
-    "logistic": lambda x, **_: 1 / (1 + jnp.exp(-x)),
-    "one_minus_square": lambda x: (1 + x) * (1 - x),
-    "square": lambda x: x * x,
-}
+def _transpose_product(
+    cotangents: list, _: Any, *operands: Any, matrix: Matrix, index: int, back: bool
+) -> list:
+    cotangents = [ad.instantiate_zeros(each) for each in cotangents]
+    results = multiply(matrix.transposed, index, 0.0, cotangents, not back)
+    pairs = zip(results, map(ad.is_undefined_primal, operands), strict=True)
+    return [None, *(each.astype(matrix.dtype) if linear else None for each, linear in pairs)]
+
+
+_product_p.def_abstract_eval(
+    lambda *_, matrix, **__: [jax.core.ShapedArray((), FLOAT32)] * matrix.results
+)
+ad.deflinear2(_product_p, _transpose_product)
 
 
 class UnsupportedCellError(Exception):
@@ -61,14 +68,34 @@ class UnsupportedCellError(Exception):
 
 @dataclass(frozen=True)
 class Node:
-    op: str  # "argument", "constant", "convert" or one of OPERATIONS
+    """`op` is one of OPERATIONS, or one of these, with what `value` then means.
+
+    - "argument": its position. "constant": its bits, as float32 or int32. "convert": nothing.
+    - "product", "product_back": which weights, as they are or transposed. It has several results.
+    - "result": which result of a product.
+    """
+
+    op: str
     args: tuple[int, ...]  # earlier nodes
     dtype: np.dtype
-    value: int = 0  # an argument's position, or a constant's bits as float32
+    value: int = 0
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in FLOATS
 
 
 def constant_value(node: Node) -> np.generic:
-    return np.uint32(node.value).view(np.float32).astype(node.dtype)
+    return np.uint32(node.value).view(INT32 if node.dtype == INT32 else FLOAT32).astype(node.dtype)
+
+
+def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Iterable[int] = ()) -> set[int]:
+    """The roots and all that they depend on, not looking behind the nodes in `stop`."""
+    found, stop = set(roots), set(stop)
+    for index in reversed(range(len(nodes))):
+        if index in found and index not in stop:
+            found.update(nodes[index].args)
+    return found
 
 
 class Graph:
@@ -85,7 +112,7 @@ class Graph:
             self._indices[node] = len(self.nodes)
             self.nodes.append(node)
         index = self._indices[node]
-        if dtype != BOOL and self._unrounded.intersection(node.args):
+        if dtype in FLOATS and self._unrounded.intersection(node.args):
             self._unrounded.add(index)
         return index
 
@@ -99,13 +126,14 @@ class Graph:
         return index
 
     def constant(self, value: Any, dtype: np.dtype = FLOAT32) -> int:
-        return self.add("constant", (), dtype, int(np.float32(value).view(np.uint32)))
+        number = np.asarray(value).astype(INT32 if dtype == INT32 else FLOAT32)
+        return self.add("constant", (), dtype, int(number.view(np.uint32)))
 
     def convert(self, index: int, dtype: np.dtype) -> int:
         node = self.nodes[index]
         if node.dtype == dtype:
             return index
-        if node.op == "convert" and node.dtype == FLOAT32:
+        if self.is_widened(index):
             return self.convert(node.args[0], dtype)
         if dtype == BOOL:
             return self.add("ne", (self.convert(index, FLOAT32), self.constant(0)), BOOL)
@@ -116,13 +144,11 @@ class Graph:
             index = self.add("convert", (index,), FLOAT32)
         return self.add("convert", (index,), dtype)
 
-    def ancestors(self, roots: Iterable[int], stop: Iterable[int] = ()) -> set[int]:
-        """The roots and all that they depend on, not looking behind the nodes in `stop`."""
-        found, stop = set(roots), set(stop)
-        for index in reversed(range(len(self.nodes))):
-            if index in found and index not in stop:
-                found.update(self.nodes[index].args)
-        return found
+    def is_widened(self, index: int) -> bool:
+        """Whether it is a 16-bit value as float32."""
+        node = self.nodes[index]
+        widens = node.op == "convert" and node.dtype == FLOAT32
+        return widens and self.nodes[node.args[0]].dtype in FLOATS
 
     def trace(self, function: Callable[..., Any], arguments: Any, dtypes: Any) -> Any:
         """Adds `function(*arguments)`, traced on scalars of `dtypes`.
@@ -148,7 +174,7 @@ class Graph:
         if isinstance(value, jax.core.Tracer) or aval.shape:
             raise UnsupportedCellError("the cell captures an array")
         rounded = np.asarray(value).astype(aval.dtype)
-        return self.constant(rounded, BOOL if aval.dtype == BOOL else FLOAT32)
+        return self.constant(rounded, {"b": BOOL, "i": INT32}.get(aval.dtype.kind, FLOAT32))
 
     def _inline(self, jaxpr: Any, arguments: Sequence[int]) -> list[int]:
         known = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -168,22 +194,33 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _equation(self, equation: Any, args: list[int]) -> list[int]:
-        name = equation.primitive.name
-        if name in _CALLS:
-            return self._inline(equation.params.get("jaxpr") or equation.params["call_jaxpr"], args)
-        if name not in OPERATIONS | _IDENTITIES | _REWRITES.keys():
+        name, params = equation.primitive.name, equation.params
+        if name in PLAIN_CALLS | CUSTOM_CALLS:
+            return self._inline(called_jaxpr(equation), args)
+        if equation.primitive is _product_p:
+            matrix, op = params["matrix"], "product_back" if params["back"] else "product"
+            operands = [self.convert(each, matrix.dtype) for each in args[1:]]
+            product = self.add(op, operands, matrix.dtype, params["index"])
+            return [self.add("result", (product,), FLOAT32, i) for i in range(matrix.results)]
+        if name not in ELEMENTWISE | _RESHAPES:
             raise UnsupportedCellError(f"the cell uses {name}")
-        result = equation.outvars[0].aval
+        result, is_identity = equation.outvars[0].aval, name in _IDENTITIES | _RESHAPES
         if result.shape:
             raise UnsupportedCellError(f"the cell is not elementwise at {name}")
-        if name in _IDENTITIES and self.nodes[args[0]].op == "constant":
+        if is_identity and self.nodes[args[0]].op == "constant":
             return [self._literal(constant_value(self.nodes[args[0]]), result)]
-        working = _working_dtype(result.dtype)
-        if name in _IDENTITIES:
+        working, dtypes = _working_dtype(result.dtype), [self.nodes[each].dtype for each in args]
+        if is_identity:
             index = self.convert(args[0], working)
-        elif name in _REWRITES:
-            rewrite = functools.partial(_REWRITES[name], **equation.params)
-            index = self.trace(rewrite, args, [FLOAT32] * len(args))
+        elif name in REWRITES:
+            used = {key: value for key, value in params.items() if key != "accuracy"}
+            index = self.trace(functools.partial(REWRITES[name], **used), args, dtypes)
+        elif name == "select_n" and dtypes[0] != BOOL:
+            raise UnsupportedCellError("the cell uses select_n on an integer")
+        elif dtypes[-1] == BOOL and name in _COMPARISONS | {"max", "min"}:
+            numbers = [self.convert(each, FLOAT32) for each in args]
+            index = self.add(name, numbers, BOOL if name in _COMPARISONS else FLOAT32)
+            index = self.convert(index, BOOL)
         else:
             index = self.add(name, args, working)
         if name not in _EXACT and index not in self._unrounded:
@@ -191,9 +228,11 @@ class Graph:
         return [index]
 
 
+def called_jaxpr(equation: Any) -> Any:
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
 def _working_dtype(dtype: np.dtype) -> np.dtype:
-    if dtype == BOOL:
-        return BOOL
-    if dtype not in FLOATS:
-        raise UnsupportedCellError(f"it computes in bfloat16, float16 and float32, got {dtype}")
-    return FLOAT32
+    if dtype not in DTYPES:
+        raise UnsupportedCellError(f"kernels compute in {', '.join(map(str, DTYPES))}, got {dtype}")
+    return FLOAT32 if dtype in FLOATS else dtype

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,29 +15,30 @@ from ..reference._rnn import scan_from
 class Values[T](NamedTuple):
     """What a cell reads at one step. In a cell, each is one element of a (B, H) array."""
 
-    products: Sequence[T]  # float32: one for each H rows of the weights
     carries: Sequence[T]
     constants: Sequence[T]
     inputs: Sequence[T]  # one for each H columns of each input
     flags: Sequence[T]
 
 
-# An elementwise function that returns the next carries and the step's outputs.
-type Cell = Callable[[Values[Array]], tuple[Sequence[Array], Sequence[Array]]]
+# (which weights, one operand for each H of their columns) -> a float32 for each H of their rows.
+# A cell multiplies by each of the weights at most once.
+type Multiply = Callable[[int, Sequence[Array]], Sequence[Array]]
+# Elementwise but for its products. Returns the next carries and the step's outputs.
+type Cell = Callable[[Values[Array], Multiply], tuple[Sequence[Array], Sequence[Array]]]
 
 
 class Arrays(NamedTuple):
     """A loop's operands. In a kernel, each has a leading group axis as well."""
 
-    weights: Array  # (products * H, operands * H), for the first `operands` carries
+    weights: Sequence[Array]  # (results * H, operands * H)
     carries: Sequence[Array]  # (B, H)
     constants: Sequence[Array]  # (B, H)
     inputs: Sequence[Array]  # (T, B, n * H)
     flags: Sequence[Array]  # (T, B), boolean
-
-    @property
-    def hidden(self) -> int:
-        return self.carries[0].shape[-1]
+    reverse: Array  # a boolean, and not static, so that both directions can share a launch
+    # (B,). A promise that past its length a row's carries stay and its outputs are 0.
+    lengths: Array | None = None
 
 
 class Results(NamedTuple):
@@ -51,26 +53,33 @@ class Stream(NamedTuple):
     slices: int
 
 
+class Matrix(NamedTuple):
+    """The type of some weights, in blocks of (H, H)."""
+
+    dtype: np.dtype
+    results: int
+    operands: int
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.dtype, self.operands, self.results)
+
+
 @dataclass(frozen=True)
 class Signature:
     """The types that one step reads."""
 
-    products: int
-    operands: int
+    matrices: tuple[Matrix, ...]
     carries: tuple[np.dtype, ...]
     constants: tuple[np.dtype, ...]
     inputs: tuple[Stream, ...]
     flags: int
-
-    @property
-    def operand_dtype(self) -> np.dtype:
-        """The dtype of the weights, and of the carries that they multiply."""
-        return self.carries[0]
+    # If set, what the backward pass needs is saved in this dtype, except for the carries.
+    saved_dtype: np.dtype | None = None
 
     @property
     def dtypes(self) -> Values[np.dtype]:
         return Values(
-            [np.dtype("float32")] * self.products,
             list(self.carries),
             list(self.constants),
             [stream.dtype for stream in self.inputs for _ in range(stream.slices)],
@@ -80,44 +89,44 @@ class Signature:
 
 @dataclass(frozen=True)
 class Loop:
-    """Everything that decides which kernels can run a recurrence."""
+    """Everything that decides which kernels can run a recurrence, and how fast."""
 
     cell: Cell
     signature: Signature
+    length: int
+    batch: int
     hidden: int
     precision: lax.Precision
 
     @property
     def true_float32(self) -> bool:
-        wide = self.signature.operand_dtype == jnp.float32
+        wide = any(matrix.dtype == jnp.float32 for matrix in self.signature.matrices)
         return wide and self.precision == lax.Precision.HIGHEST
 
 
-def describe(cell: Cell, arrays: Arrays, precision: lax.Precision) -> Loop:
-    hidden = arrays.hidden
-    signature = Signature(
-        products=arrays.weights.shape[0] // hidden,
-        operands=arrays.weights.shape[1] // hidden,
-        carries=tuple(each.dtype for each in arrays.carries),
-        constants=tuple(each.dtype for each in arrays.constants),
-        inputs=tuple(Stream(each.dtype, each.shape[-1] // hidden) for each in arrays.inputs),
-        flags=len(arrays.flags),
-    )
-    return Loop(cell, signature, hidden, precision)
-
-
-def scan(loop: Loop, arrays: Arrays, reverse: bool) -> Results:
+def scan(loop: Loop, arrays: Arrays) -> Results:
     def slices(array: Array) -> list[Array]:
         return jnp.split(array, array.shape[-1] // loop.hidden, axis=-1)
 
-    def step(carries: list[Array], now: tuple[Sequence[Array], Sequence[Array]]) -> tuple:
-        state = jnp.concatenate(carries[: loop.signature.operands], axis=-1)
-        products = jnp.dot(
-            state, arrays.weights.T, precision=loop.precision, preferred_element_type=jnp.float32
+    def multiply(index: int, operands: Sequence[Array]) -> list[Array]:
+        weights = arrays.weights[index]
+        state = jnp.concatenate([like_rows(each).astype(weights.dtype) for each in operands], -1)
+        return slices(
+            jnp.dot(state, weights.T, precision=loop.precision, preferred_element_type=jnp.float32)
         )
-        inputs = [piece for each in now[0] for piece in slices(each)]
-        flags = [each[:, None] for each in now[1]]
-        values = Values(slices(products), carries, arrays.constants, inputs, flags)
-        return tuple(map(list, loop.cell(values)))
 
-    return Results(*scan_from(step, list(arrays.carries), (arrays.inputs, arrays.flags), reverse))
+    def like_rows(value: Array) -> Array:
+        return jnp.broadcast_arrays(value, arrays.carries[0])[0]
+
+    def step(carries: list[Array], now: tuple[Sequence[Array], Sequence[Array]]) -> tuple:
+        inputs = [piece for each in now[0] for piece in slices(each)]
+        flags = [like_rows(each[:, None]) for each in now[1]]
+        results = loop.cell(Values(carries, arrays.constants, inputs, flags), multiply)
+        return tuple(list(map(like_rows, each)) for each in results)
+
+    def in_order[Tree](streams: Tree) -> Tree:
+        return jax.tree.map(lambda each: jnp.where(arrays.reverse, each[::-1], each), streams)
+
+    inputs = in_order((arrays.inputs, arrays.flags))
+    carries, outputs = scan_from(step, list(arrays.carries), inputs, length=loop.length)
+    return Results(carries, in_order(outputs))

@@ -1,24 +1,21 @@
-"""How the Mosaic kernel holds (64 features, 8 rows) tiles, and evaluates a step on them."""
+"""How the Mosaic kernel holds tiles of (64 features, some rows), and computes on them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from .._core import mosaic as instructions
+from .._core.mosaic import SCALAR_ACCUMULATOR
 from . import ptx
-from .graph import constant_value
-from .loop import Values
-from .plan import MOSAIC_ROWS, MOSAIC_TILE, SWIZZLE_BYTES
-from .step import Step
+from .graph import Node, constant_value
+from .mosaic_plan import SWIZZLE_BYTES, TILE
 
-SHAPE = MOSAIC_TILE, MOSAIC_ROWS
 LAYOUT = plgpu.Layout.WGMMA
-_FUNCTIONS = {"and": lax.bitwise_and, "or": lax.bitwise_or, "not": lax.bitwise_not}
 
 
 def is_wide(dtype: DTypeLike) -> bool:
@@ -32,18 +29,18 @@ def shared_buffer(shape: Sequence[int], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(*tiling, plgpu.SwizzleTransform(SWIZZLE_BYTES)))
 
 
-def filled(value: Any, dtype: DTypeLike) -> Array:
-    return plgpu.layout_cast(jnp.full(SHAPE, value, dtype), LAYOUT)
+def filled(value: Any, dtype: DTypeLike, rows: int) -> Array:
+    return plgpu.layout_cast(jnp.full((TILE, rows), value, dtype), LAYOUT)
 
 
 def load_shared(ref: Any) -> Array:
     """Memory holds (rows, features), so every access transposes."""
-    layout = ptx.SCALAR_ACCUMULATOR if is_wide(ref.dtype) else LAYOUT
+    layout = SCALAR_ACCUMULATOR if is_wide(ref.dtype) else LAYOUT
     return plgpu.layout_cast(plgpu.load(ref.T, layout=layout), LAYOUT)
 
 
 def store_shared(ref: Any, tile: Array) -> None:
-    ref.T[...] = plgpu.layout_cast(tile, ptx.SCALAR_ACCUMULATOR if is_wide(ref.dtype) else LAYOUT)
+    ref.T[...] = plgpu.layout_cast(tile, SCALAR_ACCUMULATOR if is_wide(ref.dtype) else LAYOUT)
 
 
 def load_global(ref: Any) -> Array:
@@ -58,7 +55,7 @@ def store_global(ref: Any, tile: Array) -> None:
 def load_flags(ref: Any) -> Array:
     """One int32 for each row, as a boolean tile."""
     row = plgpu.load(ref, layout=LAYOUT.reduce(0), optimized=False)
-    return plgpu.layout_cast(lax.broadcast_in_dim(row, SHAPE, (1,)), LAYOUT) != 0
+    return plgpu.layout_cast(lax.broadcast_in_dim(row, (TILE, *row.shape), (1,)), LAYOUT) != 0
 
 
 def load_weights(ref: Any) -> Array:
@@ -71,42 +68,58 @@ def load_state(ref: Any) -> Array:
 
 
 def as_state(tile: Array) -> Array:
-    """A carry as the next product should read it."""
+    """An operand as a product should read it."""
     if not is_wide(tile.dtype):
         return tile
     return ptx.round_to_tf32(
-        plgpu.layout_cast(tile, ptx.SCALAR_ACCUMULATOR), ptx.SCALAR_ACCUMULATOR
+        plgpu.layout_cast(tile, SCALAR_ACCUMULATOR), SCALAR_ACCUMULATOR
     )
 
 
-def multiply(pairs: Sequence[tuple[Array, Array]], chains: int) -> Array:
-    """The sum of `weights @ state` over pairs, in chains that hide the instruction's latency."""
-    wide = is_wide(pairs[0][0].dtype)
-    mma, layout = (ptx.mma_tf32, ptx.SCALAR_ACCUMULATOR) if wide else (plgpu.mma, LAYOUT)
-    sums = [plgpu.layout_cast(filled(0, jnp.float32), layout)] * min(chains, 2 * len(pairs))
-    turn = 0
-    for weights, state in pairs:
-        half = state.shape[0] // 2
-        for start in (0, half):
-            columns = slice(start, start + half)
-            sums[turn] = mma(sums[turn], weights[:, columns], state[columns])
-            turn = (turn + 1) % len(sums)
-    while len(sums) > 1:
-        sums = [functools.reduce(jnp.add, sums[i : i + 2]) for i in range(0, len(sums), 2)]
-    return plgpu.layout_cast(sums[0], LAYOUT)
+def without_padding(tile: Array, features: Array) -> Array:
+    """Padding can turn NaN, as 0 * inf, and zero weights would pass that on."""
+    feature = plgpu.broadcasted_iota(jnp.int32, tile.shape, 0, layout=LAYOUT)
+    return lax.select(feature < features, tile, filled(0, tile.dtype, tile.shape[1]))
 
 
-def evaluate(step: Step, values: Values[Array]) -> tuple[list[Array], list[list[Array]]]:
-    arguments = jax.tree.leaves(values)
-    tiles: list[Array] = []
-    for node in step.nodes:
-        if node.op == "argument":
-            tiles.append(arguments[node.value])
-        elif node.op == "constant":
-            tiles.append(filled(constant_value(node), node.dtype))
-        elif node.op == "convert":
-            tiles.append(tiles[node.args[0]].astype(node.dtype))
-        else:
-            function: Any = _FUNCTIONS.get(node.op) or getattr(lax, node.op)
-            tiles.append(function(*(tiles[i] for i in node.args)))
-    return [tiles[i] for i in step.carries], [[tiles[i] for i in each] for each in step.outputs]
+class Sum:
+    """Adds up `weights @ state`, in chains that hide the instruction's latency."""
+
+    def __init__(self, chains: int) -> None:
+        self.chains = chains
+        self.partials: list[Array] = []
+
+    def add(self, weights: Array, state: Array) -> None:
+        wide, half = is_wide(weights.dtype), len(state) // 2
+        mma, layout = (ptx.mma_tf32, SCALAR_ACCUMULATOR) if wide else (plgpu.mma, LAYOUT)
+        for columns in slice(0, half), slice(half, 2 * half):
+            if len(self.partials) < self.chains:
+                partial = plgpu.layout_cast(filled(0, jnp.float32, state.shape[1]), layout)
+            else:
+                partial = self.partials.pop(0)
+            self.partials.append(mma(partial, weights[:, columns], state[columns]))
+
+    def total(self) -> Array:
+        sums = self.partials
+        while len(sums) > 1:
+            sums = [functools.reduce(jnp.add, sums[i : i + 2]) for i in range(0, len(sums), 2)]
+        return plgpu.layout_cast(sums[0], LAYOUT)
+
+
+def compute(node: Node, args: Iterable[Any], rows: int) -> Array:
+    match node.op, *args:
+        case ("constant",):
+            return filled(constant_value(node), node.dtype, rows)
+        case "convert", tile:
+            return tile.astype(node.dtype)
+        case "result", results:
+            return results[node.value]
+        case "fast_exp2", tile:
+            return instructions.exp2(tile)
+        case "fast_reciprocal", tile:
+            return instructions.reciprocal(tile)
+        case "and" | "or" | "xor" | "not", *tiles:
+            return getattr(lax, f"bitwise_{node.op}")(*tiles)
+        case _, *tiles:
+            return getattr(lax, node.op)(*tiles)
+    raise AssertionError(node)

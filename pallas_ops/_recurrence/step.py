@@ -4,12 +4,15 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .graph import BOOL, FLOAT32, Graph, Node
+from . import residuals
+from .graph import BOOL, FLOAT32, Graph, Node, ancestors, is_float, multiply
 from .loop import Cell, Signature, Stream, Values
 
 type Slices = tuple[int, ...]  # the nodes that fill one stream
@@ -19,7 +22,8 @@ type Slices = tuple[int, ...]  # the nodes that fill one stream
 class Step:
     """The body of a kernel's loop. Its arguments are numbered as `Values` lists them."""
 
-    signature: Signature
+    signature: Signature  # with only the matrices that it multiplies by, in that order
+    weights: tuple[int, ...]  # which of the loop's those are
     nodes: tuple[Node, ...]
     carries: tuple[int, ...]
     outputs: tuple[Slices, ...]
@@ -29,143 +33,185 @@ class Step:
         return [Stream(self.nodes[slices[0]].dtype, len(slices)) for slices in self.outputs]
 
 
+class Saved(NamedTuple):
+    """A value at every step, as the backward pass finds it."""
+
+    output: int  # of the forward step
+    carry: int | None = None  # if set, the value is this carry, which the step before put out
+
+
 @dataclass(frozen=True)
 class Training:
     """A forward step that saves what the backward step reads, and that backward step.
 
-    The backward step carries the products' cotangents, which its own product takes through the
-    transposed weights, then the carries' cotangents, then the constants' running sums.
+    The backward step carries the cotangents of the floating-point carries, then running sums for
+    the floating-point constants. Its weights are the loop's, transposed.
     """
 
     forward: Step
     backward: Step
-    # The backward step's inputs: these forward inputs, these forward outputs, then the cotangents.
+    # The backward step's inputs: these forward inputs, these saved values, then the cotangents.
     inputs_read: tuple[int, ...]
-    outputs_read: tuple[int, ...]
-    # For each operand, the forward output that has its history, and whether as after each step.
-    histories: tuple[tuple[int, bool], ...]
-    # Which backward outputs are the cotangents of the products and of each input.
-    product_cotangent: int
-    input_cotangents: tuple[int, ...]
+    saved_read: tuple[Saved, ...]
+    # For each of the backward step's weights: its operands, and which output is its cotangent.
+    products: tuple[tuple[tuple[Saved, ...], int], ...]
+    input_cotangents: tuple[int, ...]  # which outputs, for each floating-point input
 
 
 @functools.lru_cache(maxsize=256)
 def compile_forward(cell: Cell, signature: Signature) -> Step:
     graph = Graph()
     values = jax.tree.map(graph.argument, signature.dtypes)
-    carries, outputs = graph.trace(cell, [values], [signature.dtypes])
+    run = functools.partial(_run, cell, signature)
+    carries, outputs = graph.trace(run, [values], [signature.dtypes])
     return _extract(graph, signature, values, carries, [(each,) for each in outputs])
 
 
 @functools.lru_cache(maxsize=256)
 def compile_training(cell: Cell, signature: Signature) -> Training:
     output_dtypes = [each.dtype for each in compile_forward(cell, signature).output_streams]
+    moving = [list(filter(is_float, each)) for each in (signature.carries, output_dtypes)]
     graph = Graph()
     values: Values[int] = jax.tree.map(graph.argument, signature.dtypes)
-    returned = [graph.cotangent(FLOAT32) for _ in range(signature.operands)]
-    incoming = [graph.cotangent(signature.operand_dtype) for _ in values.products]
-    d_carries = [graph.cotangent(FLOAT32) for _ in values.carries]
-    sums = [graph.cotangent(FLOAT32) for _ in values.constants]
-    d_outputs = [graph.cotangent(dtype) for dtype in output_dtypes]
-    totals = [graph.add("add", pair, FLOAT32) for pair in zip(returned, d_carries, strict=False)]
+    d_carries = [graph.cotangent(FLOAT32) for _ in moving[0]]
+    sums = [graph.cotangent(FLOAT32) for each in signature.constants if is_float(each)]
+    d_outputs = [graph.cotangent(dtype) for dtype in moving[1]]
     (carries, outputs), gradients = graph.trace(
-        functools.partial(_with_gradients, cell),
-        (values, totals + d_carries[len(totals) :], d_outputs),
-        (signature.dtypes, list(signature.carries), output_dtypes),
+        functools.partial(_with_gradients, cell, signature),
+        (values, [d_carries, d_outputs]),
+        (signature.dtypes, moving),
     )
 
-    def converted(nodes: Iterable[int], dtype: np.dtype) -> Slices:
-        return tuple(graph.convert(node, dtype) for node in nodes)
+    def converted(nodes: Iterable[int | None], dtype: np.dtype) -> Slices:
+        return tuple(graph.convert(node, dtype) for node in nodes if node is not None)
 
-    d_products = converted(gradients.products, signature.operand_dtype)
     d_inputs = [
         converted(slices, stream.dtype)
-        for slices, stream in zip(
-            _group(gradients.inputs, signature), signature.inputs, strict=True
-        )
+        for slices, stream in zip(_group(gradients.inputs, signature), signature.inputs, strict=True)
+        if is_float(stream.dtype)
     ]
     d_constants = converted(gradients.constants, FLOAT32)
     next_sums = [graph.add("add", pair, FLOAT32) for pair in zip(sums, d_constants, strict=True)]
-    backward_carries = [*d_products, *converted(gradients.carries, FLOAT32), *next_sums]
-    backward_outputs = list(dict.fromkeys([d_products, *d_inputs]))
-    roots = [*backward_carries, *itertools.chain(*backward_outputs)]
-
-    stored, histories = list(outputs), []
-    for before, after in zip(values.carries[: signature.operands], carries, strict=False):
-        if after not in stored:
-            stored.append(before)
-        histories.append((stored.index(after if after in stored else before), after in stored))
-    primal = graph.ancestors([*carries, *outputs]) | set(jax.tree.leaves(values))
-    stored += _choose_residuals(
-        graph, roots, primal, [*stored, *values.constants, *values.inputs, *values.flags]
+    backward_carries = [*converted(gradients.carries, FLOAT32), *next_sums]
+    forth, back = (
+        {node.value: index for index, node in enumerate(graph.nodes) if node.op == op}
+        for op in ("product", "product_back")
     )
-    # A stream cannot hold booleans, so a comparison is stored as 0 or 1.
-    streams = [
-        graph.convert(node, signature.operand_dtype) if graph.nodes[node].dtype == BOOL else node
-        for node in stored
-    ]
+    d_products = [graph.nodes[index].args for index in back.values()]
+    backward_outputs = list(dict.fromkeys([*d_products, *d_inputs]))
+    roots = [*backward_carries, *back.values(), *itertools.chain(*backward_outputs)]
 
-    needed = graph.ancestors(roots, stop=stored)
+    store = _Store(graph, signature, values, carries, outputs)
+    operands = [tuple(map(store.save, graph.nodes[forth[i]].args)) for i in back]
+    cut = store.cheapest_cut(roots, [*d_carries, *sums, *d_outputs])
     inputs = _group(values.inputs, signature)
-    inputs_read = [i for i, slices in enumerate(inputs) if needed.intersection(slices)]
-    outputs_read = [i for i, node in enumerate(stored) if node in needed]
+    inputs_read = [i for i, slices in enumerate(inputs) if set(cut).intersection(slices)]
+    at_hand = {*values.constants, *values.inputs, *values.flags}
+    read = {node: store.save(node, may_round=True) for node in cut if node not in at_hand}
+
     backward_signature = Signature(
-        products=signature.operands,
-        operands=signature.products,
-        carries=tuple(graph.nodes[node].dtype for node in backward_carries),
+        matrices=tuple(each.transposed for each in signature.matrices),
+        carries=(FLOAT32,) * len(backward_carries),
         constants=signature.constants,
         inputs=(
             *(signature.inputs[i] for i in inputs_read),
-            *(Stream(graph.nodes[streams[i]].dtype, 1) for i in outputs_read),
-            *(Stream(dtype, 1) for dtype in output_dtypes),
+            *(Stream(graph.nodes[store.streams[each.output]].dtype, 1) for each in read.values()),
+            *(Stream(dtype, 1) for dtype in moving[1]),
         ),
         flags=signature.flags,
     )
-    read = [*(node for i in inputs_read for node in inputs[i]), *(stored[i] for i in outputs_read)]
-    backward_values = Values(
-        returned, [*incoming, *d_carries, *sums], values.constants, read + d_outputs, values.flags
-    )
+    streamed = [*(node for i in inputs_read for node in inputs[i]), *read, *d_outputs]
+    backward_values = Values([*d_carries, *sums], values.constants, streamed, values.flags)
     return Training(
-        _extract(graph, signature, values, carries, [(node,) for node in streams]),
-        _extract(graph, backward_signature, backward_values, backward_carries, backward_outputs),
+        _extract(graph, signature, values, carries, [(node,) for node in store.streams]),
+        _extract(
+            graph, backward_signature, backward_values, backward_carries, backward_outputs, back.values()
+        ),
         tuple(inputs_read),
-        tuple(outputs_read),
-        tuple(histories),
-        backward_outputs.index(d_products),
+        tuple(read.values()),
+        tuple(zip(operands, map(backward_outputs.index, d_products), strict=True)),
         tuple(map(backward_outputs.index, d_inputs)),
     )
 
 
+class _Store:
+    """The forward step's outputs, and after them the values that it saves."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        signature: Signature,
+        values: Values[int],
+        carries: list[int],
+        outputs: list[int],
+    ) -> None:
+        self.graph, self.signature, self.values, self.carries = graph, signature, values, carries
+        self.streams = list(outputs)
+        self.saved = {node: Saved(outputs.index(node)) for node in outputs}
+        for i, (before, after) in enumerate(zip(values.carries, carries, strict=True)):
+            if after in outputs:
+                self.saved.setdefault(before, Saved(outputs.index(after), carry=i))
+
+    def save(self, node: int, may_round: bool = False) -> Saved:
+        if node not in self.saved:
+            dtype = self._dtype(node) if may_round else self.graph.nodes[node].dtype
+            self.saved[node] = Saved(len(self.streams))
+            self.streams.append(self.graph.convert(node, dtype))
+        return self.saved[node]
+
+    def cheapest_cut(self, roots: list[int], cotangents: list[int]) -> list[int]:
+        """The values from which the backward step can compute `roots`."""
+        nodes, backward = self.graph.nodes, set(cotangents)
+        for index, node in enumerate(nodes):
+            if node.op == "product_back" or backward.intersection(node.args):
+                backward.add(index)
+        primal = set(range(len(nodes))) - backward
+        return residuals.choose(nodes, ancestors(nodes, roots, stop=primal) & primal, self._cost)
+
+    def _cost(self, node: int) -> int:
+        """In half bytes."""
+        if node in {*self.saved, *self.values.constants, *self.values.flags}:
+            return 0
+        groups = zip(_group(self.values.inputs, self.signature), self.signature.inputs, strict=True)
+        for slices, stream in groups:
+            if node in slices:  # this keeps the whole input alive, but writes nothing
+                return 2 * stream.dtype.itemsize * stream.slices - 1
+        return 2 * self._dtype(node).itemsize
+
+    def _dtype(self, node: int) -> np.dtype:
+        dtype = self.graph.nodes[node].dtype
+        if dtype == BOOL:  # a stream cannot hold booleans
+            return np.dtype(jnp.bfloat16)
+        if dtype == FLOAT32 and node not in (*self.values.carries, *self.carries):
+            return self.signature.saved_dtype or dtype
+        return dtype
+
+
+def _run(
+    cell: Cell, signature: Signature, values: Values[Array], weights: Array | float = 0.0
+) -> tuple[list[Array], ...]:
+    def product(index: int, operands: Sequence[Array]) -> list[Array]:
+        return multiply(signature.matrices[index], index, weights, operands)
+
+    return tuple(map(list, cell(values, product)))
+
+
 def _with_gradients(
-    cell: Cell, values: Values[Array], d_carries: list[Array], d_outputs: list[Array]
-) -> tuple[tuple[list[Array], ...], Values[Array]]:
-    def differentiable(floats: Values[Array]) -> tuple[list[Array], ...]:
-        return tuple(map(list, cell(floats._replace(flags=values.flags))))
+    cell: Cell, signature: Signature, values: Values[Array], cotangents: list[list[Array]]
+) -> tuple[tuple[list[Array], ...], Values[Array | None]]:
+    def differentiable(floats: Values[Array | None], weights: Array) -> tuple[list, tuple]:
+        merged = jax.tree.map(lambda value, new: value if new is None else new, values, floats)
+        results = _run(cell, signature, merged, weights)
+        return [[each for each in part if is_float(each.dtype)] for part in results], results
 
-    results, pull = jax.vjp(differentiable, values._replace(flags=()))
-    return results, pull((d_carries, d_outputs))[0]
+    floats = jax.tree.map(lambda each: each if is_float(each.dtype) else None, values)
+    _, pull, results = jax.vjp(differentiable, floats, jnp.float32(0), has_aux=True)
+    return results, pull(cotangents)[0]
 
 
-def _group(nodes: Sequence[int], signature: Signature) -> list[Slices]:
+def _group[T](nodes: Sequence[T], signature: Signature) -> list[tuple[T, ...]]:
     remaining = iter(nodes)
     return [tuple(itertools.islice(remaining, stream.slices)) for stream in signature.inputs]
-
-
-def _choose_residuals(
-    graph: Graph, roots: list[int], primal: set[int], free: list[int]
-) -> list[int]:
-    """The forward values that the backward step reads and cannot recompute from `free` ones."""
-    wanted = graph.ancestors(roots, stop=primal) & primal
-    available, residuals = set(free), []
-    for index in sorted(primal):
-        node = graph.nodes[index]
-        if node.op != "argument" and available.issuperset(node.args):
-            available.add(index)
-        elif index in wanted and index not in available:
-            widened = node.op == "convert" and node.dtype == FLOAT32
-            residuals.append(node.args[0] if widened else index)
-            available |= {index, residuals[-1]}
-    return residuals
 
 
 def _extract(
@@ -174,21 +220,24 @@ def _extract(
     arguments: Values[int],
     carries: Sequence[int],
     outputs: Sequence[Slices],
+    products: Iterable[int] = (),
 ) -> Step:
     """The part of `graph` between the nodes that a step is given and those that it returns."""
-    step, moved = Graph(), {}
+    step, moved, weights = Graph(), {}, list[int]()
     given = zip(jax.tree.leaves(arguments), jax.tree.leaves(signature.dtypes), strict=True)
     leaves = [(index, step.argument(dtype)) for index, dtype in given]
     for index, leaf in leaves:
         moved[index] = step.convert(leaf, graph.nodes[index].dtype)
-    for index in sorted(graph.ancestors([*carries, *itertools.chain(*outputs)], stop=moved)):
-        if index not in moved:
-            node = replace(
-                graph.nodes[index], args=tuple(moved[i] for i in graph.nodes[index].args)
-            )
-            moved[index] = step.add(node.op, node.args, node.dtype, node.value)
+    roots = [*carries, *itertools.chain(*outputs), *products]
+    for index in sorted(ancestors(graph.nodes, roots, stop=moved) - moved.keys()):
+        node = graph.nodes[index]
+        if node.op in ("product", "product_back"):
+            weights.append(node.value)
+            node = replace(node, op="product", value=len(weights) - 1)
+        moved[index] = step.add(node.op, (moved[i] for i in node.args), node.dtype, node.value)
     return Step(
-        signature,
+        replace(signature, matrices=tuple(signature.matrices[i] for i in weights)),
+        tuple(weights),
         tuple(step.nodes),
         tuple(moved[index] for index in carries),
         tuple(tuple(moved[index] for index in slices) for slices in outputs),

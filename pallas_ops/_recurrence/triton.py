@@ -10,20 +10,29 @@ from jax import Array, lax
 from .._core import compat
 from .._core.sizes import ceil_div
 from .loop import Arrays, Loop, Results
-from .plan import TRITON_ROWS, plan_triton
 from .step import Step
+from .triton_loop import Sizes
+from .triton_plan import plan_triton
 from .triton_source import kernel_for
 
 
-def run(loop: Loop, step: Step, arrays: Arrays, groups: int, reverse: bool) -> Results:
-    signature, hidden, plan = step.signature, loop.hidden, plan_triton(loop, step)
-    _, length, batch, _ = arrays.inputs[0].shape
-    programs = groups * ceil_div(batch, TRITON_ROWS)
+def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
+    signature, plan = step.signature, plan_triton(loop, step)
+    length, batch, hidden = loop.length, loop.batch, loop.hidden
+    programs = groups * ceil_div(batch, plan.rows) * ceil_div(hidden, plan.width)
 
-    tf32 = signature.operand_dtype == jnp.float32 and not loop.true_float32
-    weights = lax.reduce_precision(arrays.weights, 8, 10) if tf32 else arrays.weights
-    arrays = arrays._replace(weights=weights.mT)
-    scratch = 1 if plan.resident else programs * 2 * signature.operands * TRITON_ROWS * plan.width
+    def as_read(weights: Array) -> Array:
+        tf32 = weights.dtype == jnp.float32 and not loop.true_float32
+        return (lax.reduce_precision(weights, 8, 10) if tf32 else weights).mT
+
+    arrays = arrays._replace(
+        weights=list(map(as_read, arrays.weights)), reverse=arrays.reverse.astype(jnp.int32)
+    )
+    slots = 0 if plan.resident else programs * 2 * plan.rows * plan.width
+    scratch = [
+        jax.ShapeDtypeStruct((max(slots * each.operands, 1),), each.dtype)
+        for each in signature.matrices
+    ]
     result_types = Results(
         [jax.ShapeDtypeStruct((groups, batch, hidden), dtype) for dtype in signature.carries],
         [
@@ -33,26 +42,18 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int, reverse: bool) -> R
     )
     results, _ = compat.triton_call(
         *jax.tree.leaves(arrays),
-        kernel=kernel_for(step),
-        out_type=(result_types, jax.ShapeDtypeStruct((scratch,), signature.operand_dtype)),
+        kernel=kernel_for(step, arrays.lengths is not None),
+        out_type=(result_types, scratch),
         grid=programs,
         num_warps=plan.warps,
         num_stages=plan.stages,
         SHARED=tuple(_shared_bits(jax.tree.leaves(kind)) for kind in arrays),
-        INPUT_SLICES=tuple(stream.slices for stream in signature.inputs),
+        INPUT_SLICES=(0, *(stream.slices for stream in signature.inputs)),
         OUTPUT_SLICES=(0, *itertools.accumulate(map(len, step.outputs))),
-        PRODUCTS=signature.products,
-        OPERANDS=signature.operands,
-        LENGTH=length,
-        BATCH=batch,
-        HIDDEN=hidden,
-        REVERSE=reverse,
-        TF32=tf32,
-        ROWS=TRITON_ROWS,
-        WIDTH=plan.width,
-        DEPTH=plan.depth,
-        RESIDENT=plan.resident,
-        STAGES=plan.stages,
+        MATRICES=(0, *(count for each in signature.matrices for count in each[1:])),
+        SIZES=Sizes(
+            length, batch, hidden, plan.rows, plan.width, plan.depth, plan.resident, plan.stages, loop.true_float32
+        ),
     )
     return results
 

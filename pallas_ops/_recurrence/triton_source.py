@@ -11,17 +11,20 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .graph import BOOL, Node
+from .graph import BOOL, INT32, Node
 from .step import Step
-from .triton_loop import sweep
+from .triton_loop import multiply, sweep
 
 _TEMPLATES = {
     "abs": "tl.abs({0})",
     "add": "{0} + {1}",
     "and": "{0} & {1}",
+    "cos": "tl.cos({0})",
     "div": "{0} / {1}",
     "eq": "{0} == {1}",
     "exp": "tl.exp({0})",
+    "fast_exp2": "tl.exp2({0})",
+    "fast_reciprocal": "1 / {0}",
     "ge": "{0} >= {1}",
     "gt": "{0} > {1}",
     "le": "{0} <= {1}",
@@ -31,42 +34,47 @@ _TEMPLATES = {
     "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "mul": "{0} * {1}",
     "ne": "{0} != {1}",
-    "neg": "{0} * -1.0",
+    "neg": "{0} * -1",
     "not": "{0} == 0",
     "or": "{0} | {1}",
+    "rem": "libdevice.fmod({0}, {1})",
     "rsqrt": "tl.rsqrt({0})",
     "select_n": "tl.where({0}, {2}, {1})",
+    "sin": "tl.sin({0})",
     "sqrt": "tl.sqrt({0})",
     "sub": "{0} - {1}",
-    "tanh": "libdevice.tanh({0})",
+    "xor": "{0} ^ {1}",
 }
-_SETTINGS = "SHARED INPUT_SLICES OUTPUT_SLICES PRODUCTS OPERANDS LENGTH BATCH HIDDEN REVERSE TF32 ROWS WIDTH DEPTH RESIDENT STAGES"
+_INTEGER_TEMPLATES = _TEMPLATES | {"div": "{0} // {1}", "not": "{0} ^ -1", "rem": "{0} % {1}"}
+_SETTINGS = "SHARED", "INPUT_SLICES", "OUTPUT_SLICES", "MATRICES", "SIZES"
 
 
 @functools.lru_cache(maxsize=256)
-def kernel_for(step: Step) -> Any:
+def kernel_for(step: Step, has_lengths: bool) -> Any:
     """The cell, and an entry point that hands it to `sweep` with the pointers in tuples."""
     signature = step.signature
     counts = {
+        "weights": len(signature.matrices),
         "carry": len(signature.carries),
         "constant": len(signature.constants),
         "input": len(signature.inputs),
         "flag": signature.flags,
+        "reverse": 1,
+        "lengths": int(has_lengths),
         "last": len(step.carries),
         "output": len(step.outputs),
+        "scratch": len(signature.matrices),
     }
     pointers = [[f"{kind}{i}" for i in range(count)] for kind, count in counts.items()]
-    settings = _SETTINGS.split()
-    parameters = ["weights", *itertools.chain(*pointers), "scratch"]
-    parameters += [f"{name}: tl.constexpr" for name in settings]
-    arguments = ["weights", *map(_tuple, pointers), "scratch", "cell", *settings]
+    parameters = [*itertools.chain(*pointers), *(f"{name}: tl.constexpr" for name in _SETTINGS)]
+    arguments = [*map(_tuple, pointers), "cell", *_SETTINGS]
     results = [
         _tuple(f"v{i}" for i in each) for each in (step.carries, itertools.chain(*step.outputs))
     ]
     lines = [
         "@triton.jit",
-        "def cell(arguments):",
-        *(f"    v{i} = {_expression(node)}" for i, node in enumerate(step.nodes)),
+        "def cell(arguments, held, slots, SIZES: tl.constexpr):",
+        *(f"    v{i} = {_expression(step, node)}" for i, node in enumerate(step.nodes)),
         f"    return {', '.join(results)}",
         "@triton.jit",
         f"def recurrence({', '.join(parameters)}):",
@@ -76,20 +84,29 @@ def kernel_for(step: Step) -> Any:
     # Triton reads a kernel's source back through `inspect`.
     name = f"recurrence_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    scope = {"__name__": name, "triton": triton, "tl": tl, "libdevice": libdevice, "sweep": sweep}
+    scope = {"__name__": name, "triton": triton, "tl": tl, "libdevice": libdevice}
+    scope |= {"sweep": sweep, "multiply": multiply}
     exec(compile(source, name, "exec"), scope)
     return scope["recurrence"]
 
 
-def _expression(node: Node) -> str:
-    if node.op == "argument":
-        return f"arguments[{node.value}]"
-    if node.op == "constant":
-        bits = f"tl.full(arguments[0].shape, {node.value}, tl.uint32)"
-        return f"{bits} != 0" if node.dtype == BOOL else f"{bits}.to(tl.float32, bitcast=True)"
-    if node.op == "convert":
-        return f"v{node.args[0]}.to(tl.{node.dtype.name})"
-    return _TEMPLATES[node.op].format(*(f"v{i}" for i in node.args))
+def _expression(step: Step, node: Node) -> str:
+    args = [f"v{i}" for i in node.args]
+    match node.op:
+        case "argument":
+            return f"arguments[{node.value}]"
+        case "constant":
+            bits = f"tl.full(arguments[0].shape, {node.value}, tl.uint32)"
+            number = f"{bits}.to(tl.{node.dtype.name}, bitcast=True)"
+            return f"{bits} != 0" if node.dtype == BOOL else number
+        case "convert":
+            return f"{args[0]}.to(tl.{node.dtype.name})"
+        case "product":
+            i, results = node.value, step.signature.matrices[node.value].results
+            return f"multiply(held[{i}], slots[{i}], {_tuple(args)}, {results}, SIZES)"
+        case "result":
+            return f"{args[0]}[{node.value}]"
+    return (_INTEGER_TEMPLATES if node.dtype == INT32 else _TEMPLATES)[node.op].format(*args)
 
 
 def _tuple(names: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops._core import mosaic as instructions
 from pallas_ops._gemm import ptx as gemm_ptx
-from pallas_ops._recurrence import ptx
+from pallas_ops._recurrence import ptx, sync
 
 from . import host
 
@@ -64,9 +64,8 @@ def inline_ptx_modelled():
     with (
         mock.patch.object(plgpu, "mma", _mma),
         mock.patch.object(gemm_ptx, "store_unaligned", _store_unaligned),
-        mock.patch.multiple(
-            ptx, sync_block=_sync_block, mma_tf32=_mma, round_to_tf32=_round_to_tf32
-        ),
+        mock.patch.object(sync, "sync_block", _sync_block),
+        mock.patch.multiple(ptx, mma_tf32=_mma, round_to_tf32=_round_to_tf32),
         mock.patch.multiple(
             instructions,
             exp2=jnp.exp2,

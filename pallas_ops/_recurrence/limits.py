@@ -1,0 +1,78 @@
+"""Which loops each backend can run, and which it runs faster than XLA."""
+
+import functools
+
+from .._core import device as devices
+from .._core import tuning
+from .._core.device import Device
+from .._core.sizes import next_power_of_2
+from .graph import UnsupportedCellError
+from .loop import Loop
+from .mosaic_plan import Plan, plan_mosaic
+from .step import Step, compile_forward, compile_training
+from .triton_plan import weight_bytes
+
+_TRITON_ROW_BYTES = 4096  # of the weights: a row's accumulators must fit one block's registers
+
+
+def _steps(loop: Loop) -> list[Step]:
+    training = compile_training(loop.cell, loop.signature)
+    return [compile_forward(loop.cell, loop.signature), training.forward, training.backward]
+
+
+def _why_not_cell(loop: Loop) -> str | None:
+    try:
+        _steps(loop)
+    except UnsupportedCellError as error:
+        return str(error)
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _mosaic_plans(loop: Loop, device: Device) -> list[Plan | None]:
+    return [plan_mosaic(step, loop.hidden, loop.batch) for step in _steps(loop)]
+
+
+def why_not_mosaic(loop: Loop | None, device: Device) -> str | None:
+    if (reason := devices.why_no_mosaic(device)) or loop is None:
+        return reason
+    if reason := _why_not_cell(loop):
+        return reason
+    if loop.true_float32:
+        return "tensor cores multiply float32 as TF32, and the precision asks for more"
+    if not all(_mosaic_plans(loop, device)):
+        return f"H={loop.hidden} does not fit the memory of a cluster of blocks"
+    return None
+
+
+def why_mosaic_is_slow(loop: Loop, device: Device) -> str | None:
+    plan, xla = _mosaic_plans(loop, device)[0], tuning.lookup(__package__, "xla")
+    assert plan is not None
+    matrices = loop.signature.matrices
+    size = sum(each.results * each.operands * each.dtype.itemsize for each in matrices)
+    cycles = len(matrices) * xla["launch_cycles"] + loop.batch * loop.hidden * (
+        loop.hidden * size / xla["weight_bytes_per_cycle"] + len(matrices) / xla["elements_per_cycle"]
+    )
+    if matrices and plan.cycles > cycles:
+        return f"at B={loop.batch} and H={loop.hidden}, a GEMM for each step is faster"
+    return None
+
+
+def why_not_triton(loop: Loop | None, device: Device) -> str | None:
+    if (reason := devices.why_no_triton(device)) or loop is None:
+        return reason
+    if reason := _why_not_cell(loop):
+        return reason
+    for each in loop.signature.matrices:
+        blocks = max(each.results, each.operands)
+        if blocks * next_power_of_2(loop.hidden) * each.dtype.itemsize > _TRITON_ROW_BYTES:
+            return f"H={loop.hidden} in {each.dtype} does not fit one block's memory"
+    return None
+
+
+def why_triton_is_slow(loop: Loop, device: Device) -> str | None:
+    width = next_power_of_2(loop.hidden)
+    settings = tuning.lookup(__package__, "triton", width=width, true_float32=loop.true_float32)
+    if weight_bytes(loop) > settings["worthwhile_bytes"]:
+        return f"one block is slower than XLA over the weights of H={loop.hidden}"
+    return None

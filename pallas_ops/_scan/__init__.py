@@ -1,0 +1,1 @@
+"""A drop-in `lax.scan` that describes its step to the recurrence engine."""
