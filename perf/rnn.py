@@ -1,36 +1,56 @@
-"""rnn_relu at T x B x H, with input size H and the input GEMM included."""
+"""Recurrent layers at T x B x H, with input size H and the input GEMM included."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.nn import sigmoid
 
 import pallas_ops as po
 
 from .case import Case, normal, with_gradients
 
-
-def _ours(x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
-    return po.rnn_relu(x, None, params, backend=backend)[0]
+GATES = {"rnn_relu": 1, "gru": 3, "lstm": 4}
 
 
-def _plain(x: jax.Array, params: list[jax.Array]) -> jax.Array:
+def _ours(cell: str, x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
+    return getattr(po, cell)(x, None, params, backend=backend)[0]
+
+
+def _plain(cell: str, x: jax.Array, params: list[jax.Array]) -> jax.Array:
     w_ih, w_hh, b_ih, b_hh = params
 
-    def step(h: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def relu(h: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
         h = jax.nn.relu(projected + h @ w_hh.T)
         return h, h
 
-    return jax.lax.scan(step, jnp.zeros_like(x[0]), x @ w_ih.T + (b_ih + b_hh), unroll=8)[1]
+    def gru(h: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x, z = jnp.split(projected, 3, -1), jnp.split(h @ w_hh.T + b_hh, 3, -1)
+        update = sigmoid(x[1] + z[1])
+        h = (1 - update) * jnp.tanh(x[2] + sigmoid(x[0] + z[0]) * z[2]) + update * h
+        return h, h
+
+    def lstm(state: tuple, projected: jax.Array) -> tuple[tuple, jax.Array]:
+        i, f, g, o = jnp.split(projected + state[0] @ w_hh.T, 4, -1)
+        c = sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g)
+        h = sigmoid(o) * jnp.tanh(c)
+        return (h, c), h
+
+    zeros = jnp.zeros_like(x[0])
+    step, init = {"rnn_relu": (relu, zeros), "gru": (gru, zeros), "lstm": (lstm, (zeros,) * 2)}[cell]
+    return jax.lax.scan(step, init, x @ w_ih.T + (b_ih if cell == "gru" else b_ih + b_hh), unroll=8)[1]
 
 
-def _cudnn(x: Any, params: list[Any], cotangent: Any = None) -> Callable[[], Any]:
+def _cudnn(cell: str, x: Any, params: list[Any], cotangent: Any = None) -> Callable[[], Any]:
     import torch
 
     # cuDNN's persistent kernel takes float16 but not bfloat16. Float32 uses TF32 by default.
     dtype = torch.float16 if x.dtype == torch.bfloat16 else x.dtype
-    layer = torch.nn.RNN(x.shape[2], x.shape[2], nonlinearity="relu", device="cuda", dtype=dtype)
+    relu = functools.partial(torch.nn.RNN, nonlinearity="relu")
+    kind = {"rnn_relu": relu, "gru": torch.nn.GRU, "lstm": torch.nn.LSTM}[cell]
+    layer = kind(x.shape[2], x.shape[2], device="cuda", dtype=dtype)
     layer.load_state_dict(dict(zip(layer.state_dict(), params, strict=True)))
     x = x.to(dtype)
     if cotangent is None:
@@ -39,34 +59,51 @@ def _cudnn(x: Any, params: list[Any], cotangent: Any = None) -> Callable[[], Any
     return lambda: torch.autograd.grad(layer(x)[0], leaves, cotangent)
 
 
-def _case(shape: tuple[int, int, int], dtype: str, grad: bool, target: float | None) -> Case:
-    hidden = shape[2]
+def case(
+    cell: str,
+    shape: tuple[int, int, int],
+    target: float | None = None,
+    dtype: str = "bfloat16",
+    grad: bool = False,
+) -> Case:
+    hidden, size = shape[2], GATES[cell] * shape[2]
 
     def inputs() -> tuple:
-        weights = [normal(seed, (hidden, hidden), dtype, 0.7 * hidden**-0.5) for seed in (1, 2)]
-        biases = [normal(seed, (hidden,), dtype, 0.1) for seed in (3, 4)]
+        weights = [normal(seed, (size, hidden), dtype, 0.7 * hidden**-0.5) for seed in (1, 2)]
+        biases = [normal(seed, (size,), dtype, 0.1) for seed in (3, 4)]
         cotangent = [normal(5, shape, dtype)] if grad else []
         return normal(0, shape, dtype), weights + biases, *cotangent
 
     name = f"{'x'.join(map(str, shape))} {dtype}{' +grad' * grad}"
+    ours, plain, cudnn = (functools.partial(each, cell) for each in (_ours, _plain, _cudnn))
     if not grad:
-        return Case("rnn_relu", name, inputs, _ours, _plain, _cudnn, target)
-    # Rounding flips the slope of a few units that are near zero.
-    both = with_gradients(_ours), with_gradients(_plain)
-    return Case("rnn_relu", name, inputs, *both, _cudnn, target, tolerance=5e-2)
+        return Case(cell, name, inputs, ours, plain, cudnn, target)
+    # Rounding flips the slope of a few of a ReLU's units that are near zero.
+    tolerance = 6e-2 if cell == "rnn_relu" else 2e-2
+    return Case(cell, name, inputs, with_gradients(ours), with_gradients(plain), cudnn, target, tolerance)
 
 
 CASES = [
-    _case((64, 16, 128), "bfloat16", False, 1.0),
-    _case((1024, 16, 64), "bfloat16", False, 2.0),
-    _case((1024, 64, 128), "bfloat16", False, 1.8),
-    _case((1024, 64, 128), "bfloat16", True, 1.8),
-    _case((1024, 64, 256), "bfloat16", False, 1.5),
-    _case((1024, 64, 256), "bfloat16", True, 1.5),
-    _case((256, 1024, 256), "bfloat16", False, 1.1),
-    _case((1024, 64, 128), "float32", False, 1.0),
-    _case((1024, 64, 128), "float32", True, 1.5),
-    _case((1000, 50, 100), "bfloat16", False, None),
-    _case((999, 37, 201), "bfloat16", True, None),
-    _case((1024, 64, 256), "float32", False, None),
+    case("rnn_relu", (64, 16, 128), 1.0),
+    case("rnn_relu", (1024, 16, 64), 2.0),
+    case("rnn_relu", (1024, 64, 128), 1.8),
+    case("rnn_relu", (1024, 64, 128), 1.8, grad=True),
+    case("rnn_relu", (1024, 64, 256), 2.3),
+    case("rnn_relu", (1024, 64, 256), 1.5, grad=True),
+    case("rnn_relu", (256, 1024, 256), 1.1),
+    case("rnn_relu", (1024, 64, 128), 1.0, "float32"),
+    case("rnn_relu", (1024, 64, 128), 1.5, "float32", grad=True),
+    case("rnn_relu", (1024, 64, 512), 4),
+    case("rnn_relu", (1024, 64, 512), 4, grad=True),
+    case("rnn_relu", (512, 64, 1024), 1.5),
+    case("rnn_relu", (999, 37, 201), grad=True),
+    case("lstm", (1024, 64, 128), 2),
+    case("lstm", (1024, 64, 128), 2, grad=True),
+    case("lstm", (1024, 64, 256), 4),
+    case("lstm", (1024, 64, 256), 4, grad=True),
+    case("lstm", (512, 64, 512), 1.8),
+    case("lstm", (1024, 64, 128), 1.5, "float32"),
+    case("lstm", (1024, 64, 128), 1.5, "float32", grad=True),
+    case("gru", (1024, 64, 256), 3),
+    case("gru", (1024, 64, 256), 3, grad=True),
 ]

@@ -21,6 +21,7 @@ class Subject:
     function: Callable  # (rows, weights, backend) -> an array whose first axis splits as the batch
     row_shape: tuple
     weight_shape: tuple
+    tolerance: float = 3e-3
 
     def arrays(self, row_axes=(), weight_axes=()):
         """Halves, which TF32 holds exactly."""
@@ -48,14 +49,38 @@ def _feature_dropout(rows, weights, backend):
     return po.feature_dropout(rows, 0.25, key=key, backend=backend) * weights.T[None]
 
 
-KRON = Subject("kron", lambda a, b, backend: po.kron(a, b, backend=backend), (3,), (2, 3))
-RNN_RELU = Subject("rnn_relu", _rnn_relu, (3, 2), (2, 2, 2))
+def _lstm(rows, weights, backend):
+    params = [weights[0], weights[1], weights[1], weights[0]]
+    options = {"bidirectional": True, "batch_first": True, "backend": backend}
+    return po.lstm(rows, None, params, False, **options)[0]
 
+
+def _leaky_rnn(rows, weights, backend):
+    x = rows.swapaxes(0, 1)
+    return po.leaky_rnn(x, *weights, weights[0, 0], backend=backend)[0].swapaxes(0, 1)
+
+
+def _mm_bf16(rows, weights, backend):
+    a, b = (each.astype(jnp.bfloat16) for each in (rows, weights))
+    return po.mm_bf16(a, b, weights[0], activation="silu", out_dtype="float32", backend=backend)
+
+
+def _bmm_bf16(rows, weights, backend):
+    a = rows.astype(jnp.bfloat16)
+    return po.bmm_bf16(a, a, weights[0], out_dtype="float32", backend=backend)
+
+
+KRON = Subject("kron", lambda a, b, backend: po.kron(a, b, backend=backend), (3,), (2, 3))
 KRON_MATMUL = Subject("kron_matmul", _kron_matmul, (12,), (2, 3, 4))
 FEATURE_DROPOUT = Subject("feature_dropout", _feature_dropout, (3, 2), (2, 3))
+MM = Subject("mm_bf16", _mm_bf16, (8,), (8, 8), tolerance=2e-2)
+BMM = Subject("bmm_bf16", _bmm_bf16, (3, 3), (2, 3), tolerance=2e-2)
+RNN_RELU = Subject("rnn_relu", _rnn_relu, (3, 2), (2, 2, 2))
+LSTM = Subject("lstm", _lstm, (2, 2), (2, 8, 2), tolerance=1e-2)
+LEAKY_RNN = Subject("leaky_rnn", _leaky_rnn, (2, 2), (2, 2, 2), tolerance=1e-2)  # through po.scan
 
-SUBJECTS = [KRON, RNN_RELU, KRON_MATMUL, FEATURE_DROPOUT]
+SUBJECTS = [KRON, RNN_RELU, KRON_MATMUL, FEATURE_DROPOUT, MM, BMM, LSTM, LEAKY_RNN]
 KERNELS = [
     *(pytest.param(each, "triton", id=f"{each.name}-triton") for each in SUBJECTS),
-    pytest.param(RNN_RELU, "mosaic", id="rnn_relu-mosaic", marks=MOSAIC.marks),
+    *(pytest.param(each, "mosaic", id=f"{each.name}-mosaic", marks=MOSAIC.marks) for each in (RNN_RELU, MM)),
 ]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 import pallas_ops as po
 
 from .support import FLOATS
+
+GATES = {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Call:
     # Small integers are exact in every dtype, so that no rounding can flip a ReLU's slope.
     integers: bool = False
     seed: int = 0
+    cell: str = "rnn_relu"
 
     @property
     def directions(self):
@@ -36,15 +40,16 @@ class Call:
     def arrays(self):
         """(x, hx, params, lengths, resets). Padding is NaN."""
         rng, dtype = np.random.default_rng(self.seed), jnp.dtype(self.dtype)
+        size, integers = GATES[self.cell] * self.hidden, self.integers and self.cell == "rnn_relu"
 
         def values(*shape):
-            return (rng.integers(-2, 3, shape) if self.integers else rng.normal(size=shape)).astype(
+            return (rng.integers(-2, 3, shape) if integers else rng.normal(size=shape)).astype(
                 dtype
             )
 
         def weights(columns):
-            shape = self.hidden, columns
-            if self.integers:
+            shape = size, columns
+            if integers:
                 return (rng.choice([-1, 1], shape) * (rng.random(shape) * columns < 1.5)).astype(
                     dtype
                 )
@@ -55,10 +60,12 @@ class Call:
             for _ in range(self.directions):
                 params += [weights(self.directions * self.hidden if layer else self.inputs)]
                 params += [weights(self.hidden)]
-                params += [values(self.hidden) for _ in range(2 * self.biases)]
+                params += [values(size) for _ in range(2 * self.biases)]
         batch = () if self.batch is None else (self.batch,)
         x = values(self.length, *batch, self.inputs)
         hx = values(self.layers * self.directions, *batch, self.hidden) if self.state else None
+        if self.state and self.cell == "lstm":
+            hx = hx, values(*hx.shape)
         lengths = rng.integers(-1, self.length + 2, batch, np.int32) if self.lengths else None
         if self.lengths:
             x[np.arange(self.length).reshape(-1, *[1] * len(batch)) >= lengths] = np.nan
@@ -69,7 +76,7 @@ class Call:
 
     def function(self, **options):
         def layer(x, hx, params, lengths, resets, backend):
-            return po.rnn_relu(
+            return getattr(po, self.cell)(
                 x,
                 hx,
                 params,
@@ -87,13 +94,13 @@ class Call:
 
 
 @st.composite
-def calls(draw, dtypes=FLOATS, most_layers=2, longest=20):
+def calls(draw, dtypes=FLOATS, most_layers=2, longest=20, widest=256):
     bidirectional = draw(st.booleans())
     return Call(
         length=draw(st.integers(1, longest)),
         batch=draw(st.integers(1, 20) | st.none()),
         inputs=draw(st.integers(1, 40)),
-        hidden=draw(st.integers(1, 256) | st.sampled_from([64, 128, 256])),
+        hidden=draw(st.integers(1, widest) | st.sampled_from([64, widest // 2, widest])),
         layers=draw(st.integers(1, most_layers)),
         bidirectional=bidirectional,
         batch_first=draw(st.booleans()),
@@ -103,6 +110,7 @@ def calls(draw, dtypes=FLOATS, most_layers=2, longest=20):
         resets=not bidirectional and draw(st.booleans()),
         dtype=draw(st.sampled_from(dtypes)),
         seed=draw(st.integers(0, 999)),
+        cell=draw(st.sampled_from(list(GATES))),
     )
 
 
@@ -112,36 +120,45 @@ def numpy_rnn(call, x, hx, params, lengths, resets):
         return _numpy_row(call, x, hx, params, lengths, resets)
     axis = 0 if call.batch_first else 1
 
-    def take(array, row, axis):
-        return None if array is None else np.take(array, row, axis)
+    def take(tree, row, axis):
+        return jax.tree.map(lambda each: np.take(each, row, axis), tree)
 
     rows = [
-        _numpy_row(
-            call,
-            take(x, i, axis),
-            take(hx, i, 1),
-            params,
-            take(lengths, i, 0),
-            take(resets, i, axis),
-        )
+        _numpy_row(call, take(x, i, axis), take(hx, i, 1), params, take(lengths, i, 0), take(resets, i, axis))
         for i in range(call.batch)
     ]
-    return np.stack([output for output, _ in rows], axis), np.stack([h_n for _, h_n in rows], 1)
+    outputs, states = zip(*rows, strict=True)
+    return np.stack(outputs, axis), jax.tree.map(lambda *each: np.stack(each, 1), *states)
 
 
 def _numpy_row(call, x, hx, params, length, resets):
     steps = range(len(x) if length is None else np.clip(length, 0, len(x)))
-    remaining, h_n = iter(params), []
+    remaining, states, zeros = iter(params), [], np.zeros(call.hidden)
+    h_0, c_0 = hx if isinstance(hx, tuple) else (hx, None)
     for _ in range(call.layers):
         output = np.zeros((len(x), call.directions, call.hidden))
         for direction in range(call.directions):
             w_ih, w_hh = next(remaining), next(remaining)
-            bias = next(remaining) + next(remaining) if call.biases else 0
-            h = np.zeros(call.hidden) if hx is None else hx[len(h_n)]
+            b_ih, b_hh = (next(remaining), next(remaining)) if call.biases else (0, 0)
+            h, c = (zeros if each is None else each[len(states)] for each in (h_0, c_0))
             for t in reversed(steps) if direction else steps:
                 if resets is not None and resets[t]:
-                    h = np.zeros(call.hidden)
-                h = output[t, direction] = np.maximum(w_ih @ x[t] + w_hh @ h + bias, 0)
-            h_n.append(h)
+                    h = c = zeros
+                h, c = _numpy_cell(call.cell, w_ih @ x[t] + b_ih, w_hh @ h + b_hh, h, c)
+                output[t, direction] = h
+            states.append((h, c))
         x = output.reshape(len(x), -1)
-    return x, np.stack(h_n)
+    h_n, c_n = map(np.stack, zip(*states, strict=True))
+    return x, (h_n, c_n) if call.cell == "lstm" else h_n
+
+
+def _numpy_cell(cell, from_x, from_h, h, c):
+    total = from_x + from_h
+    gates = np.split(1 / (1 + np.exp(-total)), GATES[cell])
+    if cell == "gru":
+        new = np.tanh(np.split(from_x, 3)[2] + gates[0] * np.split(from_h, 3)[2])
+        return new + gates[1] * (h - new), c
+    if cell == "lstm":
+        c = gates[1] * c + gates[0] * np.tanh(np.split(total, 4)[2])
+        return gates[3] * np.tanh(c), c
+    return np.tanh(total) if cell == "rnn_tanh" else np.maximum(total, 0), c

@@ -1,7 +1,9 @@
 """What the tests share. Those that run a kernel go through `run`, which proves that it ran."""
 
+import contextlib
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from pallas_ops._core import device
+from pallas_ops._core import device, tuning
 
 from .interpreters import host
 
@@ -42,6 +44,16 @@ def run(function, *args, backend, kernels=None):
         count = launches(compiled, backend)
         assert count > 0 if kernels is None else count == kernels
     return compiled(*args)
+
+
+@contextlib.contextmanager
+def forced(settings):
+    """Launches kernels with this tactic."""
+    using, tactic = tuning.using, tuning.as_tactic(settings)
+    jax.clear_caches()
+    with mock.patch.object(tuning, "using", lambda _: using(tactic)):
+        yield
+    jax.clear_caches()
 
 
 def lower_for_cuda(function, *args):

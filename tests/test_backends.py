@@ -73,7 +73,7 @@ def test_bad_backend_arguments():
         (90, {"hidden": 256}, "mosaic"),
         (90, {"precision": "highest"}, "triton"),
         (90, {"precision": "highest", "dtype": "bfloat16"}, "mosaic"),
-        (90, {"hidden": 1500, "dtype": "bfloat16"}, "reference: not mosaic: H=1500"),
+        (90, {"hidden": 2500, "dtype": "bfloat16"}, "reference: not mosaic: H=2500"),
         (80, {}, "triton"),
         (100, {}, "triton"),
         (75, {}, "reference: not mosaic"),
@@ -146,7 +146,7 @@ def test_auto_exports_mosaic_or_the_reference(pretend_gpu, subject):
     if subject is RNN_RELU and po.rnn_relu.is_backend_supported("mosaic"):
         assert lowered_kernels(exported.mlir_module(), "mosaic") == 2
     expected = with_gradients(subject.function)(*args, backend="reference")
-    assert_close(exported.call(*args), expected, 3e-3)
+    assert_close(exported.call(*args), expected, subject.tolerance)
 
 
 def test_exported_kron_reloads():
@@ -162,7 +162,7 @@ def test_symbolic_shapes_take_the_reference(pretend_gpu, subject):
     shape = (*jax.export.symbolic_shape("batch"), *rows.shape[1:])
     function = jax.jit(functools.partial(subject.function, backend="auto"))
     exported = jax.export.export(function)(jax.ShapeDtypeStruct(shape, rows.dtype), weights)
-    assert_close(exported.call(rows, weights), subject.function(rows, weights, "reference"), 3e-3)
+    assert_close(exported.call(rows, weights), subject.function(rows, weights, "reference"), subject.tolerance)
 
 
 @pytest.mark.parametrize("cc", [80, 100])
@@ -171,18 +171,6 @@ def test_triton_compiles_for_other_gpus(pretend_gpu, subject, cc):
     pretend_gpu(cc)
     function = functools.partial(with_gradients(subject.function), backend="auto")
     assert lowered_kernels(lower_for_cuda(function, *subject.arrays()), "triton") >= 2
-
-
-@pytest.mark.parametrize("backend", ["mosaic", "triton"])
-@pytest.mark.parametrize(
-    ("hidden", "dtype"),
-    [(1, "float16"), *zip([256, 200, 256], FLOATS, strict=True), (320, "bfloat16")],
-)
-def test_recurrence_lowers_at_every_width(pretend_gpu, backend, hidden, dtype):
-    pretend_gpu(90)
-    call = Call(length=100, batch=11, hidden=hidden, dtype=dtype, lengths=True, resets=True)
-    function = functools.partial(with_gradients(call.function()), backend=backend)
-    assert lowered_kernels(lower_for_cuda(function, *call.arrays()), backend) == 2
 
 
 def test_later_rows_of_a_tuning_table_override_earlier_ones(pretend_gpu, monkeypatch):

@@ -1,4 +1,5 @@
 import functools
+import json
 import re
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from .support import (
     assert_close,
     assert_equal,
     assert_same_types,
+    forced,
     lower_for_cuda,
     lowered_kernels,
     normal,
@@ -102,11 +104,8 @@ def test_each_tactic(backend, tactic, monkeypatch):
     sides = (3000, 4104, 712) if ON_GPU else (264, 264, 136)
     if not ON_GPU:
         monkeypatch.setattr(device, "target", lambda: device.Device(90, True, cores=2))
-    using = tuning.using
-    monkeypatch.setattr(tuning, "using", lambda _: using(tactic))
-    jax.clear_caches()
-    check(backend, operands(*sides, bias="bfloat16"), gradients=ON_GPU, activation="silu")
-    jax.clear_caches()
+    with forced(json.loads(tactic)):
+        check(backend, operands(*sides, bias="bfloat16"), gradients=ON_GPU, activation="silu")
 
 
 @pytest.mark.gpu

@@ -1,11 +1,17 @@
 """Inputs with known results. `unit` is a layer with one input, one unit and weights of 1."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_ops as po
+from pallas_ops._recurrence import step
+from pallas_ops._rnn import layer
+from pallas_ops.reference import _cells
+from pallas_ops.reference._rnn_arguments import check
 
 from .rnn_support import Call
 from .support import (
@@ -71,7 +77,7 @@ def test_nan_padding_reaches_no_gradient(backend):
 
         return jax.grad(total, (0, 1))(x, w_hh)
 
-    d_x, d_w = run(gradients, np.float32([10, 20, NAN]), 1.0, backend=backend, kernels=4)
+    d_x, d_w = run(gradients, np.float32([10, 20, NAN]), 1.0, backend=backend, kernels=2)
     assert_equal(d_x, [3, 3, 0])
     assert d_w == 30
 
@@ -120,6 +126,58 @@ def test_vmap_over_weights_is_one_launch(backend):
         return jax.vmap(lambda w_hh: unit(jnp.float32([1, 2]), w_hh, backend=backend)[1])(w_hh)
 
     assert_equal(run(mapped, np.float32([0, 1]), backend=backend, kernels=1), [2, 3])
+
+
+@every_backend
+def test_gru_with_no_weights_halves_its_state(backend):
+    def outputs(x, backend):
+        params = [jnp.zeros((3, 1), x.dtype)] * 2
+        return po.gru(x, x[:, :1], params, False, batch_first=True, backend=backend)[0]
+
+    assert_equal(run(outputs, jnp.ones((1, 3, 1), "bfloat16"), backend=backend).ravel(), [0.5, 0.25, 0.125])
+
+
+@every_backend
+def test_gru_resets_the_hidden_bias_of_its_new_gate(backend):
+    def state(b_hh, backend):
+        params = [jnp.zeros((3, 1)), jnp.zeros((3, 1)), jnp.zeros(3), b_hh]
+        return po.gru(jnp.zeros((1, 1)), None, params, backend=backend)[1]
+
+    h_n = run(state, np.float32([0, 0, 2]), backend=backend)
+    assert h_n.item() == pytest.approx(0.5 * np.tanh(1), rel=1e-6)
+
+
+@every_backend
+def test_lstm_stream_can_be_cut_into_chunks(backend):
+    x, _, params, *_ = Call(length=4, cell="lstm", dtype="bfloat16").arrays()
+
+    def both(x, backend):
+        lstm = functools.partial(po.lstm, params=params, backend=backend)
+        return lstm(x, None)[1], lstm(x[2:], lstm(x[:2], None)[1])[1]
+
+    whole, chunked = run(both, x, backend=backend)
+    assert [each.dtype for each in chunked] == [jnp.bfloat16, jnp.float32]
+    jax.tree.map(assert_equal, chunked, whole)
+
+
+def test_lstm_state_must_be_a_pair():
+    x, (h, c), params, *_ = Call(cell="lstm").arrays()
+    with pytest.raises(TypeError, match=r"hx must be None or a pair \(h_0, c_0\), got ndarray"):
+        po.lstm(x, h, params)
+    with pytest.raises(ValueError, match=r"c_0\) must have shape .*got \(3, 8\)"):
+        po.lstm(x, (h, c[0]), params)
+    with pytest.raises(ValueError, match=r"w_hh\) must have shape \(3 \* H, H\), got \(32, 8\)"):
+        po.gru(x, h, params)
+
+
+@pytest.mark.parametrize(("cell", "saved"), [("rnn_relu", 0), ("rnn_tanh", 2), ("gru", 8), ("lstm", 12)])
+def test_bytes_saved_for_each_output(cell, saved):
+    x, _, params, *_ = Call(cell=cell, dtype="bfloat16").arrays()
+    stack = check(getattr(_cells, cell.removeprefix("rnn_").upper()), x, None, params, True, 1, 0, True, False, False, *[None] * 4)
+    loop = layer.describe(stack)
+    training = step.compile_training(loop.cell, loop.signature)
+    assert sum(each.dtype.itemsize for each in training.forward.output_streams[1:]) == saved
+    assert training.inputs_read == ()
 
 
 @every_backend

@@ -7,35 +7,40 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from .rnn_support import Call, calls, numpy_rnn
+from .rnn_support import GATES, Call, calls, numpy_rnn
 from .support import (
     FLOATS,
+    MOSAIC,
     ON_GPU,
     RECURRENT_KERNELS,
     assert_close,
-    assert_equal,
     assert_same_types,
+    forced,
     run,
     tolerance,
     with_gradients,
 )
 
-# Mosaic's interpreter takes seconds for each launch.
-kernel_calls = calls() if ON_GPU else calls(longest=6)
+# Mosaic's interpreter takes seconds for each launch, and cannot run a cluster's exchange.
+kernel_calls = calls() if ON_GPU else calls(longest=6, widest=64)
 few = settings(max_examples=settings().max_examples // 2)
+each_cell = pytest.mark.parametrize("cell", GATES)
 
 
 def check(call, backend, gradients, **options):
     function = with_gradients(call.function(**options)) if gradients else call.function(**options)
-    kernels = call.layers * call.directions * (1 + gradients)
+    kernels = call.layers * (1 + gradients)
     actual = run(function, *call.arrays(), backend=backend, kernels=kernels)
     expected = run(function, *call.arrays(), backend="reference")
     assert_same_types(actual, expected)
     assert_close(actual, expected, 1e-5 if options.get("precision") else tolerance(call.dtype))
 
 
+@each_cell
+@few
 @given(calls(dtypes=["float64"], most_layers=3))
-def test_reference_values_match_numpy(call):
+def test_reference_values_match_numpy(cell, call):
+    call = replace(call, cell=cell)
     with jax.enable_x64():
         actual = call.function()(*call.arrays(), backend="reference")
         assert actual[0].dtype == np.float64
@@ -51,7 +56,7 @@ def test_reference_gradients_match_numpy_differences(call):
     direction = jax.tree.map(lambda each: rng.normal(size=each.shape), floats)
 
     def total(results):
-        return sum((each**2).sum() for each in results)
+        return sum((each**2).sum() for each in jax.tree.leaves(results))
 
     def moved(distance):
         shifted = jax.tree.map(lambda each, d: each + distance * d, floats, direction)
@@ -88,13 +93,38 @@ def test_gradients(backend, call):
         ),
         pytest.param(Call(length=3, batch=17, hidden=100, resets=True), marks=pytest.mark.quick),
         Call(length=3, hidden=192, bidirectional=True, dtype="float16"),
-        Call(length=5, hidden=256, lengths=True, resets=True),  # weights beyond the registers
-        Call(length=2, hidden=320, dtype="bfloat16"),
+        pytest.param(Call(length=3, cell="lstm", bidirectional=True, lengths=True), marks=pytest.mark.quick),
+        Call(length=3, hidden=70, cell="gru", resets=True, dtype="bfloat16"),
+        Call(length=3, cell="rnn_tanh", biases=False, dtype="float16"),
     ],
     ids=repr,
 )
-def test_each_placement_of_the_weights(backend, call):
+def test_chosen_calls(backend, call):
     check(replace(call, integers=True), backend, gradients=True)
+
+
+@pytest.mark.parametrize("backend", [MOSAIC])
+@pytest.mark.parametrize(
+    ("call", "layout"),
+    [
+        (Call(length=2, hidden=256, lengths=True), {"warpgroups": 2}),  # beyond the registers
+        (Call(length=3, hidden=128, dtype="bfloat16"), {"helper": True}),
+        (Call(length=2, batch=19, hidden=70, cell="lstm", dtype="float16"), {"rows": 16}),
+    ],
+    ids=repr,
+)
+def test_each_arrangement_of_one_block(backend, call, layout):
+    with forced({"mosaic": {"prefer": {"blocks": 1, **layout}}}):
+        check(replace(call, integers=True), backend, gradients=True)
+
+
+@pytest.mark.parametrize("backend", RECURRENT_KERNELS)
+def test_a_tile_stops_at_its_longest_row(backend):
+    call = Call(length=40, batch=17, bidirectional=True, cell="gru", dtype="float16")
+    x, hx, params, *_ = call.arrays()
+    arrays = x, hx, params, np.int32([0] * 16 + [3]), None
+    actual, expected = (run(with_gradients(call.function()), *arrays, backend=each) for each in (backend, "reference"))
+    assert_close(actual, expected, tolerance(call.dtype))
 
 
 @pytest.mark.parametrize("hidden", [7, 130])
@@ -111,21 +141,3 @@ def test_dropout_between_layers(backend):
     check(
         Call(layers=2, integers=True), backend, gradients=True, dropout=0.5, key=jax.random.key(1)
     )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", RECURRENT_KERNELS)
-@pytest.mark.parametrize(("hidden", "dtype"), list(zip([256, 72, 128], FLOATS, strict=True)))
-def test_more_blocks_than_the_gpu_holds_give_the_same_bits_every_time(backend, hidden, dtype):
-    call = Call(length=70, batch=2403, hidden=hidden, lengths=True, dtype=dtype)
-    arrays = jax.device_put(call.arrays())
-    function = jax.jit(with_gradients(call.function()), static_argnames="backend")
-    first, expected = function(*arrays, backend=backend), function(*arrays, backend="reference")
-    assert_close(first[0], expected[0], tolerance(dtype))
-    for got, want in zip(first[1], expected[1], strict=True):
-        # In the norm, since rounding flips a few slopes.
-        got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
-        assert np.linalg.norm(got - want) < 0.05 * np.linalg.norm(want)
-    same = jax.jit(lambda a, b: jax.tree.map(lambda x, y: (x == y).all(), a, b))
-    for _ in range(20):
-        assert_equal(jax.tree.leaves(same(first, function(*arrays, backend=backend))), [True] * 8)

@@ -188,7 +188,7 @@ def test_other_steps_run_as_lax_scan_and_say_why(primitive, pretend_gpu, log):
 
 def test_no_step_holds_far_more_for_every_step_than_lax_scan_would():
     def step(h, x):
-        return h + x, (h[:, :, None] * jnp.ones(4096)).max()
+        return h + x, (h[:, :, None] * jnp.arange(4096.0)).max()
 
     with pytest.raises(po.UnsupportedError, match="too large to hold for every step"):
         po.scan(step, rows(0), rows(1, T, B, H), backend="triton")

@@ -80,7 +80,7 @@ def test_only_weight_gradients_cross_devices(subject, backend, name):
     assert set(re.findall(COLLECTIVES, backward.as_text())) <= {"all-reduce"}
     # Mosaic's interpreter runs JAX itself, which cannot start while four devices wait for it.
     if ON_GPU or backend != "mosaic":
-        assert_close(backward(*args), expected(), 3e-3)
+        assert_close(backward(*args), expected(), subject.tolerance)
 
 
 @pytest.mark.uninterpreted
@@ -98,7 +98,7 @@ def test_with_no_mesh_set(subject, backend, axis_type):
     mesh, args = make_mesh(axis_type), subject.arrays()
     placed = jax.device_put(args, (NamedSharding(mesh, P("d")), NamedSharding(mesh, P())))
     actual = subject.function(*placed, backend)
-    assert_close(actual, subject.function(*args, "reference"), 3e-3)
+    assert_close(actual, subject.function(*args, "reference"), subject.tolerance)
     assert actual.sharding.is_equivalent_to(NamedSharding(mesh, P("d")), actual.ndim)
 
 
@@ -108,4 +108,4 @@ def test_split_weights_are_gathered(subject, backend):
     placed = jax.device_put(args, (NamedSharding(mesh, P("d")), NamedSharding(mesh, P("m"))))
     function = jax.jit(grad(lambda *args: subject.function(*args, backend)))
     expected = grad(lambda *args: subject.function(*args, "reference"))(*args)
-    assert_close(function(*placed), expected, 3e-3)
+    assert_close(function(*placed), expected, subject.tolerance)

@@ -104,7 +104,7 @@ def test_values(subject, backend, name):
     actual = run(function, *args, backend=backend, kernels=None if kernels else 0)
     expected = run(function, *args, backend="reference")
     assert_same_types(actual, expected)
-    assert_close(actual, expected, 3e-3)
+    assert_close(actual, expected, subject.tolerance)
 
 
 @pytest.mark.uninterpreted
@@ -119,7 +119,7 @@ def test_kernels_are_in_the_cuda_program(subject, backend, name):
 @pytest.mark.parametrize(("subject", "backend"), KERNELS)
 def test_eager(subject, backend):
     function, args, _ = prepare(subject, "grad")
-    assert_close(function(*args, backend=backend), function(*args, backend="reference"), 3e-3)
+    assert_close(function(*args, backend=backend), function(*args, backend="reference"), subject.tolerance)
 
 
 @pytest.mark.parametrize(("subject", "backend"), KERNELS[:1])
@@ -127,7 +127,7 @@ def test_with_jit_disabled(subject, backend):
     function, args, _ = prepare(subject, "grad")
     expected = function(*args, backend="reference")
     with jax.disable_jit():
-        assert_close(function(*args, backend=backend), expected, 3e-3)
+        assert_close(function(*args, backend=backend), expected, subject.tolerance)
 
 
 @pytest.mark.uninterpreted

@@ -72,8 +72,12 @@ class Operation:
     def params(self) -> dict[str, Any]:
         return self.equation.params
 
+    @property
+    def place(self) -> str:
+        return source_info_util.summarize(self.source_info)
+
     def describe(self, problem: str) -> str:
-        return f"{self.name} at {source_info_util.summarize(self.source_info)} {problem}"
+        return f"{self.name} at {self.place} {problem}"
 
 
 def bind(equation: Any, *args: Any) -> list[Array]:

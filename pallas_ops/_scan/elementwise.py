@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from .._recurrence.graph import (
     CUSTOM_CALLS,
@@ -29,23 +29,24 @@ NAMES = ELEMENTWISE | CUSTOM_CALLS | RETYPINGS
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze"}
 
 
-def function_of(equation: Any) -> Function:
+def function_of(equation: Any, place: str) -> Function:
+    """`place` is the line of the step that it stands for."""
     name = equation.primitive.name
     if name == "convert_element_type":
         return lambda x: [x.astype(equation.params["new_dtype"])]
     if name in RETYPINGS | _RESHAPES:
         return lambda *args: args
     if name in CUSTOM_CALLS:
-        return _Custom(equation).function()
+        return _Custom(equation, place).function()
     return functools.partial(bind, equation)
 
 
-def _evaluate(jaxpr: Any, args: Sequence[Array], sums: Sequence[Any] = ()) -> list[Array]:
+def _evaluate(jaxpr: Any, args: Sequence[Array], place: str, sums: Sequence[Any] = ()) -> list[Array]:
     """Takes the equations in `sums` for identities."""
 
     def filled(value: Any, aval: Any) -> Array:
         if isinstance(value, jax.core.Tracer) or aval.shape:
-            raise UnsupportedCellError("a function with a custom derivative captures an array")
+            raise UnsupportedCellError(f"the custom derivative at {place} captures an array")
         return jnp.full_like(args[0], np.asarray(value).astype(aval.dtype), aval.dtype)
 
     def read(atom: Any) -> Array:
@@ -59,15 +60,15 @@ def _evaluate(jaxpr: Any, args: Sequence[Array], sums: Sequence[Any] = ()) -> li
         if any(equation is each for each in sums):
             results: Sequence[Array] = inputs
         elif equation.primitive.name in PLAIN_CALLS and inputs:
-            results = _evaluate(called_jaxpr(equation), inputs)
+            results = _evaluate(called_jaxpr(equation), inputs, place)
         else:
-            _check(equation)
-            results = function_of(equation)(*inputs)
+            _check(equation, place)
+            results = function_of(equation, place)(*inputs)
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _check(equation: Any) -> None:
+def _check(equation: Any, place: str) -> None:
     """Shapes may differ only as they do in NumPy's broadcasting."""
     name, result = equation.primitive.name, equation.outvars[0].aval if equation.outvars else None
     fits = name in NAMES and result is not None and (result.dtype in DTYPES or not result.shape)
@@ -79,15 +80,14 @@ def _check(equation: Any) -> None:
         else:
             fits = (1,) * result.ndim + shape == (1,) * len(shape) + result.shape
     if not fits:
-        place = source_info_util.summarize(equation.source_info)
         raise UnsupportedCellError(f"{name} at {place}, under a custom derivative, has no kernel")
 
 
 class _Custom:
     """A `custom_jvp` or `custom_vjp` call."""
 
-    def __init__(self, equation: Any) -> None:
-        self.equation = equation
+    def __init__(self, equation: Any, place: str) -> None:
+        self.equation, self.place = equation, place
         self.types = [each.aval for each in equation.invars]
         self.result_types = [each.aval for each in equation.outvars]
         first = equation.params["num_consts"]
@@ -96,7 +96,7 @@ class _Custom:
 
     def function(self) -> Function:
         def primal(*args: Array) -> list[Array]:
-            return _evaluate(called_jaxpr(self.equation), args)
+            return _evaluate(called_jaxpr(self.equation), args, self.place)
 
         if self.equation.primitive.name == "custom_jvp_call":
             with_jvp = jax.custom_jvp(primal)
@@ -108,14 +108,14 @@ class _Custom:
 
     def _jvp(self, args: Sequence[Array], tangents: Sequence[Array]) -> tuple[list, list]:
         count = len(self.result_types)
-        values = _evaluate(self._pushforward, [*args, *(tangents[i] for i in self.moving)])
+        values = _evaluate(self._pushforward, [*args, *(tangents[i] for i in self.moving)], self.place)
         moved = dict(zip(self.floats, values[count:], strict=True))
         still = np.zeros(args[0].shape, jax.dtypes.float0)
         return values[:count], [moved.get(i, still) for i in range(count)]
 
     def _vjp(self, args: Sequence[Array], cotangents: Sequence[Array]) -> tuple:
         jaxpr, sums = self._pullback
-        gradients = _evaluate(jaxpr, [*args, *(cotangents[i] for i in self.floats)], sums)
+        gradients = _evaluate(jaxpr, [*args, *(cotangents[i] for i in self.floats)], self.place, sums)
         return tuple(map(dict(zip(self.moving, gradients, strict=True)).get, range(len(args))))
 
     @functools.cached_property
@@ -158,7 +158,7 @@ class _Custom:
                 break
         if isinstance(atom, core.Literal) and atom.val == 0:
             return []
-        raise UnsupportedCellError(f"{self._place} gives a broadcast argument more than a plain sum")
+        raise UnsupportedCellError(f"custom_vjp_call at {self.place} gives a broadcast argument more than a plain sum")
 
     def _of_moving(self, args: list[Array]) -> Callable[[list[Array]], list[Array]]:
         def function(moving: list[Array]) -> list[Array]:
@@ -171,9 +171,4 @@ class _Custom:
         try:
             return jax.make_jaxpr(rule)(self.types, types)
         except Exception as error:  # `lax.scan` raises it again, if it is ever differentiated
-            raise UnsupportedCellError(f"the rule of {self._place} fails: {error}") from error
-
-    @property
-    def _place(self) -> str:
-        place = source_info_util.summarize(self.equation.source_info)
-        return f"{self.equation.primitive.name} at {place}"
+            raise UnsupportedCellError(f"the custom derivative at {self.place} fails: {error}") from error

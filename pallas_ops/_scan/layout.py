@@ -14,6 +14,7 @@ import numpy as np
 
 FEATURES, SHORT = -1, -2
 MOST_TILES = 16  # of one array
+_MOST_STACKED, _LEAST_SLICE = 3, 8
 
 type Role = int | None
 type Shape = tuple[int, ...]
@@ -99,12 +100,15 @@ class Layout(NamedTuple):
 
     def narrower(self, *sizes: int) -> MisfitError:
         hidden = math.gcd(self.hidden, *sizes)
-        finer = self._replace(hidden=hidden) if hidden < self.hidden else None
+        # A first axis that falls apart is more likely the batch than a few stacked states.
+        is_batch = self.feature_axis == 0 and hidden < _LEAST_SLICE and self.hidden > _MOST_STACKED
+        finer = self._replace(hidden=hidden) if hidden < self.hidden and not is_batch else None
         return MisfitError("does not keep to equal slices of the features", finer)
 
     def across_rows(self, role: int) -> MisfitError:
-        finer = self._replace(batch=self.batch[:role] + self.batch[role + 1 :])
-        return MisfitError("mixes rows of the batch", finer if self.batch[role] <= 4 else None)
+        is_stack = role == 0 and len(self.batch) > 1 and self.batch[0] <= _MOST_STACKED
+        finer = self._replace(batch=self.batch[1:]) if is_stack else None
+        return MisfitError("mixes rows of the batch", finer)
 
     def slice(self, tiles: Tiles, shape: Shape, slices: Sequence[slice]) -> Tiles:
         picks = []

@@ -104,7 +104,7 @@ class Tiling:
         raise MisfitError("has no kernel")
 
     def _map(self, operation: Operation, hints: Sequence[Role]) -> list[Tiles]:
-        shape, function = operation.outputs[0].shape, elementwise.function_of(operation.equation)
+        shape, function = operation.outputs[0].shape, elementwise.function_of(operation.equation, operation.place)
         if operation.name in CUSTOM_CALLS:
             jax.eval_shape(function, *(jax.ShapeDtypeStruct((), each.dtype) for each in operation.inputs))
             shapes = [each.shape for each in (*operation.inputs, *operation.outputs)]

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops._core import mosaic as instructions
 from pallas_ops._gemm import ptx as gemm_ptx
-from pallas_ops._recurrence import ptx, sync
+from pallas_ops._recurrence import mosaic, mosaic_plan, ptx, sync
 
 from . import host
 
@@ -59,11 +59,17 @@ def _store_unaligned(tile, staged, out, group, row, column):
     plgpu.wait_smem_to_gmem(0)
 
 
+def _plan_without_clusters(*args):
+    with mock.patch.object(mosaic_plan, "_LARGEST_CLUSTER", 1):
+        return mosaic_plan.plan_mosaic(*args)
+
+
 @contextlib.contextmanager
 def inline_ptx_modelled():
     with (
         mock.patch.object(plgpu, "mma", _mma),
         mock.patch.object(gemm_ptx, "store_unaligned", _store_unaligned),
+        mock.patch.object(mosaic, "plan_mosaic", _plan_without_clusters),
         mock.patch.object(sync, "sync_block", _sync_block),
         mock.patch.multiple(ptx, mma_tf32=_mma, round_to_tf32=_round_to_tf32),
         mock.patch.multiple(

@@ -1,0 +1,179 @@
+"""Layers whose weights span a cluster. Only a GPU runs those; a CPU plans and lowers them."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_ops as po
+from pallas_ops._core.autotuning import relative_error
+
+from .rnn_support import GATES, Call
+from .support import (
+    MOSAIC,
+    RECURRENT_KERNELS,
+    assert_close,
+    forced,
+    lower_for_cuda,
+    lowered_kernels,
+    run,
+    tolerance,
+    with_gradients,
+)
+
+WIDEST = {(cell, dtype): (1024 if gates == 1 else 512) // halves
+          for cell, gates in GATES.items() for dtype, halves in [("bfloat16", 1), ("float32", 2)]}  # fmt: skip
+on_mosaic = pytest.mark.parametrize("backend", [MOSAIC])
+
+
+def shapes(call):
+    def like(*shape):
+        return jax.ShapeDtypeStruct(shape, call.dtype)
+
+    size = GATES[call.cell] * call.hidden
+    params = [like(size, call.inputs), like(size, call.hidden), like(size), like(size)]
+    flags = jax.ShapeDtypeStruct((call.length, call.batch), bool)
+    lengths = jax.ShapeDtypeStruct((call.batch,), jnp.int32)
+    return like(call.length, call.batch, call.inputs), None, params, lengths, flags
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize(("cell", "dtype"), WIDEST)
+def test_every_width_up_to_the_limit_has_a_plan(cell, dtype, pretend_gpu, log):
+    pretend_gpu(90)
+    for hidden in range(WIDEST[cell, dtype], 0, -63):
+        call = Call(hidden=hidden, cell=cell, dtype=dtype)
+        stack = shapes(call)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("pallas_ops._rnn.layer.run_stack", lambda *_: None)
+            jax.eval_shape(functools.partial(call.function(), backend="auto"), *stack)
+    assert {message.split()[2] for message in log()} == {"mosaic:"}
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call(hidden=1, dtype="float16"),
+        pytest.param(Call(hidden=330, dtype="bfloat16"), marks=pytest.mark.quick),
+        Call(hidden=1024, batch=500, cell="rnn_tanh", dtype="float16"),
+        Call(hidden=512, cell="lstm", dtype="bfloat16"),
+        Call(hidden=256, cell="gru"),
+    ],
+    ids=repr,
+)
+def test_lowers(backend, call):
+    function = functools.partial(with_gradients(call.function()), backend=backend)
+    assert lowered_kernels(lower_for_cuda(function, *shapes(call)), backend) == 2
+
+
+def check(function, arrays, backend, dtype):
+    actual = run(function, *arrays, backend=backend, kernels=2)
+    expected = run(function, *arrays, backend="reference")
+    assert_close(actual[0], expected[0], tolerance(dtype))
+    # In the norm, since rounding flips a few of a ReLU's slopes.
+    assert relative_error(actual[1], expected[1]) < 0.06
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", RECURRENT_KERNELS)
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call(21, 11, hidden=1024, dtype="bfloat16", lengths=True, resets=True),
+        Call(21, 300, hidden=601, cell="rnn_tanh", dtype="float16", bidirectional=True),
+        Call(21, 3, hidden=512, cell="rnn_tanh", lengths=True),
+        Call(21, 9, hidden=512, cell="lstm", dtype="bfloat16", lengths=True, bidirectional=True),
+        Call(21, 9, hidden=256, cell="lstm", resets=True),
+        Call(21, 70, hidden=333, cell="gru", dtype="float16", lengths=True),
+    ],
+    ids=repr,
+)
+def test_wide_layers(backend, call):
+    check(with_gradients(call.function()), call.arrays(), backend, call.dtype)
+
+
+@pytest.mark.gpu
+@on_mosaic
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"blocks": 4, "helper": False},
+        {"blocks": 4, "helper": True, "rows": 16},
+        {"blocks": 2, "warpgroups": 2, "rows": 32},
+        {"blocks": 2, "share": 2},
+    ],
+    ids=repr,
+)
+def test_each_arrangement_of_a_cluster(backend, layout):
+    call = Call(37, 41, hidden=250, cell="rnn_tanh", dtype="bfloat16", lengths=True)
+    with forced({"mosaic": {"prefer": layout}}):
+        check(with_gradients(call.function()), call.arrays(), backend, call.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "cell", "hidden"),
+    [
+        pytest.param("mosaic", "lstm", 256, marks=MOSAIC.marks),
+        pytest.param("mosaic", "rnn_relu", 128, marks=MOSAIC.marks),
+        ("triton", "gru", 200),
+    ],
+)
+def test_a_crowded_gpu_gives_the_same_bits_a_thousand_times(backend, cell, hidden):
+    """An ensemble with more blocks than the GPU holds, beside another thread's work."""
+    call = Call(9, 403, hidden=hidden, cell=cell, dtype="bfloat16", lengths=True)
+    x, hx, params, lengths, _ = call.arrays()
+    arrays = jax.device_put((x, hx, [np.stack([each, -each, each / 2]).astype(x.dtype) for each in params]))
+
+    def ensemble(x, hx, params, backend):
+        return jax.vmap(lambda params: call.function()(x, hx, params, lengths, None, backend))(params)
+
+    function = jax.jit(functools.partial(with_gradients(ensemble), backend=backend))
+    first = function(*arrays)
+    assert_close(first[0], ensemble(*arrays, "reference"), tolerance(call.dtype))
+    differs = jax.jit(lambda count, a, b: count + (relative_error(a, b) != 0))
+
+    def repeat(times):
+        count = jnp.int32(0)
+        for _ in range(times):
+            count = differs(count, function(*arrays), first)
+        return int(count)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(repeat, [500, 500])) == [0, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cell", GATES)
+def test_packed_bidirectional_stack_matches_pytorch(cell):
+    torch = pytest.importorskip("torch")
+    call = Call(12, 5, hidden=200, layers=2, bidirectional=True, cell=cell)
+    (x, hx, params, *_), lengths = call.arrays(), np.int32([12, 1, 7, 12, 3])
+    kind = {"gru": torch.nn.GRU, "lstm": torch.nn.LSTM}.get(cell)
+    kind = kind or functools.partial(torch.nn.RNN, nonlinearity=cell.removeprefix("rnn_"))
+    module = kind(call.inputs, call.hidden, 2, bidirectional=True, device="cuda", dtype=torch.float64)
+    module.load_state_dict(dict(zip(module.state_dict(), map(torch.tensor, params), strict=True)))
+    leaves = jax.tree.map(lambda each: torch.tensor(each).cuda().double().requires_grad_(), (x, hx))
+    packed = torch.nn.utils.rnn.pack_padded_sequence(leaves[0], lengths, enforce_sorted=False)
+    output, state = module(packed, leaves[1])
+    results = torch.nn.utils.rnn.pad_packed_sequence(output)[0], state
+    total = sum((each**2).sum() for each in jax.tree.leaves(results))
+    gradients = torch.autograd.grad(total, [*jax.tree.leaves(leaves), *module.parameters()])
+    expected = jax.tree.map(lambda each: np.float32(each.detach().cpu().numpy()), (results, gradients))
+
+    def ours(x, hx, params, backend):
+        def loss(*args):
+            results = call.function()(*args, lengths, None, backend)
+            return sum((each**2).sum() for each in jax.tree.leaves(results)), results
+
+        return jax.grad(loss, (0, 1, 2), has_aux=True)(x, hx, params)[::-1]
+
+    backend = "mosaic" if po.lstm.is_backend_supported("mosaic") else "triton"
+    actual = run(ours, x, hx, po.rnn_params(module.state_dict()), backend=backend, kernels=4)
+    assert_close(actual[0], expected[0], 3e-3)
+    assert relative_error(actual[1], expected[1]) < (3e-2 if cell == "rnn_relu" else 3e-3)
