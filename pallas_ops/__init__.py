@@ -8,17 +8,24 @@ from ._gemm.api import bmm_bf16, mm_bf16
 from ._kron.api import kron
 from ._kron_matmul.api import kron_matmul
 from ._rnn.api import gru, lstm, rnn_relu, rnn_tanh
+from ._rnn.params import rnn_params
 from ._scan.api import leaky_rnn, scan
 
-__all__ = ["leaky_rnn", "scan", "gru", "lstm", "rnn_tanh", 
+__all__ = [
     "UnsupportedError",
     "autotune",
     "bmm_bf16",
     "feature_dropout",
     "feature_dropout_",
+    "gru",
     "kron",
     "kron_matmul",
+    "leaky_rnn",
+    "lstm",
     "mm_bf16",
     "reference",
+    "rnn_params",
     "rnn_relu",
+    "rnn_tanh",
+    "scan",
 ]

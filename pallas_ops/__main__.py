@@ -14,6 +14,8 @@ import numpy as np
 
 import pallas_ops as po
 
+from ._core.autotuning import relative_error
+
 _TOLERANCE = 2e-2  # a few roundings to bfloat16
 
 
@@ -30,25 +32,35 @@ def _samples() -> dict[str, Callable[..., Any]]:
     def normal(*shape: int, scale: float = 1) -> jax.Array:
         return jnp.asarray(scale * rng.standard_normal(shape), jnp.bfloat16)
 
-    params = [normal(128, 32, scale=0.1), normal(128, 128, scale=0.05), normal(128), normal(128)]
+    def recurrent(operator: Callable[..., Any], gates: int) -> Callable[..., Any]:
+        weights = [normal(gates * 128, columns, scale=0.05) for columns in (32, 128)]
+        return functools.partial(operator, sequence, None, weights + 2 * [normal(gates * 128)])
+
+    def dropout_in_place(backend: str = "auto") -> jax.Array:
+        ref = jax.new_ref(images)
+        po.feature_dropout_(ref, key=jax.random.key(0), backend=backend)
+        return ref[...]
+
+    def average(mean: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return mean + (x - mean) / 4, mean
+
+    sequence, images, partial = normal(50, 16, 32), normal(8, 32, 7, 7), functools.partial
     return {
-        "feature_dropout": functools.partial(
-            po.feature_dropout, normal(8, 32, 7, 7), key=jax.random.key(0)
+        "rnn_relu": recurrent(po.rnn_relu, 1),
+        "rnn_tanh": recurrent(po.rnn_tanh, 1),
+        "gru": recurrent(po.gru, 3),
+        "lstm": recurrent(po.lstm, 4),
+        "scan": partial(po.scan, average, sequence[0], sequence),
+        "leaky_rnn": partial(
+            po.leaky_rnn, sequence, normal(64, 32), normal(64, 64, scale=0.05), 0.5
         ),
-        "kron_matmul": functools.partial(
-            po.kron_matmul, [normal(20, 30), normal(16, 12)], normal(360, 50)
-        ),
-        "kron": functools.partial(po.kron, normal(33, 17), normal(20, 50)),
-        "rnn_relu": functools.partial(po.rnn_relu, normal(50, 16, 32), None, params),
+        "kron": partial(po.kron, normal(33, 17), normal(20, 50)),
+        "kron_matmul": partial(po.kron_matmul, [normal(20, 30), normal(16, 12)], normal(360, 50)),
+        "feature_dropout": partial(po.feature_dropout, images, key=jax.random.key(0)),
+        "feature_dropout_": dropout_in_place,
+        "mm_bf16": partial(po.mm_bf16, normal(2048, 1001), normal(1001, 2001)),
+        "bmm_bf16": partial(po.bmm_bf16, normal(4, 64, 64), normal(4, 64, 64)),
     }
-
-
-def _relative_error(actual: Any, expected: Any) -> float:
-    got, want = (
-        np.concatenate([np.asarray(each, np.float64).ravel() for each in jax.tree.leaves(tree)])
-        for tree in (actual, expected)
-    )
-    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
 def _main() -> int:
@@ -66,7 +78,7 @@ def _main() -> int:
     errors = []
     for name, sample in _samples().items():
         expected = sample(backend="reference")
-        errors.append(_relative_error(sample(), expected))
+        errors.append(float(relative_error(sample(), expected)))
         print(f"{name:18}{errors[-1]:<10.1e}{choice.message.partition('using ')[2]}")
     print("\nThe error is relative to the reference's norm, on random bfloat16 input.")
     return 0 if all(error < _TOLERANCE for error in errors) else 1

@@ -12,10 +12,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from . import dropout, kron, kron_matmul, report, rnn
+from . import dropout, gemm, kron, kron_matmul, report, rnn, scan, tune
 from .measure import measure
 
-CASES = [*rnn.CASES, *kron.CASES, *kron_matmul.CASES, *dropout.CASES]
+CASES = [case for each in (rnn, scan, kron, kron_matmul, dropout, gemm) for case in each.CASES]
 
 
 def machine() -> str:
@@ -37,6 +37,9 @@ def main() -> int:
     parser.add_argument(
         "--update-docs", action="store_true", help="time nothing; copy the run in --out into docs/"
     )
+    parser.add_argument(
+        "--tune", action="store_true", help="autotune the cases into the shipped table"
+    )
     options = parser.parse_args()
     if options.update_docs:
         report.update_docs(Path(__file__).parent.parent / "docs", *report.read(options.out))
@@ -47,6 +50,9 @@ def main() -> int:
         parser.error(f"no case matches {options.pattern!r}")
     if jax.default_backend() != "gpu":
         parser.error("JAX sees no GPU: install the cuda extra on a machine that has one")
+    if options.tune:
+        tune.regenerate(cases)
+        return 0
     rows = measure(cases, options.backend)
     report.write(options.out, machine(), rows)
     print(report.tables(machine(), rows))

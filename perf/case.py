@@ -14,7 +14,7 @@ class Case:
     name: str
     inputs: Callable[[], tuple]
     ours: Callable[..., Any]  # takes the inputs and `backend`
-    plain: Callable[..., Any]
+    plain: Callable[..., Any] | None
     # Takes the inputs as torch tensors, and returns the call to time.
     torch: Callable[..., Callable[[], Any]] | None = None
     target: float | None = None  # speed-up over the faster peer; None for a size between targets
@@ -23,11 +23,6 @@ class Case:
 
 
 def normal(seed: int, shape: tuple[int, ...], dtype: str, scale: float = 1.0) -> jax.Array:
-    return _normal(seed, scale, shape, dtype)
-
-
-@jax.jit(static_argnums=(2, 3))
-def _normal(seed: int, scale: float, shape: tuple[int, ...], dtype: str) -> jax.Array:
     return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.dtype(dtype))
 
 
@@ -39,6 +34,11 @@ def with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
         return result, pull(args[-1])
 
     return both
+
+
+def gradient_tolerance(dtype: str) -> float:
+    """The reference, like any `lax.scan`, sums a weight's gradient over time in its own dtype."""
+    return 6e-2 if dtype == "bfloat16" else 2e-2
 
 
 def backward_only(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -54,4 +54,6 @@ CASES = [
     _case((1500, 2999, 1111), None),
 ]
 # Where "auto" may take XLA's dot, our own kernel is timed as well.
-CASES = [replace(case, also="mosaic" if case.target and case.target <= 1 else None) for case in CASES]
+CASES = [
+    replace(case, also="mosaic" if case.target and case.target <= 1 else None) for case in CASES
+]

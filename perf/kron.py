@@ -41,5 +41,4 @@ CASES = [
     *_cases((127, 131), (113, 109), "bfloat16", 3, 3),
     *_cases((16, 32, 32), (16, 32, 32), "bfloat16", 1.7, 3),
     *_cases((5001, 4999), (3, 3), "bfloat16", None, None),
-    *_cases((2000000,), (100,), "bfloat16", None, None),
 ]

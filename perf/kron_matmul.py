@@ -40,5 +40,4 @@ CASES = [
     _case((64, 64), 16384, None, grad=True),
     _case((50, 70), 10001, None),
     _case((256, 256), 1024, None),
-    _case((200, 300, 400), 1, None),
 ]

@@ -5,13 +5,14 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from tqdm import tqdm
+
+from pallas_ops._core.autotuning import relative_error
 
 from .case import Case
 
@@ -20,96 +21,117 @@ BURSTS, BURST_SECONDS = 5, 0.1
 
 @dataclass(frozen=True)
 class Row:
-    """Times are in microseconds."""
+    """Times and peaks are by runner: "ours", "plain", "torch", and any backend timed apart."""
 
     table: str
     name: str
-    ours: float
-    plain: float
-    torch: float | None
+    microseconds: dict[str, float]
+    megabytes: dict[str, float]
     target: float | None
     error: float
     correct: bool
     compile_seconds: float
 
-    @property
-    def speed_up(self) -> float:
-        return min(self.plain, self.torch or self.plain) / self.ours
+    def speed_up(self, runner: str = "ours") -> float | None:
+        peers = [
+            self.microseconds[each] for each in ("plain", "torch") if each in self.microseconds
+        ]
+        return min(peers) / self.microseconds[runner] if peers else None
 
 
-def microseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """The wall-clock time of one call among many back to back: the median of several bursts."""
+class _Runner(NamedTuple):
+    call: Callable[[], Any]
+    wait: Callable[[Any], Any]
 
-    def burst(calls: int) -> float:
+    def burst(self, calls: int) -> float:
+        """The wall-clock seconds of one call among many back to back."""
         start = time.perf_counter()
         for _ in range(calls - 1):
-            call()
-        wait(call())
+            self.call()
+        self.wait(self.call())
         return (time.perf_counter() - start) / calls
-
-    burst(2)
-    calls = max(1, round(BURST_SECONDS / burst(10)))
-    return 1e6 * statistics.median(burst(calls) for _ in range(BURSTS))
 
 
 def measure(cases: Sequence[Case], backend: str) -> list[Row]:
-    # The peers compile side by side first. Nothing else runs while ours compiles, or while timing.
     with ThreadPoolExecutor() as pool:
-        peers = list(tqdm(pool.map(_compile_peers, cases), "compiling peers", len(cases)))
-    pairs = tqdm(list(zip(cases, peers, strict=True)), "timing")
-    return [_measure(case, backend, *compiled) for case, compiled in pairs]
-
-
-def _compile_peers(case: Case) -> tuple[Any, Any, Any]:
-    inputs = case.inputs()
-    reference = jax.jit(functools.partial(case.ours, backend="reference"))
-    results = reference.eval_shape(*inputs)
-    return (
-        jax.jit(case.plain).lower(*inputs).compile(),
-        reference.lower(*inputs).compile(),
-        jax.jit(_relative_error).lower(results, results).compile(),
-    )
-
-
-def _relative_error(actual: Any, expected: Any) -> jax.Array:
-    """Of the worst result."""
-    errors = []
-    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        got, want = got.astype(jnp.float32), want.astype(jnp.float32)
-        errors.append(jnp.sqrt(((got - want) ** 2).sum() / (want**2).sum()))
-    return jnp.stack(errors).max()
-
-
-def _measure(case: Case, backend: str, plain: Any, reference: Any, relative_error: Any) -> Row:
-    inputs = jax.block_until_ready(case.inputs())
-    start = time.perf_counter()
-    ours = jax.jit(functools.partial(case.ours, backend=backend)).lower(*inputs).compile()
-    result = jax.block_until_ready(ours(*inputs))
-    compile_seconds = time.perf_counter() - start
-    error = float(relative_error(result, reference(*inputs)))
-    times = [
-        microseconds(functools.partial(each, *inputs), jax.block_until_ready)
-        for each in (ours, plain)
+        programs = [_compile(pool, case, backend) for case in tqdm(cases, "compiling")]
+    pairs = tqdm(list(zip(cases, programs, strict=True)), "timing")
+    return [
+        _measure(case, {name: each.result() for name, each in jobs.items()}) for case, jobs in pairs
     ]
-    torch = _time_torch(case, inputs)
-    correct = error < case.tolerance
+
+
+def _compile(pool: ThreadPoolExecutor, case: Case, backend: str) -> dict[str, Future]:
+    """Each future gives a program and its seconds. Tracing holds the GIL, so it stays here."""
+
+    def submit(function: Callable[..., Any], *types: Any) -> Future:
+        start = time.perf_counter()
+        lowered = jax.jit(function).lower(*types)
+        return pool.submit(finish, lowered, time.perf_counter() - start)
+
+    def finish(lowered: Any, seconds: float) -> tuple[Any, float]:
+        start = time.perf_counter()
+        return lowered.compile(), seconds + time.perf_counter() - start
+
+    backends = {"ours": backend, "reference": "reference"} | (
+        {case.also: case.also} if case.also else {}
+    )
+    functions = {
+        name: functools.partial(case.ours, backend=each) for name, each in backends.items()
+    }
+    functions |= {"plain": case.plain} if case.plain else {}
+    types = jax.eval_shape(case.inputs)
+    jobs = {name: submit(function, *types) for name, function in functions.items()}
+    results = jax.eval_shape(functions["reference"], *types)
+    return jobs | {"inputs": submit(case.inputs), "error": submit(relative_error, results, results)}
+
+
+def _measure(case: Case, programs: dict[str, tuple[Any, float]]) -> Row:
+    compiled = {name: program for name, (program, _) in programs.items()}
+    inputs, distance = compiled.pop("inputs")(), compiled.pop("error")
+    expected = compiled.pop("reference")(*inputs)
+    errors = [
+        float(distance(compiled[name](*inputs), expected)) for name in compiled if name != "plain"
+    ]
+    del expected
+
+    runners, megabytes = {}, {}
+    for name, program in compiled.items():
+        runners[name] = _Runner(functools.partial(program, *inputs), jax.block_until_ready)
+        memory = program.memory_analysis()
+        megabytes[name] = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
+    if case.torch and importlib.util.find_spec("torch"):
+        runners["torch"], megabytes["torch"] = _with_torch(case.torch, inputs)
+
+    for each in runners.values():
+        each.burst(1)
+    calls = {name: max(1, round(BURST_SECONDS / each.burst(4))) for name, each in runners.items()}
+    # In turns, since a GPU slows down as it warms up.
+    bursts = [
+        {name: each.burst(calls[name]) for name, each in runners.items()} for _ in range(BURSTS)
+    ]
+    times = {name: 1e6 * statistics.median(each[name] for each in bursts) for name in runners}
+    correct = all(each < case.tolerance for each in errors)
     return Row(
         case.table,
         case.name,
-        times[0],
-        times[1],
-        torch,
+        times,
+        megabytes,
         case.target,
-        error,
+        max(errors),
         correct,
-        compile_seconds,
+        programs["ours"][1],
     )
 
 
-def _time_torch(case: Case, inputs: tuple) -> float | None:
-    if case.torch is None or importlib.util.find_spec("torch") is None:
-        return None
+def _with_torch(prepare: Callable[..., Callable[[], Any]], inputs: tuple) -> tuple[_Runner, float]:
     import torch
 
-    call = case.torch(*jax.tree.map(torch.from_dlpack, inputs))
-    return microseconds(call, lambda _: torch.cuda.synchronize())
+    call = prepare(*jax.tree.map(torch.from_dlpack, inputs))
+    call()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    peak = (torch.cuda.max_memory_allocated() - before) / 1e6
+    return _Runner(call, lambda _: torch.cuda.synchronize()), peak

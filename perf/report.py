@@ -1,33 +1,33 @@
-"""Writes a run as Markdown tables, JSON and a plot."""
+"""Writes a run as Markdown tables, JSON and plots."""
 
 import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
+from . import plots
 from .measure import Row
+from .rnn import LONG, WIDTHS
 
 _START, _END = "<!-- results -->", "<!-- end of results -->"
+_RUNNERS = "ours", "plain", "torch"
 
 
 def write(folder: Path, machine: str, rows: Sequence[Row]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    records = [dataclasses.asdict(row) | {"speed_up": row.speed_up} for row in rows]
+    records = [dataclasses.asdict(row) for row in rows]
     (folder / "results.json").write_text(
         json.dumps({"machine": machine, "rows": records}, indent=1)
     )
     (folder / "results.md").write_text(tables(machine, rows), "utf-8")
-    plot(folder / "speedup.png", machine, rows)
+    plots.draw(folder, machine, rows)
 
 
 def read(folder: Path) -> tuple[str, list[Row]]:
     run = json.loads((folder / "results.json").read_text())
-    fields = [field.name for field in dataclasses.fields(Row)]
-    return run["machine"], [Row(*(row[field] for field in fields)) for row in run["rows"]]
+    return run["machine"], [Row(**row) for row in run["rows"]]
 
 
 def update_docs(docs: Path, machine: str, rows: Sequence[Row]) -> None:
@@ -35,53 +35,65 @@ def update_docs(docs: Path, machine: str, rows: Sequence[Row]) -> None:
     results = f"{_START}\n{tables(machine, rows)}{_END}"
     text = re.sub(f"{_START}.*{_END}", lambda _: results, page.read_text("utf-8"), flags=re.DOTALL)
     page.write_text(text, "utf-8")
-    plot(docs / "speedup.png", machine, rows)
+    plots.draw(docs, machine, rows)
 
 
 def tables(machine: str, rows: Sequence[Row]) -> str:
+    columns = (
+        "pallas_ops µs",
+        "Plain JAX µs",
+        "PyTorch µs",
+        "Speed-up",
+        "Target",
+        "Error",
+        "Compile s",
+    )
     lines = [f"Measured on {machine}."]
     for table, group in itertools.groupby(rows, lambda row: row.table):
-        lines += [
-            f"\n### {table}\n",
-            "| Case | pallas_ops µs | Plain JAX µs | PyTorch µs | Speed-up | Target | Error | First call s |",
-            "|---" + "|--:" * 7 + "|",
-            *map(_line, group),
-        ]
+        if table != WIDTHS:
+            lines += _table(table, columns, (line for row in group for line in _lines(row)))
+    training = [
+        row
+        for row in rows
+        if "+grad" in row.name and ("torch" in row.megabytes or row.table == LONG)
+    ]
+    if training:
+        cells = ([f"{row.table} {row.name}", *_numbers(row.megabytes)] for row in training)
+        lines += _table(
+            "Peak training memory", ["pallas_ops MB", "Plain JAX MB", "PyTorch MB"], cells
+        )
     return "\n".join(lines) + "\n"
 
 
-def _line(row: Row) -> str:
-    missed = row.target is not None and row.speed_up < row.target
-    cells = [
-        row.name,
-        *(f"{each:.0f}" if each else "" for each in (row.ours, row.plain, row.torch)),
-        f"**{row.speed_up:.2f}**",
-        f"{row.target or ''}{' (missed)' * missed}",
-        f"{row.error:.0e}{' (WRONG)' * (not row.correct)}",
-        f"{row.compile_seconds:.1f}",
+def _table(title: str, columns: Sequence[str], cells: Iterable[Sequence[str]]) -> list[str]:
+    lines = [["Case", *columns], ["---", *["--:"] * len(columns)], *cells]
+    return [f"\n### {title}\n", *(f"| {' | '.join(each)} |" for each in lines)]
+
+
+def _numbers(by_runner: dict[str, float]) -> list[str]:
+    return [f"{by_runner[each]:.0f}" if each in by_runner else "" for each in _RUNNERS]
+
+
+def _lines(row: Row) -> list[list[str]]:
+    def verdict(runner: str) -> list[str]:
+        speed_up = row.speed_up(runner)
+        missed = speed_up and row.target and speed_up < row.target
+        return [
+            f"**{speed_up:.2f}**" if speed_up else "",
+            f"{row.target or ''}{' (missed)' * bool(missed)}",
+        ]
+
+    error = f"{row.error:.0e}{' (WRONG)' * (not row.correct)}"
+    lines = [
+        [
+            row.name,
+            *_numbers(row.microseconds),
+            *verdict("ours"),
+            error,
+            f"{row.compile_seconds:.1f}",
+        ]
     ]
-    return f"| {' | '.join(cells)} |"
-
-
-def plot(path: Path, machine: str, rows: Sequence[Row]) -> None:
-    figure = Figure(figsize=(9, 1.2 + 0.22 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    names = [f"{row.table} {row.name}" for row in rows]
-    tables = list(dict.fromkeys(row.table for row in rows))
-    colors = [f"C{tables.index(row.table)}" for row in rows]
-    axes.bar_label(
-        axes.barh(names, [row.speed_up for row in rows], color=colors),
-        fmt="%.1f",
-        padding=2,
-        size=8,
-    )
-    targets = [row.target or float("nan") for row in rows]
-    axes.scatter(targets, names, marker="|", color="black", label="target", zorder=3)
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(
-        xlabel="speed-up over the faster of plain JAX and PyTorch", ylim=(len(rows) - 0.5, -0.5)
-    )
-    axes.tick_params(labelsize=8)
-    axes.legend(loc="lower right")
-    figure.suptitle(machine, size=8)
-    figure.savefig(path, dpi=110)
+    for backend in row.microseconds.keys() - _RUNNERS:
+        time = f"{row.microseconds[backend]:.0f}"
+        lines.append([f'… with `backend="{backend}"`', time, "", "", *verdict(backend), "", ""])
+    return lines

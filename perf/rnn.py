@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,9 +11,10 @@ from jax.nn import sigmoid
 
 import pallas_ops as po
 
-from .case import Case, normal, with_gradients
+from .case import Case, gradient_tolerance, normal, with_gradients
 
 GATES = {"rnn_relu": 1, "gru": 3, "lstm": 4}
+LONG, WIDTHS = "Long sequences", "widths"
 
 
 def _ours(cell: str, x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
@@ -39,8 +41,12 @@ def _plain(cell: str, x: jax.Array, params: list[jax.Array]) -> jax.Array:
         return (h, c), h
 
     zeros = jnp.zeros_like(x[0])
-    step, init = {"rnn_relu": (relu, zeros), "gru": (gru, zeros), "lstm": (lstm, (zeros,) * 2)}[cell]
-    return jax.lax.scan(step, init, x @ w_ih.T + (b_ih if cell == "gru" else b_ih + b_hh), unroll=8)[1]
+    step, init = {"rnn_relu": (relu, zeros), "gru": (gru, zeros), "lstm": (lstm, (zeros,) * 2)}[
+        cell
+    ]
+    return jax.lax.scan(
+        step, init, x @ w_ih.T + (b_ih if cell == "gru" else b_ih + b_hh), unroll=8
+    )[1]
 
 
 def _cudnn(cell: str, x: Any, params: list[Any], cotangent: Any = None) -> Callable[[], Any]:
@@ -78,9 +84,10 @@ def case(
     ours, plain, cudnn = (functools.partial(each, cell) for each in (_ours, _plain, _cudnn))
     if not grad:
         return Case(cell, name, inputs, ours, plain, cudnn, target)
-    # Rounding flips the slope of a few of a ReLU's units that are near zero.
-    tolerance = 6e-2 if cell == "rnn_relu" else 2e-2
-    return Case(cell, name, inputs, with_gradients(ours), with_gradients(plain), cudnn, target, tolerance)
+    tolerance = gradient_tolerance(dtype)
+    return Case(
+        cell, name, inputs, with_gradients(ours), with_gradients(plain), cudnn, target, tolerance
+    )
 
 
 CASES = [
@@ -106,4 +113,15 @@ CASES = [
     case("lstm", (1024, 64, 128), 1.5, "float32", grad=True),
     case("gru", (1024, 64, 256), 3),
     case("gru", (1024, 64, 256), 3, grad=True),
+    *(
+        replace(each, table=LONG, name=f"lstm {each.name}", plain=None, torch=None)
+        for each in (
+            case("lstm", (length, 8, 64), None, "float32", True) for length in (10**3, 10**5)
+        )
+    ),
+    *(
+        replace(case("rnn_relu", (256, batch, hidden)), table=WIDTHS)
+        for batch in (1, 64, 512)
+        for hidden in (32, 77, 128, 201, 333, 512, 701, 1024)
+    ),
 ]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import pallas_ops as po
 
-from .case import Case, normal, with_gradients
+from .case import Case, gradient_tolerance, normal, with_gradients
 
 DECAY = 0.9
 
@@ -58,18 +58,25 @@ def _cases(
         x, *rest = inputs()
         return x, *rest, normal(5, x.shape, x.dtype.name)
 
+    tolerance = gradient_tolerance(name.split()[-1])
     both = with_gradients(ours), with_gradients(plain)
     return [
         Case("scan", name, inputs, ours, plain, None, target),
-        Case("scan", f"{name} +grad", with_cotangent, *both, None, target, tolerance=2e-2),
+        Case("scan", f"{name} +grad", with_cotangent, *both, None, target, tolerance),
     ]
 
 
 def _leaky_cases(hidden: int) -> list[Case]:
     def inputs() -> tuple:
         # Small recurrent weights, since the decay multiplies their gain by ten.
-        weights = [normal(i, (hidden, hidden), "bfloat16", s * hidden**-0.5) for i, s in [(1, 0.5), (2, 0.07)]]
-        return normal(0, (1024, 64, hidden), "bfloat16"), [*weights, jnp.full(hidden, DECAY, "bfloat16")]
+        weights = [
+            normal(i, (hidden, hidden), "bfloat16", s * hidden**-0.5)
+            for i, s in [(1, 0.5), (2, 0.07)]
+        ]
+        return normal(0, (1024, 64, hidden), "bfloat16"), [
+            *weights,
+            jnp.full(hidden, DECAY, "bfloat16"),
+        ]
 
     return _cases(f"leaky_rnn 1024x64x{hidden} bfloat16", inputs, _leaky, _plain_leaky, 5)
 

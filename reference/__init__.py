@@ -7,4 +7,17 @@ from ._kron_matmul import kron_matmul
 from ._rnn import gru, lstm, rnn_relu, rnn_tanh
 from ._scan import leaky_rnn, scan
 
-__all__ = ["leaky_rnn", "scan", "gru", "lstm", "rnn_tanh", "bmm_bf16", "mm_bf16", "feature_dropout", "feature_dropout_", "kron", "kron_matmul", "rnn_relu"]
+__all__ = [
+    "bmm_bf16",
+    "feature_dropout",
+    "feature_dropout_",
+    "gru",
+    "kron",
+    "kron_matmul",
+    "leaky_rnn",
+    "lstm",
+    "mm_bf16",
+    "rnn_relu",
+    "rnn_tanh",
+    "scan",
+]

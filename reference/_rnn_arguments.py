@@ -121,7 +121,9 @@ def _check_state(cell: Cell, hx: Any, shape: tuple[int, ...]) -> list[Array]:
     named = zip(("hx[0] (h_0)", "hx[1] (c_0)"), hx, strict=True) if cell.has_c else [("hx", hx)]
     arrays = {name: checks.as_float_array(name, value) for name, value in named}
     for name, array in arrays.items():
-        checks.check_shape(name, array, shape, f"(layers * directions, {'B, ' * (len(shape) - 2)}H)")
+        checks.check_shape(
+            name, array, shape, f"(layers * directions, {'B, ' * (len(shape) - 2)}H)"
+        )
     return list(arrays.values())
 
 
@@ -145,7 +147,10 @@ def _check_params(
 
     def weights(layer: int, direction: int) -> Weights:
         width = directions * hidden if layer else input_size
-        shapes = {"w_ih": ((size, width), f"({rows}, inputs)"), "w_hh": ((size, hidden), f"({rows}, H)")}
+        shapes = {
+            "w_ih": ((size, width), f"({rows}, inputs)"),
+            "w_hh": ((size, hidden), f"({rows}, H)"),
+        }
         first = (layer * directions + direction) * len(names)
         for i, name in enumerate(names, first):
             label = f"params[{i}] ({name} of layer {layer}{', reverse' * direction})"

@@ -63,10 +63,15 @@ def leaky_rnn_on(
     # Adding to zeros gives the state the batch's sharding.
     zeros = jnp.zeros_like(projected.sum(0))
     first = init or (zeros, zeros)
-    state = [zeros.astype(to) + each.astype(to) for each, to in zip(first, (wide, dtype), strict=True)]
+    state = [
+        zeros.astype(to) + each.astype(to) for each, to in zip(first, (wide, dtype), strict=True)
+    ]
     # The weights ride in the carry, so that equal activations share a compilation.
     carry = state, w_hh.astype(dtype), lax.broadcast_to_rank(decay.astype(wide), 2)
-    step, reverse = _shared(_LeakyStep(id(activation), activation)), checks.as_flag("reverse", reverse)
+    step, reverse = (
+        _shared(_LeakyStep(id(activation), activation)),
+        checks.as_flag("reverse", reverse),
+    )
     ((carry1, carry2), *_), outputs = scan(step, carry, (projected, valid), None, reverse, UNROLL)
     return outputs, (carry1.astype(first[0].dtype), carry2)
 
@@ -107,12 +112,16 @@ def _check(x: Any, w_ih: Any, w_hh: Any, decay: Any, activation: Any, init: Any)
         checks.check_shape("decay", decay, state_shape[1:], "() or (H,)")
     if not callable(activation):
         raise TypeError(f"activation must be a function such as jnp.tanh, got {activation!r}")
-    result = jax.eval_shape(lambda each: activation(each), jax.ShapeDtypeStruct(state_shape, x.dtype))
+    result = jax.eval_shape(
+        lambda each: activation(each), jax.ShapeDtypeStruct(state_shape, x.dtype)
+    )
     if (shape := getattr(result, "shape", None)) != state_shape:
         raise ValueError(f"activation must be elementwise, got shape {shape} from {state_shape}")
     if init is not None:
         if not isinstance(init, Sequence) or len(init) != 2:
-            raise TypeError(f"init must be None or a pair (carry1, carry2), got {type(init).__name__}")
+            raise TypeError(
+                f"init must be None or a pair (carry1, carry2), got {type(init).__name__}"
+            )
         init = [checks.as_float_array(f"init[{i}]", each) for i, each in enumerate(init)]
         for i, each in enumerate(init):
             checks.check_shape(f"init[{i}]", each, state_shape, "(B, H)")

@@ -1,10 +1,9 @@
 import logging
 import os
 import tempfile
+from unittest import mock
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Thousands of small programs compile far sooner when XLA does not time their GEMMs.
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 _cache = tempfile.TemporaryDirectory()  # so that the user's own tuning changes no test
 os.environ["PALLAS_OPS_CACHE_DIR"] = _cache.name
 
@@ -13,14 +12,21 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Thousands of small programs compile far sooner without tuning. Subprocesses keep XLA's defaults.
+_hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_backend_optimization_level=0"
 
 from pallas_ops._core import device  # noqa: E402
+from pallas_ops.reference import _rnn, _scan  # noqa: E402
 
 from . import interpreters  # noqa: E402
 
-interpreters.install()
+with mock.patch.dict(os.environ, XLA_FLAGS=_hasty):
+    interpreters.install()
+    jax.devices()
 
 from .support import ON_GPU  # noqa: E402
+
+_rnn.UNROLL = _scan.UNROLL = 1  # it changes no result, and multiplies compile time
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", max_examples=8, derandomize=True, **_common)

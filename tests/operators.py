@@ -22,6 +22,7 @@ class Subject:
     row_shape: tuple
     weight_shape: tuple
     tolerance: float = 3e-3
+    is_primary: bool = True  # otherwise it shares its code with another, and meets fewer cases
 
     def arrays(self, row_axes=(), weight_axes=()):
         """Halves, which TF32 holds exactly."""
@@ -74,13 +75,17 @@ KRON = Subject("kron", lambda a, b, backend: po.kron(a, b, backend=backend), (3,
 KRON_MATMUL = Subject("kron_matmul", _kron_matmul, (12,), (2, 3, 4))
 FEATURE_DROPOUT = Subject("feature_dropout", _feature_dropout, (3, 2), (2, 3))
 MM = Subject("mm_bf16", _mm_bf16, (8,), (8, 8), tolerance=2e-2)
-BMM = Subject("bmm_bf16", _bmm_bf16, (3, 3), (2, 3), tolerance=2e-2)
+BMM = Subject("bmm_bf16", _bmm_bf16, (3, 3), (2, 3), 2e-2, is_primary=False)
 RNN_RELU = Subject("rnn_relu", _rnn_relu, (3, 2), (2, 2, 2))
-LSTM = Subject("lstm", _lstm, (2, 2), (2, 8, 2), tolerance=1e-2)
+LSTM = Subject("lstm", _lstm, (2, 2), (2, 8, 2), 1e-2, is_primary=False)
 LEAKY_RNN = Subject("leaky_rnn", _leaky_rnn, (2, 2), (2, 2, 2), tolerance=1e-2)  # through po.scan
 
 SUBJECTS = [KRON, RNN_RELU, KRON_MATMUL, FEATURE_DROPOUT, MM, BMM, LSTM, LEAKY_RNN]
+TRITON_KERNELS = [pytest.param(each, "triton", id=f"{each.name}-triton") for each in SUBJECTS]
 KERNELS = [
-    *(pytest.param(each, "triton", id=f"{each.name}-triton") for each in SUBJECTS),
-    *(pytest.param(each, "mosaic", id=f"{each.name}-mosaic", marks=MOSAIC.marks) for each in (RNN_RELU, MM)),
+    *TRITON_KERNELS,
+    *(
+        pytest.param(each, "mosaic", id=f"{each.name}-mosaic", marks=MOSAIC.marks)
+        for each in (RNN_RELU, MM)
+    ),
 ]

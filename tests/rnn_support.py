@@ -124,7 +124,14 @@ def numpy_rnn(call, x, hx, params, lengths, resets):
         return jax.tree.map(lambda each: np.take(each, row, axis), tree)
 
     rows = [
-        _numpy_row(call, take(x, i, axis), take(hx, i, 1), params, take(lengths, i, 0), take(resets, i, axis))
+        _numpy_row(
+            call,
+            take(x, i, axis),
+            take(hx, i, 1),
+            params,
+            take(lengths, i, 0),
+            take(resets, i, axis),
+        )
         for i in range(call.batch)
     ]
     outputs, states = zip(*rows, strict=True)

@@ -29,7 +29,9 @@ def spike(v):
     return (v >= 1).astype(v.dtype)
 
 
-spike.defjvp(lambda primals, tangents: (spike(*primals), tangents[0] / (1 + abs(primals[0] - 1)) ** 2))
+spike.defjvp(
+    lambda primals, tangents: (spike(*primals), tangents[0] / (1 + abs(primals[0] - 1)) ** 2)
+)
 
 
 @jax.custom_vjp
@@ -80,7 +82,12 @@ def spiking_with_a_refractory_counter():
         return (v - fired, wait), (fired, fired > 0)
 
     params = {"decay": jnp.float32(0.5), "gain": 2 + rows(0, H) // 1}
-    return step, params, (jnp.zeros((B, H)), jnp.zeros((B, H), jnp.int32)), rows(1, T, B, H) // 0.25 / 4
+    return (
+        step,
+        params,
+        (jnp.zeros((B, H)), jnp.zeros((B, H), jnp.int32)),
+        rows(1, T, B, H) // 0.25 / 4,
+    )
 
 
 @cell

@@ -17,7 +17,11 @@ from .interpreters import host
 
 GPU = device.local_gpu()
 ON_GPU = GPU is not None
-TARGETS = {"mosaic": "mosaic_gpu_v2", "triton": "triton_kernel_call_ffi", "cudnn": "xla_buffer_python_gpu_callback"}
+TARGETS = {
+    "mosaic": "mosaic_gpu_v2",
+    "triton": "triton_kernel_call_ffi",
+    "cudnn": "xla_buffer_python_gpu_callback",
+}
 FLOATS = ["bfloat16", "float16", "float32"]
 
 MOSAIC = pytest.param(

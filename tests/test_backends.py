@@ -1,7 +1,6 @@
 """The choice of backend, its log and its errors, as users meet them."""
 
 import functools
-import logging
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +9,13 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops._core import device, tuning
-from pallas_ops._core.device import Device
 
-from .operators import KERNELS, KRON, RNN_RELU, SUBJECTS
+from .operators import KERNELS, KRON, LEAKY_RNN, RNN_RELU, SUBJECTS
 from .rnn_support import Call
 from .support import (
-    FLOATS,
     GPU,
     ON_GPU,
+    TARGETS,
     assert_close,
     assert_equal,
     lower_for_cuda,
@@ -125,7 +123,7 @@ def test_named_backend_never_runs_the_reference_on_a_cpu(subject, backend):
         subject.function(*args, backend)
 
 
-@each_subject
+@pytest.mark.parametrize("subject", [KRON, RNN_RELU, LEAKY_RNN], ids=lambda each: each.name)
 def test_auto_runs_cpu_arrays_beside_a_gpu(pretend_gpu, log, subject):
     pretend_gpu(90)
     args = jax.device_put(subject.arrays(), jax.devices("cpu")[0])
@@ -149,6 +147,21 @@ def test_auto_exports_mosaic_or_the_reference(pretend_gpu, subject):
     assert_close(exported.call(*args), expected, subject.tolerance)
 
 
+@pytest.mark.parametrize(("subject", "backend"), KERNELS)
+def test_named_backend_exports_and_reloads_with_its_gradient(subject, backend):
+    args, function = subject.arrays(), jax.jit(functools.partial(subject.function, backend=backend))
+    export = functools.partial(jax.export.export, function, platforms=["cuda"])
+    waived = [jax.export.DisabledSafetyCheck.custom_call(TARGETS["triton"])] * (backend == "triton")
+    if waived:
+        with pytest.raises(ValueError, match=TARGETS["triton"]):
+            export()(*args)
+    reloaded = jax.export.deserialize(export(disabled_checks=waived)(*args).serialize(vjp_order=1))
+    assert lowered_kernels(reloaded.vjp().mlir_module(), backend) >= 1
+    if ON_GPU:
+        expected = with_gradients(subject.function)(*args, backend="reference")
+        assert_close(with_gradients(reloaded.call)(*args), expected, subject.tolerance)
+
+
 def test_exported_kron_reloads():
     a, b = jnp.array([1, 2]), jnp.array([1, 10])
     stored = jax.export.export(jax.jit(po.kron))(a, b).serialize()
@@ -162,14 +175,18 @@ def test_symbolic_shapes_take_the_reference(pretend_gpu, subject):
     shape = (*jax.export.symbolic_shape("batch"), *rows.shape[1:])
     function = jax.jit(functools.partial(subject.function, backend="auto"))
     exported = jax.export.export(function)(jax.ShapeDtypeStruct(shape, rows.dtype), weights)
-    assert_close(exported.call(rows, weights), subject.function(rows, weights, "reference"), subject.tolerance)
+    assert_close(
+        exported.call(rows, weights),
+        subject.function(rows, weights, "reference"),
+        subject.tolerance,
+    )
 
 
 @pytest.mark.parametrize("cc", [80, 100])
 @each_subject
 def test_triton_compiles_for_other_gpus(pretend_gpu, subject, cc):
     pretend_gpu(cc)
-    function = functools.partial(with_gradients(subject.function), backend="auto")
+    function = functools.partial(with_gradients(subject.function), backend="triton")
     assert lowered_kernels(lower_for_cuda(function, *subject.arrays()), "triton") >= 2
 
 

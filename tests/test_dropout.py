@@ -15,6 +15,7 @@ from pallas_ops.reference import _dropout as definition
 
 from .support import (
     FLOATS,
+    ON_GPU,
     assert_equal,
     launches,
     lower_for_cuda,
@@ -151,6 +152,7 @@ def test_each_variant_lowers_in_place_and_not(variant):
 
     text = lower_for_cuda(both, normal(0, shape, "bfloat16"), jax.random.key(0))
     assert lowered_kernels(text, "triton") == 2
+    assert text.count("output_operand_alias<") == 1
 
 
 @pytest.mark.parametrize("plane", [2, 3, 8, 9])
@@ -229,20 +231,29 @@ def test_in_place(backend, variant):
         memory = compiled.memory_analysis()
         assert launches(compiled, backend) == 1
         assert memory.alias_size_in_bytes == x.nbytes
-        assert memory.temp_size_in_bytes < x.nbytes / 10
+        # The interpreter's callback makes a copy of its own.
+        assert memory.temp_size_in_bytes < x.nbytes / 10 or not ON_GPU
 
 
 @every_backend
-def test_in_place_on_a_view_and_under_transforms(backend):
+def test_in_place_on_a_view(backend):
+    x, key = jnp.asarray(normal(0, (2, 4, 5))), jax.random.key(0)
+    ref = jax.new_ref(x)
+    po.feature_dropout_(ref.at[1], key=key, backend=backend)
+    assert_equal(ref[...], [x[0], po.reference.feature_dropout(x[1], key=key)])
+
+
+@every_backend
+def test_in_place_under_transforms(backend):
     def through_ref(x, key):
         ref = jax.new_ref(x)
-        po.feature_dropout_(ref.at[1], key=key, backend=backend)
+        po.feature_dropout_(ref, key=key, backend=backend)
         return jax.freeze(ref)
 
     def directly(x, key):
-        return x.at[1].set(po.reference.feature_dropout(x[1], key=key))
+        return po.reference.feature_dropout(x, key=key)
 
-    x, keys = normal(0, (3, 2, 4, 5)), jax.random.split(jax.random.key(0), 3)
+    x, keys = normal(0, (3, 4, 5)), jax.random.split(jax.random.key(0), 3)
     actual, expected = (
         with_gradients(lambda x, f=f: jax.vmap(f)(x, keys))(jnp.asarray(x))
         for f in (through_ref, directly)

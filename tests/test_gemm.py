@@ -160,7 +160,9 @@ def test_empty_axis(backend, sides):
 def test_out_is_written_and_returned(backend):
     out = jax.new_ref(jnp.zeros((2, 8, 16)))
     function = functools.partial(po.mm_bf16, out_dtype=jnp.float32, backend=backend)
-    result = jax.jit(lambda a, b, out: function(a, b, out=out.at[1]))(ones((8, 24)), ones((24, 16)), out)
+    result = jax.jit(lambda a, b, out: function(a, b, out=out.at[1]))(
+        ones((8, 24)), ones((24, 16)), out
+    )
     assert_equal(out[...], [np.zeros((8, 16)), np.full((8, 16), 24)])
     assert_equal(result, out[1])
 
@@ -196,12 +198,18 @@ def test_gradient_of_a_shared_operand_is_never_held_for_each_group(backend):
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])
 @pytest.mark.parametrize(
     ("sides", "activation", "out_dtype"),
-    [((300, 520, 130), "gelu", "bfloat16"), ((3, 5, 257), None, "float16"), ((4096, 4001, 64), None, "float32")],
+    [
+        ((300, 520, 130), "gelu", "bfloat16"),
+        ((3, 5, 257), None, "float16"),
+        ((4096, 4001, 64), None, "float32"),
+    ],
 )
 def test_lowers(backend, sides, activation, out_dtype):
     options = {"activation": activation, "out_dtype": out_dtype, "pdl": backend == "mosaic"}
     function = functools.partial(with_gradients(gemm), backend=backend, **options)
-    assert lowered_kernels(lower_for_cuda(function, *operands(*sides, bias="float32")), backend) == 3
+    assert (
+        lowered_kernels(lower_for_cuda(function, *operands(*sides, bias="float32")), backend) == 3
+    )
 
 
 @pytest.mark.parametrize("backend", [MOSAIC])
@@ -263,7 +271,9 @@ def test_support_table_in_the_docs_is_true(backend, monkeypatch):
     (line,) = re.findall(rf"^\| `{backend}` \|(.*)\|$", page, re.MULTILINE)
     capabilities, library, *features = (cell.strip() for cell in line.split("|"))
     listed = {"9.0": [90], "8.0 or later": [80, 90, 100], "any": [75, 80, 90, 100]}[capabilities]
-    assert [cc for cc in (75, 80, 90, 100) if po.mm_bf16.is_backend_supported(backend, cc)] == listed
+    assert [
+        cc for cc in (75, 80, 90, 100) if po.mm_bf16.is_backend_supported(backend, cc)
+    ] == listed
 
     def works(*bias, export=False, **options):
         function = jax.jit(functools.partial(gemm, backend=backend, **options))
@@ -314,10 +324,14 @@ def test_support_table_in_the_docs_is_true(backend, monkeypatch):
 def test_bad_argument_writes_nothing(backend, changes, error, message):
     out = jax.new_ref(ones((2, 4)))
     with pytest.raises(error, match=message):
-        po.mm_bf16(**{"a": ones((2, 3)), "b": ones((3, 4)), "out": out, "backend": backend, **changes})
+        po.mm_bf16(
+            **{"a": ones((2, 3)), "b": ones((3, 4)), "out": out, "backend": backend, **changes}
+        )
     assert_equal(out[...], np.ones((2, 4)))
 
 
 def test_batches_must_agree():
-    with pytest.raises(ValueError, match=r"b must have shape \(B, K, N\) = \(2, 4, 5\), got \(1, 4"):
+    with pytest.raises(
+        ValueError, match=r"b must have shape \(B, K, N\) = \(2, 4, 5\), got \(1, 4"
+    ):
         po.bmm_bf16(ones((2, 3, 4)), ones((1, 4, 5)))

@@ -134,7 +134,9 @@ def test_gru_with_no_weights_halves_its_state(backend):
         params = [jnp.zeros((3, 1), x.dtype)] * 2
         return po.gru(x, x[:, :1], params, False, batch_first=True, backend=backend)[0]
 
-    assert_equal(run(outputs, jnp.ones((1, 3, 1), "bfloat16"), backend=backend).ravel(), [0.5, 0.25, 0.125])
+    assert_equal(
+        run(outputs, jnp.ones((1, 3, 1), "bfloat16"), backend=backend).ravel(), [0.5, 0.25, 0.125]
+    )
 
 
 @every_backend
@@ -170,10 +172,24 @@ def test_lstm_state_must_be_a_pair():
         po.gru(x, h, params)
 
 
-@pytest.mark.parametrize(("cell", "saved"), [("rnn_relu", 0), ("rnn_tanh", 2), ("gru", 8), ("lstm", 12)])
+@pytest.mark.parametrize(
+    ("cell", "saved"), [("rnn_relu", 0), ("rnn_tanh", 2), ("gru", 8), ("lstm", 12)]
+)
 def test_bytes_saved_for_each_output(cell, saved):
     x, _, params, *_ = Call(cell=cell, dtype="bfloat16").arrays()
-    stack = check(getattr(_cells, cell.removeprefix("rnn_").upper()), x, None, params, True, 1, 0, True, False, False, *[None] * 4)
+    stack = check(
+        getattr(_cells, cell.removeprefix("rnn_").upper()),
+        x,
+        None,
+        params,
+        True,
+        1,
+        0,
+        True,
+        False,
+        False,
+        *[None] * 4,
+    )
     loop = layer.describe(stack)
     training = step.compile_training(loop.cell, loop.signature)
     assert sum(each.dtype.itemsize for each in training.forward.output_streams[1:]) == saved

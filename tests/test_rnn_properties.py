@@ -9,7 +9,6 @@ from hypothesis import given, settings
 
 from .rnn_support import GATES, Call, calls, numpy_rnn
 from .support import (
-    FLOATS,
     MOSAIC,
     ON_GPU,
     RECURRENT_KERNELS,
@@ -93,7 +92,9 @@ def test_gradients(backend, call):
         ),
         pytest.param(Call(length=3, batch=17, hidden=100, resets=True), marks=pytest.mark.quick),
         Call(length=3, hidden=192, bidirectional=True, dtype="float16"),
-        pytest.param(Call(length=3, cell="lstm", bidirectional=True, lengths=True), marks=pytest.mark.quick),
+        pytest.param(
+            Call(length=3, cell="lstm", bidirectional=True, lengths=True), marks=pytest.mark.quick
+        ),
         Call(length=3, hidden=70, cell="gru", resets=True, dtype="bfloat16"),
         Call(length=3, cell="rnn_tanh", biases=False, dtype="float16"),
     ],
@@ -123,7 +124,10 @@ def test_a_tile_stops_at_its_longest_row(backend):
     call = Call(length=40, batch=17, bidirectional=True, cell="gru", dtype="float16")
     x, hx, params, *_ = call.arrays()
     arrays = x, hx, params, np.int32([0] * 16 + [3]), None
-    actual, expected = (run(with_gradients(call.function()), *arrays, backend=each) for each in (backend, "reference"))
+    actual, expected = (
+        run(with_gradients(call.function()), *arrays, backend=each)
+        for each in (backend, "reference")
+    )
     assert_close(actual, expected, tolerance(call.dtype))
 
 

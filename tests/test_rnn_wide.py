@@ -128,10 +128,14 @@ def test_a_crowded_gpu_gives_the_same_bits_a_thousand_times(backend, cell, hidde
     """An ensemble with more blocks than the GPU holds, beside another thread's work."""
     call = Call(9, 403, hidden=hidden, cell=cell, dtype="bfloat16", lengths=True)
     x, hx, params, lengths, _ = call.arrays()
-    arrays = jax.device_put((x, hx, [np.stack([each, -each, each / 2]).astype(x.dtype) for each in params]))
+    arrays = jax.device_put(
+        (x, hx, [np.stack([each, -each, each / 2]).astype(x.dtype) for each in params])
+    )
 
     def ensemble(x, hx, params, backend):
-        return jax.vmap(lambda params: call.function()(x, hx, params, lengths, None, backend))(params)
+        return jax.vmap(lambda params: call.function()(x, hx, params, lengths, None, backend))(
+            params
+        )
 
     function = jax.jit(functools.partial(with_gradients(ensemble), backend=backend))
     first = function(*arrays)
@@ -156,7 +160,9 @@ def test_packed_bidirectional_stack_matches_pytorch(cell):
     (x, hx, params, *_), lengths = call.arrays(), np.int32([12, 1, 7, 12, 3])
     kind = {"gru": torch.nn.GRU, "lstm": torch.nn.LSTM}.get(cell)
     kind = kind or functools.partial(torch.nn.RNN, nonlinearity=cell.removeprefix("rnn_"))
-    module = kind(call.inputs, call.hidden, 2, bidirectional=True, device="cuda", dtype=torch.float64)
+    module = kind(
+        call.inputs, call.hidden, 2, bidirectional=True, device="cuda", dtype=torch.float64
+    )
     module.load_state_dict(dict(zip(module.state_dict(), map(torch.tensor, params), strict=True)))
     leaves = jax.tree.map(lambda each: torch.tensor(each).cuda().double().requires_grad_(), (x, hx))
     packed = torch.nn.utils.rnn.pack_padded_sequence(leaves[0], lengths, enforce_sorted=False)
@@ -164,7 +170,9 @@ def test_packed_bidirectional_stack_matches_pytorch(cell):
     results = torch.nn.utils.rnn.pad_packed_sequence(output)[0], state
     total = sum((each**2).sum() for each in jax.tree.leaves(results))
     gradients = torch.autograd.grad(total, [*jax.tree.leaves(leaves), *module.parameters()])
-    expected = jax.tree.map(lambda each: np.float32(each.detach().cpu().numpy()), (results, gradients))
+    expected = jax.tree.map(
+        lambda each: np.float32(each.detach().cpu().numpy()), (results, gradients)
+    )
 
     def ours(x, hx, params, backend):
         def loss(*args):

@@ -65,7 +65,9 @@ def test_under_vmap_and_second_derivatives(name):
     step, params, init, xs = CELLS[name]()
 
     def loss(params, xs, backend):
-        return sum((each**2).sum() for each in jax.tree.leaves(scanned(step)(params, init, xs, backend)))
+        return sum(
+            (each**2).sum() for each in jax.tree.leaves(scanned(step)(params, init, xs, backend))
+        )
 
     def function(params, xs, backend):
         mapped = jax.vmap(functools.partial(loss, backend=backend), (None, 0))
@@ -77,10 +79,19 @@ def test_under_vmap_and_second_derivatives(name):
 
 
 FUNCTIONS = [
-    *(getattr(jax.nn, name) for name in "celu elu gelu hard_sigmoid hard_silu hard_tanh".split()),
-    *(getattr(jax.nn, name) for name in "leaky_relu log_sigmoid mish relu relu6 selu".split()),
-    *(getattr(jax.nn, name) for name in "sigmoid silu soft_sign softplus squareplus".split()),
-    *(getattr(jnp, name) for name in "arctan ceil cos cosh exp exp2 expm1 floor round".split()),
+    *(
+        getattr(jax.nn, name)
+        for name in ["celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_tanh"]
+    ),
+    *(
+        getattr(jax.nn, name)
+        for name in ["leaky_relu", "log_sigmoid", "mish", "relu", "relu6", "selu"]
+    ),
+    *(getattr(jax.nn, name) for name in ["sigmoid", "silu", "soft_sign", "softplus", "squareplus"]),
+    *(
+        getattr(jnp, name)
+        for name in ["arctan", "ceil", "cos", "cosh", "exp", "exp2", "expm1", "floor", "round"]
+    ),
     *(jnp.sign, jnp.sin, jnp.sinh, jnp.square, jnp.tanh, lax.erf, lax.round),
     lambda x: jax.nn.gelu(x, approximate=False),
     lambda x: jnp.log1p(abs(x)) + jnp.sqrt(1 + x**2) + lax.rsqrt(2 + x**4) + (3 + abs(x)) ** -2,
@@ -180,7 +191,9 @@ def test_other_steps_run_as_lax_scan_and_say_why(primitive, pretend_gpu, log):
     pretend_gpu(90)
     function = with_gradients(scanned(lambda _, h, x: (UNFUSABLE[primitive](h, x), h)))
     args, place = ((), rows(0, 6, H), rows(1, T, 6, H)), rf"{primitive} at .*test_scan\.py:\d+"
-    jax.tree.map(assert_equal, function(*args, backend="auto"), function(*args, backend="reference"))
+    jax.tree.map(
+        assert_equal, function(*args, backend="auto"), function(*args, backend="reference")
+    )
     assert re.match(f"scan: using reference: .*{place}", log()[0])
     with pytest.raises(po.UnsupportedError, match=place):
         function(*args, backend="triton")
@@ -219,7 +232,9 @@ def test_errors_are_those_of_lax_scan(backend, arguments, log):
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
 def test_empty(shape):
-    results = po.scan(lambda c, x: (c + x, c), jnp.ones(shape[1]), jnp.ones(shape), backend="triton")
+    results = po.scan(
+        lambda c, x: (c + x, c), jnp.ones(shape[1]), jnp.ones(shape), backend="triton"
+    )
     assert_equal(results[0], np.ones(shape[1]))
     assert results[1].shape == shape
 

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from .operators import KERNELS
+from .operators import FEATURE_DROPOUT, KERNELS, MM, TRITON_KERNELS
 from .support import ON_GPU, assert_close, launches, lower_for_cuda, lowered_kernels
 from .test_transforms import grad, over_rows, scanned
 
@@ -58,18 +58,38 @@ def prepare(subject, backend, name):
     function = transform(wrap(functools.partial(subject.function, backend=backend)))
     expected = transform(functools.partial(subject.function, backend="reference"))
     placed = jax.device_put(args, (NamedSharding(mesh, spec), NamedSharding(mesh, P())))
-    return mesh, function, placed, lambda: jax.jit(grad(expected))(*args)
+
+    def expectation():
+        if subject is not FEATURE_DROPOUT:
+            return jax.jit(grad(expected))(*args)
+        with jax.set_mesh(mesh):  # inside shard_map, each share draws as a whole array
+            return jax.jit(grad(wrap(expected)))(*placed)
+
+    return mesh, function, placed, expectation
 
 
 def cases(names):
     return pytest.mark.parametrize(
-        "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in QUICK)) for name in names]
+        ("subject", "backend", "name"),
+        [
+            pytest.param(
+                *each.values,
+                name,
+                id=f"{each.id}-{name}",
+                marks=[*each.marks, *[pytest.mark.quick] * (name in QUICK and is_full)],
+            )
+            for each in KERNELS
+            for is_full in [each.values[0].is_primary and "triton" in each.values]
+            for name in names
+            if is_full or name in QUICK
+        ],
     )
 
 
 @cases(LAYOUTS)
-@pytest.mark.parametrize(("subject", "backend"), KERNELS)
 def test_only_weight_gradients_cross_devices(subject, backend, name):
+    if (subject, name) == (MM, "shard_map_partial") and not ON_GPU:
+        pytest.skip("XLA's CPU compiler aborts on this bfloat16 psum, with jnp.matmul too")
     mesh, function, args, expected = prepare(subject, backend, name)
     with jax.set_mesh(mesh):
         forward = jax.jit(function).lower(*args).compile()
@@ -85,7 +105,6 @@ def test_only_weight_gradients_cross_devices(subject, backend, name):
 
 @pytest.mark.uninterpreted
 @cases(["explicit", "shard_map"])
-@pytest.mark.parametrize(("subject", "backend"), KERNELS)
 def test_kernels_are_in_the_cuda_program(subject, backend, name):
     mesh, function, args, _ = prepare(subject, backend, name)
     with jax.set_mesh(mesh):
@@ -93,7 +112,7 @@ def test_kernels_are_in_the_cuda_program(subject, backend, name):
 
 
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
-@pytest.mark.parametrize(("subject", "backend"), [each for each in KERNELS if "triton" in each.id])
+@pytest.mark.parametrize(("subject", "backend"), TRITON_KERNELS)
 def test_with_no_mesh_set(subject, backend, axis_type):
     mesh, args = make_mesh(axis_type), subject.arrays()
     placed = jax.device_put(args, (NamedSharding(mesh, P("d")), NamedSharding(mesh, P())))
@@ -102,7 +121,7 @@ def test_with_no_mesh_set(subject, backend, axis_type):
     assert actual.sharding.is_equivalent_to(NamedSharding(mesh, P("d")), actual.ndim)
 
 
-@pytest.mark.parametrize(("subject", "backend"), [each for each in KERNELS if "triton" in each.id])
+@pytest.mark.parametrize(("subject", "backend"), TRITON_KERNELS)
 def test_split_weights_are_gathered(subject, backend):
     mesh, args = make_mesh(AUTO, AUTO), subject.arrays()
     placed = jax.device_put(args, (NamedSharding(mesh, P("d")), NamedSharding(mesh, P("m"))))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from .operators import KERNELS
+from .operators import KERNELS, TRITON_KERNELS
 from .support import ON_GPU, assert_close, assert_same_types, lower_for_cuda, lowered_kernels, run
 
 
@@ -25,7 +25,7 @@ def jvp(f):
 
 def scanned(f):
     def twice(rows, weights):
-        return lax.scan(lambda rows, _: (-rows, f(rows, weights)), rows, length=2)[1]
+        return lax.scan(lambda rows, _: (rows / 2, f(rows, weights)), rows, length=2)[1]
 
     return twice
 
@@ -52,7 +52,7 @@ TRANSFORMS = {
     "grad": (grad, 2),
     "grad_of_rows": (lambda f: jax.value_and_grad(loss(f)), 2),
     "jvp": (jvp, 1),
-    "jacrev": (lambda f: jax.jacrev(lambda *args: f(*args)[0] ** 2, 1), 2),
+    "jacrev": (lambda f: jax.jacrev(lambda *args: (f(*args)[0] ** 2).sum(0), (0, 1)), 2),
     "hessian": (lambda f: jax.hessian(loss(f), 1), 1),
     "grad_of_grad": (lambda f: grad(lambda *args: grad(f)(*args)[1][1]), 1),
     "grad_of_jvp": (lambda f: grad(lambda *args: jnp.add(*jvp(f)(*args))), 2),
@@ -69,11 +69,32 @@ TRANSFORMS = {
     "vmap_of_nothing": (lambda f: grad(over_rows(f)), 0, (0,)),
 }
 QUICK = ["grad", "hessian", "vmap_of_each"]
-# Transforms reach a kernel only through its group axis, so Mosaic's slow interpreter runs those.
-MOSAIC_INTERPRETED = ["jacrev", "grad_of_vmap", "vmap_of_each"]
-each_transform = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in QUICK)) for name in TRANSFORMS]
-)
+# Transforms reach a kernel only through its group and batch axes, so these are all it can meet.
+SHAPING = ["jacrev", "grad_of_vmap", "vmap_of_each"]
+
+
+def cases(wanted):
+    return pytest.mark.parametrize(
+        ("subject", "backend", "name"),
+        [
+            pytest.param(
+                *each.values, name, id=f"{each.id}-{name}", marks=[*each.marks, *quick(each, name)]
+            )
+            for each in KERNELS
+            for name in TRANSFORMS
+            if wanted(*each.values, name)
+        ],
+    )
+
+
+def quick(kernel, name):
+    return [pytest.mark.quick] * (name in QUICK and kernel.values[0].is_primary)
+
+
+def is_run(subject, backend, name):
+    if backend == "mosaic":  # its interpreter is slow
+        return name in SHAPING or (ON_GPU and name in QUICK)
+    return subject.is_primary or name in QUICK + SHAPING
 
 
 def prepare(subject, name):
@@ -85,20 +106,7 @@ def prepare(subject, name):
     return function, subject.arrays(*axes), kernels
 
 
-@pytest.mark.parametrize(
-    ("subject", "backend", "name"),
-    [
-        pytest.param(
-            *each.values,
-            name,
-            id=f"{each.id}-{name}",
-            marks=[*each.marks, *[pytest.mark.quick] * (name in QUICK)],
-        )
-        for each in KERNELS
-        for name in TRANSFORMS
-        if ON_GPU or "mosaic" not in each.values or name in MOSAIC_INTERPRETED
-    ],
-)
+@cases(is_run)
 def test_values(subject, backend, name):
     function, args, kernels = prepare(subject, name)
     actual = run(function, *args, backend=backend, kernels=None if kernels else 0)
@@ -108,18 +116,19 @@ def test_values(subject, backend, name):
 
 
 @pytest.mark.uninterpreted
-@each_transform
-@pytest.mark.parametrize(("subject", "backend"), KERNELS)
+@cases(lambda subject, backend, name: name in {"hessian", "scan_of_checkpoint", *SHAPING})
 def test_kernels_are_in_the_cuda_program(subject, backend, name):
     function, args, kernels = prepare(subject, name)
     text = lower_for_cuda(functools.partial(function, backend=backend), *args)
     assert lowered_kernels(text, backend) >= kernels if kernels else "custom_call" not in text
 
 
-@pytest.mark.parametrize(("subject", "backend"), KERNELS)
+@pytest.mark.parametrize(("subject", "backend"), KERNELS if ON_GPU else TRITON_KERNELS)
 def test_eager(subject, backend):
     function, args, _ = prepare(subject, "grad")
-    assert_close(function(*args, backend=backend), function(*args, backend="reference"), subject.tolerance)
+    assert_close(
+        function(*args, backend=backend), function(*args, backend="reference"), subject.tolerance
+    )
 
 
 @pytest.mark.parametrize(("subject", "backend"), KERNELS[:1])

@@ -102,7 +102,9 @@ def _text(value: Any) -> str:
 def libraries() -> dict[str, str]:
     """The versions of those that are installed."""
     cudnn = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES + cudnn}
+    found = {
+        name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES + cudnn
+    }
     return {name: each.version for name, each in found.items() if each}
 
 

@@ -87,7 +87,9 @@ class _Merger:
         grouped = self.grouped if set(levels) & set(self.grouped) else []
         folded = [] if batch_axis is None else self.folded
         present = sorted(grouped + folded)
-        array = jnp.expand_dims(array, [i for i, level in enumerate(present) if level not in levels])
+        array = jnp.expand_dims(
+            array, [i for i, level in enumerate(present) if level not in levels]
+        )
         array = jnp.broadcast_to(array, (*self._sizes(present), *shape))
         if batch_axis is not None:
             beside_batch = [len(grouped) + batch_axis + i for i in range(len(folded))]
@@ -103,7 +105,10 @@ class _Merger:
         array = array.reshape(*self._sizes(self.grouped), *shape)
         if batch_axis is not None:
             beside_batch = [len(self.grouped) + batch_axis + i for i in range(len(self.folded))]
-            array, present = jnp.moveaxis(array, beside_batch, self.folded), list(range(len(self.sizes)))
+            array, present = (
+                jnp.moveaxis(array, beside_batch, self.folded),
+                list(range(len(self.sizes))),
+            )
         summed = [i for i, level in enumerate(present) if level not in levels]
         return array.sum(summed) if summed else array
 

@@ -47,7 +47,9 @@ def elementwise(instruction: str, tile: Array, layout: Any) -> Array:
     def apply(_: Any, array: Any) -> Any:
         word = utils.dtype_to_ir_type(jnp.int32)
         text = f"{instruction} $0, $1;"
-        return like(array, [utils.inline_ptx(text, each, result_types=word) for each in words(array)])
+        return like(
+            array, [utils.inline_ptx(text, each, result_types=word) for each in words(array)]
+        )
 
     return apply(tile)
 

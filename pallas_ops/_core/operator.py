@@ -119,7 +119,9 @@ class Operator[Call]:
         raise refusal(self.name, name, reason, self._working(call))
 
     def _working(self, call: Call) -> list[str]:
-        names = [each.name for each in self.backends if not each.unsupported(call, devices.target())]
+        names = [
+            each.name for each in self.backends if not each.unsupported(call, devices.target())
+        ]
         return names if self.why_not_reference(call) else [*names, "reference"]
 
     def _candidates(self, name: str, call: Call, gpu: Device) -> autotuning.Candidates:

@@ -53,7 +53,9 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
     Forward-mode tangents and derivatives of higher order are the reference's.
     """
     count = len(kernels.result_batch)
-    plain = Launch(choice, kernels.forward, kernels.operand_batch, kernels.result_batch, folds=kernels.folds)
+    plain = Launch(
+        choice, kernels.forward, kernels.operand_batch, kernels.result_batch, folds=kernels.folds
+    )
     saving, residuals = plain, kernels.residuals
     if residuals:
         saved_batch = kernels.result_batch + residuals.batch

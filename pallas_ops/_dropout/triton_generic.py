@@ -15,8 +15,9 @@ from .triton_common import begin, draw_of, keeps, launch, scaled
 
 
 def run(job: Job) -> Array:
-    layout, settings = job.layout, tuning.lookup(__package__, "generic")
+    layout = job.layout
     repeats, period = _longest_repeat(layout)
+    settings = tuning.lookup(__package__, "generic", aligned=period % layout.vector == 0)
     # A row is whole periods: enough to be read in long runs, and aligned as the section is.
     periods = next_power_of_2(ceil_div(settings["row_bytes"], period * layout.itemsize))
     while periods * period % layout.vector:

@@ -89,7 +89,9 @@ def _runner(module: str) -> Callable[[Product], Array]:
 
 
 BACKENDS = (
-    Backend[Call]("mosaic", _runner("mosaic"), _why_not_mosaic, _why_mosaic_is_slow, exportable=True),
+    Backend[Call](
+        "mosaic", _runner("mosaic"), _why_not_mosaic, _why_mosaic_is_slow, exportable=True
+    ),
     Backend[Call]("triton", _runner("triton"), _why_not_triton, _only_when_timed),
     Backend[Call]("cudnn", _runner("cudnn"), _why_not_cudnn, _only_when_timed),
 )

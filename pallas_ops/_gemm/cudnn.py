@@ -65,8 +65,12 @@ def run(product: Product) -> Array:
         if max(len(each.stored) for each in sides) < groups:  # cuDNN sizes the result by a and b
             arrays[0] = jnp.broadcast_to(arrays[0], (groups, *arrays[0].shape[1:]))
             operands[0] = operands[0]._replace(shape=(groups, *product.a.sides))
-    problem = _Problem(tuple(operands), product.epilogue, tuning.lookup(__package__, "cudnn")["plan"])
-    workspace = _graph(problem, _TRACING).workspace_bytes if devices.local_gpu() else _MOST_WORKSPACE
+    problem = _Problem(
+        tuple(operands), product.epilogue, tuning.lookup(__package__, "cudnn")["plan"]
+    )
+    workspace = (
+        _graph(problem, _TRACING).workspace_bytes if devices.local_gpu() else _MOST_WORKSPACE
+    )
 
     # A buffer has no bfloat16, so every array goes as its bits.
     bits = f"uint{8 * product.result.dtype.itemsize}"

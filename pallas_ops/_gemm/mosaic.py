@@ -44,7 +44,9 @@ def run(product: Product) -> Array:
         "b_ring": ring(product.b, DEPTH, plan.columns),
         "staged": plgpu.SMEM(staged, result.dtype, transforms=(_SWIZZLE,)),
         "filled": plgpu.Barrier(num_arrivals=2, num_barriers=plan.turns * plan.stages),
-        "freed": plgpu.ClusterBarrier(collective_axes=("peer",), num_arrivals=readers, num_barriers=plan.stages)
+        "freed": plgpu.ClusterBarrier(
+            collective_axes=("peer",), num_arrivals=readers, num_barriers=plan.stages
+        )
         if plan.cluster > 1
         else plgpu.Barrier(num_arrivals=readers, num_barriers=plan.stages),
     }
@@ -109,7 +111,9 @@ class _Block:
                 a = _window(self.a, self.product.a, group, rows, depth)
                 b = _window(self.b, self.product.b, group, depth, columns)
                 plgpu.copy_gmem_to_smem(a, self.a_ring.at[stage], filled)
-                plgpu.copy_gmem_to_smem(b, self.b_ring.at[stage], filled, collective_axes=collective)
+                plgpu.copy_gmem_to_smem(
+                    b, self.b_ring.at[stage], filled, collective_axes=collective
+                )
 
         # The other block signals these barriers, so they must outlive its last signal.
         @pl.loop(jnp.int32(0), jnp.minimum(self.count * self.steps, plan.stages))
@@ -161,7 +165,9 @@ class _Block:
     def _load_bias(self, ref: Any, group: Array, column: Array) -> list[Array]:
         width, row = self.staged.shape[-1], ref.at[group if ref.shape[0] > 1 else 0]
         return [
-            plgpu.load(row.at[pl.ds(column + left, width)], layout=_LAYOUT.reduce(0), optimized=False)
+            plgpu.load(
+                row.at[pl.ds(column + left, width)], layout=_LAYOUT.reduce(0), optimized=False
+            )
             for left in range(0, self.plan.columns, width)
         ]
 
@@ -177,7 +183,9 @@ class _Block:
         for i, (top, left) in enumerate(corners):
             piece = total[top : top + STAGED_ROWS, left : left + width]
             for pieces in bias:
-                wide = lax.broadcast_in_dim(pieces[left // width].astype(jnp.float32), piece.shape, [1])
+                wide = lax.broadcast_in_dim(
+                    pieces[left // width].astype(jnp.float32), piece.shape, [1]
+                )
                 piece += plgpu.layout_cast(wide, _LAYOUT)
             piece = _activate(self.product.epilogue.activation, piece).astype(self.out.dtype)
             staged = self.staged.at[self.warpgroup, i % 2]
@@ -196,7 +204,10 @@ class _Block:
         plan = self.plan
         tile, per_group = self.first + index * plan.clusters, plan.down * plan.across
         group, tile = _div(tile, per_group), _rem(tile, per_group)
-        top, tile = _div(tile, plan.band * plan.across) * plan.band, _rem(tile, plan.band * plan.across)
+        top, tile = (
+            _div(tile, plan.band * plan.across) * plan.band,
+            _rem(tile, plan.band * plan.across),
+        )
         height = jnp.minimum(plan.down - top, plan.band)
         row = (top + lax.rem(tile, height)) * plan.cluster + self.peer
         return group, row * plan.block_rows, lax.div(tile, height) * plan.columns

@@ -32,7 +32,9 @@ def plan_mosaic(product: Product) -> Plan:
     (groups, m, n), k, cores = product.result.shape, product.a.sides[1], devices.target().cores
     large_tiles = groups * ceil_div(m, 128) * ceil_div(n, 256)
     activation = product.epilogue.activation in ("gelu", "silu")
-    settings = tuning.lookup(__package__, "mosaic", m=m, k=k, waves=large_tiles / cores, activation=activation)
+    settings = tuning.lookup(
+        __package__, "mosaic", m=m, k=k, waves=large_tiles / cores, activation=activation
+    )
     rows, consumers = settings["rows"], settings["consumers"]
     columns = min(settings["columns"], round_up(n, DEPTH))
     turns = consumers if settings["take_turns"] else 1
@@ -47,5 +49,16 @@ def plan_mosaic(product: Product) -> Plan:
     clusters = ceil_div(tiles, ceil_div(tiles, cores // cluster))
     band = min(max(settings["band_rows"] // (block_rows * cluster), 1), down)
     return Plan(
-        rows, columns, consumers, turns, block_rows, cluster, stages, down, across, tiles, band, clusters
+        rows,
+        columns,
+        consumers,
+        turns,
+        block_rows,
+        cluster,
+        stages,
+        down,
+        across,
+        tiles,
+        band,
+        clusters,
     )

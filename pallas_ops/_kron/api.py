@@ -40,7 +40,9 @@ def _triton_kernels() -> transforms.Kernels:
     )
 
 
-_OPERATOR = Operator[np.dtype]("kron", [Backend("triton", _triton_kernels, _why_not_triton)], __package__)
+_OPERATOR = Operator[np.dtype](
+    "kron", [Backend("triton", _triton_kernels, _why_not_triton)], __package__
+)
 
 
 @_OPERATOR.publish

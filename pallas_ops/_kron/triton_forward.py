@@ -18,6 +18,8 @@ from .._core import compat, tuning
 from .._core.sizes import ceil_div, needs_64_bits, next_power_of_2
 from .digits import Digit, count, interleave, merge, offset, steps
 
+_FETCHERS = tl.constexpr(256)  # programs that share a burst of reads
+
 
 class _Rows(NamedTuple):
     """The digit along which a program takes several rows of one operand."""
@@ -43,7 +45,7 @@ def run(a: Array, b: Array) -> list[Array]:
     strides = [each.size // groups if each.shape[0] > 1 else 0 for each in (a, b)]
     outer = merge([Digit(groups, *strides, size // groups), *interleave(a.shape[1:], b.shape[1:])])
 
-    settings = tuning.lookup(__package__, "forward", itemsize=a.dtype.itemsize)
+    settings = tuning.lookup(__package__, "forward", b_size=b.size)
     columns: list[Digit] = []
     while outer and count(columns) < settings["least_columns"]:
         columns.insert(0, outer.pop())
@@ -67,12 +69,13 @@ def run(a: Array, b: Array) -> list[Array]:
     outgrows_cache = max(a.nbytes, b.nbytes) > settings["cached_bytes"]
     rereading = [each for each in outer if outgrows_cache and not getattr(each, large)]
     outer = [each for each in outer if each not in rereading] + rereading
+    programs = count(outer) * a_rows.programs * b_rows.programs * ceil_div(width, run_length)
     product = compat.triton_call(
         a,
         b,
         kernel=kron_forward,
         out_type=jax.ShapeDtypeStruct(shape, a.dtype),
-        grid=count(outer) * a_rows.programs * b_rows.programs * ceil_div(width, run_length),
+        grid=programs,
         num_warps=settings["warps"],
         A_OUTER=steps(outer, "a"),
         B_OUTER=steps(outer, "b"),
@@ -85,11 +88,42 @@ def run(a: Array, b: Array) -> list[Array]:
         WIDTH=width,
         RUN=run_length,
         VECTOR=vector,
-        EVICT=settings.get("evict",""),
+        PREFETCH=_prefetch(a, b, programs, settings),
         INDEX=tl.int64 if needs_64_bits(max(a.size, b.size, width)) else tl.int32,
         LOGICAL=a.dtype == jnp.bool,
     )
     return [product]
+
+
+def _prefetch(a: Array, b: Array, programs: int, settings: dict[str, int]) -> tuple[int, ...]:
+    """Which operand, its size, the programs in a round, and the elements that a round reads."""
+    large = max(a, b, key=lambda each: each.size)
+    rounds = large.nbytes // settings["burst_bytes"]
+    if rounds < 2 or programs < 4 * rounds * _FETCHERS.value:
+        return 0, 0, 0, 0
+    return int(large is b), large.size, ceil_div(programs, rounds), ceil_div(large.size, rounds)
+
+
+@triton.jit
+def _fetch_ahead(a: tl.tensor, b: tl.tensor, PREFETCH: tl.constexpr) -> None:
+    """Memory loses time whenever it turns from writing to reading, so reads go in bursts."""
+    operand = b if PREFETCH[0] else a
+    LINE: tl.constexpr = 512 // max(operand.dtype.element_ty.primitive_bitwidth, 8)
+    SHARE: tl.constexpr = (PREFETCH[3] + _FETCHERS - 1) // _FETCHERS
+    fetcher = tl.program_id(0) % PREFETCH[2] - PREFETCH[2] // 2
+    if (fetcher >= 0) & (fetcher < _FETCHERS):
+        start = (tl.program_id(0) // PREFETCH[2] + 1).to(tl.int64) * PREFETCH[3] + fetcher * SHARE
+        for line in range(0, SHARE, 128 * LINE):
+            offsets = start + tl.minimum(line + tl.arange(0, 128) * LINE, SHARE)
+            pointers = operand + tl.minimum(offsets, PREFETCH[1] - 1)
+            tl.inline_asm_elementwise(
+                "prefetch.global.L2::evict_normal [$1]; mov.b32 $0, 0;",
+                "=r,l",
+                [pointers],
+                tl.int32,
+                False,
+                1,
+            )
 
 
 @triton.jit
@@ -110,8 +144,10 @@ def kron_forward(
     VECTOR: tl.constexpr,
     INDEX: tl.constexpr,
     LOGICAL: tl.constexpr,
-    EVICT: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
+    if PREFETCH[1] > 0:
+        _fetch_ahead(a, b, PREFETCH)
     program = tl.program_id(0)
     RUNS: tl.constexpr = (WIDTH + RUN - 1) // RUN
     run, program = (program % RUNS).to(INDEX), program // RUNS
@@ -131,7 +167,12 @@ def kron_forward(
     body = tl.maximum(WIDTH - head, 0) // VECTOR * VECTOR
     along = run * RUN + tl.arange(0, RUN)
     product = _product(a, b, head + along, A_COLUMNS, B_COLUMNS, LOGICAL)
-    tl.store(out + aligned + along[None, None, :], product, inside & (along < body)[None, None, :], eviction_policy=EVICT)
+    tl.store(
+        out + aligned + along[None, None, :],
+        product,
+        inside & (along < body)[None, None, :],
+        eviction_policy="evict_first",
+    )
     if WIDTH % VECTOR != 0:  # noqa: SIM102 (only the outer condition is static)
         if run == 0:
             ragged = tl.arange(0, 2 * VECTOR).to(INDEX)

@@ -15,7 +15,8 @@ from .._core import transforms
 from .._core.backends import Backend, Choice
 from .._core.operator import Operator
 from ..reference import _checks as checks
-from ..reference import _kron, _kron_matmul as definition
+from ..reference import _kron
+from ..reference import _kron_matmul as definition
 from . import plan
 
 
@@ -53,7 +54,9 @@ def _triton_kernels(true_float32: bool) -> tuple:
 
 
 _OPERATOR = Operator[_Call](
-    "kron_matmul", [Backend("triton", _triton_kernels, _why_not_triton, _why_triton_is_slow)], __package__
+    "kron_matmul",
+    [Backend("triton", _triton_kernels, _why_not_triton, _why_triton_is_slow)],
+    __package__,
 )
 
 

@@ -155,7 +155,15 @@ def _offsets(
     if AFTER == 1:  # written apart, so that Triton sees that rows are then contiguous
         offsets = column * ROWS + row
     else:
-        offsets = column // AFTER * (ROWS * AFTER) + column % AFTER + row.to(column.dtype) * AFTER
+        start = column // AFTER * (ROWS * AFTER) + column % AFTER
+        if AFTER % 2 == 1:
+            # Triton sees no adjacent pair here, and would lay a warp down the rows. The hint moves
+            # no data in pairs, since it leaves their alignment unknown.
+            if column.shape[0] > 1:
+                start = tl.max_contiguous(start, [2, 1])
+            elif column.shape[1] > 1:
+                start = tl.max_contiguous(start, [1, 2])
+        offsets = start + row.to(column.dtype) * AFTER
     return offsets
 
 

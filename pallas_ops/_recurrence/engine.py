@@ -26,7 +26,11 @@ def _runner(module: str) -> Callable[..., Results]:
 
 BACKENDS = (
     Backend[Loop](
-        "mosaic", _runner("mosaic"), limits.why_not_mosaic, limits.why_mosaic_is_slow, exportable=True
+        "mosaic",
+        _runner("mosaic"),
+        limits.why_not_mosaic,
+        limits.why_mosaic_is_slow,
+        exportable=True,
     ),
     Backend[Loop]("triton", _runner("triton"), limits.why_not_triton, limits.why_triton_is_slow),
 )
@@ -106,7 +110,9 @@ def _backward(
     """The same loop reversed around the cell's derivative, then the weights' gradients as GEMMs."""
     training, signature = compile_training(loop.cell, loop.signature), loop.signature
     groups = max(len(each) for each in (*jax.tree.leaves(arrays), *cotangents))
-    carries, constants = (sum(map(is_float, each)) for each in (signature.carries, signature.constants))
+    carries, constants = (
+        sum(map(is_float, each)) for each in (signature.carries, signature.constants)
+    )
 
     @functools.cache
     def history(saved: Saved) -> Array:
@@ -122,7 +128,10 @@ def _backward(
         *cotangents[carries:],
     ]
     back = arrays._replace(
-        weights=[each.mT for each in arrays.weights], carries=start, inputs=inputs, reverse=~arrays.reverse
+        weights=[each.mT for each in arrays.weights],
+        carries=start,
+        inputs=inputs,
+        reverse=~arrays.reverse,
     )
     ends, streams = _launch(choice, loop, training.backward, back)
 

@@ -30,7 +30,9 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "rem", "exp", "log", "sin", "cos", "s
 OPERATIONS = _EXACT | _ARITHMETIC | {"fast_exp2", "fast_reciprocal"}
 _IDENTITIES = {"copy", "stop_gradient", "convert_element_type", "name"}
 ELEMENTWISE = OPERATIONS | _IDENTITIES | REWRITES.keys()
-_RESHAPES = {"broadcast_in_dim", "reshape"}
+# These change a value's sharding or its variance over a mesh, and nothing else.
+RETYPINGS = {"pvary", "reshard", "sharding_constraint"}
+_IDLE_ON_SCALARS = RETYPINGS | {"broadcast_in_dim", "reduce_sum", "reshape"}
 PLAIN_CALLS = {"jit", "closed_call", "checkpoint", "remat2"}
 CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
 
@@ -202,9 +204,9 @@ class Graph:
             operands = [self.convert(each, matrix.dtype) for each in args[1:]]
             product = self.add(op, operands, matrix.dtype, params["index"])
             return [self.add("result", (product,), FLOAT32, i) for i in range(matrix.results)]
-        if name not in ELEMENTWISE | _RESHAPES:
+        if name not in ELEMENTWISE | _IDLE_ON_SCALARS:
             raise UnsupportedCellError(f"the cell uses {name}")
-        result, is_identity = equation.outvars[0].aval, name in _IDENTITIES | _RESHAPES
+        result, is_identity = equation.outvars[0].aval, name in _IDENTITIES | _IDLE_ON_SCALARS
         if result.shape:
             raise UnsupportedCellError(f"the cell is not elementwise at {name}")
         if is_identity and self.nodes[args[0]].op == "constant":

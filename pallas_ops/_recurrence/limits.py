@@ -51,10 +51,11 @@ def why_mosaic_is_slow(loop: Loop, device: Device) -> str | None:
     matrices = loop.signature.matrices
     size = sum(each.results * each.operands * each.dtype.itemsize for each in matrices)
     cycles = len(matrices) * xla["launch_cycles"] + loop.batch * loop.hidden * (
-        loop.hidden * size / xla["weight_bytes_per_cycle"] + len(matrices) / xla["elements_per_cycle"]
+        loop.hidden * size / xla["weight_bytes_per_cycle"]
+        + len(matrices) / xla["elements_per_cycle"]
     )
-    if matrices and plan.cycles > cycles:
-        return f"at B={loop.batch} and H={loop.hidden}, a GEMM for each step is faster"
+    if matrices and loop.length * (cycles - plan.cycles) < plan.startup_cycles:
+        return f"at T={loop.length}, B={loop.batch} and H={loop.hidden}, a GEMM for each step is faster"
     return None
 
 

@@ -30,19 +30,30 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
         columns = width if stream.slices > 1 else round_up(hidden, 32 if wide else 8)
         return (round_up(batch, LEAST_ROWS) if wide and batch > LEAST_ROWS else batch), columns
 
+    def stream_shape(stream: Stream, count: int) -> tuple[int, ...]:
+        """A copy has five axes. Float32 needs four, so a block's rows then join its group."""
+        height, columns = stream_size(stream)
+        is_cut = tiles.is_wide(stream.dtype) and count > 1 and batch > LEAST_ROWS
+        sides = (height // LEAST_ROWS, LEAST_ROWS) if is_cut else (height,)
+        return count, length, *sides, stream.slices * columns
+
     lengths = arrays.lengths
     if lengths is not None:
         lengths = jnp.pad(lengths, [(0, 0), (0, rows - batch)])
         lengths = lengths.reshape(len(lengths), -1, layout.rows).max(-1)
     padded = Arrays(
         [
-            _resize(each.reshape(len(each), matrix.results, hidden, -1), matrix.operands, width, width)
+            _resize(
+                each.reshape(len(each), matrix.results, hidden, -1), matrix.operands, width, width
+            )
             for each, matrix in zip(arrays.weights, signature.matrices, strict=True)
         ],
         [_resize(each, 1, rows, width) for each in arrays.carries],
         [_resize(each, 1, rows, width) for each in arrays.constants],
         [
-            _resize(each, stream.slices, *stream_size(stream))
+            _resize(each, stream.slices, *stream_size(stream)).reshape(
+                stream_shape(stream, len(each))
+            )
             for each, stream in zip(arrays.inputs, signature.inputs, strict=True)
         ],
         [_resize(each.astype(jnp.int32), 1, length, rows) for each in arrays.flags],
@@ -52,9 +63,8 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
     result_types = Results(
         [jax.ShapeDtypeStruct((groups, rows, width), dtype) for dtype in signature.carries],
         [
-            jax.ShapeDtypeStruct((groups, length, size[0], stream.slices * size[1]), stream.dtype)
-            for stream in step.output_streams
-            for size in [stream_size(stream)]
+            jax.ShapeDtypeStruct(stream_shape(each, groups), each.dtype)
+            for each in step.output_streams
         ],
     )
     operands, operand_tree = jax.tree.flatten(padded)
@@ -84,7 +94,7 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
     return Results(
         [_resize(each, 1, batch, hidden) for each in carries],
         [
-            _resize(each, stream.slices, batch, hidden)
+            _resize(lax.collapse(each, 2, -1), stream.slices, batch, hidden)
             for each, stream in zip(outputs, step.output_streams, strict=True)
         ],
     )

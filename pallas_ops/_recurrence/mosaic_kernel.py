@@ -68,13 +68,13 @@ class Kernel:
             self.block = lax.axis_index("block")
         else:
             unit, self.block = _divmod(unit, layout.blocks)
-        self.group, row_tile = _divmod(unit, ceil_div(self.loop.batch, layout.rows))
-        self.rows = pl.ds(row_tile * layout.rows, layout.rows)
+        self.group, self.row_tile = _divmod(unit, ceil_div(self.loop.batch, layout.rows))
+        self.rows = pl.ds(self.row_tile * layout.rows, layout.rows)
         self.reverse = self._mine(self.given.reverse)[0] != 0
         self.all_chunks = ceil_div(self.loop.length, self.plan.chunk)
         self.chunks = jnp.int32(self.all_chunks)
         if self.given.lengths is not None:
-            longest = self._mine(self.given.lengths)[row_tile]
+            longest = self._mine(self.given.lengths)[self.row_tile]
             self.chunks = _divmod(longest + (self.plan.chunk - 1), self.plan.chunk)[0]
 
         for barriers in self.for_products["barriers"]:
@@ -149,7 +149,9 @@ class Kernel:
             if position < len(parts := _parts(self.inputs)):
                 ref, part = parts[position]
                 return tiles.load_shared(ref.at[stage, part, self.own[i], index])
-            return tiles.load_flags(self.flags[position - len(parts)].at[stage, self.warpgroup, index])
+            return tiles.load_flags(
+                self.flags[position - len(parts)].at[stage, self.warpgroup, index]
+            )
 
         def evaluate(wanted: set[int]) -> None:
             for number in sorted(wanted - known[0].keys()):
@@ -158,7 +160,9 @@ class Kernel:
                     values[number] = (
                         argument(i, node.value)
                         if node.op == "argument"
-                        else tiles.compute(node, (values[each] for each in node.args), self.layout.rows)
+                        else tiles.compute(
+                            node, (values[each] for each in node.args), self.layout.rows
+                        )
                     )
 
         def write_outputs() -> None:
@@ -168,11 +172,15 @@ class Kernel:
             unwritten[:] = [each for each in unwritten if each[1] not in known[0]]
 
         products = [number for number, node in enumerate(nodes) if node.op == "product"]
-        needed = ancestors(nodes, [*self.step.carries, *jax.tree.leaves(self.step.outputs), *products])
+        needed = ancestors(
+            nodes, [*self.step.carries, *jax.tree.leaves(self.step.outputs), *products]
+        )
         for matrix, number in enumerate(products):
             operands = nodes[number].args
             evaluate(ancestors(nodes, operands))
-            self.products.send(matrix, turn, [[values[each] for each in operands] for values in known])
+            self.products.send(
+                matrix, turn, [[values[each] for each in operands] for values in known]
+            )
             # While the operands travel, do all that waits for no product.
             waiting = set(products[matrix:])
             waiting.update(i for i, node in enumerate(nodes) if waiting.intersection(node.args))
@@ -193,7 +201,9 @@ class Kernel:
                     tiles.store_shared(ref.at[0, part, tile, index], zeros)
 
         plgpu.commit_smem()
-        pl.loop(self.chunks, jnp.int32(self.all_chunks))(lambda i: self._flush(0, i * self.plan.chunk))
+        pl.loop(self.chunks, jnp.int32(self.all_chunks))(
+            lambda i: self._flush(0, i * self.plan.chunk)
+        )
         plgpu.wait_smem_to_gmem(0)
 
     def _load_rows(self, refs: Sequence[Any]) -> Carries:
@@ -225,10 +235,15 @@ class Kernel:
         self, refs: Sequence[Any], buffers: Sequence[Any], slot: Array | int, start: Array
     ) -> list[tuple[Any, Any]]:
         """This warpgroup's tiles of one chunk, each in global and in shared memory."""
-        steps = pl.ds(start, self.plan.chunk)
+        steps, rows = (
+            pl.ds(start, self.plan.chunk),
+            {4: [self.rows], 5: [self.row_tile, slice(None)]},
+        )
         return [
             (
-                self._mine(ref).at[steps, self.rows, self._features(part * self.layout.tiles + tile)],
+                self._mine(ref).at[
+                    steps, *rows[ref.ndim], self._features(part * self.layout.tiles + tile)
+                ],
                 buffer.at[slot, part, tile],
             )
             for ref, buffer in zip(refs, buffers, strict=True)

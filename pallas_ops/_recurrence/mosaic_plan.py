@@ -61,6 +61,7 @@ class Plan:
     chunk: int  # steps moved by one copy
     stages: int  # input chunks in shared memory
     cycles: float  # estimated, for one step of the whole batch
+    startup_cycles: float  # to load the weights
 
 
 def plan_mosaic(step: Step, hidden: int, batch: int, groups: int = 1) -> Plan | None:
@@ -68,27 +69,33 @@ def plan_mosaic(step: Step, hidden: int, batch: int, groups: int = 1) -> Plan | 
     settings = tuning.lookup(__package__, "mosaic", products=len(step.weights))
     plans = [
         plan
-        for layout in _arrangements(step, max(ceil_div(hidden, TILE), 1), batch)
+        for layout in _arrangements(step, max(ceil_div(hidden, TILE), 1), batch, groups)
         if (plan := _fit(step, layout, groups * ceil_div(batch, layout.rows), settings))
     ]
 
     def rank(plan: Plan) -> tuple[int, float]:
-        unmet = sum(getattr(plan.layout, name) != value for name, value in settings["prefer"].items())
+        unmet = sum(
+            getattr(plan.layout, name) != value for name, value in settings["prefer"].items()
+        )
         return unmet, plan.cycles
 
     return min(plans, key=rank, default=None)
 
 
-def _arrangements(step: Step, tiles: int, batch: int) -> Iterator[Arrangement]:
+def _arrangements(step: Step, tiles: int, batch: int, groups: int) -> Iterator[Arrangement]:
     if not step.weights:
         yield Arrangement(LEAST_ROWS, tiles, 1, 1, False)
         return
-    is_narrow = all(matrix.dtype.itemsize == 2 for matrix in step.signature.matrices)
+    # Float32 takes 8 rows at a time: in a product, and in a copy, which has only five axes.
+    streams = (*step.signature.inputs, *step.output_streams) if groups > 1 else ()
+    is_narrow = all(each.dtype.itemsize == 2 for each in (*step.signature.matrices, *streams))
     rows = [LEAST_ROWS, *(each for each in (16, 32) if is_narrow and batch > each // 2)]
     sizes = {ceil_div(tiles, blocks) for blocks in range(1, _LARGEST_CLUSTER + 1)}
     for height, size, warpgroups in itertools.product(rows, sorted(sizes), (1, 2, 3)):
         if size % warpgroups == 0:
-            layout = Arrangement(height, ceil_div(tiles, size), warpgroups, size // warpgroups, False)
+            layout = Arrangement(
+                height, ceil_div(tiles, size), warpgroups, size // warpgroups, False
+            )
             yield layout
             if warpgroups == 1 and tiles > 1:
                 yield layout._replace(helper=True)
@@ -99,7 +106,9 @@ def _fit(step: Step, layout: Arrangement, row_tiles: int, settings: dict[str, An
     threads = (layout.warpgroups + layout.helper) * devices.WARPGROUP
     registers = min(devices.REGISTERS_PER_THREAD, devices.REGISTERS_PER_BLOCK // threads // 8 * 8)
     per_tile = TILE * layout.rows // devices.WARPGROUP
-    sums = max((max(layout.share * each.results, settings["chains"]) for each in matrices), default=0)
+    sums = max(
+        (max(layout.share * each.results, settings["chains"]) for each in matrices), default=0
+    )
     registers -= settings["spare_registers"] + sums * per_tile
     read = {arg for node in step.nodes for arg in node.args}
     live = sum(node.op == "argument" and i in read for i, node in enumerate(step.nodes))
@@ -115,7 +124,14 @@ def _fit(step: Step, layout: Arrangement, row_tiles: int, settings: dict[str, An
 
     free = devices.SHARED_BYTES - _SLACK_BYTES - spilled * _PANEL_BYTES
     free -= 2 * sum(spans) * layout.rows * SWIZZLE_BYTES
-    free -= layout.helper * sum(each.results for each in matrices) * layout.share * TILE * layout.rows * 4
+    free -= (
+        layout.helper
+        * sum(each.results for each in matrices)
+        * layout.share
+        * TILE
+        * layout.rows
+        * 4
+    )
     stages = settings["stages"]
     element_bytes = stages * sum(each.dtype.itemsize * each.slices for each in signature.inputs)
     element_bytes += 2 * sum(each.dtype.itemsize * each.slices for each in step.output_streams)
@@ -132,10 +148,23 @@ def _fit(step: Step, layout: Arrangement, row_tiles: int, settings: dict[str, An
     if matrices and layout.blocks > 2:  # a cluster cannot straddle groups of multiprocessors
         cores = cores * 7 // 8
     waves = ceil_div(row_tiles, max(cores // layout.blocks, 1))
-    return Plan(layout, duties, helper_duties, settings["chains"], chunk, stages, cycles * waves)
+    panels = sum(each.panels for each in (*duties * layout.warpgroups, *helper_duties))
+    startup = settings["cycles"]["launch"] + settings["cycles"]["loaded_panel"] * panels
+    return Plan(
+        layout,
+        duties,
+        helper_duties,
+        settings["chains"],
+        chunk,
+        stages,
+        cycles * waves,
+        startup * waves,
+    )
 
 
-def _assign(step: Step, layout: Arrangement, spans: list[range], registers: int) -> tuple[Duty, ...]:
+def _assign(
+    step: Step, layout: Arrangement, spans: list[range], registers: int
+) -> tuple[Duty, ...]:
     duties, room = [], registers // _PANEL_REGISTERS
     for matrix, own in zip(step.signature.matrices, spans, strict=True):
         panels = len(own) * matrix.results * layout.share

@@ -93,7 +93,8 @@ class Products:
         self._sync_block()
         return [
             [
-                total + plgpu.load(self.partials[index].at[i, j], layout=tiles.LAYOUT, optimized=False)
+                total
+                + plgpu.load(self.partials[index].at[i, j], layout=tiles.LAYOUT, optimized=False)
                 for j, total in enumerate(results)
             ]
             for i, results in enumerate(totals)
@@ -114,7 +115,9 @@ class Products:
         for barriers in self.barriers:
             sync.receive(barriers, 2 * index + slot, turn >> 1)
         chains = max(self.plan.chains // (self.layout.share * matrix.results), 1)
-        sums = [[tiles.Sum(chains) for _ in range(matrix.results)] for _ in range(self.layout.share)]
+        sums = [
+            [tiles.Sum(chains) for _ in range(matrix.results)] for _ in range(self.layout.share)
+        ]
         panels = iter(self.panels[index])
         for number in self.duties[index].spans:
             tile, left = divmod(number * span, TILE)
@@ -122,7 +125,9 @@ class Products:
             for results in sums:
                 for total in results:
                     panel = next(panels)
-                    total.add(panel if isinstance(panel, Array) else tiles.load_weights(panel), state)
+                    total.add(
+                        panel if isinstance(panel, Array) else tiles.load_weights(panel), state
+                    )
         return [[total.total() for total in results] for results in sums]
 
     def _load_panels(self, index: int) -> list[Any]:

@@ -71,9 +71,7 @@ def as_state(tile: Array) -> Array:
     """An operand as a product should read it."""
     if not is_wide(tile.dtype):
         return tile
-    return ptx.round_to_tf32(
-        plgpu.layout_cast(tile, SCALAR_ACCUMULATOR), SCALAR_ACCUMULATOR
-    )
+    return ptx.round_to_tf32(plgpu.layout_cast(tile, SCALAR_ACCUMULATOR), SCALAR_ACCUMULATOR)
 
 
 def without_padding(tile: Array, features: Array) -> Array:

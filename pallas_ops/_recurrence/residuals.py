@@ -11,9 +11,7 @@ type Vertex = tuple[int, int]  # a node's index, and 0 for its way in or 1 for i
 _SOURCE, _SINK = (-1, 0), (-1, 1)
 
 
-def choose(
-    nodes: Sequence[Node], wanted: Iterable[int], cost: Callable[[int], float]
-) -> list[int]:
+def choose(nodes: Sequence[Node], wanted: Iterable[int], cost: Callable[[int], float]) -> list[int]:
     """A minimum cut between `wanted` and what cannot be recomputed: arguments and products.
 
     Among equal cuts it is the earliest, since a gate's input survives rounding and its output,

@@ -87,7 +87,9 @@ def compile_training(cell: Cell, signature: Signature) -> Training:
 
     d_inputs = [
         converted(slices, stream.dtype)
-        for slices, stream in zip(_group(gradients.inputs, signature), signature.inputs, strict=True)
+        for slices, stream in zip(
+            _group(gradients.inputs, signature), signature.inputs, strict=True
+        )
         if is_float(stream.dtype)
     ]
     d_constants = converted(gradients.constants, FLOAT32)
@@ -125,7 +127,12 @@ def compile_training(cell: Cell, signature: Signature) -> Training:
     return Training(
         _extract(graph, signature, values, carries, [(node,) for node in store.streams]),
         _extract(
-            graph, backward_signature, backward_values, backward_carries, backward_outputs, back.values()
+            graph,
+            backward_signature,
+            backward_values,
+            backward_carries,
+            backward_outputs,
+            back.values(),
         ),
         tuple(inputs_read),
         tuple(read.values()),

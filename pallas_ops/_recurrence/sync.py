@@ -51,7 +51,12 @@ def close_cluster() -> None:
 
 
 def send(
-    buffer: tuple[Any, Any], offsets: Sequence[Array], size: int, barriers: Any, index: Array, blocks: int
+    buffer: tuple[Any, Any],
+    offsets: Sequence[Array],
+    size: int,
+    barriers: Any,
+    index: Array,
+    blocks: int,
 ) -> None:
     """Copies `size` bytes at each offset of this block's buffer to the same place in the others."""
     plgpu.commit_smem()

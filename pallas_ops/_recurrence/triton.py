@@ -52,7 +52,15 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
         OUTPUT_SLICES=(0, *itertools.accumulate(map(len, step.outputs))),
         MATRICES=(0, *(count for each in signature.matrices for count in each[1:])),
         SIZES=Sizes(
-            length, batch, hidden, plan.rows, plan.width, plan.depth, plan.resident, plan.stages, loop.true_float32
+            length,
+            batch,
+            hidden,
+            plan.rows,
+            plan.width,
+            plan.depth,
+            plan.resident,
+            plan.stages,
+            loop.true_float32,
         ),
     )
     return results

@@ -180,7 +180,9 @@ def _hold(
     held: tl.tuple = ()
     if SIZES.resident:
         for i in tl.static_range(OPERANDS * RESULTS):
-            held += (_load_weights(weights, i // RESULTS, i % RESULTS, 0, RESULTS, SIZES.width, SIZES),)
+            held += (
+                _load_weights(weights, i // RESULTS, i % RESULTS, 0, RESULTS, SIZES.width, SIZES),
+            )
     else:
         held += (weights,)
     return held
@@ -206,7 +208,9 @@ def _load_weights(
 def _as_state(tile: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     if SIZES.hidden < SIZES.width:
         # Padding can turn NaN, as 0 * inf, and zero weights would pass that on.
-        tile = tl.where(tl.arange(0, SIZES.width)[None, :] < SIZES.hidden, tile, tl.zeros_like(tile))
+        tile = tl.where(
+            tl.arange(0, SIZES.width)[None, :] < SIZES.hidden, tile, tl.zeros_like(tile)
+        )
     if tile.dtype == tl.float32 and not SIZES.true_float32:
         # Tensor cores truncate float32, and over a long sequence that bias would add up.
         rounded = (tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000

@@ -33,7 +33,9 @@ def plan_triton(loop: Loop, step: Step) -> Plan:
         settings = tuning.lookup(__package__, "triton_elementwise")
         width = min(next_power_of_2(loop.hidden), settings["tile"])
         stages = 1 + settings["staged_bytes"] // (settings["tile"] * element_bytes)
-        return Plan(settings["tile"] // width, width, True, width, 1, min(settings["stages"], stages))
+        return Plan(
+            settings["tile"] // width, width, True, width, 1, min(settings["stages"], stages)
+        )
 
     width = max(next_power_of_2(loop.hidden), _DOT_SIDE)
     row_bytes = width * max(each.results * each.dtype.itemsize for each in signature.matrices)

@@ -59,7 +59,9 @@ def _define(name: str, cell: Cell, summary: str) -> Public[..., tuple[Array, Any
             "batch_first": stack.batch_first,
             "true_float32": loop.true_float32,
         }
-        return operator.run(backend, loop, functools.partial(layer.run_stack, loop), stack, **options)
+        return operator.run(
+            backend, loop, functools.partial(layer.run_stack, loop), stack, **options
+        )
 
     layers.__name__ = layers.__qualname__ = name
     layers.__doc__ = f"{inspect.cleandoc(summary)}\n\n{inspect.getdoc(layers)}"

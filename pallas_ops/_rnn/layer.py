@@ -68,7 +68,9 @@ class _Runner:
         run = functools.partial(self._direction, layer)
         directions = [
             (layer.x, weights, state, jnp.bool(reverse))
-            for reverse, (weights, state) in enumerate(zip(layer.weights, layer.states, strict=True))
+            for reverse, (weights, state) in enumerate(
+                zip(layer.weights, layer.states, strict=True)
+            )
         ]
         if len(directions) == 1:
             return [run(*directions[0])]

@@ -131,7 +131,9 @@ def _scan(
     def run(choice: Choice | None, consts: list, init: list, xs: list) -> list[Array]:
         return fused.run(fusion, bool(reverse), unroll, choice, consts, init, xs)
 
-    leaves = operator.run(backend, fusion.loop, run, *operands, step=fusion.digest, length=int(steps))
+    leaves = operator.run(
+        backend, fusion.loop, run, *operands, step=fusion.digest, length=int(steps)
+    )
     return jax.tree.unflatten(jax.tree.structure(types), leaves)
 
 

@@ -19,7 +19,9 @@ def cut(layout: Layout, roles: Sequence[Role], array: Array) -> Array:
     else:
         array = array[..., None]
     rows = [role for role in range(len(layout.batch)) if role in roles]
-    array = jnp.moveaxis(array, [lead + roles.index(role) for role in rows], range(lead, lead + len(rows)))
+    array = jnp.moveaxis(
+        array, [lead + roles.index(role) for role in rows], range(lead, lead + len(rows))
+    )
     array = jnp.expand_dims(array, [lead + i for i in range(len(layout.batch)) if i not in rows])
     times, rest = array.shape[:lead], array.shape[lead + len(layout.batch) :]
     if len(rows) < len(layout.batch):
@@ -34,8 +36,12 @@ def join(layout: Layout, roles: Sequence[Role], shape: Shape, tiles: Sequence[Ar
     own = [axis for axis, role in enumerate(roles) if role is None or role < 0]
     array = jnp.stack(tiles, -2).reshape(*times, *layout.batch, *(counts[i] for i in own), -1)
     rows = [role for role in range(len(layout.batch)) if role in roles]
-    array = array[*[slice(None)] * lead, *(slice(None) if i in rows else 0 for i in range(len(layout.batch)))]
-    array = jnp.moveaxis(array, range(lead, lead + len(rows)), [lead + roles.index(role) for role in rows])
+    array = array[
+        *[slice(None)] * lead, *(slice(None) if i in rows else 0 for i in range(len(layout.batch)))
+    ]
+    array = jnp.moveaxis(
+        array, range(lead, lead + len(rows)), [lead + roles.index(role) for role in rows]
+    )
     if FEATURES in roles:
         axis = lead + roles.index(FEATURES)
         array = lax.collapse(jnp.moveaxis(array, -1, axis + 1), axis, axis + 2)

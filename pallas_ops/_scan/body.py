@@ -15,9 +15,6 @@ from jax.extend import core, source_info_util
 
 from .._recurrence.graph import PLAIN_CALLS, UnsupportedCellError, called_jaxpr
 
-# These change a value's sharding or its variance over a mesh, and nothing else.
-RETYPINGS = {"pvary", "reshard", "sharding_constraint"}
-
 
 @dataclass(frozen=True)
 class Traced:
@@ -32,7 +29,9 @@ class Traced:
 
     @classmethod
     def of(cls, jaxpr: Any, carries: int) -> "Traced":
-        return cls(id(jaxpr.eqns), carries, jaxpr.eqns, jaxpr.constvars, jaxpr.invars, jaxpr.outvars)
+        return cls(
+            id(jaxpr.eqns), carries, jaxpr.eqns, jaxpr.constvars, jaxpr.invars, jaxpr.outvars
+        )
 
 
 class Kind(enum.IntEnum):
@@ -92,7 +91,9 @@ class Body:
         ends = zip(traced.invars[: traced.carries], traced.outvars, strict=False)
         kinds = [Kind.FIXED if before is after else Kind.LOOPED for before, after in ends]
         self.consts = [Value(each.aval, Kind.FIXED) for each in traced.constvars]
-        self.carries = [Value(each.aval, kind) for each, kind in zip(traced.invars, kinds, strict=False)]
+        self.carries = [
+            Value(each.aval, kind) for each, kind in zip(traced.invars, kinds, strict=False)
+        ]
         self.xs = [Value(each.aval, Kind.STEPPED) for each in traced.invars[traced.carries :]]
         results = self._inline(traced, self.consts, [*self.carries, *self.xs], None)
         self.next_carries, self.ys = results[: traced.carries], results[traced.carries :]
@@ -116,7 +117,9 @@ class Body:
             axes = [None if each.kind == Kind.FIXED else 0 for each in operation.inputs]
             function = functools.partial(bind, operation.equation)
             function = jax.vmap(function, axes) if 0 in axes else function
-            known.update(zip(operation.outputs, function(*map(read, operation.inputs)), strict=True))
+            known.update(
+                zip(operation.outputs, function(*map(read, operation.inputs)), strict=True)
+            )
         return [jnp.asarray(read(each), each.dtype) for each in wanted]
 
     def _inline(
@@ -137,14 +140,18 @@ class Body:
 
     def _call(self, jaxpr: Any, args: list[Value], source_info: Any) -> list[Value]:
         pairs = zip(jaxpr.consts, jaxpr.constvars, strict=True)
-        return self._inline(jaxpr, [_literal(value, var.aval) for value, var in pairs], args, source_info)
+        return self._inline(
+            jaxpr, [_literal(value, var.aval) for value, var in pairs], args, source_info
+        )
 
     def _add(self, operation: Operation) -> list[Value]:
         equation, inputs = operation.equation, operation.inputs
         if operation.name in PLAIN_CALLS:
             # A cached jaxpr of JAX's own remembers where it was first called, not this call.
             jaxpr = called_jaxpr(equation)
-            is_library = (jaxpr.debug_info.func_filename or jax.__path__[0]).startswith(jax.__path__[0])
+            is_library = (jaxpr.debug_info.func_filename or jax.__path__[0]).startswith(
+                jax.__path__[0]
+            )
             return self._call(jaxpr, inputs, operation.source_info if is_library else None)
         if equation.effects:
             raise UnsupportedCellError(operation.describe("has an effect"))
@@ -187,7 +194,9 @@ class Body:
         if not jnp.issubdtype(joined.dtype, jnp.floating):
             return None
         args = [weights, *maker.inputs]
-        return self._call(jax.make_jaxpr(in_parts)(*(each.aval for each in args)), args, dot.source_info)
+        return self._call(
+            jax.make_jaxpr(in_parts)(*(each.aval for each in args)), args, dot.source_info
+        )
 
 
 def _literal(value: Any, aval: Any) -> Value:

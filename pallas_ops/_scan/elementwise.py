@@ -18,11 +18,12 @@ from .._recurrence.graph import (
     DTYPES,
     ELEMENTWISE,
     PLAIN_CALLS,
+    RETYPINGS,
     UnsupportedCellError,
     called_jaxpr,
     is_float,
 )
-from .body import RETYPINGS, bind
+from .body import bind
 
 type Function = Callable[..., Sequence[Array]]
 NAMES = ELEMENTWISE | CUSTOM_CALLS | RETYPINGS
@@ -41,7 +42,9 @@ def function_of(equation: Any, place: str) -> Function:
     return functools.partial(bind, equation)
 
 
-def _evaluate(jaxpr: Any, args: Sequence[Array], place: str, sums: Sequence[Any] = ()) -> list[Array]:
+def _evaluate(
+    jaxpr: Any, args: Sequence[Array], place: str, sums: Sequence[Any] = ()
+) -> list[Array]:
     """Takes the equations in `sums` for identities."""
 
     def filled(value: Any, aval: Any) -> Array:
@@ -91,7 +94,9 @@ class _Custom:
         self.types = [each.aval for each in equation.invars]
         self.result_types = [each.aval for each in equation.outvars]
         first = equation.params["num_consts"]
-        self.moving = [i for i, each in enumerate(self.types) if i >= first and is_float(each.dtype)]
+        self.moving = [
+            i for i, each in enumerate(self.types) if i >= first and is_float(each.dtype)
+        ]
         self.floats = [i for i, each in enumerate(self.result_types) if is_float(each.dtype)]
 
     def function(self) -> Function:
@@ -108,20 +113,26 @@ class _Custom:
 
     def _jvp(self, args: Sequence[Array], tangents: Sequence[Array]) -> tuple[list, list]:
         count = len(self.result_types)
-        values = _evaluate(self._pushforward, [*args, *(tangents[i] for i in self.moving)], self.place)
+        values = _evaluate(
+            self._pushforward, [*args, *(tangents[i] for i in self.moving)], self.place
+        )
         moved = dict(zip(self.floats, values[count:], strict=True))
         still = np.zeros(args[0].shape, jax.dtypes.float0)
         return values[:count], [moved.get(i, still) for i in range(count)]
 
     def _vjp(self, args: Sequence[Array], cotangents: Sequence[Array]) -> tuple:
         jaxpr, sums = self._pullback
-        gradients = _evaluate(jaxpr, [*args, *(cotangents[i] for i in self.floats)], self.place, sums)
+        gradients = _evaluate(
+            jaxpr, [*args, *(cotangents[i] for i in self.floats)], self.place, sums
+        )
         return tuple(map(dict(zip(self.moving, gradients, strict=True)).get, range(len(args))))
 
     @functools.cached_property
     def _pushforward(self) -> Any:
         def rule(args: list[Array], tangents: list[Array]) -> tuple[list[Array], list[Array]]:
-            results, moved = jax.jvp(self._of_moving(args), [[args[i] for i in self.moving]], [tangents])
+            results, moved = jax.jvp(
+                self._of_moving(args), [[args[i] for i in self.moving]], [tangents]
+            )
             return results, [moved[i] for i in self.floats]
 
         return self._trace(rule, [self.types[i] for i in self.moving])
@@ -158,7 +169,9 @@ class _Custom:
                 break
         if isinstance(atom, core.Literal) and atom.val == 0:
             return []
-        raise UnsupportedCellError(f"custom_vjp_call at {self.place} gives a broadcast argument more than a plain sum")
+        raise UnsupportedCellError(
+            f"custom_vjp_call at {self.place} gives a broadcast argument more than a plain sum"
+        )
 
     def _of_moving(self, args: list[Array]) -> Callable[[list[Array]], list[Array]]:
         def function(moving: list[Array]) -> list[Array]:
@@ -171,4 +184,6 @@ class _Custom:
         try:
             return jax.make_jaxpr(rule)(self.types, types)
         except Exception as error:  # `lax.scan` raises it again, if it is ever differentiated
-            raise UnsupportedCellError(f"the custom derivative at {self.place} fails: {error}") from error
+            raise UnsupportedCellError(
+                f"the custom derivative at {self.place} fails: {error}"
+            ) from error

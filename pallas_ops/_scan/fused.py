@@ -75,7 +75,9 @@ class Fusion:
             tuple(Matrix(each.dtype, each.results, len(each.args)) for each in self.products),
             dtypes(tiling.sources.values()),
             dtypes(self.constants),
-            tuple(Stream(stored_dtype(each.value.dtype), self._count(each)) for each in self.inputs),
+            tuple(
+                Stream(stored_dtype(each.value.dtype), self._count(each)) for each in self.inputs
+            ),
             len(self.flags),
         )
         cell = Cell(terms, positions, self.products, carries, self.outputs)
@@ -100,13 +102,19 @@ class Fusion:
             if operation.outputs[0].kind == Kind.FIXED:
                 continue
             if any(each.aval.size > max(most, 2**16) for each in operation.outputs):
-                raise UnsupportedCellError(operation.describe("is too large to hold for every step"))
+                raise UnsupportedCellError(
+                    operation.describe("is too large to hold for every step")
+                )
             if any("rbg" in str(each.dtype) for each in operation.inputs):
-                raise UnsupportedCellError(operation.describe("would draw other numbers under vmap"))
+                raise UnsupportedCellError(
+                    operation.describe("would draw other numbers under vmap")
+                )
 
     def run(self, choice: Choice, reverse: bool, consts: list, init: list, xs: list) -> list[Array]:
         body, layout, length = self.body, self.layout, self.loop.length
-        known = dict(zip([*body.consts, *body.carries, *body.xs], [*consts, *init, *xs], strict=True))
+        known = dict(
+            zip([*body.consts, *body.carries, *body.xs], [*consts, *init, *xs], strict=True)
+        )
 
         def tiles(source: Source) -> Array:
             (array,) = body.evaluate([source.value], known)
@@ -118,14 +126,20 @@ class Fusion:
         def matrix(product: Product) -> Array:
             weights = body.evaluate([value for value, _ in product.blocks], known)
             blocks = [
-                each.astype(product.dtype).transpose(axes).reshape(-1, len(product.args) * layout.hidden)
+                each.astype(product.dtype)
+                .transpose(axes)
+                .reshape(-1, len(product.args) * layout.hidden)
                 for each, (_, axes) in zip(weights, product.blocks, strict=True)
             ]
             return jnp.concatenate(blocks)
 
         arrays = Arrays(
             list(map(matrix, self.products)),
-            [tile for each in self.tiling.sources.values() for tile in jnp.unstack(tiles(each), axis=1)],
+            [
+                tile
+                for each in self.tiling.sources.values()
+                for tile in jnp.unstack(tiles(each), axis=1)
+            ],
             [tile for each in self.constants for tile in jnp.unstack(tiles(each), axis=1)],
             [lax.collapse(tiles(each), -2) for each in self.inputs],
             [tiles(each)[:, :, 0, 0] != 0 for each in self.flags],
@@ -142,14 +156,24 @@ class Fusion:
             last[i] = assemble(body.carries[i], [next(remaining) for _ in terms])
         streams = dict(zip(self.outputs, outputs, strict=True))
         for value in self.emitted:
-            known[value] = assemble(value, [streams[each] for each in self.tiling.tiles[value].terms.flat])
+            known[value] = assemble(
+                value, [streams[each] for each in self.tiling.tiles[value].terms.flat]
+            )
         ys = zip(body.ys, body.evaluate(body.ys, known), strict=True)
-        return last + [lax.broadcast(y, [length]) if value.kind == Kind.FIXED else y for value, y in ys]
+        return last + [
+            lax.broadcast(y, [length]) if value.kind == Kind.FIXED else y for value, y in ys
+        ]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def run(
-    fusion: Fusion, reverse: bool, unroll: int, choice: Choice | None, consts: list, init: list, xs: list
+    fusion: Fusion,
+    reverse: bool,
+    unroll: int,
+    choice: Choice | None,
+    consts: list,
+    init: list,
+    xs: list,
 ) -> list[Array]:
     """The leaves of the last carry and of the outputs."""
     if choice:
@@ -163,7 +187,9 @@ def run(
             return atom.val if isinstance(atom, core.Literal) else known[atom]
 
         for equation in traced.eqns:
-            known.update(zip(equation.outvars, bind(equation, *map(read, equation.invars)), strict=True))
+            known.update(
+                zip(equation.outvars, bind(equation, *map(read, equation.invars)), strict=True)
+            )
         results = list(map(read, traced.outvars))
         return results[: len(carry)], results[len(carry) :]
 

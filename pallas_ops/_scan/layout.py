@@ -47,7 +47,9 @@ def tiles_of(roles: Sequence[Role], terms: np.ndarray) -> Tiles:
     if terms.size > MOST_TILES:
         raise MisfitError(f"needs the features in more than {MOST_TILES} slices")
     pairs = zip(roles, terms.shape, strict=True)
-    return Tiles(tuple(None if role == SHORT and size == 1 else role for role, size in pairs), terms)
+    return Tiles(
+        tuple(None if role == SHORT and size == 1 else role for role, size in pairs), terms
+    )
 
 
 def grid(shape: Sequence[int], terms: Sequence[Any]) -> np.ndarray:
@@ -172,6 +174,8 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
     def run(side: int, low: int, high: int) -> list[int]:
         sizes = (old, new)[side]
-        return [axis for axis, end in enumerate(ends[side]) if low < end <= high and sizes[axis] > 1]
+        return [
+            axis for axis, end in enumerate(ends[side]) if low < end <= high and sizes[axis] > 1
+        ]
 
     return [(run(0, *each), run(1, *each)) for each in itertools.pairwise(cuts)]

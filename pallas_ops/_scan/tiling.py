@@ -49,11 +49,15 @@ class Tiling:
         tiles = self._operand(after, roles)
         if any(role not in (None, own) for role, own in zip(tiles.roles, roles, strict=True)):
             problem = "mixes rows of the batch, or features"
-            raise MisfitError(after.maker.describe(problem) if after.maker else f"a carry {problem}")
+            raise MisfitError(
+                after.maker.describe(problem) if after.maker else f"a carry {problem}"
+            )
         return list(np.broadcast_to(tiles.terms, terms.shape).flat)
 
     def _follow(self, operation: Operation) -> None:
-        misfit = next((self._misfits[each] for each in operation.inputs if each in self._misfits), None)
+        misfit = next(
+            (self._misfits[each] for each in operation.inputs if each in self._misfits), None
+        )
         if misfit is None:
             try:
                 results = self._apply(operation, [None] * len(operation.outputs[0].shape))
@@ -78,7 +82,9 @@ class Tiling:
                 return [self._multiply(operation)]
             case "broadcast_in_dim":
                 axes = params["broadcast_dimensions"]
-                return [self._operand(first, [hints[axis] for axis in axes]).placed(axes, len(shape))]
+                return [
+                    self._operand(first, [hints[axis] for axis in axes]).placed(axes, len(shape))
+                ]
             case "transpose":
                 places = np.argsort(params["permutation"]).tolist()
                 return [self.tiles[first].placed(places, len(shape))]
@@ -104,9 +110,14 @@ class Tiling:
         raise MisfitError("has no kernel")
 
     def _map(self, operation: Operation, hints: Sequence[Role]) -> list[Tiles]:
-        shape, function = operation.outputs[0].shape, elementwise.function_of(operation.equation, operation.place)
+        shape, function = (
+            operation.outputs[0].shape,
+            elementwise.function_of(operation.equation, operation.place),
+        )
         if operation.name in CUSTOM_CALLS:
-            jax.eval_shape(function, *(jax.ShapeDtypeStruct((), each.dtype) for each in operation.inputs))
+            jax.eval_shape(
+                function, *(jax.ShapeDtypeStruct((), each.dtype) for each in operation.inputs)
+            )
             shapes = [each.shape for each in (*operation.inputs, *operation.outputs)]
             if {np.broadcast_shapes(*shapes)} != {each.shape for each in operation.outputs}:
                 raise MisfitError("has results of several shapes")
@@ -116,10 +127,14 @@ class Tiling:
         if operation.name == "custom_vjp_call":
             # Its rule need not be linear, so it must see each element's whole cotangent.
             elements = grids[0].size * math.prod(self.layout.batch) * self.layout.hidden
-            spans = len(set(roles) - {None, SHORT}) == len(self.layout.batch) + (self.layout.hidden > 1)
+            spans = len(set(roles) - {None, SHORT}) == len(self.layout.batch) + (
+                self.layout.hidden > 1
+            )
             if not spans or elements != math.prod(shape):
                 raise MisfitError("acts on an array that rows or features share")
-        calls = [Call(function, args=args) for args in zip(*(each.flat for each in grids), strict=True)]
+        calls = [
+            Call(function, args=args) for args in zip(*(each.flat for each in grids), strict=True)
+        ]
         return [
             tiles_of(roles, grid(grids[0].shape, [Result(i, args=[call]) for call in calls]))
             for i in range(len(operation.outputs))
@@ -137,12 +152,21 @@ class Tiling:
             raise MisfitError(f"multiplies {state.dtype} by {weights.dtype}")
 
         roles, terms = self.tiles[state]
-        summed = sorted(zip(contracted[side], contracted[1 - side], strict=True), key=lambda pair: roles[pair[0]] == FEATURES)
-        own, kept = [pair[0] for pair in summed], [i for i in range(len(roles)) if i not in contracted[side]]
+        summed = sorted(
+            zip(contracted[side], contracted[1 - side], strict=True),
+            key=lambda pair: roles[pair[0]] == FEATURES,
+        )
+        own, kept = (
+            [pair[0] for pair in summed],
+            [i for i in range(len(roles)) if i not in contracted[side]],
+        )
         if rows := [role for axis in own if (role := roles[axis]) is not None and role >= 0]:
             raise layout.across_rows(rows[0])
         depth = math.prod(state.shape[axis] for axis in own)
-        if any(roles[axis] in (FEATURES, SHORT) for axis in kept) or terms.size * layout.hidden != depth:
+        if (
+            any(roles[axis] in (FEATURES, SHORT) for axis in kept)
+            or terms.size * layout.hidden != depth
+        ):
             raise layout.narrower(depth)
         free = [axis for axis in range(len(weights.shape)) if axis not in contracted[1 - side]]
         sizes = tuple(weights.shape[axis] for axis in free)
@@ -157,7 +181,9 @@ class Tiling:
         product = self._products.setdefault((operands, dtype), Product(dtype, args=operands))
         counts = layout.counts(free_roles, sizes)
         rounded = [
-            Result(0, args=[Call(lambda x: [x.astype(result.dtype)], args=[Result(i, args=[product])])])
+            Result(
+                0, args=[Call(lambda x: [x.astype(result.dtype)], args=[Result(i, args=[product])])]
+            )
             for i in range(product.results, product.results + math.prod(counts))
         ]
         parts = [([roles[axis] for axis in kept], [1] * len(kept)), (free_roles, counts)]
@@ -165,7 +191,10 @@ class Tiling:
         tiles = tiles_of(first_roles + last_roles, grid(first_counts + last_counts, rounded))
         product.blocks.append((weights, free + [pair[1] for pair in summed]))
         product.results += len(rounded)
-        if dot.params["precision"] and as_precision(dot.params["precision"]) != lax.Precision.DEFAULT:
+        if (
+            dot.params["precision"]
+            and as_precision(dot.params["precision"]) != lax.Precision.DEFAULT
+        ):
             self.precision = lax.Precision.HIGHEST if dtype == np.float32 else self.precision
         return tiles
 
@@ -174,7 +203,9 @@ class Tiling:
         rank, found = len(hints), dict[Value, Tiles]()
         for value in sorted(values, key=lambda each: -each.kind):
             known = common_roles([each.roles for each in found.values()], rank)
-            likely = [hint if role is None else role for role, hint in zip(known, hints, strict=True)]
+            likely = [
+                hint if role is None else role for role, hint in zip(known, hints, strict=True)
+            ]
             found[value] = self._operand(value, likely[rank - len(value.shape) :]).raised(rank)
         return [found[each] for each in values]
 

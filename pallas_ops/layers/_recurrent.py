@@ -1,0 +1,73 @@
+"""What the recurrent layers of both frameworks share: their settings, first weights and call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from .._core.operator import check_name
+from .._rnn import api
+from ..reference import _checks as checks
+
+_OPERATORS = {"tanh": api.rnn_tanh, "relu": api.rnn_relu, "gru": api.gru, "lstm": api.lstm}
+_GATES = {"gru": 3, "lstm": 4}
+
+
+def plain_cell(nonlinearity: str) -> str:
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
+    return nonlinearity
+
+
+@dataclass(frozen=True)
+class Settings:
+    cell: str
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    bias: bool
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
+    backend: str
+
+    def __post_init__(self) -> None:
+        for name in "input_size", "hidden_size", "num_layers":
+            if (size := checks.as_integer(name, getattr(self, name))) < 1:
+                raise ValueError(f"{name} must be at least 1, got {size}")
+        for name in "bias", "batch_first", "bidirectional":
+            checks.as_flag(name, getattr(self, name))
+        checks.as_rate("dropout", self.dropout)
+        check_name(self.backend)
+
+    @property
+    def drops(self) -> bool:
+        return self.dropout > 0 and self.num_layers > 1
+
+    def initial_params(self, key: Array, dtype: DTypeLike) -> list[Array]:
+        """As in PyTorch, all are uniform within 1 / sqrt(H) of 0."""
+        hidden, directions = self.hidden_size, 1 + self.bidirectional
+        size, shapes = _GATES.get(self.cell, 1) * hidden, list[tuple[int, ...]]()
+        for layer in range(self.num_layers):
+            inputs = directions * hidden if layer else self.input_size
+            shapes += directions * [(size, inputs), (size, hidden), *[(size,)] * 2 * self.bias]
+        keys, bound = jax.random.split(key, len(shapes)), hidden**-0.5
+        return [
+            jax.random.uniform(each, shape, jnp.float32, -bound, bound).astype(dtype)
+            for each, shape in zip(keys, shapes, strict=True)
+        ]
+
+    def run(self, x: Any, hx: Any, params: Sequence[Array], train: bool, **options: Any) -> tuple:
+        flags = (
+            self.bias,
+            self.num_layers,
+            self.dropout,
+            train,
+            self.bidirectional,
+            self.batch_first,
+        )
+        return _OPERATORS[self.cell](x, hx, params, *flags, backend=self.backend, **options)

@@ -1,0 +1,141 @@
+"""Flax NNX layers. `train()`, `eval()` and `nnx.view` switch their dropout."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from .._dropout.api import feature_dropout
+from ..reference import _checks as checks
+from ._recurrent import Settings, plain_cell
+
+__all__ = ["GRU", "LSTM", "RNN", "FeatureDropout"]
+
+
+class _Dropping(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs | None) -> None:
+        self.deterministic = False
+        self.rngs = nnx.data(None if rngs is None else rngs["dropout"].fork())
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+            deterministic: If true, nothing is dropped.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _next_key(self) -> Array | None:
+        return None if self.deterministic or self.rngs is None else self.rngs()
+
+
+class _Recurrent(_Dropping):
+    """`params` is the flat list that the operator takes."""
+
+    _cell: str
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        backend: str = "auto",
+        rngs: nnx.Rngs,
+    ) -> None:
+        sizes, flags = (
+            (input_size, hidden_size, num_layers),
+            (bias, batch_first, dropout, bidirectional),
+        )
+        self._settings, self.dtype = Settings(self._cell, *sizes, *flags, backend), dtype
+        self.params = nnx.List(
+            map(nnx.Param, self._settings.initial_params(rngs.params(), param_dtype))
+        )
+        super().__init__(rngs if self._settings.drops else None)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        hx: Any = None,
+        *,
+        lengths: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+    ) -> tuple[Array, Any]:
+        params = [each[...] for each in self.params]
+        if self.dtype is not None:
+            x, params = jax.tree.map(self._cast, (jnp.asarray(x), params))
+            is_pair = isinstance(hx, tuple | list) and len(hx) == 2
+            hx = (self._cast(hx[0]), hx[1]) if is_pair else jax.tree.map(self._cast, hx)
+        options = {"lengths": lengths, "resets": resets, "key": self._next_key()}
+        return self._settings.run(x, hx, params, not self.deterministic, **options)
+
+    def _cast(self, array: ArrayLike) -> Array:
+        return jnp.asarray(array, self.dtype)
+
+
+class RNN(_Recurrent):
+    """`po.rnn_tanh` or `po.rnn_relu` with its weights. Takes the arguments of `torch.nn.RNN`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._cell = plain_cell(nonlinearity)
+        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+
+
+class GRU(_Recurrent):
+    """`po.gru` with its weights. Takes the arguments of `torch.nn.GRU`."""
+
+    _cell = "gru"
+
+
+class LSTM(_Recurrent):
+    """`po.lstm` with its weights. Takes the arguments of `torch.nn.LSTM`, less `proj_size`."""
+
+    _cell = "lstm"
+
+
+class FeatureDropout(_Dropping):
+    """`po.feature_dropout`. It needs `rngs`, here or in the call, unless it is deterministic."""
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        *,
+        channel_axis: int = 1,
+        batch_axis: int | None = 0,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        super().__init__(rngs)
+        self.p, self.channel_axis, self.batch_axis = (
+            checks.as_rate("p", p),
+            channel_axis,
+            batch_axis,
+        )
+
+    def __call__(
+        self, x: ArrayLike, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None
+    ) -> Array:
+        train, key = not (self.deterministic if deterministic is None else deterministic), None
+        if train and 0 < self.p < 1:
+            if rngs is None and self.rngs is None:
+                raise ValueError("rngs is required in training, got None: pass rngs=nnx.Rngs(seed)")
+            key = self.rngs() if rngs is None else rngs.dropout()
+        axes = {"channel_axis": self.channel_axis, "batch_axis": self.batch_axis}
+        return feature_dropout(x, self.p, train, key=key, **axes)

@@ -1,0 +1,147 @@
+"""The package as it is built, installed, documented and run."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import pallas_ops as po
+
+from .support import ON_GPU
+
+pytestmark = pytest.mark.uninterpreted
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def output_of(*command, cwd=ROOT, **variables):
+    command = list(map(str, command))
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_public_names():
+    operators = "kron kron_matmul feature_dropout feature_dropout_ mm_bf16 bmm_bf16"
+    operators = {*operators.split(), "rnn_relu", "rnn_tanh", "gru", "lstm", "scan", "leaky_rnn"}
+    assert {name for name in dir(po.reference) if name[0] != "_"} == operators
+    assert {name for name in dir(po) if name[0] != "_"} - {"layers"} == set(po.__all__)
+    assert set(po.__all__) == operators | {
+        "UnsupportedError",
+        "autotune",
+        "reference",
+        "rnn_params",
+    }
+
+
+@pytest.mark.quick
+def test_import_loads_no_optional_library():
+    loaded = output_of(sys.executable, "-c", "import sys, pallas_ops; print(*sys.modules)").split()
+    assert not {"triton", "jax_triton", "cudnn", "flax", "equinox", "torch"}.intersection(loaded)
+
+
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installs_and_runs_outside_the_checkout(source, tmp_path):
+    if source == "wheel":
+        output_of("uv", "build", "--out-dir", tmp_path)  # by way of the sdist
+        (requirement,) = tmp_path.glob("*.whl")
+        names = zipfile.ZipFile(requirement).namelist()
+        assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"pallas_ops"}
+        data = [*ROOT.glob("pallas_ops/*/*.toml"), *ROOT.glob("pallas_ops/*/*.json")]
+        assert {"pallas_ops/py.typed", *(str(each.relative_to(ROOT)) for each in data)} <= set(
+            names
+        )
+    elif (ROOT / ".git").exists():
+        requirement = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("needs a git checkout")
+    site = tmp_path / "site"
+    output_of(
+        "uv",
+        "pip",
+        "install",
+        "--no-deps",
+        "--python",
+        sys.executable,
+        "--target",
+        site,
+        requirement,
+        cwd=tmp_path,
+    )
+    program = "import pallas_ops as po; print(po.reference.__file__, po.kron([1, 2], [1, 10]))"
+    printed = output_of(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(site))
+    assert printed == f"{site}/pallas_ops/reference/__init__.py [ 1 10  2 20]\n"
+
+
+def test_self_check_covers_every_operator():
+    printed = output_of(sys.executable, "-m", "pallas_ops")
+    backends = dict(re.findall(r"^(\w+) +\d\S+ +(\w+)", printed, re.MULTILINE))
+    assert set(backends) == set(po.reference.__all__)
+    assert (backends["lstm"] != "reference") == ON_GPU
+
+
+@pytest.mark.parametrize("name", ["digits", "spiking"])
+def test_example_learns(name):
+    printed = output_of(sys.executable, f"examples/{name}.py")
+    print(printed)
+    assert float(re.search(r"test accuracy: (\S+)%", printed)[1]) > 90
+    assert ("using reference" not in printed) == ON_GPU
+
+
+def test_pretrained_model_pronounces_as_numpy_does():
+    printed = output_of(sys.executable, "examples/pronounce.py")
+    print(printed)
+    agreed, words = map(int, re.search(r"on (\d+) of (\d+) words", printed).groups())
+    assert agreed >= 0.99 * words > 300
+    assert re.search(r"absent +A[EH]\d B S A[EH]\d N T", printed)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda each: each.name)
+def test_snippets_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    text, scope = page.read_text("utf-8"), {"__name__": "snippet"}
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists()
+    monkeypatch.chdir(tmp_path)
+    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(snippet, page.name, "exec"), scope)
+
+
+CACHED_PROGRAM = """
+import functools, hashlib, sys, jax, jax.numpy as jnp, pallas_ops as po
+
+def loss(x, w):
+    y = sum(po.rnn_tanh(x, None, [w, w], False, backend=each)[0] for each in sys.argv[1:])
+    return po.kron(y[0], w, backend="triton").sum()
+
+hits, args = [], (jnp.ones((9, 8, 16)), jnp.eye(16) / 2)
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+lowered = jax.jit(jax.grad(loss, 1)).trace(*args).lower(lowering_platforms=("cuda",))
+if jax.default_backend() == "gpu":
+    gradient = lowered.compile()(*args)
+    print(sum(hits), gradient.tolist())
+else:
+    print(None, hashlib.sha256(lowered.as_text().encode()).hexdigest())
+"""
+
+
+def test_persistent_compilation_cache_holds_kernels(tmp_path):
+    """With no GPU: two processes lower the same program, which is what the cache is keyed on."""
+    backends = ["triton", *["mosaic"] * (not ON_GPU or po.rnn_tanh.is_backend_supported("mosaic"))]
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (
+        output_of(sys.executable, "-c", CACHED_PROGRAM, *backends, **settings).split(" ", 1)
+        for _ in range(2)
+    )
+    assert first[1] == second[1]
+    assert [first[0], second[0]] == (["0", "1"] if ON_GPU else ["None"] * 2)
