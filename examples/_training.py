@@ -16,7 +16,7 @@ ROUND = 50  # steps in one jitted call
 
 
 def train_and_report(name, fused, plain, model, *, steps, batch, learning_rate):
-    """`fused(model, images)` and `plain(model, images)` both return the ten logits of each image."""
+    """`fused(model, images)` and `plain(model, images)` both return ten logits for each image."""
     images, labels = load_digits(return_X_y=True)
     split = train_test_split(images / 16, labels, test_size=0.2, random_state=0)
     train_images, test_images, train_labels, test_labels = map(jnp.asarray, split)

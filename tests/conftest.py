@@ -13,18 +13,21 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Thousands of small programs compile far sooner without tuning. Subprocesses keep XLA's defaults.
-_hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_backend_optimization_level=0"
+_hasty = (
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
+    "--xla_backend_optimization_level=0"
+)
 
-from pallas_ops._core import device  # noqa: E402
-from pallas_ops.reference import _rnn, _scan  # noqa: E402
+from pallas_ops._core import device
+from pallas_ops.reference import _rnn, _scan
 
-from . import interpreters  # noqa: E402
+from . import interpreters
 
 with mock.patch.dict(os.environ, XLA_FLAGS=_hasty):
     interpreters.install()
     jax.devices()
 
-from .support import ON_GPU  # noqa: E402
+from .support import ON_GPU
 
 _rnn.UNROLL = _scan.UNROLL = 1  # it changes no result, and multiplies compile time
 

@@ -211,7 +211,8 @@ def test_format_1_opens_in_every_release(folder, log, monkeypatch):
 def test_concurrent_writers_lose_nothing(folder):
     program = (
         "import sys; from pallas_ops._core import cache\n"
-        "for i in range(200): cache.store({'operator': 'x', 'n': [i, i % 2 * sys.argv[1]]}, {'by': 1})"
+        "for i in range(200):\n"
+        "    cache.store({'operator': 'x', 'n': [i, i % 2 * sys.argv[1]]}, {'by': 1})"
     )
     writers = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "ab"]
     assert [each.wait() for each in writers] == [0, 0]

@@ -29,7 +29,7 @@ factor_shapes = st.lists(st.tuples(sides, sides), min_size=1, max_size=4).filter
     lambda shapes: all(math.prod(side) <= 2000 for side in zip(*shapes, strict=True))
 )
 column_shapes = st.sampled_from([(), (1,), (3,), (8,), (37,)])
-# One trip for both factors, a trip each, a factor too large to hold, and many that are multiplied out.
+# One trip for both, a trip each, a factor too large to hold, and many that are multiplied out.
 EACH_KERNEL = [[(12, 16), (16, 9)], [(40, 33), (20, 50)], [(150, 3), (5, 200)], [(2, 2)] * 9]
 
 

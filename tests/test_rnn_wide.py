@@ -24,8 +24,11 @@ from .support import (
     with_gradients,
 )
 
-WIDEST = {(cell, dtype): (1024 if gates == 1 else 512) // halves
-          for cell, gates in GATES.items() for dtype, halves in [("bfloat16", 1), ("float32", 2)]}  # fmt: skip
+WIDEST = {
+    (cell, dtype): (2048 if gates == 1 else 1024) // jnp.dtype(dtype).itemsize
+    for cell, gates in GATES.items()
+    for dtype in ("bfloat16", "float32")
+}
 on_mosaic = pytest.mark.parametrize("backend", [MOSAIC])
 
 

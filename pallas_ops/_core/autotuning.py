@@ -106,7 +106,9 @@ def _tune(operator: str, trial: Trial, x64: bool) -> tuple[Choice | None, float]
         choices += [choice and replace(choice, tactic=each) for each in tactics]
     with jax.enable_x64(x64):
         leaves, tree = jax.tree.flatten(trial.operands)
-        samples = tree.unflatten([_sample(seed, each) for seed, each in enumerate(leaves)])
+        samples = jax.tree.unflatten(
+            tree, [_sample(seed, each) for seed, each in enumerate(leaves)]
+        )
         best = _fastest(operator, trial.function, samples, choices, _TOLERANCE)
         if best is None or best[0] is None:
             return best

@@ -10,6 +10,7 @@ import jax
 SHARED_BYTES = 227 * 1024
 REGISTERS_PER_BLOCK, REGISTERS_PER_THREAD = 64 * 1024, 255
 WARPGROUP = 128  # threads
+SWIZZLE_BYTES = 128  # of a row in shared memory
 
 
 @dataclass(frozen=True)

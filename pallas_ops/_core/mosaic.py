@@ -11,6 +11,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from . import compat
+from .device import SWIZZLE_BYTES
 
 utils, SCALAR_ACCUMULATOR = compat.mosaic_internals()
 LOG2_E = math.log2(math.e)
@@ -20,6 +21,13 @@ COMPILER_PARAMS = plgpu.CompilerParams(
     unsafe_no_auto_barriers=True,
     reduction_scratch_bytes=0,
 )
+
+
+def swizzled(tile_columns: int | None = None) -> tuple[Any, ...]:
+    """Transforms for shared memory in swizzled rows, and in tiles of 8 rows if given a width."""
+    transforms: Any = plgpu  # its annotations call them abstract
+    tiling = [transforms.TilingTransform((8, tile_columns))] if tile_columns else []
+    return *tiling, transforms.SwizzleTransform(SWIZZLE_BYTES)
 
 
 def exp2(tile: Array) -> Array:

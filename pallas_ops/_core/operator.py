@@ -54,7 +54,8 @@ class Operator[Call]:
                 raise refusal(self.name, name, objection, self._working(call))
             choice, reason = None, "named by the caller"
         elif call is None or has_symbolic_shape(operands):
-            return function(self.without_kernels(name, SYMBOLIC_SHAPES), *operands)
+            self.without_kernels(name, SYMBOLIC_SHAPES)
+            return function(None, *operands)
         else:
             choice, reason = self._by_rule(name, call)
             if gpu := devices.local_gpu():

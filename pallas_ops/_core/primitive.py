@@ -21,7 +21,7 @@ type Sparse = Sequence[Array | None]  # None is a zero, or a value that is not k
 type Jvp = Callable[[Sequence[Array], Sparse], tuple[Sequence[Array], Sparse]]
 # For each vmap that is about to map a call, innermost first: which values it only sums.
 type Sums = tuple[tuple[bool, ...], ...]
-# (operands, with None for each linear one; the results' cotangents; sums) -> the operands' cotangents
+# (operands, with None for each linear one; the results' cotangents; sums) -> their own cotangents
 type Transpose = Callable[[Sparse, Sequence[Array], Sums], Sparse]
 
 launch_p = Primitive("pallas_ops")
@@ -107,7 +107,7 @@ def _batch(
         # The launch itself sums a shared operand's gradients, so that they need not all exist.
         assert transpose is not None
         shared = tuple(axis is None for axis in axes)
-        return jax.vmap(lambda *args: transpose(*args, (shared, *outer)), (axes, 0), axes)(
+        return jax.vmap(lambda x, y: transpose(x, y, (shared, *outer)), (axes, 0), axes)(
             known, cotangents
         )
 

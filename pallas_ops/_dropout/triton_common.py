@@ -86,7 +86,7 @@ def begin(
     out: tl.tensor,
     CALL: tl.constexpr,
 ) -> tl.tuple:
-    """This program's group of `x` and `out`, its key, the number of its first draw, and its tile."""
+    """This program's group of `x` and `out`, its key, its first draw's number, and its tile."""
     group = (tl.program_id(0) // CALL.tiles).to(tl.int64)
     out += group * CALL.size
     source = out if x is None else x + group * CALL.x_group_stride

@@ -44,7 +44,7 @@ def run(job: Job) -> Array:
 
 
 def _longest_repeat(layout: Layout) -> tuple[int, int]:
-    """The size and stride of the longest run of axes that are neither the batch nor the channels."""
+    """The size and stride of the longest run of axes that are neither batch nor channels."""
     axes = (layout.sample_stride, layout.samples), (layout.channel_stride, layout.channels)
     (inner_stride, inner), (outer_stride, outer) = sorted(axes)
     between = max(outer_stride // (inner * inner_stride), 1), inner * inner_stride

@@ -14,13 +14,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .._core import mosaic as instructions
+from .._core.device import SWIZZLE_BYTES
 from .._core.sizes import ceil_div, round_up
 from . import ptx
-from .plan import DEPTH, ROW_BYTES, STAGED_ROWS, Plan, plan_mosaic
+from .plan import DEPTH, STAGED_ROWS, Plan, plan_mosaic
 from .product import GELU_CUBIC, GELU_LINEAR, Operand, Product
 
 _LAYOUT = plgpu.Layout.WGMMA
-_SWIZZLE = plgpu.SwizzleTransform(ROW_BYTES)
 
 
 def run(product: Product) -> Array:
@@ -34,15 +34,14 @@ def run(product: Product) -> Array:
 
     def ring(operand: Operand, *sides: int) -> Any:
         shape = plan.stages, *(sides[::-1] if operand.transposed else sides)
-        tiling = plgpu.TilingTransform((8, DEPTH))
-        return plgpu.SMEM(shape, jnp.bfloat16, transforms=(tiling, _SWIZZLE))
+        return plgpu.SMEM(shape, jnp.bfloat16, transforms=instructions.swizzled(DEPTH))
 
     readers = plan.consumers // plan.turns
-    staged = plan.consumers, 2, STAGED_ROWS, ROW_BYTES // result.dtype.itemsize
+    staged = plan.consumers, 2, STAGED_ROWS, SWIZZLE_BYTES // result.dtype.itemsize
     scratch = {
         "a_ring": ring(product.a, plan.block_rows, DEPTH),
         "b_ring": ring(product.b, DEPTH, plan.columns),
-        "staged": plgpu.SMEM(staged, result.dtype, transforms=(_SWIZZLE,)),
+        "staged": plgpu.SMEM(staged, result.dtype, transforms=instructions.swizzled()),
         "filled": plgpu.Barrier(num_arrivals=2, num_barriers=plan.turns * plan.stages),
         "freed": plgpu.ClusterBarrier(
             collective_axes=("peer",), num_arrivals=readers, num_barriers=plan.stages
@@ -55,7 +54,7 @@ def run(product: Product) -> Array:
         a, b, *bias, out = refs
         _Block(product, plan, a, b, bias, out, **scratch).run()
 
-    clustered = {"cluster": (plan.cluster,), "cluster_names": ("peer",)}
+    clustered: dict[str, Any] = {"cluster": (plan.cluster,), "cluster_names": ("peer",)}
     return plgpu.kernel(
         gemm,
         out_type=[result],

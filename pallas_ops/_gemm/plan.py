@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from .._core import device as devices
 from .._core import tuning
+from .._core.device import SWIZZLE_BYTES
 from .._core.sizes import ceil_div, round_up
 from .product import Product
 
-ROW_BYTES = 128  # of a swizzled row in shared memory
-DEPTH = ROW_BYTES // 2
+DEPTH = SWIZZLE_BYTES // 2
 STAGED_ROWS = 64  # the result leaves in pieces of this many swizzled rows
 
 
@@ -41,8 +41,8 @@ def plan_mosaic(product: Product) -> Plan:
     block_rows = rows * consumers // turns
     cluster = settings["cluster"] if m > block_rows else 1
 
-    free = devices.SHARED_BYTES - 1024 - consumers * 2 * STAGED_ROWS * ROW_BYTES
-    stages = min(settings["stages"], free // ((block_rows + columns) * ROW_BYTES))
+    free = devices.SHARED_BYTES - 1024 - consumers * 2 * STAGED_ROWS * SWIZZLE_BYTES
+    stages = min(settings["stages"], free // ((block_rows + columns) * SWIZZLE_BYTES))
     down, across = ceil_div(m, block_rows * cluster), ceil_div(n, columns)
     tiles = groups * down * across
     # No more clusters than the last wave needs, so that all finish together.

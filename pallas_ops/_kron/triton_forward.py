@@ -42,8 +42,10 @@ def run(a: Array, b: Array) -> list[Array]:
         *(size for pair in zip(a.shape[1:], b.shape[1:], strict=True) for size in pair),
     )
     size, vector = math.prod(shape), 16 // a.dtype.itemsize
-    strides = [each.size // groups if each.shape[0] > 1 else 0 for each in (a, b)]
-    outer = merge([Digit(groups, *strides, size // groups), *interleave(a.shape[1:], b.shape[1:])])
+    in_a, in_b = [each.size // groups if each.shape[0] > 1 else 0 for each in (a, b)]
+    outer = merge(
+        [Digit(groups, in_a, in_b, size // groups), *interleave(a.shape[1:], b.shape[1:])]
+    )
 
     settings = tuning.lookup(__package__, "forward", b_size=b.size)
     columns: list[Digit] = []

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,11 +46,10 @@ def _why_triton_is_slow(call: _Call, device: devices.Device) -> str | None:
     return None
 
 
-def _triton_kernels(true_float32: bool) -> tuple:
+def _triton_kernels(true_float32: bool) -> Any:
     from .triton import Multiplier
 
-    multiplier = Multiplier(true_float32)
-    return multiplier.forward, multiplier.backward
+    return Multiplier(true_float32)
 
 
 _OPERATOR = Operator[_Call](
@@ -91,10 +90,12 @@ def _run(call: _Call, choice: Choice | None, factors: list[Array], x: Array) -> 
         return [definition.multiply(list(factors), x, call.precision)]
 
     factors = [merged(axes) for axes in plan.merge_small(call.shapes, call.limits)]
+    multiplier = choice.backend.run(call.true_float32)
     columns = 1 if x.ndim == 2 else None
     kernels = transforms.Kernels(
         reference,
-        *choice.backend.run(call.true_float32),
+        multiplier.forward,
+        multiplier.backward,
         operand_batch=(columns, *[None] * len(factors)),
         result_batch=(columns,),
         folds=False,  # columns come last, so that would transpose

@@ -46,7 +46,10 @@ class Multiplier:
             cotangent, grid, gradients = jax.lax.optimization_barrier((cotangent, grid, gradients))
             cotangent = self._apply(transposed, [axis], cotangent)
         groups = max(len(each) for each in (*operands, *cotangents))
-        results = [cotangent.reshape(-1, *x.shape[1:]), *map(gradients.get, range(len(factors)))]
+        results = [
+            cotangent.reshape(-1, *x.shape[1:]),
+            *(gradients[i] for i in range(len(factors))),
+        ]
         return [jnp.broadcast_to(each, (groups, *each.shape[1:])) for each in results]
 
     def _apply(self, factors: Sequence[Array], axes: Sequence[int], grid: Array) -> Array:

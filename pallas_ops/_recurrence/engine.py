@@ -15,12 +15,12 @@ from .._core.backends import Backend, Choice
 from .._core.sizes import ceil_div
 from . import limits
 from .graph import is_float
-from .loop import Arrays, Loop, Results, scan
+from .loop import BATCH_AXES, Arrays, Loop, Results, scan
 from .mosaic_plan import LEAST_ROWS, TILE
 from .step import Saved, Step, compile_forward, compile_training
 
 
-def _runner(module: str) -> Callable[..., Results]:
+def _runner(module: str) -> Callable[..., Results[Array]]:
     return lambda *args: importlib.import_module(f".{module}", __package__).run(*args)
 
 
@@ -36,7 +36,7 @@ BACKENDS = (
 )
 
 
-def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results:
+def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results[Array]:
     """Equals `loop.scan`, with every transform. Constants need only broadcast to (B, H)."""
     # Adding to zeros, where broadcasting would do, gives them the batch's sharding.
     rows = jnp.zeros_like(arrays.carries[0], bool)
@@ -54,19 +54,19 @@ def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results:
     residuals = saving.output_streams[len(plain.outputs) :]
 
     def forward(step: Step, *operands: Array) -> list[Array]:
-        return jax.tree.leaves(_launch(choice, loop, step, tree.unflatten(operands)))
+        return jax.tree.leaves(_launch(choice, loop, step, jax.tree.unflatten(tree, operands)))
 
     def backward(pullback: transforms.Pullback) -> list[Array]:
-        given, stored = tree.unflatten(pullback.operands), pullback.saved[len(carries) :]
+        given, stored = jax.tree.unflatten(tree, pullback.operands), pullback.saved[len(carries) :]
         return _backward(choice, loop, given, stored, pullback.cotangents)
 
     def placeholders(*operands: Array) -> list[Array]:
-        like = lax.broadcast(tree.unflatten(operands).carries[0], (loop.length,))
+        like = lax.broadcast(jax.tree.unflatten(tree, operands).carries[0], (loop.length,))
         return [jnp.zeros_like(like, stream.dtype) for stream in residuals]
 
-    axes = zip(arrays, Arrays(None, 0, 0, 1, 1, None, 0), strict=True)  # type: ignore[arg-type]
+    axes = zip(arrays, BATCH_AXES, strict=True)
     kernels = transforms.Kernels(
-        lambda *operands: jax.tree.leaves(scan(loop, tree.unflatten(operands))),
+        lambda *operands: jax.tree.leaves(scan(loop, jax.tree.unflatten(tree, operands))),
         functools.partial(forward, plain),
         backward,
         operand_batch=tuple(axis for part, axis in axes for _ in jax.tree.leaves(part)),
@@ -79,7 +79,7 @@ def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results:
     return Results(results[: len(carries)], results[len(carries) :])
 
 
-def _launch(choice: Choice, loop: Loop, step: Step, arrays: Arrays) -> Results:
+def _launch(choice: Choice, loop: Loop, step: Step, arrays: Arrays) -> Results[Array]:
     groups = max(len(each) for each in jax.tree.leaves(arrays))
     _, batch, hidden = arrays.carries[0].shape
     arrays = arrays._replace(weights=[arrays.weights[i] for i in step.weights])
@@ -98,9 +98,8 @@ def _launch(choice: Choice, loop: Loop, step: Step, arrays: Arrays) -> Results:
         return lax.collapse(flat.reshape(*lead, -1, *new).swapaxes(-3, -2), -2)
 
     tiled = jax.tree.map(lambda each: relaid(each, (batch, hidden), (rows, TILE)), arrays[1:4])
-    results = choice.backend.run(
-        replace(loop, batch=rows, hidden=TILE), step, Arrays((), *tiled, *arrays[4:]), groups
-    )
+    arrays = arrays._replace(carries=tiled[0], constants=tiled[1], inputs=tiled[2])
+    results = choice.backend.run(replace(loop, batch=rows, hidden=TILE), step, arrays, groups)
     return jax.tree.map(lambda each: relaid(each, (rows, TILE), (batch, hidden)), results)
 
 

@@ -55,7 +55,7 @@ def why_mosaic_is_slow(loop: Loop, device: Device) -> str | None:
         + len(matrices) / xla["elements_per_cycle"]
     )
     if matrices and loop.length * (cycles - plan.cycles) < plan.startup_cycles:
-        return f"at T={loop.length}, B={loop.batch} and H={loop.hidden}, a GEMM for each step is faster"
+        return f"a GEMM for each step is faster at T={loop.length}, B={loop.batch}, H={loop.hidden}"
     return None
 
 

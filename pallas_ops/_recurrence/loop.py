@@ -25,7 +25,7 @@ class Values[T](NamedTuple):
 # A cell multiplies by each of the weights at most once.
 type Multiply = Callable[[int, Sequence[Array]], Sequence[Array]]
 # Elementwise but for its products. Returns the next carries and the step's outputs.
-type Cell = Callable[[Values[Array], Multiply], tuple[Sequence[Array], Sequence[Array]]]
+type Cell = Callable[[Values[Array], Multiply], Sequence[Sequence[Array]]]
 
 
 class Arrays(NamedTuple):
@@ -41,9 +41,12 @@ class Arrays(NamedTuple):
     lengths: Array | None = None
 
 
-class Results(NamedTuple):
-    carries: Sequence[Array]
-    outputs: Sequence[Array]  # (T, B, n * H)
+BATCH_AXES = None, 0, 0, 1, 1, None, 0  # of the fields of Arrays
+
+
+class Results[T](NamedTuple):
+    carries: Sequence[T]
+    outputs: Sequence[T]  # (T, B, n * H)
 
 
 class Stream(NamedTuple):
@@ -104,7 +107,7 @@ class Loop:
         return wide and self.precision == lax.Precision.HIGHEST
 
 
-def scan(loop: Loop, arrays: Arrays) -> Results:
+def scan(loop: Loop, arrays: Arrays) -> Results[Array]:
     def slices(array: Array) -> list[Array]:
         return jnp.split(array, array.shape[-1] // loop.hidden, axis=-1)
 
@@ -128,5 +131,6 @@ def scan(loop: Loop, arrays: Arrays) -> Results:
         return jax.tree.map(lambda each: jnp.where(arrays.reverse, each[::-1], each), streams)
 
     inputs = in_order((arrays.inputs, arrays.flags))
+    outputs: list[Array]
     carries, outputs = scan_from(step, list(arrays.carries), inputs, length=loop.length)
     return Results(carries, in_order(outputs))

@@ -17,7 +17,7 @@ from .mosaic_plan import LEAST_ROWS, TILE, plan_mosaic
 from .step import Step
 
 
-def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
+def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results[Array]:
     signature, length, batch, hidden = step.signature, loop.length, loop.batch, loop.hidden
     fitted = plan_mosaic(step, hidden, batch, groups)
     assert fitted is not None
@@ -60,7 +60,7 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
         arrays.reverse.astype(jnp.int32)[:, None],
         lengths,
     )
-    result_types = Results(
+    result_types = Results[jax.ShapeDtypeStruct](
         [jax.ShapeDtypeStruct((groups, rows, width), dtype) for dtype in signature.carries],
         [
             jax.ShapeDtypeStruct(stream_shape(each, groups), each.dtype)
@@ -71,15 +71,16 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
     flat_types, result_tree = jax.tree.flatten(result_types)
 
     def recurrence(*refs: Any, **buffers: Any) -> None:
-        given = operand_tree.unflatten(refs[: len(operands)])
-        results = result_tree.unflatten(refs[len(operands) :])
+        given = jax.tree.unflatten(operand_tree, refs[: len(operands)])
+        results = jax.tree.unflatten(result_tree, refs[len(operands) :])
         Kernel(loop, step, plan, given, results, **buffers).run()
 
     units = groups * rows // layout.rows
     placement: dict[str, Any] = {"grid": (units * layout.blocks,)}
     if signature.matrices and layout.blocks > 1:
         placement = {"grid": (units,), "cluster": (layout.blocks,), "cluster_names": ("block",)}
-    carries, outputs = result_tree.unflatten(
+    carries, outputs = jax.tree.unflatten(
+        result_tree,
         plgpu.kernel(
             recurrence,
             out_type=flat_types,
@@ -89,7 +90,7 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
             thread_name="warpgroup",
             compiler_params=COMPILER_PARAMS,
             **placement,
-        )(*operands)
+        )(*operands),
     )
     return Results(
         [_resize(each, 1, batch, hidden) for each in carries],

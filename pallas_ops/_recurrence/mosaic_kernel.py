@@ -161,7 +161,7 @@ class Kernel:
                         argument(i, node.value)
                         if node.op == "argument"
                         else tiles.compute(
-                            node, (values[each] for each in node.args), self.layout.rows
+                            node, [values[each] for each in node.args], self.layout.rows
                         )
                     )
 
@@ -235,10 +235,8 @@ class Kernel:
         self, refs: Sequence[Any], buffers: Sequence[Any], slot: Array | int, start: Array
     ) -> list[tuple[Any, Any]]:
         """This warpgroup's tiles of one chunk, each in global and in shared memory."""
-        steps, rows = (
-            pl.ds(start, self.plan.chunk),
-            {4: [self.rows], 5: [self.row_tile, slice(None)]},
-        )
+        steps = pl.ds(start, self.plan.chunk)
+        rows: dict[int, Any] = {4: [self.rows], 5: [self.row_tile, slice(None)]}  # by rank
         return [
             (
                 self._mine(ref).at[

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from .._core import device as devices
 from .._core import tuning
+from .._core.device import SWIZZLE_BYTES
 from .._core.sizes import ceil_div
 from .loop import Matrix
 from .step import Step
 
 # Features are the M of the matrix instructions and the batch is their N, which can be small.
 TILE, LEAST_ROWS = 64, 8
-SWIZZLE_BYTES = 128
 _PANEL_BYTES = TILE * SWIZZLE_BYTES  # a panel of weights: one tile's rows, one span of columns
 _PANEL_REGISTERS = _PANEL_BYTES // 4 // devices.WARPGROUP
 _SLACK_BYTES = 4 * 1024  # barriers and the gaps between buffers
@@ -88,7 +88,8 @@ def _arrangements(step: Step, tiles: int, batch: int, groups: int) -> Iterator[A
         return
     # Float32 takes 8 rows at a time: in a product, and in a copy, which has only five axes.
     streams = (*step.signature.inputs, *step.output_streams) if groups > 1 else ()
-    is_narrow = all(each.dtype.itemsize == 2 for each in (*step.signature.matrices, *streams))
+    dtypes = [each.dtype for each in step.signature.matrices] + [each.dtype for each in streams]
+    is_narrow = all(each.itemsize == 2 for each in dtypes)
     rows = [LEAST_ROWS, *(each for each in (16, 32) if is_narrow and batch > each // 2)]
     sizes = {ceil_div(tiles, blocks) for blocks in range(1, _LARGEST_CLUSTER + 1)}
     for height, size, warpgroups in itertools.product(rows, sorted(sizes), (1, 2, 3)):

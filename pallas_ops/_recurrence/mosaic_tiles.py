@@ -1,7 +1,7 @@
 """How the Mosaic kernel holds tiles of (64 features, some rows), and computes on them."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,10 +10,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from .._core import mosaic as instructions
+from .._core.device import SWIZZLE_BYTES
 from .._core.mosaic import SCALAR_ACCUMULATOR
 from . import ptx
 from .graph import Node, constant_value
-from .mosaic_plan import SWIZZLE_BYTES, TILE
+from .mosaic_plan import TILE
 
 LAYOUT = plgpu.Layout.WGMMA
 
@@ -25,8 +26,9 @@ def is_wide(dtype: DTypeLike) -> bool:
 def shared_buffer(shape: Sequence[int], dtype: DTypeLike) -> Any:
     """Swizzled shared memory, so that tiles move without bank conflicts."""
     span = SWIZZLE_BYTES // jnp.dtype(dtype).itemsize
-    tiling = [plgpu.TilingTransform((8, span))] if shape[-1] > span else []
-    return plgpu.SMEM(shape, dtype, transforms=(*tiling, plgpu.SwizzleTransform(SWIZZLE_BYTES)))
+    return plgpu.SMEM(
+        shape, dtype, transforms=instructions.swizzled(span if shape[-1] > span else None)
+    )
 
 
 def filled(value: Any, dtype: DTypeLike, rows: int) -> Array:
@@ -104,20 +106,18 @@ class Sum:
         return plgpu.layout_cast(sums[0], LAYOUT)
 
 
-def compute(node: Node, args: Iterable[Any], rows: int) -> Array:
-    match node.op, *args:
-        case ("constant",):
+def compute(node: Node, args: Sequence[Any], rows: int) -> Array:
+    match node.op:
+        case "constant":
             return filled(constant_value(node), node.dtype, rows)
-        case "convert", tile:
-            return tile.astype(node.dtype)
-        case "result", results:
-            return results[node.value]
-        case "fast_exp2", tile:
-            return instructions.exp2(tile)
-        case "fast_reciprocal", tile:
-            return instructions.reciprocal(tile)
-        case "and" | "or" | "xor" | "not", *tiles:
-            return getattr(lax, f"bitwise_{node.op}")(*tiles)
-        case _, *tiles:
-            return getattr(lax, node.op)(*tiles)
-    raise AssertionError(node)
+        case "convert":
+            return args[0].astype(node.dtype)
+        case "result":
+            return args[0][node.value]
+        case "fast_exp2":
+            return instructions.exp2(*args)
+        case "fast_reciprocal":
+            return instructions.reciprocal(*args)
+        case "and" | "or" | "xor" | "not":
+            return getattr(lax, f"bitwise_{node.op}")(*args)
+    return getattr(lax, node.op)(*args)

@@ -1,4 +1,4 @@
-"""Chooses what a forward pass saves: the fewest bytes from which the backward pass gets the rest."""
+"""Chooses what a forward pass saves: the fewest bytes from which all else is recomputed."""
 
 import itertools
 import math

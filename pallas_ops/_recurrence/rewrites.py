@@ -24,7 +24,7 @@ _ERFC_SCALE = 0.3275911
 _ERFC = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
-def _polynomial(x: Array, coefficients: Sequence[float]) -> Any:
+def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
     """The constant term comes first."""
     return functools.reduce(lambda total, each: total * x + each, reversed(coefficients))
 

@@ -16,7 +16,7 @@ from .triton_plan import plan_triton
 from .triton_source import kernel_for
 
 
-def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
+def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results[Array]:
     signature, plan = step.signature, plan_triton(loop, step)
     length, batch, hidden = loop.length, loop.batch, loop.hidden
     programs = groups * ceil_div(batch, plan.rows) * ceil_div(hidden, plan.width)
@@ -33,7 +33,7 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results:
         jax.ShapeDtypeStruct((max(slots * each.operands, 1),), each.dtype)
         for each in signature.matrices
     ]
-    result_types = Results(
+    result_types = Results[jax.ShapeDtypeStruct](
         [jax.ShapeDtypeStruct((groups, batch, hidden), dtype) for dtype in signature.carries],
         [
             jax.ShapeDtypeStruct((groups, length, batch, stream.slices * hidden), stream.dtype)

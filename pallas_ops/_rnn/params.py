@@ -42,7 +42,7 @@ def rnn_params(source: Any, *, prefix: str = "") -> list[Array]:
 
 def _from_flax(cell: Any) -> list[Array]:
     is_gated = hasattr(cell, "gate_fn")
-    expected = {
+    expected: dict[str, list[Any]] = {
         "activation_fn": [jnp.tanh] if is_gated else [jnp.tanh, jax.nn.relu],
         "gate_fn": [jax.nn.sigmoid],
         "residual": [False],

@@ -47,7 +47,7 @@ def read(source: Mapping, prefix: str) -> list[Array]:
 
 def _flattened(source: Mapping) -> dict[str, Any]:
     """A training checkpoint keeps the state dict inside another."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for key, value in source.items():
         if isinstance(value, Mapping):
             entries |= {f"{key}.{name}": each for name, each in _flattened(value).items()}

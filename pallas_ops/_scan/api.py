@@ -112,7 +112,7 @@ def _scan(
     # This raises whatever `lax.scan` would, and settles the dtypes of a weakly typed carry.
     types = jax.eval_shape(lambda: plain(init, xs))
     xs = jax.tree.map(jnp.asarray, xs)
-    steps = jax.tree.leaves(xs)[0].shape[0] if jax.tree.leaves(xs) else length
+    steps: Any = jax.tree.leaves(xs)[0].shape[0] if jax.tree.leaves(xs) else length
     if has_symbolic_shape([types, xs]) or jax.export.is_symbolic_dim(steps):
         operator.without_kernels(backend, SYMBOLIC_SHAPES)
         return plain(init, xs)

@@ -18,7 +18,7 @@ from .._recurrence.graph import PLAIN_CALLS, UnsupportedCellError, called_jaxpr
 
 @dataclass(frozen=True)
 class Traced:
-    """A jaxpr without the values that it captured. JAX's cache hands out the same equations again."""
+    """A jaxpr without the values that it captured. JAX's cache reuses its list of equations."""
 
     identity: int
     carries: int

@@ -1,6 +1,6 @@
 """Turns an elementwise equation into a function of arrays of any one shape.
 
-A custom derivative's rule is traced at the shapes that the user's code expects, and turned likewise.
+A custom derivative's rule is traced at the shapes that its code expects, and turned likewise.
 """
 
 import functools

@@ -36,7 +36,7 @@ class Tiles(NamedTuple):
         """With its axes at these places among new ones."""
         roles = dict(zip(axes, self.roles, strict=True))
         terms = self.terms.transpose(np.argsort(axes).tolist())
-        terms = np.expand_dims(terms, [axis for axis in range(rank) if axis not in roles])
+        terms = np.expand_dims(terms, tuple(axis for axis in range(rank) if axis not in roles))
         return Tiles(tuple(map(roles.get, range(rank))), terms)
 
     def raised(self, rank: int) -> "Tiles":
@@ -113,7 +113,7 @@ class Layout(NamedTuple):
         return MisfitError("mixes rows of the batch", finer)
 
     def slice(self, tiles: Tiles, shape: Shape, slices: Sequence[slice]) -> Tiles:
-        picks = []
+        picks: list[Any] = []
         for role, size, each in zip(tiles.roles, shape, slices, strict=True):
             start, stop, step = each.indices(size)
             if role is None or (start, stop, step) == (0, size, 1):
@@ -126,7 +126,7 @@ class Layout(NamedTuple):
                 raise self.narrower(start, stop, int(step > 1))
             else:
                 picks.append(slice(start // self.hidden, stop // self.hidden))
-        return tiles_of(tiles.roles, tiles.terms[*picks, ...])
+        return tiles_of(tiles.roles, tiles.terms[tuple(picks)])
 
     def concatenate(self, parts: Sequence[Tiles], shapes: Sequence[Shape], axis: int) -> Tiles:
         roles = common_roles([each.roles for each in parts], len(shapes[0]))

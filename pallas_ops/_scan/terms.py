@@ -45,7 +45,7 @@ class Call(Term):
 
 @dataclass(eq=False)
 class Product(Term):
-    """All that multiply the same operands. Each block is some weights and the order of their axes."""
+    """All that multiply the same operands. A block is weights and an order of their axes."""
 
     dtype: np.dtype
     blocks: list[tuple[Value, list[int]]] = field(default_factory=list)

@@ -1,1 +1,1 @@
-"""Layers for Flax NNX and Equinox. Import `pallas_ops.layers.nnx` or `pallas_ops.layers.equinox`."""
+"""Layers, in `pallas_ops.layers.nnx` and `pallas_ops.layers.equinox`."""

@@ -37,11 +37,20 @@ class _Recurrent(eqx.Module):
         backend: str = "auto",
         key: Array,
     ) -> None:
-        sizes, flags = (
-            (input_size, hidden_size, num_layers),
-            (bias, batch_first, dropout, bidirectional),
+        self._settings, self.inference = (
+            Settings(
+                cell,
+                input_size,
+                hidden_size,
+                num_layers,
+                bias,
+                batch_first,
+                dropout,
+                bidirectional,
+                backend,
+            ),
+            inference,
         )
-        self._settings, self.inference = Settings(cell, *sizes, *flags, backend), inference
         self.params = self._settings.initial_params(key, dtype or jnp.result_type(float))
 
     def __call__(

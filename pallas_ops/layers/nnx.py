@@ -53,11 +53,20 @@ class _Recurrent(_Dropping):
         backend: str = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        sizes, flags = (
-            (input_size, hidden_size, num_layers),
-            (bias, batch_first, dropout, bidirectional),
+        self._settings, self.dtype = (
+            Settings(
+                self._cell,
+                input_size,
+                hidden_size,
+                num_layers,
+                bias,
+                batch_first,
+                dropout,
+                bidirectional,
+                backend,
+            ),
+            dtype,
         )
-        self._settings, self.dtype = Settings(self._cell, *sizes, *flags, backend), dtype
         self.params = nnx.List(
             map(nnx.Param, self._settings.initial_params(rngs.params(), param_dtype))
         )
@@ -134,8 +143,10 @@ class FeatureDropout(_Dropping):
     ) -> Array:
         train, key = not (self.deterministic if deterministic is None else deterministic), None
         if train and 0 < self.p < 1:
-            if rngs is None and self.rngs is None:
+            stream = self.rngs if rngs is None else rngs["dropout"]
+            if stream is None:
                 raise ValueError("rngs is required in training, got None: pass rngs=nnx.Rngs(seed)")
-            key = self.rngs() if rngs is None else rngs.dropout()
-        axes = {"channel_axis": self.channel_axis, "batch_axis": self.batch_axis}
-        return feature_dropout(x, self.p, train, key=key, **axes)
+            key = stream()
+        return feature_dropout(
+            x, self.p, train, key=key, channel_axis=self.channel_axis, batch_axis=self.batch_axis
+        )
