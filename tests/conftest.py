@@ -13,10 +13,9 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Thousands of small programs compile far sooner without tuning. Subprocesses keep XLA's defaults.
-_hasty = (
-    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
-    "--xla_backend_optimization_level=0"
-)
+_hasty = "--xla_backend_optimization_level=0"
+if os.path.exists("/dev/nvidiactl"):
+    _hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
 from pallas_ops._core import device
 from pallas_ops.reference import _rnn, _scan

@@ -64,18 +64,8 @@ def test_installs_and_runs_outside_the_checkout(source, tmp_path):
     else:
         pytest.skip("needs a git checkout")
     site = tmp_path / "site"
-    output_of(
-        "uv",
-        "pip",
-        "install",
-        "--no-deps",
-        "--python",
-        sys.executable,
-        "--target",
-        site,
-        requirement,
-        cwd=tmp_path,
-    )
+    options = "--no-config", "--no-deps", "--python", sys.executable, "--target", site
+    output_of("uv", "pip", "install", *options, requirement)
     program = "import pallas_ops as po; print(po.reference.__file__, po.kron([1, 2], [1, 10]))"
     printed = output_of(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(site))
     assert printed == f"{site}/pallas_ops/reference/__init__.py [ 1 10  2 20]\n"

@@ -9,8 +9,11 @@ from jax import Array, lax
 from .layout import FEATURES, Layout, Role, Shape
 
 
-def cut(layout: Layout, roles: Sequence[Role], array: Array) -> Array:
-    """(..., the step's axes) to (..., B, tiles, H), with H of 1 where features do not vary."""
+def cut(layout: Layout, roles: Sequence[Role], array: Array, is_constant: bool) -> Array:
+    """(..., the step's axes) to (..., B, tiles, H). H is 1 where features do not vary.
+
+    So is B for a constant that all rows share: the engine broadcasts that, sharded as the batch is.
+    """
     lead = array.ndim - len(roles)
     if FEATURES in roles:
         axis = lead + roles.index(FEATURES)
@@ -24,6 +27,8 @@ def cut(layout: Layout, roles: Sequence[Role], array: Array) -> Array:
     )
     array = jnp.expand_dims(array, [lead + i for i in range(len(layout.batch)) if i not in rows])
     times, rest = array.shape[:lead], array.shape[lead + len(layout.batch) :]
+    if is_constant and not rows:
+        return array.reshape(1, -1, rest[-1])
     if len(rows) < len(layout.batch):
         array = jnp.broadcast_to(array, (*times, *layout.batch, *rest))
     return array.reshape(*times, math.prod(layout.batch), -1, rest[-1])

@@ -118,7 +118,8 @@ class Fusion:
 
         def tiles(source: Source) -> Array:
             (array,) = body.evaluate([source.value], known)
-            array = cut(layout, source.roles, array.astype(stored_dtype(array.dtype)))
+            array = array.astype(stored_dtype(array.dtype))
+            array = cut(layout, source.roles, array, is_constant=source in self.constants)
             if array.shape[-1] == layout.hidden or source in self.flags:
                 return array
             return jnp.repeat(array, layout.hidden, -1)
