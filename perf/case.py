@@ -19,7 +19,7 @@ class Case:
     torch: Callable[..., Callable[[], Any]] | None = None
     target: float | None = None  # speed-up over the faster peer; None for a size between targets
     tolerance: float = 1e-2  # relative to the reference's norm
-    also: str | None = None  # a backend that gets a row of its own
+    also: tuple[str, ...] = ()  # backends that get a row of their own
 
 
 def normal(seed: int, shape: tuple[int, ...], dtype: str, scale: float = 1.0) -> jax.Array:

@@ -73,9 +73,7 @@ def _compile(pool: ThreadPoolExecutor, case: Case, backend: str) -> dict[str, Fu
         start = time.perf_counter()
         return lowered.compile(), seconds + time.perf_counter() - start
 
-    backends = {"ours": backend, "reference": "reference"} | (
-        {case.also: case.also} if case.also else {}
-    )
+    backends = {"ours": backend, "reference": "reference"} | {each: each for each in case.also}
     functions = {
         name: functools.partial(case.ours, backend=each) for name, each in backends.items()
     }

@@ -93,7 +93,8 @@ def _lines(row: Row) -> list[list[str]]:
             f"{row.compile_seconds:.1f}",
         ]
     ]
-    for backend in row.microseconds.keys() - _RUNNERS:
-        time = f"{row.microseconds[backend]:.0f}"
-        lines.append([f'… with `backend="{backend}"`', time, "", "", *verdict(backend), "", ""])
+    for backend in (each for each in row.microseconds if each not in _RUNNERS):
+        time, (speed_up, target) = f"{row.microseconds[backend]:.0f}", verdict(backend)
+        target *= backend == "mosaic"
+        lines.append([f'… with `backend="{backend}"`', time, "", "", speed_up, target, "", ""])
     return lines

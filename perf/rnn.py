@@ -90,6 +90,27 @@ def case(
     )
 
 
+def _saving_against_recomputing() -> list[Case]:
+    """Beside the forward pass alone, these show what each way of getting the gates back costs."""
+    lstm, table = case("lstm", (1024, 64, 256)), "Saving the gates against recomputing them"
+
+    def saving(x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
+        return jax.vjp(functools.partial(lstm.ours, backend=backend), x, params)[0]
+
+    def recomputing(x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
+        """The same forward pass, and the GEMM that a backward pass would then begin with."""
+        return lstm.ours(x, params, backend=backend) @ params[1].T
+
+    ways = {
+        "saving the gates and c": saving,
+        "then the GEMM that recomputes the gates": recomputing,
+    }
+    return [
+        Case(table, f"lstm {lstm.name}, {way}", lstm.inputs, ours, None)
+        for way, ours in ways.items()
+    ]
+
+
 CASES = [
     case("rnn_relu", (64, 16, 128), 1.0),
     case("rnn_relu", (1024, 16, 64), 2.0),
@@ -113,6 +134,7 @@ CASES = [
     case("lstm", (1024, 64, 128), 1.5, "float32", grad=True),
     case("gru", (1024, 64, 256), 3),
     case("gru", (1024, 64, 256), 3, grad=True),
+    *_saving_against_recomputing(),
     *(
         replace(each, table=LONG, name=f"lstm {each.name}", plain=None, torch=None)
         for each in (

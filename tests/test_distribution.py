@@ -73,6 +73,7 @@ def test_installs_and_runs_outside_the_checkout(source, tmp_path):
 
 def test_self_check_covers_every_operator():
     printed = output_of(sys.executable, "-m", "pallas_ops")
+    print(printed)
     backends = dict(re.findall(r"^(\w+) +\d\S+ +(\w+)", printed, re.MULTILINE))
     assert set(backends) == set(po.reference.__all__)
     assert (backends["lstm"] != "reference") == ON_GPU

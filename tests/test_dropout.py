@@ -239,7 +239,7 @@ def test_in_place(backend, variant):
 def test_in_place_on_a_view(backend):
     x, key = jnp.asarray(normal(0, (2, 4, 5))), jax.random.key(0)
     ref = jax.new_ref(x)
-    po.feature_dropout_(ref.at[1], key=key, backend=backend)
+    jax.jit(lambda ref: po.feature_dropout_(ref.at[1], key=key, backend=backend))(ref)
     assert_equal(ref[...], [x[0], po.reference.feature_dropout(x[1], key=key)])
 
 

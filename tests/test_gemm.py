@@ -231,6 +231,7 @@ def test_cudnn_runs_a_kernel_of_its_own(backend):
 
     function = jax.jit(functools.partial(gemm, backend=backend))
     _, kernels = profiler.measure(function, aggregate=False)(*operands(512, 512, 512))
+    print(kernels)
     assert any(re.search("cudnn|xmma|cutlass|nvjet", name) for name, _ in kernels), kernels
 
 

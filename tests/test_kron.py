@@ -174,7 +174,8 @@ def test_offsets_past_2_to_the_31():
     a, b = jnp.ones(65536, jnp.int8), jnp.ones(32769, jnp.int8).at[-1].set(3)
     product = run(po.kron, a.at[-1].set(2), b, backend="triton")
     assert product.size == 65536 * 32769
-    assert_equal(jax.lax.slice(product, (product.size - 2,), (product.size,)), [2, 6])
+    last = jax.jit(lambda each: jax.lax.slice(each, (each.size - 2,), (each.size,)))
+    assert_equal(last(product), [2, 6])
     del product
     product = run(po.kron, a, jnp.ones_like(b), backend="triton")
     assert product.min() == product.max() == 1

@@ -95,7 +95,7 @@ FUNCTIONS = [
     *(jnp.sign, jnp.sin, jnp.sinh, jnp.square, jnp.tanh, lax.erf, lax.round),
     lambda x: jax.nn.gelu(x, approximate=False),
     lambda x: jnp.log1p(abs(x)) + jnp.sqrt(1 + x**2) + lax.rsqrt(2 + x**4) + (3 + abs(x)) ** -2,
-    lambda x: (1 + abs(x)) ** 1.5 + 2.0**x + x ** jnp.float32(3) + x % 1.5,
+    lambda x: (1 + abs(x)) ** 1.5 + 2.0**x + x ** jnp.float32(3),
     lambda x: jnp.where(jnp.isfinite(x) & ((x > 1) ^ (x <= 2)) | (x == 0), x, jnp.clip(x, -1, 1)),
     lambda x: x * (x.astype(jnp.int32) // 2 % 3 - ~x.astype(jnp.int32)),
 ]
@@ -116,6 +116,16 @@ def test_functions_are_accurate_in_float32(backend, part):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6 * np.minimum(xs, 3).max())
         np.testing.assert_allclose(got[:, 0], want[:, 0], rtol=1e-5)
     np.testing.assert_allclose(gradients[1], wanted[1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.uninterpreted
+@each_kernel
+def test_every_function_lowers(backend):
+    def step(_, carry, x):
+        return sum(function(x * carry) for function in FUNCTIONS), None
+
+    function = functools.partial(scanned(step), backend=backend)
+    assert lowered_kernels(lower_for_cuda(function, (), rows(0), rows(1, T, B, H)), backend) == 1
 
 
 def test_triton_has_every_operation():
@@ -179,6 +189,7 @@ UNFUSABLE = {
     "(slice|split)": lambda h, x: jnp.roll(h, 1, 0) + x,
     "debug_(print|callback)": lambda h, x: jax.debug.print("") or h + x,
     "asinh": lambda h, x: jnp.arcsinh(h) + x,
+    "rem": lambda h, x: h % 1.5 + x,
     "cond": lambda h, x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, h),
     "reduce_max": lambda h, x: normalised_gradient(h) + x,
     "convert_element_type": lambda h, x: h.astype(jnp.int8) + x,

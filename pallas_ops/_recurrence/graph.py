@@ -217,8 +217,8 @@ class Graph:
         elif name in REWRITES:
             used = {key: value for key, value in params.items() if key != "accuracy"}
             index = self.trace(functools.partial(REWRITES[name], **used), args, dtypes)
-        elif name == "select_n" and dtypes[0] != BOOL:
-            raise UnsupportedCellError("the cell uses select_n on an integer")
+        elif not is_supported(equation):
+            raise UnsupportedCellError(f"the cell uses {name} on {dtypes[0]}")
         elif dtypes[-1] == BOOL and name in _COMPARISONS | {"max", "min"}:
             numbers = [self.convert(each, FLOAT32) for each in args]
             index = self.add(name, numbers, BOOL if name in _COMPARISONS else FLOAT32)
@@ -228,6 +228,12 @@ class Graph:
         if name not in _EXACT and index not in self._unrounded:
             index = self._widen(self.convert(index, result.dtype))
         return [index]
+
+
+def is_supported(equation: Any) -> bool:
+    """Two of the elementwise primitives take only one dtype first."""
+    wanted = {"select_n": BOOL, "rem": INT32}.get(equation.primitive.name)
+    return wanted is None or equation.invars[0].aval.dtype == wanted
 
 
 def called_jaxpr(equation: Any) -> Any:

@@ -125,14 +125,8 @@ def _fit(step: Step, layout: Arrangement, row_tiles: int, settings: dict[str, An
 
     free = devices.SHARED_BYTES - _SLACK_BYTES - spilled * _PANEL_BYTES
     free -= 2 * sum(spans) * layout.rows * SWIZZLE_BYTES
-    free -= (
-        layout.helper
-        * sum(each.results for each in matrices)
-        * layout.share
-        * TILE
-        * layout.rows
-        * 4
-    )
+    partials = layout.helper * layout.share * sum(each.results for each in matrices)
+    free -= 2 * partials * TILE * layout.rows * 4
     stages = settings["stages"]
     element_bytes = stages * sum(each.dtype.itemsize * each.slices for each in signature.inputs)
     element_bytes += 2 * sum(each.dtype.itemsize * each.slices for each in step.output_streams)

@@ -29,7 +29,7 @@ def scratch(matrices: Sequence[Matrix], plan: Plan) -> dict[str, Any]:
             for matrix, own, helped in zip(matrices, plan.duties, plan.helper_duties, strict=True)
         ],
         "partials": [
-            plgpu.SMEM((layout.share, each.results, TILE, layout.rows), jnp.float32)
+            plgpu.SMEM((2, layout.share, each.results, TILE, layout.rows), jnp.float32)
             for each in matrices
             if layout.helper
         ],
@@ -62,6 +62,8 @@ class Products:
         self.layout = self.plan.layout
         self.duties = self.plan.helper_duties if self.is_helper else self.plan.duties
         self.panels = [self._load_panels(index) for index in range(len(self.matrices))]
+        if any(each.held < each.panels for each in self.duties):
+            plgpu.commit_smem()  # a thread may read what another of its warp wrote
 
     def send(self, index: int, turn: Array, operands: Sequence[Sequence[Array]]) -> None:
         """Shares this warpgroup's tiles of the operands, given by tile and then by operand."""
@@ -94,7 +96,9 @@ class Products:
         return [
             [
                 total
-                + plgpu.load(self.partials[index].at[i, j], layout=tiles.LAYOUT, optimized=False)
+                + plgpu.load(
+                    self.partials[index].at[turn & 1, i, j], layout=tiles.LAYOUT, optimized=False
+                )
                 for j, total in enumerate(results)
             ]
             for i, results in enumerate(totals)
@@ -107,7 +111,7 @@ class Products:
                 self._sync_block()
             for i, results in enumerate(self._multiply(index, turn)):
                 for j, total in enumerate(results):
-                    self.partials[index][i, j] = total
+                    self.partials[index][turn & 1, i, j] = total
             self._sync_block()
 
     def _multiply(self, index: int, turn: Array) -> list[list[Array]]:

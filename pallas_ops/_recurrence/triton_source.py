@@ -9,7 +9,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from .graph import BOOL, INT32, Node
 from .step import Step
@@ -37,7 +36,7 @@ _TEMPLATES = {
     "neg": "{0} * -1",
     "not": "{0} == 0",
     "or": "{0} | {1}",
-    "rem": "libdevice.fmod({0}, {1})",
+    "rem": "{0} % {1}",
     "rsqrt": "tl.rsqrt({0})",
     "select_n": "tl.where({0}, {2}, {1})",
     "sin": "tl.sin({0})",
@@ -45,7 +44,7 @@ _TEMPLATES = {
     "sub": "{0} - {1}",
     "xor": "{0} ^ {1}",
 }
-_INTEGER_TEMPLATES = _TEMPLATES | {"div": "{0} // {1}", "not": "{0} ^ -1", "rem": "{0} % {1}"}
+_INTEGER_TEMPLATES = _TEMPLATES | {"div": "{0} // {1}", "not": "{0} ^ -1"}
 _SETTINGS = "SHARED", "INPUT_SLICES", "OUTPUT_SLICES", "MATRICES", "SIZES"
 
 
@@ -84,8 +83,7 @@ def kernel_for(step: Step, has_lengths: bool) -> Any:
     # Triton reads a kernel's source back through `inspect`.
     name = f"recurrence_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    scope = {"__name__": name, "triton": triton, "tl": tl, "libdevice": libdevice}
-    scope |= {"sweep": sweep, "multiply": multiply}
+    scope = {"__name__": name, "triton": triton, "tl": tl, "sweep": sweep, "multiply": multiply}
     exec(compile(source, name, "exec"), scope)
     return scope["recurrence"]
 

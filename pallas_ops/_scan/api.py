@@ -111,6 +111,9 @@ def _scan(
 
     # This raises whatever `lax.scan` would, and settles the dtypes of a weakly typed carry.
     types = jax.eval_shape(lambda: plain(init, xs))
+    if any(isinstance(each, jax.Ref) for each in jax.tree.leaves(xs)):
+        operator.without_kernels(backend, "xs holds a jax.Ref")
+        return plain(init, xs)
     xs = jax.tree.map(jnp.asarray, xs)
     steps: Any = jax.tree.leaves(xs)[0].shape[0] if jax.tree.leaves(xs) else length
     if has_symbolic_shape([types, xs]) or jax.export.is_symbolic_dim(steps):

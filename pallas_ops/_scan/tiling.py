@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from .._recurrence.graph import CUSTOM_CALLS, DTYPES, UnsupportedCellError, is_float
+from .._recurrence.graph import CUSTOM_CALLS, DTYPES, UnsupportedCellError, is_float, is_supported
 from ..reference._checks import as_precision
 from . import elementwise
 from .body import Body, Kind, Operation, Value
@@ -74,9 +74,9 @@ class Tiling:
         layout, params, first = self.layout, operation.params, operation.inputs[0]
         shape = operation.outputs[0].shape
         for each in operation.outputs:
-            _check_dtype(each)
+            _check_type(each)
         match operation.name:
-            case name if name in elementwise.NAMES:
+            case name if name in elementwise.NAMES and is_supported(operation.equation):
                 return self._map(operation, hints)
             case "dot_general":
                 return [self._multiply(operation)]
@@ -219,7 +219,7 @@ class Tiling:
 
     def _adopt(self, value: Value, hints: Sequence[Role]) -> Tiles:
         """Brings in a value from outside the loop, or the smaller one that it is made from."""
-        _check_dtype(value)
+        _check_type(value)
         if value.literal is not None and not value.shape:
             return tiles_of((), grid((), [Literal(np.asarray(value.literal).astype(value.dtype))]))
         if value.maker and _is_better_inside(value.maker):
@@ -230,7 +230,7 @@ class Tiling:
         return self._given(value, hints)
 
     def _given(self, value: Value, hints: Sequence[Role]) -> Tiles:
-        _check_dtype(value)
+        _check_type(value)
         roles = tuple(self.layout.assign(value.shape, hints))
         for role, size in zip(roles, value.shape, strict=True):
             if role == FEATURES and size % self.layout.hidden:
@@ -242,7 +242,9 @@ class Tiling:
         return tiles_of(roles, grid(counts, terms))
 
 
-def _check_dtype(value: Value) -> None:
+def _check_type(value: Value) -> None:
+    if 0 in value.shape:
+        raise MisfitError("has an empty array")
     if value.dtype not in DTYPES:
         raise MisfitError(f"needs {value.dtype}, and kernels have {', '.join(map(str, DTYPES))}")
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import triton.language as tl
-from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -65,10 +64,6 @@ def _dot(_, a, b, total, *options):
     return _Handle(a.data.astype(np.float32) @ b.data.astype(np.float32) + total.data, tl.float32)
 
 
-def _fmod(x, y):
-    return tl.tensor(_Handle(np.fmod(x.handle.data, y.handle.data), x.dtype.scalar), x.type)
-
-
 @functools.cache
 def _rewritten(function):
     return interpreter.InterpretedFunction(function).rewrite()
@@ -101,7 +96,6 @@ def _patched(kernel, buffers):
             np.errstate(all="ignore"),
             mock.patch.object(JITFunction, "__call__", _call_directly),
             mock.patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
-            mock.patch.object(libdevice, "fmod", _fmod),
             mock.patch.multiple(
                 _Builder, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot, binary_op=_binary
             ),

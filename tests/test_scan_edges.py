@@ -1,0 +1,120 @@
+"""Unusual steps. Each either fuses and matches `lax.scan`, or is refused with its reason."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import pallas_ops as po
+
+from .support import assert_close, assert_same_types, normal, run, with_gradients
+
+
+def r(*shape):
+    return jnp.asarray(normal(len(shape), shape))
+
+
+W, TABLE, KEYS = r(8, 8) / 3, r(11, 8), jax.random.split(jax.random.key(0), 3)
+STEPS = r(3)
+
+FUSING = {
+    "noise from keys": (
+        lambda h, key: (jnp.tanh(h @ W) + jax.random.normal(key, h.shape), h),
+        r(2, 8),
+        KEYS,
+    ),
+    "embedding and argmax": (
+        lambda h, i: (jnp.tanh(h @ W + TABLE[i]), h.argmax(-1)),
+        r(2, 8),
+        np.ones((3, 2), "int8"),
+    ),
+    "empty input": (lambda h, x: (h + x[0] + x[1].sum(), x[1]), r(8), (r(3, 8), r(3, 0))),
+    "empty output": (lambda h, x: (h + x, h[:0]), r(8), r(3, 8)),
+    "boolean carry": (lambda c, x: (c ^ (x > 0), c), r(2, 40) > 0, r(3, 2, 40)),
+    "integer carry": (lambda c, x: (c + x, c * 2), 0, np.arange(3)),
+    "swapped carries": (lambda c, x: (c[::-1], 1.0), (r(8), -r(8)), STEPS),
+    "loop over an input": (
+        lambda h, x: (h + lax.scan(lambda a, b: (a + b, a), 0.0, x)[1], h),
+        r(8),
+        r(3, 8),
+    ),
+    "constant carry": (lambda h, x: (jnp.zeros_like(h), h), r(2, 8), STEPS),
+    "carry for each row": (
+        lambda c, x: ((c[0] @ W * c[1][:, None], c[1] * x), c[1]),
+        (r(8, 8), r(8)),
+        r(3, 8),
+    ),
+    "carry for each feature": (
+        lambda c, x: ((c[0] @ W * c[1], c[1] * x), c[1]),
+        (r(8, 8), r(8)),
+        r(3, 8),
+    ),
+    "carries that never meet": (lambda c, x: ((c[0] * x, c[1] + x), c), (r(50), r(70)), STEPS),
+    "stacked layers": (
+        lambda h, x: (jnp.stack([h[0] @ W + x, h[1] @ W + h[0]]), h[1]),
+        r(2, 5, 8),
+        r(3, 5, 8),
+    ),
+    "one feature": (lambda h, x: (jnp.tanh(h @ W[:1, :1] + x), h), r(5, 1), r(3, 5, 1)),
+    "the same weights twice": (
+        lambda h, x: (jnp.tanh(jnp.tanh(h @ W) @ W + h @ W), h),
+        r(3, 8),
+        STEPS,
+    ),
+    "checkpoint and glu": (
+        jax.checkpoint(lambda h, x: (jax.nn.glu(h @ jnp.hstack([W, W.T])) + x, h)),
+        r(3, 8),
+        STEPS,
+    ),
+}
+REFUSED = {
+    "add at .* mixes rows": (lambda h, x: (h.T + x, h), r(8, 8), r(3, 8, 8)),
+    "dot_general at .* mixes rows": (lambda h, x: (W @ h @ W, h), r(8, 8), STEPS),
+    "multiplies int32": (lambda h, x: (h @ np.eye(8, dtype=int), h), np.ones((2, 8), int), STEPS),
+    "a carry needs key": (lambda key, x: (jax.random.split(key)[0], x), KEYS[0], STEPS),
+    "a carry needs complex64": (lambda h, x: (0.5j * h + x, h), r(8) + 0j, STEPS),
+    "no carry changes": (lambda h, x: (h, 2 * x), None, STEPS),
+    "xs holds a jax.Ref": (lambda h, ref: (h + ref[...], h), r(8), jax.new_ref(r(3, 8))),
+}
+
+
+@pytest.mark.parametrize("name", FUSING)
+def test_fuses(name):
+    step, *args = FUSING[name]
+    function = with_gradients(lambda init, xs, backend: po.scan(step, init, xs, backend=backend))
+    actual, expected = (run(function, *args, backend=each) for each in ("triton", "reference"))
+    assert_same_types(actual, expected)
+    assert_close(actual, expected, 1e-2)
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_is_refused(reason):
+    with pytest.raises(po.UnsupportedError, match=reason):
+        po.scan(*REFUSED[reason], backend="triton")
+
+
+def test_weights_get_a_gradient_through_operands_that_have_none():
+    def function(w, h, backend):
+        return po.scan(
+            lambda h, x: (h / 2 + (h > 0).astype(h.dtype) @ w + x, h), h, STEPS, backend=backend
+        )
+
+    actual, expected = (
+        run(with_gradients(function), W, r(3, 8), backend=each) for each in ("triton", "reference")
+    )
+    assert expected[1][0].any()
+    assert_close(actual, expected, 1e-2)
+
+
+def test_python_numbers_in_64_bit_mode():
+    def function(h, backend):
+        return po.scan(
+            lambda h, x: (jax.nn.softplus(h @ W * 0.9 + 2 * x), h), h, STEPS, backend=backend
+        )
+
+    with jax.enable_x64():
+        actual, expected = (
+            run(with_gradients(function), r(2, 8), backend=each) for each in ("triton", "reference")
+        )
+    assert_close(actual, expected, 1e-2)
