@@ -53,7 +53,7 @@ CASES = [
     _case((4096, 50257, 768), None, grad=True),
     _case((1500, 2999, 1111), None),
 ]
-# Where "auto" may take XLA's dot, our own kernel is timed as well. The first case has every backend.
+# Where "auto" may take XLA's dot, our own kernel is timed too. The first case has every backend.
 CASES = [replace(case, also=("mosaic",) * (case.target in (0.97, 1.0))) for case in CASES]
 CASES[0] = replace(
     CASES[0], also=tuple(filter(po.mm_bf16.is_backend_supported, ("mosaic", "triton", "cudnn")))
