@@ -52,7 +52,7 @@ def test_cell_fuses_and_matches_lax_scan(backend, name):
 @pytest.mark.uninterpreted
 @each_kernel
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.quick] * ("with" in name)) for name in CELLS]
+    "name", [pytest.param(name, marks=[pytest.mark.quick] * ("masks" in name)) for name in CELLS]
 )
 def test_cell_lowers(backend, name):
     step, *args = CELLS[name]()
@@ -118,6 +118,7 @@ def test_functions_are_accurate_in_float32(backend, part):
     np.testing.assert_allclose(gradients[1], wanted[1], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.quick
 @pytest.mark.uninterpreted
 @each_kernel
 def test_every_function_lowers(backend):

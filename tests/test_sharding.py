@@ -76,7 +76,7 @@ def cases(names):
                 *each.values,
                 name,
                 id=f"{each.id}-{name}",
-                marks=[*each.marks, *[pytest.mark.quick] * (name in QUICK and is_full)],
+                marks=[*each.marks, *[pytest.mark.quick] * (name == "explicit" and is_full)],
             )
             for each in KERNELS
             for is_full in [each.values[0].is_primary and "triton" in each.values]

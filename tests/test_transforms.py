@@ -88,7 +88,9 @@ def cases(wanted):
 
 
 def quick(kernel, name):
-    return [pytest.mark.quick] * (name in QUICK and kernel.values[0].is_primary)
+    return [pytest.mark.quick] * (
+        name == "vmap_of_each" and kernel.values[0].is_primary and "triton" in kernel.values
+    )
 
 
 def is_run(subject, backend, name):

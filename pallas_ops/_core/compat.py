@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax._src import config, dispatch
 from jax._src.interpreters import partial_eval
 from jax.extend.core import Primitive
@@ -26,6 +27,16 @@ def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
 def device_count(ctx: mlir.LoweringRuleContext) -> int:
     """How many devices the program spans; 1 inside `shard_map`, where the mesh has the answer."""
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+def is_jax_own(jaxpr: Any) -> bool:
+    """Whether it was traced from a function of JAX itself."""
+    return (jaxpr.debug_info.func_filename or jax.__path__[0]).startswith(jax.__path__[0])
+
+
+def is_jax_gaussian(jaxpr: Any) -> bool:
+    """JAX 0.12 writes the exp(-x * x) in the slope of erf with bit tricks that kernels lack."""
+    return jaxpr.debug_info.func_name == "exp_neg_sq" and is_jax_own(jaxpr)
 
 
 @contextlib.contextmanager

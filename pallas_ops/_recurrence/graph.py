@@ -16,6 +16,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad
 
+from .._core import compat
 from .loop import Matrix
 from .rewrites import REWRITES
 
@@ -198,6 +199,8 @@ class Graph:
     def _equation(self, equation: Any, args: list[int]) -> list[int]:
         name, params = equation.primitive.name, equation.params
         if name in PLAIN_CALLS | CUSTOM_CALLS:
+            if compat.is_jax_gaussian(called_jaxpr(equation)):
+                return [self.trace(lambda x: jnp.exp(-x * x), args, [FLOAT32])]
             return self._inline(called_jaxpr(equation), args)
         if equation.primitive is _product_p:
             matrix, op = params["matrix"], "product_back" if params["back"] else "product"

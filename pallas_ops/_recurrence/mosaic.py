@@ -60,8 +60,10 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results[Array]:
         arrays.reverse.astype(jnp.int32)[:, None],
         lengths,
     )
+    # Mosaic stores from registers only in whole sectors, which a tile of 16-bit values lacks.
+    last_dtypes = [each if tiles.is_wide(each) else jnp.float32 for each in signature.carries]
     result_types = Results[jax.ShapeDtypeStruct](
-        [jax.ShapeDtypeStruct((groups, rows, width), dtype) for dtype in signature.carries],
+        [jax.ShapeDtypeStruct((groups, rows, width), dtype) for dtype in last_dtypes],
         [
             jax.ShapeDtypeStruct(stream_shape(each, groups), each.dtype)
             for each in step.output_streams
@@ -93,7 +95,10 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results[Array]:
         )(*operands),
     )
     return Results(
-        [_resize(each, 1, batch, hidden) for each in carries],
+        [
+            _resize(each, 1, batch, hidden).astype(dtype)
+            for each, dtype in zip(carries, signature.carries, strict=True)
+        ],
         [
             _resize(lax.collapse(each, 2, -1), stream.slices, batch, hidden)
             for each, stream in zip(outputs, step.output_streams, strict=True)

@@ -51,7 +51,7 @@ def load_global(ref: Any) -> Array:
 
 
 def store_global(ref: Any, tile: Array) -> None:
-    ref.T[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
+    ref.T[...] = plgpu.layout_cast(tile.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
 
 
 def load_flags(ref: Any) -> Array:

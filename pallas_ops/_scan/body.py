@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core, source_info_util
 
+from .._core import compat
 from .._recurrence.graph import PLAIN_CALLS, UnsupportedCellError, called_jaxpr
 
 
@@ -149,10 +150,9 @@ class Body:
         if operation.name in PLAIN_CALLS:
             # A cached jaxpr of JAX's own remembers where it was first called, not this call.
             jaxpr = called_jaxpr(equation)
-            is_library = (jaxpr.debug_info.func_filename or jax.__path__[0]).startswith(
-                jax.__path__[0]
+            return self._call(
+                jaxpr, inputs, operation.source_info if compat.is_jax_own(jaxpr) else None
             )
-            return self._call(jaxpr, inputs, operation.source_info if is_library else None)
         if equation.effects:
             raise UnsupportedCellError(operation.describe("has an effect"))
         is_cast = operation.name == "convert_element_type"
