@@ -40,6 +40,7 @@ def main() -> int:
     parser.add_argument(
         "--tune", action="store_true", help="autotune the cases into the shipped table"
     )
+    parser.add_argument("--first-calls", action="store_true", help="also time compilation, alone")
     options = parser.parse_args()
     if options.update_docs:
         report.update_docs(Path(__file__).parent.parent / "docs", *report.read(options.out))
@@ -53,7 +54,7 @@ def main() -> int:
     if options.tune:
         tune.regenerate(cases)
         return 0
-    rows = measure(cases, options.backend)
+    rows = measure(cases, options.backend, options.first_calls)
     report.write(options.out, machine(), rows)
     print(report.tables(machine(), rows))
     return 0 if all(row.correct for row in rows) else 1

@@ -30,7 +30,7 @@ class Row:
     target: float | None
     error: float
     correct: bool
-    compile_seconds: float
+    first_call_seconds: float | None  # only with --first-calls
 
     def speed_up(self, runner: str = "ours") -> float | None:
         peers = [
@@ -52,26 +52,28 @@ class _Runner(NamedTuple):
         return (time.perf_counter() - start) / calls
 
 
-def measure(cases: Sequence[Case], backend: str) -> list[Row]:
+def measure(cases: Sequence[Case], backend: str, first_calls: bool) -> list[Row]:
+    seconds = [
+        _first_call(each, backend) if first_calls else None
+        for each in tqdm(cases, "first calls", disable=not first_calls)
+    ]
     with ThreadPoolExecutor() as pool:
         programs = [_compile(pool, case, backend) for case in tqdm(cases, "compiling")]
-    pairs = tqdm(list(zip(cases, programs, strict=True)), "timing")
-    return [
-        _measure(case, {name: each.result() for name, each in jobs.items()}) for case, jobs in pairs
-    ]
+    jobs = tqdm(list(zip(cases, programs, seconds, strict=True)), "timing")
+    return [_measure(*each) for each in jobs]
+
+
+def _first_call(case: Case, backend: str) -> float:
+    inputs, start = jax.block_until_ready(case.inputs()), time.perf_counter()
+    jax.block_until_ready(jax.jit(functools.partial(case.ours, backend=backend))(*inputs))
+    return time.perf_counter() - start
 
 
 def _compile(pool: ThreadPoolExecutor, case: Case, backend: str) -> dict[str, Future]:
-    """Each future gives a program and its seconds. Tracing holds the GIL, so it stays here."""
+    """Tracing holds the GIL, so only XLA's part goes to the pool."""
 
     def submit(function: Callable[..., Any], *types: Any) -> Future:
-        start = time.perf_counter()
-        lowered = jax.jit(function).lower(*types)
-        return pool.submit(finish, lowered, time.perf_counter() - start)
-
-    def finish(lowered: Any, seconds: float) -> tuple[Any, float]:
-        start = time.perf_counter()
-        return lowered.compile(), seconds + time.perf_counter() - start
+        return pool.submit(jax.jit(function).lower(*types).compile)
 
     backends = {"ours": backend, "reference": "reference"} | {each: each for each in case.also}
     functions = {
@@ -84,8 +86,8 @@ def _compile(pool: ThreadPoolExecutor, case: Case, backend: str) -> dict[str, Fu
     return jobs | {"inputs": submit(case.inputs), "error": submit(relative_error, results, results)}
 
 
-def _measure(case: Case, programs: dict[str, tuple[Any, float]]) -> Row:
-    compiled = {name: program for name, (program, _) in programs.items()}
+def _measure(case: Case, programs: dict[str, Future], first_call_seconds: float | None) -> Row:
+    compiled = {name: each.result() for name, each in programs.items()}
     inputs, distance = compiled.pop("inputs")(), compiled.pop("error")
     expected = compiled.pop("reference")(*inputs)
     errors = [
@@ -118,7 +120,7 @@ def _measure(case: Case, programs: dict[str, tuple[Any, float]]) -> Row:
         case.target,
         max(errors),
         correct,
-        programs["ours"][1],
+        first_call_seconds,
     )
 
 

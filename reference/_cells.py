@@ -19,7 +19,9 @@ type State = Sequence[Array]  # h, and an LSTM's c
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _rounded_relu(value: Array, dtype: DTypeLike) -> Array:
     """It passes NaN on."""
-    return jnp.maximum(value, 0).astype(dtype)
+    result = jnp.maximum(value, 0)
+    # A second derivative through `lax.scan` sees this body, where `maximum` has slope 1/2 at 0.
+    return jnp.where(value == 0, jax.lax.stop_gradient(result), result).astype(dtype)
 
 
 @_rounded_relu.defjvp

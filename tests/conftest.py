@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -9,7 +10,7 @@ os.environ["PALLAS_OPS_CACHE_DIR"] = _cache.name
 
 import jax
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Thousands of small programs compile far sooner without tuning. Subprocesses keep XLA's defaults.
@@ -28,12 +29,22 @@ with mock.patch.dict(os.environ, XLA_FLAGS=_hasty):
 
 from .support import ON_GPU
 
+gc.set_threshold(100_000)  # tracing makes so many objects that collecting them is much of its time
 _rnn.UNROLL = _scan.UNROLL = 1  # it changes no result, and multiplies compile time
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("seeded", max_examples=8, derandomize=True, **_common)
+# Each example is a compilation, so shrinking a failure would take longer than any timeout.
+_phases = [Phase.explicit, Phase.generate]
+settings.register_profile(
+    "seeded", max_examples=8 if ON_GPU else 6, derandomize=True, phases=_phases, **_common
+)
 settings.register_profile("soak", max_examples=100, print_blob=True, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_collection_modifyitems(items):
+    """Each switch to or from the interpreters clears JAX's caches."""
+    items.sort(key=lambda item: item.get_closest_marker("uninterpreted") is None)
 
 
 def pytest_runtest_setup(item):

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from pallas_ops.layers import equinox as eqx_layers
 from pallas_ops.layers import nnx as nnx_layers
+from pallas_ops.reference import _rnn
 
 
 def train(framework, mesh, backend):
@@ -49,6 +50,7 @@ def train(framework, mesh, backend):
 
 
 if __name__ == "__main__":
+    _rnn.UNROLL = 1  # as in conftest.py
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     address = sys.argv[1]

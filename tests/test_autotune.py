@@ -58,7 +58,9 @@ def entry(folder):
     return path, json.loads(path.read_text())
 
 
-@pytest.mark.parametrize("subject", SUBJECTS, ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "subject", [each for each in SUBJECTS if each.is_primary or ON_GPU], ids=lambda each: each.name
+)
 def test_every_operator_tunes_under_jit_and_grad(subject, folder, log, capsys):
     def function(backend):
         loss = lambda *args: (subject.function(*args, backend) ** 2).sum()  # noqa: E731

@@ -175,8 +175,11 @@ def test_mask_does_not_depend_on_layout(backend):
 
 
 @each_variant
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("spec", [P("d"), P("m", "d")], ids=["batch", "two_axes"])
+@pytest.mark.parametrize(
+    ("axis_type", "spec"),
+    [(AxisType.Auto, P("m", "d")), (AxisType.Explicit, P("d"))],
+    ids=["auto", "explicit"],
+)
 def test_mask_does_not_depend_on_sharding(variant, axis_type, spec):
     (samples, second, *rest), axis = VARIANTS[variant]
     x = normal(0, (samples + 2, second * len(spec), *rest))

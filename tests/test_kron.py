@@ -6,6 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pallas_ops as po
+from pallas_ops._core import compat
 
 from .support import (
     FLOATS,
@@ -13,6 +14,7 @@ from .support import (
     assert_close,
     assert_equal,
     assert_same_types,
+    lower_for_cuda,
     normal,
     run,
     tolerance,
@@ -57,6 +59,7 @@ def test_values(a_shape, b_shape, a_dtype, b_dtype, seed):
 @more_examples
 @given(shapes, shapes, st.sampled_from(FLOATS), st.integers(0, 99))
 @example((3, 5), (7, 1), "float32", 0)
+@example((3, 2, 3, 3), (3, 2, 3, 3), "float32", 0)  # see compat.without_paired_adds
 def test_gradients(a_shape, b_shape, dtype, seed):
     args = normal(seed, a_shape, dtype), normal(seed + 1, b_shape, dtype)
     actual = run(with_gradients(po.kron), *args, backend="triton", kernels=2)
@@ -215,3 +218,16 @@ def test_no_temporary_the_size_of_the_output(a_shape, b_shape):
         cotangent = jax.random.normal(jax.random.key(0), product.shape)
         first, second = (compiled(a, b, cotangent)[1] for _ in range(2))
         jax.tree.map(assert_equal, first, second)  # deterministic
+
+
+@pytest.mark.uninterpreted
+def test_ptx_has_no_addition_that_ptxas_miscompiles(monkeypatch):
+    split, programs = compat.without_paired_adds, []
+    monkeypatch.setattr(
+        compat, "without_paired_adds", lambda ptx: programs.append(split(ptx)) or programs[-1]
+    )
+    a = normal(0, (5, 2, 3, 3))
+    lower_for_cuda(lambda a, b: po.kron(a, b, backend="triton"), a, a[:3])
+    (ptx,) = programs
+    assert "16x2" not in ptx
+    assert "add.s16 x0, x0, y0;" in split("add.s16x2 \t%r94, %r92, %r93;")

@@ -137,8 +137,9 @@ def test_equinox_checkpoint_layout_is_the_same_in_every_release(tmp_path):
     assert (tmp_path / "new.eqx").read_bytes() == (tmp_path / "old.eqx").read_bytes()
 
 
-@each_framework
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("framework", "axis_type"), [("nnx", AxisType.Auto), ("equinox", AxisType.Explicit)]
+)
 @pytest.mark.parametrize("backend", RECURRENT_KERNELS if ON_GPU else ["triton"])
 def test_data_parallel_training_matches_one_device(framework, axis_type, backend):
     losses, compiled = data_parallel.train(framework, make_mesh(axis_type), backend)

@@ -113,6 +113,17 @@ def test_first_and_second_derivatives(backend):
 
 
 @every_backend
+def test_slope_at_zero_is_zero_in_a_second_derivative_too(backend):
+    def second(w_hh, backend):
+        # The second step's input to ReLU is w_hh - 1, and the third's is 1 + w_hh * relu(w_hh - 1).
+        return jax.hessian(lambda w: unit(jnp.float32([1, -1, 1]), w, backend=backend)[1] ** 2)(
+            w_hh
+        )
+
+    assert run(second, 1.0, backend=backend) == 0
+
+
+@every_backend
 def test_reset_zeroes_the_state_before_its_step(backend):
     resets = np.array([[False, True], [False, False], [True, False]])
     x = [[1, 1], [2, 2], [3, 3]]

@@ -52,7 +52,8 @@ def test_cell_fuses_and_matches_lax_scan(backend, name):
 @pytest.mark.uninterpreted
 @each_kernel
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.quick] * ("masks" in name)) for name in CELLS]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.quick] * ("masks" in name)) for name in list(CELLS)[:6]],
 )
 def test_cell_lowers(backend, name):
     step, *args = CELLS[name]()

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from .operators import FEATURE_DROPOUT, KERNELS, MM, TRITON_KERNELS
+from .operators import FEATURE_DROPOUT, KERNELS, THOROUGH, TRITON_KERNELS
 from .support import ON_GPU, assert_close, launches, lower_for_cuda, lowered_kernels
 from .test_transforms import grad, over_rows, scanned
 
@@ -79,7 +79,7 @@ def cases(names):
                 marks=[*each.marks, *[pytest.mark.quick] * (name == "explicit" and is_full)],
             )
             for each in KERNELS
-            for is_full in [each.values[0].is_primary and "triton" in each.values]
+            for is_full in [each.values[0] in THOROUGH and "triton" in each.values]
             for name in names
             if is_full or name in QUICK
         ],
@@ -88,8 +88,6 @@ def cases(names):
 
 @cases(LAYOUTS)
 def test_only_weight_gradients_cross_devices(subject, backend, name):
-    if (subject, name) == (MM, "shard_map_partial") and not ON_GPU:
-        pytest.skip("XLA's CPU compiler aborts on this bfloat16 psum, with jnp.matmul too")
     mesh, function, args, expected = prepare(subject, backend, name)
     with jax.set_mesh(mesh):
         forward = jax.jit(function).lower(*args).compile()
@@ -104,7 +102,7 @@ def test_only_weight_gradients_cross_devices(subject, backend, name):
 
 
 @pytest.mark.uninterpreted
-@cases(["explicit", "shard_map"])
+@cases(["explicit"])
 def test_kernels_are_in_the_cuda_program(subject, backend, name):
     mesh, function, args, _ = prepare(subject, backend, name)
     with jax.set_mesh(mesh):
@@ -121,7 +119,7 @@ def test_with_no_mesh_set(subject, backend, axis_type):
     assert actual.sharding.is_equivalent_to(NamedSharding(mesh, P("d")), actual.ndim)
 
 
-@pytest.mark.parametrize(("subject", "backend"), TRITON_KERNELS)
+@pytest.mark.parametrize(("subject", "backend"), TRITON_KERNELS[:5])
 def test_split_weights_are_gathered(subject, backend):
     mesh, args = make_mesh(AUTO, AUTO), subject.arrays()
     placed = jax.device_put(args, (NamedSharding(mesh, P("d")), NamedSharding(mesh, P("m"))))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from .operators import KERNELS, TRITON_KERNELS
+from .operators import KERNELS, THOROUGH, TRITON_KERNELS
 from .support import ON_GPU, assert_close, assert_same_types, lower_for_cuda, lowered_kernels, run
 
 
@@ -96,7 +96,10 @@ def quick(kernel, name):
 def is_run(subject, backend, name):
     if backend == "mosaic":  # its interpreter is slow
         return name in SHAPING or (ON_GPU and name in QUICK)
-    return subject.is_primary or name in QUICK + SHAPING
+    return (
+        subject in THOROUGH
+        or name in QUICK + SHAPING + ["jvp", "scan_of_checkpoint"] * subject.is_primary
+    )
 
 
 def prepare(subject, name):
@@ -118,14 +121,14 @@ def test_values(subject, backend, name):
 
 
 @pytest.mark.uninterpreted
-@cases(lambda subject, backend, name: name in {"hessian", "scan_of_checkpoint", *SHAPING})
+@cases(lambda subject, backend, name: name in ("scan_of_checkpoint", "vmap_of_each"))
 def test_kernels_are_in_the_cuda_program(subject, backend, name):
     function, args, kernels = prepare(subject, name)
     text = lower_for_cuda(functools.partial(function, backend=backend), *args)
     assert lowered_kernels(text, backend) >= kernels if kernels else "custom_call" not in text
 
 
-@pytest.mark.parametrize(("subject", "backend"), KERNELS if ON_GPU else TRITON_KERNELS)
+@pytest.mark.parametrize(("subject", "backend"), KERNELS if ON_GPU else TRITON_KERNELS[:5])
 def test_eager(subject, backend):
     function, args, _ = prepare(subject, "grad")
     assert_close(

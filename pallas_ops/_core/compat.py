@@ -1,7 +1,9 @@
 """Every version shim and private import."""
 
 import contextlib
+import dataclasses
 import functools
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -60,7 +62,26 @@ def _jax_triton() -> Any:
 
     # jax-triton's rule has the wrong signature for JAX 0.12, and JAX's default rule is right.
     partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
+    compile_ttir = jax_triton.triton_lib.compile_ttir_to_ptx_inplace
+
+    def compile_safely(*args: Any, **kwargs: Any) -> Any:
+        compiled = compile_ttir(*args, **kwargs)
+        return dataclasses.replace(compiled, binary=without_paired_adds(compiled.binary))
+
+    jax_triton.triton_lib.compile_ttir_to_ptx_inplace = compile_safely
     return jax_triton
+
+
+def without_paired_adds(ptx: str) -> str:
+    """Splits each addition of two 16-bit pairs, since ptxas 12.8 and 13.0 can lose its constant.
+
+    LLVM forms those from index arithmetic whose range it knows to be small.
+    """
+    halves = (
+        r"{ .reg .b16 x<2>, y<2>; mov.b32 {x0, x1}, \2; mov.b32 {y0, y1}, \3; "
+        r"add.s16 x0, x0, y0; add.s16 x1, x1, y1; mov.b32 \1, {x0, x1}; }"
+    )
+    return re.sub(r"add\.[su]16x2\s+([^,]+),\s*([^,]+),\s*([^;]+);", halves, ptx)
 
 
 def triton_call(

@@ -222,6 +222,8 @@ class Graph:
             index = self.trace(functools.partial(REWRITES[name], **used), args, dtypes)
         elif not is_supported(equation):
             raise UnsupportedCellError(f"the cell uses {name} on {dtypes[0]}")
+        elif name == "select_n" and args[1] == args[2]:
+            index = args[1]
         elif dtypes[-1] == BOOL and name in _COMPARISONS | {"max", "min"}:
             numbers = [self.convert(each, FLOAT32) for each in args]
             index = self.add(name, numbers, BOOL if name in _COMPARISONS else FLOAT32)
