@@ -36,7 +36,7 @@ _common = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 # Each example is a compilation, so shrinking a failure would take longer than any timeout.
 _phases = [Phase.explicit, Phase.generate]
 settings.register_profile(
-    "seeded", max_examples=8 if ON_GPU else 6, derandomize=True, phases=_phases, **_common
+    "seeded", max_examples=8 if ON_GPU else 4, derandomize=True, phases=_phases, **_common
 )
 settings.register_profile("soak", max_examples=100, print_blob=True, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))

@@ -1,6 +1,7 @@
 """A few steps of training through the layers. As a program, it is one of two CPU processes."""
 
 import contextlib
+import os
 import sys
 
 import equinox as eqx
@@ -50,7 +51,8 @@ def train(framework, mesh, backend):
 
 
 if __name__ == "__main__":
-    _rnn.UNROLL = 1  # as in conftest.py
+    _rnn.UNROLL = 1  # this and the next line shorten compilation, as in conftest.py
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     address = sys.argv[1]

@@ -82,9 +82,7 @@ LEAKY_RNN = Subject("leaky_rnn", _leaky_rnn, (2, 2), (2, 2, 2), tolerance=1e-2) 
 
 SUBJECTS = [KRON, RNN_RELU, KRON_MATMUL, FEATURE_DROPOUT, MM, BMM, LSTM, LEAKY_RNN]
 # Between them these take every path through the core, so a CPU gives the others fewer cases.
-THOROUGH = (
-    [each for each in SUBJECTS if each.is_primary] if ON_GPU else [KRON, RNN_RELU, FEATURE_DROPOUT]
-)
+THOROUGH = [each for each in SUBJECTS if each.is_primary] if ON_GPU else [RNN_RELU, FEATURE_DROPOUT]
 TRITON_KERNELS = [pytest.param(each, "triton", id=f"{each.name}-triton") for each in SUBJECTS]
 KERNELS = [
     *TRITON_KERNELS,

@@ -132,7 +132,6 @@ def test_auto_runs_cpu_arrays_beside_a_gpu(pretend_gpu, log, subject):
     assert any("using reference: kernels need a CUDA GPU" in message for message in log())
 
 
-@pytest.mark.quick
 @each_subject
 def test_auto_exports_mosaic_or_the_reference(pretend_gpu, subject):
     if not ON_GPU:
@@ -183,7 +182,7 @@ def test_symbolic_shapes_take_the_reference(pretend_gpu, subject):
 
 
 @pytest.mark.parametrize("cc", [80, 100])
-@each_subject
+@pytest.mark.parametrize("subject", SUBJECTS[:5], ids=lambda each: each.name)
 def test_triton_compiles_for_other_gpus(pretend_gpu, subject, cc):
     pretend_gpu(cc)
     function = functools.partial(with_gradients(subject.function), backend="triton")

@@ -124,7 +124,6 @@ def test_values_and_gradients(layout, p, dtype, seed):
     jax.tree.map(assert_equal, actual, expected)
 
 
-@pytest.mark.quick
 @each_variant
 @pytest.mark.parametrize(("p", "dtype"), [(0.5, "bfloat16"), (0.1, "float32"), (0.7, "float64")])
 def test_each_variant_is_logged_and_exact(variant, p, dtype, caplog):

@@ -193,9 +193,8 @@ def test_gradient_of_a_shared_operand_is_never_held_for_each_group(backend):
     assert "stablehlo.transpose" not in text
 
 
-@pytest.mark.quick
 @pytest.mark.uninterpreted
-@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+@pytest.mark.parametrize("backend", [pytest.param("mosaic", marks=pytest.mark.quick), "triton"])
 @pytest.mark.parametrize(
     ("sides", "activation", "out_dtype"),
     [

@@ -68,7 +68,6 @@ def test_gradients(a_shape, b_shape, dtype, seed):
     assert_close(actual, expected, tolerance(dtype))
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("a_shape", "b_shape", "dtype"),
     [

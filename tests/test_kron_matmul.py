@@ -76,7 +76,6 @@ def test_values_and_gradients(shapes, columns, dtype, seed):
     check(shapes, columns, dtype, seed)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("shapes", EACH_KERNEL, ids=str)
 @pytest.mark.parametrize(("columns", "dtype"), [((), "float32"), ((70,), "bfloat16")])
 def test_each_kernel(shapes, columns, dtype):

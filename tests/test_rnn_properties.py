@@ -87,10 +87,8 @@ def test_gradients(backend, call):
     "call",
     [
         # More chunks of steps than buffers for them, and a ragged last one, in both directions.
-        pytest.param(
-            Call(length=75, batch=2, lengths=True, dtype="bfloat16"), marks=pytest.mark.quick
-        ),
-        pytest.param(Call(length=3, batch=17, hidden=100, resets=True), marks=pytest.mark.quick),
+        Call(length=75, batch=2, lengths=True, dtype="bfloat16"),
+        Call(length=3, batch=17, hidden=100, resets=True),
         Call(length=3, hidden=192, bidirectional=True, dtype="float16"),
         pytest.param(
             Call(length=3, cell="lstm", bidirectional=True, lengths=True), marks=pytest.mark.quick

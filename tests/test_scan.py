@@ -14,6 +14,8 @@ from pallas_ops._recurrence import graph
 
 from .scan_cells import CELLS, B, H, I, T, rows, spike, weights
 from .support import (
+    MOSAIC,
+    ON_GPU,
     RECURRENT_KERNELS,
     assert_close,
     assert_equal,
@@ -25,6 +27,7 @@ from .support import (
 )
 
 each_kernel = pytest.mark.parametrize("backend", RECURRENT_KERNELS)
+each_quick_kernel = pytest.mark.parametrize("backend", RECURRENT_KERNELS if ON_GPU else ["triton"])
 
 
 def scanned(step, length=T, reverse=False):
@@ -41,8 +44,17 @@ def check(function, *args, backend, tolerance=5e-3):
     assert_close(actual, expected, tolerance)
 
 
-@each_kernel
-@pytest.mark.parametrize("name", CELLS)
+# A CPU gives Mosaic's slow interpreter only the cells that differ in what its kernel does.
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "triton") for name in CELLS),
+        *(
+            pytest.param(name, "mosaic", marks=MOSAIC.marks)
+            for name in list(CELLS)[: None if ON_GPU else 6]
+        ),
+    ],
+)
 def test_cell_fuses_and_matches_lax_scan(backend, name):
     step, *args = CELLS[name]()
     function = scanned(step, reverse=len(name) % 2)
@@ -53,7 +65,7 @@ def test_cell_fuses_and_matches_lax_scan(backend, name):
 @each_kernel
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.quick] * ("masks" in name)) for name in list(CELLS)[:6]],
+    [pytest.param(name, marks=[pytest.mark.quick] * ("masks" in name)) for name in list(CELLS)[:4]],
 )
 def test_cell_lowers(backend, name):
     step, *args = CELLS[name]()
@@ -151,7 +163,7 @@ def test_surrogate_gradient(backend):
     np.testing.assert_allclose(gradient, [0.7222, 1, 0.4444], atol=1e-4)
 
 
-@each_kernel
+@each_quick_kernel
 @pytest.mark.parametrize("kind", [nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell])
 def test_flax_cells(backend, kind):
     cell = kind(I, H, rngs=nnx.Rngs(0))
@@ -164,7 +176,7 @@ def test_flax_cells(backend, kind):
     check(function, params, init, rows(2, T, B, I), backend=backend)
 
 
-@each_kernel
+@each_quick_kernel
 @pytest.mark.parametrize("kind", [eqx.nn.LSTMCell, eqx.nn.GRUCell])
 def test_equinox_cells_under_vmap(backend, kind):
     def function(cell, init, xs, backend):

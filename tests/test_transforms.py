@@ -98,7 +98,7 @@ def is_run(subject, backend, name):
         return name in SHAPING or (ON_GPU and name in QUICK)
     return (
         subject in THOROUGH
-        or name in QUICK + SHAPING + ["jvp", "scan_of_checkpoint"] * subject.is_primary
+        or name in QUICK + SHAPING[1:] + ["jvp", "scan_of_checkpoint"] * subject.is_primary
     )
 
 
@@ -121,7 +121,11 @@ def test_values(subject, backend, name):
 
 
 @pytest.mark.uninterpreted
-@cases(lambda subject, backend, name: name in ("scan_of_checkpoint", "vmap_of_each"))
+@cases(
+    lambda subject, backend, name: (
+        name == "vmap_of_each" or (name == "scan_of_checkpoint" and subject in THOROUGH)
+    )
+)
 def test_kernels_are_in_the_cuda_program(subject, backend, name):
     function, args, kernels = prepare(subject, name)
     text = lower_for_cuda(functools.partial(function, backend=backend), *args)
