@@ -1,5 +1,6 @@
 """Backend records, and what is chosen among them."""
 
+import importlib
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -50,6 +51,11 @@ class Choice:
 
     def refusal(self, reason: str) -> UnsupportedError:
         return refusal(self.operator, self.backend.name, reason)
+
+
+def lazy_run(package: str, module: str) -> Callable[..., Any]:
+    """The `run` of a kernel's module, which is imported only when it is needed."""
+    return lambda *args: importlib.import_module(f".{module}", package).run(*args)
 
 
 def label_of(choice: Choice | None) -> str:

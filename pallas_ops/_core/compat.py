@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -112,12 +112,11 @@ def triton_call(
         )
 
 
-def mosaic_internals() -> tuple[Any, Any]:
-    """Mosaic's helpers for inline PTX, and the accumulator layout of one element a register."""
+def mosaic_utils() -> Any:
+    """Mosaic's helpers for inline PTX."""
     from jax.experimental.mosaic.gpu import utils
-    from jax.experimental.pallas import mosaic_gpu
 
-    return utils, mosaic_gpu.Layout._WGMMA_ACC_32BIT
+    return utils
 
 
 def mosaic_address(ref: Any) -> Any:
@@ -125,7 +124,7 @@ def mosaic_address(ref: Any) -> Any:
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import llvm
 
-    utils, _ = mosaic_internals()
+    utils = mosaic_utils()
     bits = 32 if utils.is_smem_ref(ref) else 64
     return llvm.ptrtoint(ir.IntegerType.get_signless(bits), utils.memref_ptr(ref))
 
@@ -135,13 +134,13 @@ def mosaic_words(register: Any) -> list[Any]:
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import vector
 
-    utils, _ = mosaic_internals()
+    utils = mosaic_utils()
     count = utils.bitwidth(register.type) // 32
     whole = vector.bitcast(ir.VectorType.get((count,), ir.IntegerType.get_signless(32)), register)
     return [vector.extract(whole, [], [i]) for i in range(count)]
 
 
-def mosaic_register(words: list[Any], kind: Any) -> Any:
+def mosaic_register(words: Sequence[Any], kind: Any) -> Any:
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import vector
 

@@ -1,19 +1,19 @@
 """Instructions that Mosaic kernels need and Pallas lacks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from . import compat
 from .device import SWIZZLE_BYTES
 
-utils, SCALAR_ACCUMULATOR = compat.mosaic_internals()
+utils = compat.mosaic_utils()
 LOG2_E = math.log2(math.e)
 # Kernels place their own barriers.
 COMPILER_PARAMS = plgpu.CompilerParams(
@@ -21,6 +21,14 @@ COMPILER_PARAMS = plgpu.CompilerParams(
     unsafe_no_auto_barriers=True,
     reduction_scratch_bytes=0,
 )
+
+# A scalar, a tile with its layout for one thread's `words`, or a ref with its type for an address.
+type Operand = Array | tuple[Any, Any]
+
+
+def divide(value: Array, divisor: int) -> tuple[Array, Array]:
+    """`divmod` of an int32 that is not negative, which spares the corrections for its sign."""
+    return lax.div(value, jnp.int32(divisor)), lax.rem(value, jnp.int32(divisor))
 
 
 def swizzled(tile_columns: int | None = None) -> tuple[Any, ...]:
@@ -62,36 +70,64 @@ def elementwise(instruction: str, tile: Array, layout: Any) -> Array:
     return apply(tile)
 
 
-def run_ptx(lines: Iterable[str], *args: Array | tuple[Any, Any]) -> None:
-    """Runs PTX for its effects. An argument is a scalar, or a ref and its type for an address."""
+def run_ptx(lines: Iterable[str], *args: Operand) -> None:
+    """Runs PTX for its effects."""
+    _inline(lines, args, None)
+
+
+def load_with_ptx(result: plgpu.ShapeDtypeStruct, lines: Iterable[str], *args: Operand) -> Array:
+    """Runs PTX whose first operands are one thread's `words` of the result."""
+    return _inline(lines, args, result)
+
+
+def _inline(lines: Iterable[str], args: Iterable[Operand], result: Any) -> Any:
     pairs = [each if isinstance(each, tuple) else (each, plgpu.Layout.WG_SPLAT) for each in args]
 
-    def operand(value: Any) -> Any:
-        if isinstance(value, mgpu.FragmentedArray):
-            return value.registers.item()
-        return compat.mosaic_address(value)
+    def operands(value: Any) -> list[Any]:
+        if not isinstance(value, mgpu.FragmentedArray):
+            return [compat.mosaic_address(value)]
+        return words(value) if value.shape else [value.registers.item()]
 
-    @plgpu.inline_mgpu(arg_types=tuple(kind for _, kind in pairs))
-    def run(_: Any, *values: Any) -> None:
+    @plgpu.inline_mgpu(arg_types=tuple(kind for _, kind in pairs), return_type=result)
+    def run(_: Any, *values: Any) -> Any:
         text = "\n".join(["{", *lines, "}"])
-        utils.inline_ptx(text, *map(operand, values), convergent=True)
+        given = [each for value in values for each in operands(value)]
+        if result is None:
+            return utils.inline_ptx(text, *given, convergent=True)
+        layout = result.layout.to_mgpu()
+        kind = layout.registers_element_type(utils.dtype_to_ir_type(result.dtype))
+        shape = layout.registers_shape(result.shape)
+        types = [utils.dtype_to_ir_type(jnp.int32)] * (
+            math.prod(shape) * utils.bitwidth(kind) // 32
+        )
+        loaded = utils.inline_ptx(
+            text, *given, result_types=types, has_side_effects=True, convergent=True
+        )
+        return _tile(loaded, kind, shape, layout, utils.is_signed(result.dtype))
 
-    run(*(value for value, _ in pairs))
+    return run(*(value for value, _ in pairs))
 
 
 def words(array: Any) -> list[Any]:
-    """One thread's share of a tile of 32-bit elements."""
+    """One thread's share of a tile, 32 bits at a time."""
     return [each for register in array.registers.flat for each in compat.mosaic_words(register)]
 
 
-def like(array: Any, words: list[Any]) -> Any:
+def like(array: Any, words: Sequence[Any]) -> Any:
     """The inverse of `words`."""
-    kind, count = array.registers.flat[0].type, len(words) // array.registers.size
+    registers = array.registers
+    return _tile(words, registers.flat[0].type, registers.shape, array.layout, array.is_signed)
+
+
+def _tile(
+    words: Sequence[Any], kind: Any, shape: tuple[int, ...], layout: Any, is_signed: bool | None
+) -> Any:
+    count = len(words) // math.prod(shape)
     registers = [
         compat.mosaic_register(words[i : i + count], kind) for i in range(0, len(words), count)
     ]
     return mgpu.FragmentedArray(
-        _registers=np.array(registers, dtype=object).reshape(array.registers.shape),
-        _layout=array.layout,
-        _is_signed=None,
+        _registers=np.array(registers, dtype=object).reshape(shape),
+        _layout=layout,
+        _is_signed=is_signed,
     )

@@ -1,12 +1,10 @@
 """The kernels of `feature_dropout`: three specialisations, ahead of the generic one."""
 
-import importlib
 from collections.abc import Callable
-from typing import Any
 
 from .._core import device as devices
 from .._core import tuning
-from .._core.backends import Backend
+from .._core.backends import Backend, lazy_run
 from .layout import Layout
 
 
@@ -28,13 +26,12 @@ def _why_not_straddling(layout: Layout) -> str | None:
 
 
 def _triton(variant: str, why_not: Callable[[Layout], str | None]) -> Backend[Layout]:
-    def run(*args: Any) -> Any:
-        return importlib.import_module(f".triton_{variant}", __package__).run(*args)
-
     def unsupported(layout: Layout | None, device: devices.Device) -> str | None:
         return devices.why_no_triton(device) or (why_not(layout) if layout else None)
 
-    return Backend("triton", run, unsupported, variant=variant)
+    return Backend(
+        "triton", lazy_run(__package__, f"triton_{variant}"), unsupported, variant=variant
+    )
 
 
 BACKENDS = (

@@ -1,8 +1,7 @@
 """The backends of `mm_bf16` and `bmm_bf16`, and what each requires."""
 
-import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,10 +9,9 @@ from jax import Array
 
 from .._core import device as devices
 from .._core import sharding, tuning
-from .._core.backends import Backend
+from .._core.backends import Backend, lazy_run
 from .._core.device import Device
 from ..reference._gemm import Epilogue
-from .product import Product
 
 _LONGEST_SIDE = 2**31 - 2**10  # tiles are addressed in 32 bits
 
@@ -84,14 +82,14 @@ def _only_when_timed(call: Call, device: Device) -> str:
     return "it is taken only where po.autotune finds it fastest"
 
 
-def _runner(module: str) -> Callable[[Product], Array]:
-    return lambda product: importlib.import_module(f".{module}", __package__).run(product)
-
-
 BACKENDS = (
     Backend[Call](
-        "mosaic", _runner("mosaic"), _why_not_mosaic, _why_mosaic_is_slow, exportable=True
+        "mosaic",
+        lazy_run(__package__, "mosaic"),
+        _why_not_mosaic,
+        _why_mosaic_is_slow,
+        exportable=True,
     ),
-    Backend[Call]("triton", _runner("triton"), _why_not_triton, _only_when_timed),
-    Backend[Call]("cudnn", _runner("cudnn"), _why_not_cudnn, _only_when_timed),
+    Backend[Call]("triton", lazy_run(__package__, "triton"), _why_not_triton, _only_when_timed),
+    Backend[Call]("cudnn", lazy_run(__package__, "cudnn"), _why_not_cudnn, _only_when_timed),
 )

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .._core import mosaic as instructions
 from .._core.device import SWIZZLE_BYTES
+from .._core.mosaic import divide
 from .._core.sizes import ceil_div, round_up
 from . import ptx
 from .plan import DEPTH, STAGED_ROWS, Plan, plan_mosaic
@@ -88,7 +89,7 @@ class _Block:
         self.steps = ceil_div(self.product.a.sides[1], DEPTH)
         self.warpgroup, self.first = lax.axis_index("warpgroup"), lax.axis_index("cluster")
         self.peer = lax.axis_index("peer") if self.plan.cluster > 1 else 0
-        self.count = _div(self.plan.tiles - 1 - self.first, self.plan.clusters) + 1
+        self.count = divide(self.plan.tiles - 1 - self.first, self.plan.clusters)[0] + 1
         lax.cond(self.warpgroup == self.plan.consumers, self._produce, self._consume)
 
     def _produce(self) -> None:
@@ -104,9 +105,9 @@ class _Block:
             @pl.loop(jnp.int32(0), jnp.int32(self.steps))
             def _(step: Array) -> None:
                 position, depth = index * self.steps + step, pl.ds(step * DEPTH, DEPTH)
-                stage = _rem(position, plan.stages)
+                stage = divide(position, plan.stages)[1]
                 pl.when(position >= plan.stages)(lambda: plgpu.barrier_wait(self.freed.at[stage]))
-                filled = self.filled.at[_rem(index, plan.turns) * plan.stages + stage]
+                filled = self.filled.at[divide(index, plan.turns)[1] * plan.stages + stage]
                 a = _window(self.a, self.product.a, group, rows, depth)
                 b = _window(self.b, self.product.b, group, depth, columns)
                 plgpu.copy_gmem_to_smem(a, self.a_ring.at[stage], filled)
@@ -126,7 +127,7 @@ class _Block:
         turn = self.warpgroup if plan.turns > 1 else jnp.int32(0)
         top = 0 if plan.turns > 1 else self.warpgroup * plan.rows
 
-        @pl.loop(jnp.int32(0), _div(self.count - turn + plan.turns - 1, plan.turns))
+        @pl.loop(jnp.int32(0), divide(self.count - turn + plan.turns - 1, plan.turns)[0])
         def _(own: Array) -> None:
             index = own * plan.turns + turn
             group, row, column = self._origin(index)
@@ -135,7 +136,7 @@ class _Block:
 
             def accumulate(total: Any) -> Array:
                 def multiply(position: Array) -> None:
-                    stage = _rem(position, plan.stages)
+                    stage = divide(position, plan.stages)[1]
                     plgpu.barrier_wait(self.filled.at[turn * plan.stages + stage])
                     a, b, rows = self.a_ring.at[stage], self.b_ring.at[stage], pl.ds(top, plan.rows)
                     a = a.at[:, rows].T if self.product.a.transposed else a.at[rows]
@@ -159,7 +160,7 @@ class _Block:
         plgpu.wait_smem_to_gmem(0)
 
     def _free(self, position: Array) -> None:
-        plgpu.barrier_arrive(self.freed.at[_rem(position, self.plan.stages)])
+        plgpu.barrier_arrive(self.freed.at[divide(position, self.plan.stages)[1]])
 
     def _load_bias(self, ref: Any, group: Array, column: Array) -> list[Array]:
         width, row = self.staged.shape[-1], ref.at[group if ref.shape[0] > 1 else 0]
@@ -202,11 +203,9 @@ class _Block:
         """Tiles go down a band of rows before they go across, so that operands stay in L2."""
         plan = self.plan
         tile, per_group = self.first + index * plan.clusters, plan.down * plan.across
-        group, tile = _div(tile, per_group), _rem(tile, per_group)
-        top, tile = (
-            _div(tile, plan.band * plan.across) * plan.band,
-            _rem(tile, plan.band * plan.across),
-        )
+        group, tile = divide(tile, per_group)
+        band, tile = divide(tile, plan.band * plan.across)
+        top = band * plan.band
         height = jnp.minimum(plan.down - top, plan.band)
         row = (top + lax.rem(tile, height)) * plan.cluster + self.peer
         return group, row * plan.block_rows, lax.div(tile, height) * plan.columns
@@ -224,11 +223,3 @@ def _activate(name: str | None, x: Array) -> Array:
     linear, cubic = (-instructions.LOG2_E * each for each in (GELU_LINEAR, GELU_CUBIC))
     exponent = x * -instructions.LOG2_E if name == "silu" else x * (linear + cubic * x * x)
     return x * instructions.reciprocal(1 + instructions.exp2(exponent))
-
-
-def _div(value: Array, divisor: int) -> Array:
-    return lax.div(value, jnp.int32(divisor))
-
-
-def _rem(value: Array, divisor: int) -> Array:
-    return lax.rem(value, jnp.int32(divisor))

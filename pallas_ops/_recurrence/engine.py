@@ -1,8 +1,7 @@
 """Runs a loop, forward and backward, on either backend."""
 
 import functools
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core import transforms
-from .._core.backends import Backend, Choice
+from .._core.backends import Backend, Choice, lazy_run
 from .._core.sizes import ceil_div
 from . import limits
 from .graph import is_float
@@ -19,26 +18,23 @@ from .loop import BATCH_AXES, Arrays, Loop, Results, scan
 from .mosaic_plan import LEAST_ROWS, TILE
 from .step import Saved, Step, compile_forward, compile_training
 
-
-def _runner(module: str) -> Callable[..., Results[Array]]:
-    return lambda *args: importlib.import_module(f".{module}", __package__).run(*args)
-
-
 BACKENDS = (
     Backend[Loop](
         "mosaic",
-        _runner("mosaic"),
+        lazy_run(__package__, "mosaic"),
         limits.why_not_mosaic,
         limits.why_mosaic_is_slow,
         exportable=True,
     ),
-    Backend[Loop]("triton", _runner("triton"), limits.why_not_triton, limits.why_triton_is_slow),
+    Backend[Loop](
+        "triton", lazy_run(__package__, "triton"), limits.why_not_triton, limits.why_triton_is_slow
+    ),
 )
 
 
 def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results[Array]:
     """Equals `loop.scan`, with every transform. Constants need only broadcast to (B, H)."""
-    # Adding to zeros, where broadcasting would do, gives them the batch's sharding.
+    # Broadcasting would give them the batch's shape, but `where` gives them its sharding too.
     rows = jnp.zeros_like(arrays.carries[0], bool)
     for each in arrays.inputs[:1]:
         rows |= jnp.zeros_like(each[0, :, :1], bool)

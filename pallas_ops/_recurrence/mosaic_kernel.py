@@ -15,8 +15,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from .._core.mosaic import divide
 from .._core.sizes import ceil_div, round_up
-from . import mosaic_products, sync
+from . import fragments, mosaic_products, sync
 from . import mosaic_tiles as tiles
 from .graph import ancestors
 from .loop import Loop, Stream
@@ -31,7 +32,9 @@ def scratch(step: Step, plan: Plan) -> dict[str, Any]:
 
     def buffers(streams: Sequence[Stream], slots: int) -> list[Any]:
         shape = layout.block_tiles, plan.chunk, layout.rows, TILE
-        return [tiles.shared_buffer((slots, each.slices, *shape), each.dtype) for each in streams]
+        return [
+            fragments.shared_buffer((slots, each.slices, *shape), each.dtype) for each in streams
+        ]
 
     copies = layout.share * sum(each.slices for each in signature.inputs) + signature.flags
     # A copy moves a multiple of 128 bytes, which is four steps of flags.
@@ -67,15 +70,15 @@ class Kernel:
         if self.for_products["barriers"]:
             self.block = lax.axis_index("block")
         else:
-            unit, self.block = _divmod(unit, layout.blocks)
-        self.group, self.row_tile = _divmod(unit, ceil_div(self.loop.batch, layout.rows))
+            unit, self.block = divide(unit, layout.blocks)
+        self.group, self.row_tile = divide(unit, ceil_div(self.loop.batch, layout.rows))
         self.rows = pl.ds(self.row_tile * layout.rows, layout.rows)
         self.reverse = self._mine(self.given.reverse)[0] != 0
         self.all_chunks = ceil_div(self.loop.length, self.plan.chunk)
         self.chunks = jnp.int32(self.all_chunks)
         if self.given.lengths is not None:
             longest = self._mine(self.given.lengths)[self.row_tile]
-            self.chunks = _divmod(longest + (self.plan.chunk - 1), self.plan.chunk)[0]
+            self.chunks = divide(longest + (self.plan.chunk - 1), self.plan.chunk)[0]
 
         for barriers in self.for_products["barriers"]:
             sync.open_cluster(barriers, layout.warpgroups)
@@ -118,7 +121,7 @@ class Kernel:
             pl.when(self.chunks < self.all_chunks)(self._zero_the_rest)
 
     def _run_chunk(self, chunk: Array, state: tuple[Array, Carries]) -> tuple[Array, Carries]:
-        start, slot, stage = self._start(chunk), chunk & 1, _divmod(chunk, self.plan.stages)[1]
+        start, slot, stage = self._start(chunk), chunk & 1, divide(chunk, self.plan.stages)[1]
         count = jnp.minimum(self.plan.chunk, self.loop.length - start)
 
         def run_step(index: Array, state: tuple[Array, Carries]) -> tuple[Array, Carries]:
@@ -148,7 +151,7 @@ class Kernel:
             position -= len(held)
             if position < len(parts := _parts(self.inputs)):
                 ref, part = parts[position]
-                return tiles.load_shared(ref.at[stage, part, self.own[i], index])
+                return fragments.load_tile(ref.at[stage, part, self.own[i], index])
             return tiles.load_flags(
                 self.flags[position - len(parts)].at[stage, self.warpgroup, index]
             )
@@ -168,7 +171,7 @@ class Kernel:
         def write_outputs() -> None:
             for (ref, part), number in [each for each in unwritten if each[1] in known[0]]:
                 for tile, values in zip(self.own, known, strict=True):
-                    tiles.store_shared(ref.at[slot, part, tile, index], values[number])
+                    fragments.store_tile(ref.at[slot, part, tile, index], values[number])
             unwritten[:] = [each for each in unwritten if each[1] not in known[0]]
 
         products = [number for number, node in enumerate(nodes) if node.op == "product"]
@@ -198,7 +201,7 @@ class Kernel:
             for ref, part in _parts(self.outputs):
                 for tile in self.own:
                     zeros = tiles.filled(0, ref.dtype, self.layout.rows)
-                    tiles.store_shared(ref.at[0, part, tile, index], zeros)
+                    fragments.store_tile(ref.at[0, part, tile, index], zeros)
 
         plgpu.commit_smem()
         pl.loop(self.chunks, jnp.int32(self.all_chunks))(
@@ -218,7 +221,7 @@ class Kernel:
 
         @pl.when(chunk < self.chunks)
         def _() -> None:
-            start, stage = self._start(chunk), _divmod(chunk, self.plan.stages)[1]
+            start, stage = self._start(chunk), divide(chunk, self.plan.stages)[1]
             barrier = self.arrived[0].at[stage * self.layout.warpgroups + self.warpgroup]
             for memory, buffer in self._copies(self.given.inputs, self.inputs, stage, start):
                 plgpu.copy_gmem_to_smem(memory, buffer, barrier)
@@ -261,7 +264,3 @@ class Kernel:
 
 def _parts(buffers: Sequence[Any]) -> list[tuple[Any, int]]:
     return [(buffer, part) for buffer in buffers for part in range(buffer.shape[1])]
-
-
-def _divmod(value: Array, divisor: int) -> tuple[Array, Array]:
-    return lax.div(value, jnp.int32(divisor)), lax.rem(value, jnp.int32(divisor))

@@ -17,8 +17,8 @@ from .step import Step
 
 # Features are the M of the matrix instructions and the batch is their N, which can be small.
 TILE, LEAST_ROWS = 64, 8
-_PANEL_BYTES = TILE * SWIZZLE_BYTES  # a panel of weights: one tile's rows, one span of columns
-_PANEL_REGISTERS = _PANEL_BYTES // 4 // devices.WARPGROUP
+PANEL_BYTES = TILE * SWIZZLE_BYTES  # a panel of weights: one tile's rows, one span of columns
+PANEL_REGISTERS = PANEL_BYTES // 4 // devices.WARPGROUP
 _SLACK_BYTES = 4 * 1024  # barriers and the gaps between buffers
 _LARGEST_CLUSTER = 8
 
@@ -123,7 +123,7 @@ def _fit(step: Step, layout: Arrangement, row_tiles: int, settings: dict[str, An
     helper_duties = _assign(step, layout, list(map(range, splits, spans)), registers)
     spilled = sum(each.panels - each.held for each in (*duties * layout.warpgroups, *helper_duties))
 
-    free = devices.SHARED_BYTES - _SLACK_BYTES - spilled * _PANEL_BYTES
+    free = devices.SHARED_BYTES - _SLACK_BYTES - spilled * PANEL_BYTES
     free -= 2 * sum(spans) * layout.rows * SWIZZLE_BYTES
     partials = layout.helper * layout.share * sum(each.results for each in matrices)
     free -= 2 * partials * TILE * layout.rows * 4
@@ -160,7 +160,7 @@ def _fit(step: Step, layout: Arrangement, row_tiles: int, settings: dict[str, An
 def _assign(
     step: Step, layout: Arrangement, spans: list[range], registers: int
 ) -> tuple[Duty, ...]:
-    duties, room = [], registers // _PANEL_REGISTERS
+    duties, room = [], registers // PANEL_REGISTERS
     for matrix, own in zip(step.signature.matrices, spans, strict=True):
         panels = len(own) * matrix.results * layout.share
         duties.append(Duty(own, panels, min(panels, room)))

@@ -1,16 +1,16 @@
 """A step's products in the Mosaic kernel: where the weights live, and how operands get around."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from . import fragments, sync
 from . import mosaic_tiles as tiles
-from . import ptx, sync
 from .loop import Matrix
 from .mosaic_plan import TILE, Duty, Plan, span_of
 
@@ -20,7 +20,7 @@ def scratch(matrices: Sequence[Matrix], plan: Plan) -> dict[str, Any]:
 
     def spilled(matrix: Matrix, duty: Duty, copies: int) -> list[Any]:
         shape = copies, duty.panels - duty.held, TILE, span_of(matrix)
-        return [tiles.shared_buffer(shape, matrix.dtype)] if shape[1] else []
+        return [plgpu.SMEM(shape, matrix.dtype)] if shape[1] else []
 
     return {
         "operands": [_operands_type(each, plan) for each in matrices],
@@ -39,7 +39,7 @@ def scratch(matrices: Sequence[Matrix], plan: Plan) -> dict[str, Any]:
 
 def _operands_type(matrix: Matrix, plan: Plan) -> Any:
     shape = 2, matrix.operands * plan.layout.tiles, plan.layout.rows, TILE
-    return tiles.shared_buffer(shape, matrix.dtype)
+    return fragments.shared_buffer(shape, matrix.dtype)
 
 
 @dataclass
@@ -61,9 +61,7 @@ class Products:
     def __post_init__(self) -> None:
         self.layout = self.plan.layout
         self.duties = self.plan.helper_duties if self.is_helper else self.plan.duties
-        self.panels = [self._load_panels(index) for index in range(len(self.matrices))]
-        if any(each.held < each.panels for each in self.duties):
-            plgpu.commit_smem()  # a thread may read what another of its warp wrote
+        self.held = [self._load_panels(index) for index in range(len(self.matrices))]
 
     def send(self, index: int, turn: Array, operands: Sequence[Sequence[Array]]) -> None:
         """Shares this warpgroup's tiles of the operands, given by tile and then by operand."""
@@ -74,7 +72,7 @@ class Products:
                 if self.hidden < layout.tiles * TILE:
                     value = tiles.without_padding(value, self.hidden - tile * TILE)
                 target = self.operands[index].at[slot, operand * layout.tiles + tile]
-                tiles.store_shared(target, tiles.as_state(value))
+                fragments.store_tile(target, tiles.as_read(value))
         if not self.barriers:
             self._sync_block()
             return
@@ -83,8 +81,7 @@ class Products:
             ((slot * matrix.operands + operand) * layout.tiles + self.first_tile) * size
             for operand in range(matrix.operands)
         ]
-        kind = plgpu.RefType(_operands_type(matrix, self.plan).transforms)
-        buffer, (barriers,) = (self.operands[index], kind), self.barriers
+        buffer, (barriers,) = fragments.shared_operand(self.operands[index]), self.barriers
         sync.send(buffer, offsets, size * layout.share, barriers, 2 * index + slot, layout.blocks)
 
     def finish(self, index: int, turn: Array) -> list[list[Array]]:
@@ -115,42 +112,38 @@ class Products:
             self._sync_block()
 
     def _multiply(self, index: int, turn: Array) -> list[list[Array]]:
-        matrix, slot, span = self.matrices[index], turn & 1, span_of(self.matrices[index])
+        matrix, slot = self.matrices[index], turn & 1
         for barriers in self.barriers:
             sync.receive(barriers, 2 * index + slot, turn >> 1)
         chains = max(self.plan.chains // (self.layout.share * matrix.results), 1)
         sums = [
             [tiles.Sum(chains) for _ in range(matrix.results)] for _ in range(self.layout.share)
         ]
-        panels = iter(self.panels[index])
-        for number in self.duties[index].spans:
-            tile, left = divmod(number * span, TILE)
-            state = tiles.load_state(self.operands[index].at[slot, tile, :, pl.ds(left, span)])
-            for results in sums:
-                for total in results:
-                    panel = next(panels)
-                    total.add(
-                        panel if isinstance(panel, Array) else tiles.load_weights(panel), state
-                    )
+        reloaded = (fragments.reload_panel(self._spilled(index), i) for i in itertools.count())
+        panels = itertools.chain(self.held[index], reloaded)
+        for span in self.duties[index].spans:
+            state = fragments.load_span(self.operands[index].at[slot], span)
+            for total in itertools.chain(*sums):
+                total.add(next(panels), state)
         return [[total.total() for total in results] for results in sums]
 
-    def _load_panels(self, index: int) -> list[Any]:
-        """In the order of their use: each in registers, or as a ref to shared memory."""
-        matrix, duty, panels = self.matrices[index], self.duties[index], list[Any]()
-        for number in duty.spans:
-            columns = pl.ds(number * span_of(matrix), span_of(matrix))
-            for i in range(self.layout.share):
-                features = pl.ds((self.first_tile + i) * TILE, TILE)
-                for result in range(matrix.results):
-                    panel = tiles.load_weights(self.weights[index].at[result, features, columns])
-                    if tiles.is_wide(matrix.dtype):
-                        panel = ptx.round_to_tf32(panel, plgpu.Layout.MMA_LHS(matrix.dtype))
-                    if len(panels) >= duty.held:
-                        (buffer,) = self.spilled[index][self.is_helper]
-                        ref = buffer.at[self.warpgroup, len(panels) - duty.held]
-                        ref[...], panel = panel, ref
-                    panels.append(panel)
-        return panels
+    def _load_panels(self, index: int) -> list[Array]:
+        """Returns those that stay in registers, in the order of their use. It spills the rest."""
+        matrix, duty, held = self.matrices[index], self.duties[index], []
+        tops = [(self.first_tile + i) * TILE for i in range(self.layout.share)]
+        order = itertools.product(duty.spans, tops, range(matrix.results))
+        for i, (span, top, result) in enumerate(order):
+            panel = fragments.load_panel(self.weights[index], result, top, span)
+            panel = tiles.as_read(panel, plgpu.Layout.MMA_LHS(matrix.dtype))
+            if i < duty.held:
+                held.append(panel)
+            else:
+                fragments.spill_panel(panel, self._spilled(index), i - duty.held)
+        return held
+
+    def _spilled(self, index: int) -> Any:
+        (buffer,) = self.spilled[index][self.is_helper]
+        return buffer.at[self.warpgroup]
 
     def _sync_block(self) -> None:
         sync.sync_block(self.layout.warpgroups + self.layout.helper)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from .._core.mosaic import SCALAR_ACCUMULATOR, elementwise, like, utils, words
+from .._core.mosaic import elementwise, like, utils, words
 
-# MMA_RHS for float32, two instructions deep. Mosaic cannot load MMA_RHS itself in that dtype.
+# MMA_RHS for float32, two instructions deep.
 TF32_RIGHT = plgpu.Layout.TILED(
     plgpu.Tiling(((16, 8), (4, 8), (1,))),
     warp_dims=(plgpu.Replicated(4),),
@@ -24,8 +24,8 @@ def round_to_tf32(tile: Array, layout: Any) -> Array:
 
 def mma_tf32(accumulator: Array, left: Array, right: Array) -> Array:
     """`plgpu.mma` for float32: (64, 8) + (64, K) @ (K, 8)."""
-    layouts = SCALAR_ACCUMULATOR, plgpu.Layout.MMA_LHS(jnp.float32), TF32_RIGHT
-    result = plgpu.ShapeDtypeStruct(accumulator.shape, jnp.float32, SCALAR_ACCUMULATOR)
+    layouts = plgpu.Layout.WGMMA, plgpu.Layout.MMA_LHS(jnp.float32), TF32_RIGHT
+    result = plgpu.ShapeDtypeStruct(accumulator.shape, jnp.float32, plgpu.Layout.WGMMA)
     instruction = (
         "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"

@@ -17,7 +17,7 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .._core.device import WARPGROUP
-from .._core.mosaic import run_ptx
+from .._core.mosaic import Operand, run_ptx
 
 _BARRIER_BYTES = 8
 _CLUSTER_BARRIER = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
@@ -51,7 +51,7 @@ def close_cluster() -> None:
 
 
 def send(
-    buffer: tuple[Any, Any],
+    buffer: Operand,
     offsets: Sequence[Array],
     size: int,
     barriers: Any,
