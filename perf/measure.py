@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -15,8 +16,11 @@ from tqdm import tqdm
 from pallas_ops._core.autotuning import relative_error
 
 from .case import Case
+from .rnn import WIDTHS
 
 BURSTS, BURST_SECONDS = 5, 0.1
+
+type Programs = dict[str, Future]  # by runner, with "reference", "inputs" and "error"
 
 
 @dataclass(frozen=True)
@@ -53,40 +57,46 @@ class _Runner(NamedTuple):
 
 
 def measure(cases: Sequence[Case], backend: str, first_calls: bool) -> list[Row]:
-    seconds = [
-        _first_call(each, backend) if first_calls else None
-        for each in tqdm(cases, "first calls", disable=not first_calls)
-    ]
     with ThreadPoolExecutor() as pool:
-        programs = [_compile(pool, case, backend) for case in tqdm(cases, "compiling")]
-    jobs = tqdm(list(zip(cases, programs, seconds, strict=True)), "timing")
-    return [_measure(*each) for each in jobs]
+        firsts = [
+            _first_call(pool, each, backend) if first_calls and each.table != WIDTHS else ({}, None)
+            for each in tqdm(cases, "first calls", disable=not first_calls)
+        ]
+        jobs = [
+            (case, _compile(pool, case, backend, ready), seconds)
+            for case, (ready, seconds) in zip(tqdm(cases, "compiling"), firsts, strict=True)
+        ]
+    return [_measure(*each) for each in tqdm(jobs, "timing")]
 
 
-def _first_call(case: Case, backend: str) -> float:
-    inputs, start = jax.block_until_ready(case.inputs()), time.perf_counter()
-    jax.block_until_ready(jax.jit(functools.partial(case.ours, backend=backend))(*inputs))
-    return time.perf_counter() - start
+def _first_call(pool: ThreadPoolExecutor, case: Case, backend: str) -> tuple[Programs, float]:
+    """The seconds to trace, compile and run, while nothing else does."""
+    make = _submit(pool, case.inputs)
+    inputs, start = jax.block_until_ready(make.result()()), time.perf_counter()
+    ours = _submit(pool, functools.partial(case.ours, backend=backend), *inputs)
+    jax.block_until_ready(ours.result()(*inputs))
+    return {"inputs": make, "ours": ours}, time.perf_counter() - start
 
 
-def _compile(pool: ThreadPoolExecutor, case: Case, backend: str) -> dict[str, Future]:
+def _submit(pool: ThreadPoolExecutor, function: Callable[..., Any], *types: Any) -> Future:
     """Tracing holds the GIL, so only XLA's part goes to the pool."""
+    return pool.submit(jax.jit(function).lower(*types).compile)
 
-    def submit(function: Callable[..., Any], *types: Any) -> Future:
-        return pool.submit(jax.jit(function).lower(*types).compile)
 
+def _compile(pool: ThreadPoolExecutor, case: Case, backend: str, ready: Programs) -> Programs:
     backends = {"ours": backend, "reference": "reference"} | {each: each for each in case.also}
-    functions = {
-        name: functools.partial(case.ours, backend=each) for name, each in backends.items()
-    }
-    functions |= {"plain": case.plain} if case.plain else {}
     types = jax.eval_shape(case.inputs)
-    jobs = {name: submit(function, *types) for name, function in functions.items()}
-    results = jax.eval_shape(functions["reference"], *types)
-    return jobs | {"inputs": submit(case.inputs), "error": submit(relative_error, results, results)}
+    calls = {
+        name: (functools.partial(case.ours, backend=each), *types)
+        for name, each in backends.items()
+    }
+    calls |= {"plain": (case.plain, *types)} if case.plain else {}
+    results = jax.eval_shape(*calls["reference"])
+    calls |= {"inputs": (case.inputs,), "error": (relative_error, results, results)}
+    return {name: ready.get(name) or _submit(pool, *call) for name, call in calls.items()}
 
 
-def _measure(case: Case, programs: dict[str, Future], first_call_seconds: float | None) -> Row:
+def _measure(case: Case, programs: Programs, first_call_seconds: float | None) -> Row:
     compiled = {name: each.result() for name, each in programs.items()}
     inputs, distance = compiled.pop("inputs")(), compiled.pop("error")
     expected = compiled.pop("reference")(*inputs)
@@ -106,10 +116,10 @@ def _measure(case: Case, programs: dict[str, Future], first_call_seconds: float 
     for each in runners.values():
         each.burst(1)
     calls = {name: max(1, round(BURST_SECONDS / each.burst(4))) for name, each in runners.items()}
-    # In turns, since a GPU slows down as it warms up.
-    bursts = [
-        {name: each.burst(calls[name]) for name, each in runners.items()} for _ in range(BURSTS)
-    ]
+    # In shuffled turns, since a GPU's clock depends on the power that it drew a moment ago.
+    shuffler = random.Random(0)
+    orders = [shuffler.sample(list(runners), len(runners)) for _ in range(BURSTS)]
+    bursts = [{name: runners[name].burst(calls[name]) for name in order} for order in orders]
     times = {name: 1e6 * statistics.median(each[name] for each in bursts) for name in runners}
     correct = all(each < case.tolerance for each in errors)
     return Row(

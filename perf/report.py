@@ -46,6 +46,7 @@ def tables(machine: str, rows: Sequence[Row]) -> str:
         "Speed-up",
         "Target",
         "Error",
+        "First call s",
     )
     lines = [f"Measured on {machine}."]
     for table, group in itertools.groupby(rows, lambda row: row.table):
@@ -61,9 +62,6 @@ def tables(machine: str, rows: Sequence[Row]) -> str:
         lines += _table(
             "Peak training memory", ["pallas_ops MB", "Plain JAX MB", "PyTorch MB"], cells
         )
-    if timed := [row for row in rows if row.first_call_seconds]:
-        cells = ([f"{row.table} {row.name}", f"{row.first_call_seconds:.1f}"] for row in timed)
-        lines += _table("First call", ["Seconds"], cells)
     return "\n".join(lines) + "\n"
 
 
@@ -86,9 +84,10 @@ def _lines(row: Row) -> list[list[str]]:
         ]
 
     error = f"{row.error:.0e}{' (WRONG)' * (not row.correct)}"
-    lines = [[row.name, *_numbers(row.microseconds), *verdict("ours"), error]]
+    first_call = f"{row.first_call_seconds:.1f}" if row.first_call_seconds else ""
+    lines = [[row.name, *_numbers(row.microseconds), *verdict("ours"), error, first_call]]
     for backend in (each for each in row.microseconds if each not in _RUNNERS):
         time, (speed_up, target) = f"{row.microseconds[backend]:.0f}", verdict(backend)
         target *= backend == "mosaic"
-        lines.append([f'… with `backend="{backend}"`', time, "", "", speed_up, target, ""])
+        lines.append([f'… with `backend="{backend}"`', time, "", "", speed_up, target, "", ""])
     return lines

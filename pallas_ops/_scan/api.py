@@ -14,7 +14,6 @@ from .._core import device as devices
 from .._core.backends import SYMBOLIC_SHAPES, Choice, has_symbolic_shape, logger
 from .._core.operator import Operator, check_name
 from .._recurrence import engine
-from .._recurrence.graph import UnsupportedCellError
 from .._recurrence.loop import Loop
 from ..reference import _scan as definition
 from . import fused
@@ -125,10 +124,9 @@ def _scan(
     init = jax.tree.map(_with_dtype, init, types[0])
     jaxpr = jax.make_jaxpr(f)(init, jax.eval_shape(_first, xs))
     operands = jaxpr.consts, jax.tree.leaves(init), jax.tree.leaves(xs)
-    try:
-        fusion = fused.fuse(Traced.of(jaxpr, len(operands[1])), int(steps))
-    except UnsupportedCellError as error:
-        operator.without_kernels(backend, str(error))
+    fusion = fused.fuse(Traced.of(jaxpr, len(operands[1])), int(steps))
+    if isinstance(fusion, str):
+        operator.without_kernels(backend, fusion)
         return plain(init, xs)
 
     def run(choice: Choice | None, consts: list, init: list, xs: list) -> list[Array]:

@@ -26,7 +26,15 @@ _LEAST_FLAGGED_WIDTH = 32  # a narrower loop is better laid out anew, which flag
 
 
 @functools.lru_cache(maxsize=64)
-def fuse(traced: Traced, length: int) -> "Fusion":
+def fuse(traced: Traced, length: int) -> "Fusion | str":
+    """Or why the step does not fuse, which is as well worth remembering."""
+    try:
+        return _fuse(traced, length)
+    except UnsupportedCellError as error:
+        return str(error)
+
+
+def _fuse(traced: Traced, length: int) -> "Fusion":
     body = Body(traced)
     shapes = [each.shape for each in body.carries if each.kind == Kind.LOOPED]
     if not shapes:
