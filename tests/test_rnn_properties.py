@@ -32,6 +32,12 @@ def check(call, backend, gradients, **options):
     actual = run(function, *call.arrays(), backend=backend, kernels=kernels)
     expected = run(function, *call.arrays(), backend="reference")
     assert_same_types(actual, expected)
+    if gradients:
+        # Those of the parameters are sums over every step and row. One may cancel to far less
+        # than its terms, whose rounding it keeps, so they share a scale.
+        count = len(call.arrays()[2])
+        for _, each in actual, expected:
+            each[-count:] = [np.concatenate([np.ravel(one) for one in each[-count:]])]
     assert_close(actual, expected, 1e-5 if options.get("precision") else tolerance(call.dtype))
 
 
@@ -127,6 +133,19 @@ def test_a_tile_stops_at_its_longest_row(backend):
         for each in (backend, "reference")
     )
     assert_close(actual, expected, tolerance(call.dtype))
+
+
+def test_a_gradient_that_cancels_is_as_near_to_float32_as_the_reference():
+    options = {"bidirectional": True, "lengths": True, "dtype": "float16", "cell": "gru"}
+    call = Call(14, 18, inputs=26, hidden=5, layers=2, seed=280, **options)
+    function, (*floats, lengths, _) = with_gradients(call.function()), call.arrays()
+
+    def d_w_hh(floats, backend):
+        return np.float64(run(function, *floats, lengths, None, backend=backend)[1][7])
+
+    exact = d_w_hh(jax.tree.map(np.float32, floats), "reference")
+    ours, plain = (abs(d_w_hh(floats, each) - exact).max() for each in ("triton", "reference"))
+    assert ours < 1.5 * plain < 0.02 * abs(exact).max()
 
 
 @pytest.mark.parametrize("hidden", [7, 130])

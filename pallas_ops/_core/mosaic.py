@@ -11,7 +11,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from . import compat
-from .device import SWIZZLE_BYTES
+from .device import SWIZZLE_BYTES, WARPGROUP
 
 utils = compat.mosaic_utils()
 LOG2_E = math.log2(math.e)
@@ -78,6 +78,22 @@ def run_ptx(lines: Iterable[str], *args: Operand) -> None:
 def load_with_ptx(result: plgpu.ShapeDtypeStruct, lines: Iterable[str], *args: Operand) -> Array:
     """Runs PTX whose first operands are one thread's `words` of the result."""
     return _inline(lines, args, result)
+
+
+def per_thread(*sums: dict[int, int]) -> Operand:
+    """A number for each thread: the XOR of the sums of `(thread & mask) * factor`, by mask.
+
+    It passes through a shuffle. Otherwise ptxas would work it out again in each turn of a loop.
+    """
+    lines = [".reg .b32 thread, part, sum, total; mov.u32 thread, %tid.x; mov.u32 total, 0;"]
+    for terms in sums:
+        lines.append("mov.u32 sum, 0;")
+        for mask, factor in terms.items():
+            lines.append(f"and.b32 part, thread, {mask}; mad.lo.u32 sum, part, {factor}, sum;")
+        lines.append("xor.b32 total, total, sum;")
+    lines.append("shfl.sync.idx.b32 $0, total, thread, 31, -1;")
+    layout = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
+    return load_with_ptx(plgpu.ShapeDtypeStruct((WARPGROUP,), jnp.int32, layout), lines), layout
 
 
 def _inline(lines: Iterable[str], args: Iterable[Operand], result: Any) -> Any:

@@ -66,6 +66,7 @@ class Kernel:
 
     def run(self) -> None:
         layout = self.layout = self.plan.layout
+        self.mover = fragments.Mover(layout.rows)
         unit, self.warpgroup = lax.axis_index("unit"), lax.axis_index("warpgroup")
         if self.for_products["barriers"]:
             self.block = lax.axis_index("block")
@@ -98,6 +99,7 @@ class Kernel:
             self.block * self.layout.block_tiles + warpgroup * self.layout.share,
             warpgroup,
             is_helper,
+            self.mover,
             **self.for_products,
         )
 
@@ -151,7 +153,7 @@ class Kernel:
             position -= len(held)
             if position < len(parts := _parts(self.inputs)):
                 ref, part = parts[position]
-                return fragments.load_tile(ref.at[stage, part, self.own[i], index])
+                return self.mover.load_tile(ref.at[stage, part, self.own[i], index])
             return tiles.load_flags(
                 self.flags[position - len(parts)].at[stage, self.warpgroup, index]
             )
@@ -171,7 +173,7 @@ class Kernel:
         def write_outputs() -> None:
             for (ref, part), number in [each for each in unwritten if each[1] in known[0]]:
                 for tile, values in zip(self.own, known, strict=True):
-                    fragments.store_tile(ref.at[slot, part, tile, index], values[number])
+                    self.mover.store_tile(ref.at[slot, part, tile, index], values[number])
             unwritten[:] = [each for each in unwritten if each[1] not in known[0]]
 
         products = [number for number, node in enumerate(nodes) if node.op == "product"]
@@ -201,7 +203,7 @@ class Kernel:
             for ref, part in _parts(self.outputs):
                 for tile in self.own:
                     zeros = tiles.filled(0, ref.dtype, self.layout.rows)
-                    fragments.store_tile(ref.at[0, part, tile, index], zeros)
+                    self.mover.store_tile(ref.at[0, part, tile, index], zeros)
 
         plgpu.commit_smem()
         pl.loop(self.chunks, jnp.int32(self.all_chunks))(

@@ -53,6 +53,7 @@ class Products:
     first_tile: Array
     warpgroup: Array | int
     is_helper: bool
+    mover: fragments.Mover
     operands: list[Any]
     spilled: list[Any]
     partials: list[Any]
@@ -61,6 +62,7 @@ class Products:
     def __post_init__(self) -> None:
         self.layout = self.plan.layout
         self.duties = self.plan.helper_duties if self.is_helper else self.plan.duties
+        self.senders = [sync.Sender(each, self.layout.blocks) for each in self.barriers]
         self.held = [self._load_panels(index) for index in range(len(self.matrices))]
 
     def send(self, index: int, turn: Array, operands: Sequence[Sequence[Array]]) -> None:
@@ -72,7 +74,7 @@ class Products:
                 if self.hidden < layout.tiles * TILE:
                     value = tiles.without_padding(value, self.hidden - tile * TILE)
                 target = self.operands[index].at[slot, operand * layout.tiles + tile]
-                fragments.store_tile(target, tiles.as_read(value))
+                self.mover.store_tile(target, tiles.as_read(value))
         if not self.barriers:
             self._sync_block()
             return
@@ -81,8 +83,8 @@ class Products:
             ((slot * matrix.operands + operand) * layout.tiles + self.first_tile) * size
             for operand in range(matrix.operands)
         ]
-        buffer, (barriers,) = fragments.shared_operand(self.operands[index]), self.barriers
-        sync.send(buffer, offsets, size * layout.share, barriers, 2 * index + slot, layout.blocks)
+        buffer, (sender,) = fragments.shared_operand(self.operands[index]), self.senders
+        sender.send(buffer, offsets, size * layout.share, 2 * index + slot)
 
     def finish(self, index: int, turn: Array) -> list[list[Array]]:
         """The products, by tile and then by result."""
@@ -119,10 +121,10 @@ class Products:
         sums = [
             [tiles.Sum(chains) for _ in range(matrix.results)] for _ in range(self.layout.share)
         ]
-        reloaded = (fragments.reload_panel(self._spilled(index), i) for i in itertools.count())
+        reloaded = (self.mover.reload_panel(self._spilled(index), i) for i in itertools.count())
         panels = itertools.chain(self.held[index], reloaded)
         for span in self.duties[index].spans:
-            state = fragments.load_span(self.operands[index].at[slot], span)
+            state = self.mover.load_span(self.operands[index].at[slot], span)
             for total in itertools.chain(*sums):
                 total.add(next(panels), state)
         return [[total.total() for total in results] for results in sums]
@@ -133,12 +135,12 @@ class Products:
         tops = [(self.first_tile + i) * TILE for i in range(self.layout.share)]
         order = itertools.product(duty.spans, tops, range(matrix.results))
         for i, (span, top, result) in enumerate(order):
-            panel = fragments.load_panel(self.weights[index], result, top, span)
+            panel = self.mover.load_panel(self.weights[index], result, top, span)
             panel = tiles.as_read(panel, plgpu.Layout.MMA_LHS(matrix.dtype))
             if i < duty.held:
                 held.append(panel)
             else:
-                fragments.spill_panel(panel, self._spilled(index), i - duty.held)
+                self.mover.spill_panel(panel, self._spilled(index), i - duty.held)
         return held
 
     def _spilled(self, index: int) -> Any:

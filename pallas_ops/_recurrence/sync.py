@@ -17,7 +17,7 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .._core.device import WARPGROUP
-from .._core.mosaic import Operand, run_ptx
+from .._core.mosaic import Operand, per_thread, run_ptx
 
 _BARRIER_BYTES = 8
 _CLUSTER_BARRIER = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
@@ -50,36 +50,35 @@ def close_cluster() -> None:
     run_ptx([_CLUSTER_BARRIER])
 
 
-def send(
-    buffer: Operand,
-    offsets: Sequence[Array],
-    size: int,
-    barriers: Any,
-    index: Array,
-    blocks: int,
-) -> None:
-    """Copies `size` bytes at each offset of this block's buffer to the same place in the others."""
-    plgpu.commit_smem()
-    expected = size * len(offsets) * (blocks - 1)
-    lines = [
-        ".reg .pred own, other; .reg .b32 peer, rank, barrier, remote, from, to;",
-        f"mov.u32 peer, %tid.x; and.b32 peer, peer, {WARPGROUP - 1};",
+class Sender:
+    """Gives each block of the cluster a thread of this warpgroup that sends to it."""
+
+    def __init__(self, barriers: Any, blocks: int) -> None:
+        self.barriers, self.blocks = barriers, blocks
         # Copies from one warp go out one after another, so each warp takes every fourth block.
-        "shr.u32 from, peer, 5; and.b32 peer, peer, 31; mad.lo.u32 peer, peer, 4, from;",
-        "mov.u32 rank, %cluster_ctarank; setp.eq.u32 own, peer, rank;",
-        f"setp.lt.and.u32 other, peer, {blocks}, !own;",
-        f"mad.lo.u32 barrier, $2, {_BARRIER_BYTES}, $1;",
-        "@other mapa.shared::cluster.u32 remote, barrier, peer;",
-    ]
-    for i in range(len(offsets)):
-        lines += [
-            f"add.u32 from, $0, ${3 + i};",
-            "@other mapa.shared::cluster.u32 to, from, peer;",
-            "@other cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
-            f"[to], [from], {size}, [remote];",
+        self.peer_times_32 = per_thread({96: 1, 31: WARPGROUP})
+
+    def send(self, buffer: Operand, offsets: Sequence[Array], size: int, index: Array) -> None:
+        """Copies `size` bytes at each offset of this block's buffer to the others' buffers."""
+        plgpu.commit_smem()
+        expected = size * len(offsets) * (self.blocks - 1)
+        lines = [
+            ".reg .pred own, other; .reg .b32 peer, rank, barrier, remote, from, to;",
+            "shr.u32 peer, $3, 5; mov.u32 rank, %cluster_ctarank; setp.eq.u32 own, peer, rank;",
+            f"setp.lt.and.u32 other, peer, {self.blocks}, !own;",
+            f"mad.lo.u32 barrier, $2, {_BARRIER_BYTES}, $1;",
+            "@other mapa.shared::cluster.u32 remote, barrier, peer;",
         ]
-    lines.append(f"@own mbarrier.arrive.expect_tx.shared::cta.b64 _, [barrier], {expected};")
-    run_ptx(lines, buffer, (barriers, plgpu.RefType()), index, *offsets)
+        for i in range(len(offsets)):
+            lines += [
+                f"add.u32 from, $0, ${4 + i};",
+                "@other mapa.shared::cluster.u32 to, from, peer;",
+                "@other cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+                f"[to], [from], {size}, [remote];",
+            ]
+        lines.append(f"@own mbarrier.arrive.expect_tx.shared::cta.b64 _, [barrier], {expected};")
+        barriers = self.barriers, plgpu.RefType()
+        run_ptx(lines, buffer, barriers, index, self.peer_times_32, *offsets)
 
 
 def receive(barriers: Any, index: Array, phase: Array) -> None:

@@ -51,23 +51,30 @@ def _round_to_tf32(tile, layout):
     return lax.reduce_precision(tile, 8, 10)
 
 
-def _store_tile(ref, tile):
-    ref.T[...] = tile
+class _Mover:
+    def __init__(self, rows):
+        pass
 
+    def load_tile(self, ref):
+        return plgpu.load(ref.T)
 
-def _load_panel(weights, result, top, span):
-    width = 128 // weights.dtype.itemsize
-    return weights[result, pl.ds(top, 64), pl.ds(span * width, width)]
+    def store_tile(self, ref, tile):
+        ref.T[...] = tile
 
+    def load_span(self, state, span):
+        width = 128 // state.dtype.itemsize
+        tile, left = divmod(span * width, 64)
+        return plgpu.load(state.at[tile, :, pl.ds(left, width)].T)
 
-def _spill_panel(panel, panels, index):
-    panels[index] = panel
+    def load_panel(self, weights, result, top, span):
+        width = 128 // weights.dtype.itemsize
+        return weights[result, pl.ds(top, 64), pl.ds(span * width, width)]
 
+    def spill_panel(self, panel, panels, index):
+        panels[index] = panel
 
-def _load_span(state, span):
-    width = 128 // state.dtype.itemsize
-    tile, left = divmod(span * width, 64)
-    return plgpu.load(state.at[tile, :, pl.ds(left, width)].T)
+    def reload_panel(self, panels, index):
+        return panels[index]
 
 
 def _store_unaligned(tile, staged, out, group, row, column):
@@ -91,15 +98,7 @@ def inline_ptx_modelled():
         mock.patch.object(mosaic, "plan_mosaic", _plan_without_clusters),
         mock.patch.object(sync, "sync_block", _sync_block),
         mock.patch.multiple(ptx, mma_tf32=_mma, round_to_tf32=_round_to_tf32),
-        mock.patch.multiple(
-            fragments,
-            load_tile=lambda ref: plgpu.load(ref.T),
-            store_tile=_store_tile,
-            load_panel=_load_panel,
-            spill_panel=_spill_panel,
-            reload_panel=lambda panels, index: panels[index],
-            load_span=_load_span,
-        ),
+        mock.patch.object(fragments, "Mover", _Mover),
         mock.patch.multiple(
             instructions,
             exp2=jnp.exp2,
