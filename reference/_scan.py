@@ -68,10 +68,8 @@ def leaky_rnn_on(
     ]
     # The weights ride in the carry, so that equal activations share a compilation.
     carry = state, w_hh.astype(dtype), lax.broadcast_to_rank(decay.astype(wide), 2)
-    step, reverse = (
-        _shared(_LeakyStep(id(activation), activation)),
-        checks.as_flag("reverse", reverse),
-    )
+    step = _shared(_LeakyStep(id(activation), activation))
+    reverse = checks.as_flag("reverse", reverse)
     ((carry1, carry2), *_), outputs = scan(step, carry, (projected, valid), None, reverse, UNROLL)
     return outputs, (carry1.astype(first[0].dtype), carry2)
 

@@ -118,3 +118,20 @@ def test_python_numbers_in_64_bit_mode():
             run(with_gradients(function), r(2, 8), backend=each) for each in ("triton", "reference")
         )
     assert_close(actual, expected, 1e-2)
+
+
+@pytest.mark.parametrize("forward", ["the body", "itself", "another function"])
+def test_second_derivatives_follow_the_forward_rule_of_a_custom_vjp(forward):
+    squash = jax.custom_vjp(jnp.tanh)
+    rule = {"the body": jnp.tanh, "itself": squash, "another function": jnp.sin}[forward]
+    squash.defvjp(lambda x: (rule(x), x), lambda x, slope: (slope / (1 + x * x),))
+
+    def derivatives(gain, backend):
+        def total(gain):
+            return po.scan(lambda h, x: (squash(gain * h + x), h), r(8), r(3, 8), backend=backend)
+
+        return jax.value_and_grad(jax.grad(lambda gain: total(gain)[0].sum()))(gain)
+
+    # No kernel is left in such a program, but a named backend runs the fused step or raises.
+    compiled = jax.jit(derivatives, static_argnums=1)
+    assert_close(compiled(0.7, "triton"), compiled(0.7, "reference"), 1e-5)

@@ -109,7 +109,8 @@ def _inline(lines: Iterable[str], args: Iterable[Operand], result: Any) -> Any:
         text = "\n".join(["{", *lines, "}"])
         given = [each for value in values for each in operands(value)]
         if result is None:
-            return utils.inline_ptx(text, *given, convergent=True)
+            utils.inline_ptx(text, *given, convergent=True)
+            return None
         layout = result.layout.to_mgpu()
         kind = layout.registers_element_type(utils.dtype_to_ir_type(result.dtype))
         shape = layout.registers_shape(result.shape)

@@ -63,7 +63,8 @@ class Multiplier:
         limits = plan.settings(grid.dtype.itemsize, self.true_float32)
         rows = plan.tile_rows([factor.shape[1:] for factor in factors])
         result, common = self._describe(factors, axis, grid)
-        common["GROUP_STRIDES"] = _group_strides([grid, *map(_padded, factors)])
+        padded = tuple(map(_padded, factors))
+        common["GROUP_STRIDES"] = _group_strides([grid, *padded])
         block = max(limits["tile"] // rows, limits["least_columns"])
         block = min(
             block,
@@ -71,7 +72,7 @@ class Multiplier:
         )
         return compat.triton_call(
             grid,
-            tuple(map(_padded, factors)),
+            padded,
             kernel=triton_kernels.kron_matmul_fused,
             out_type=result,
             grid=result.shape[0] * ceil_div(common["COLUMNS"], block),
@@ -86,8 +87,7 @@ class Multiplier:
         (factor,), settings = factors, self._settings("tiled", grid)
         result, common = self._describe(factors, axis, grid)
         _, rows, depth = factor.shape
-        sides = zip((rows, depth, common["COLUMNS"]), settings["blocks"], strict=True)
-        blocks = tuple(min(plan.padded(side), most) for side, most in sides)
+        blocks = _blocks(settings, rows, depth, common["COLUMNS"])
         return compat.triton_call(
             grid,
             factor,
@@ -106,14 +106,10 @@ class Multiplier:
 
     def _factor_gradient(self, axis: int, cotangent: Array, grid: Array) -> Array:
         settings = self._settings("gradient", grid)
-        groups, rows, depth = (
-            max(len(cotangent), len(grid)),
-            cotangent.shape[1 + axis],
-            grid.shape[1 + axis],
-        )
+        groups = max(len(cotangent), len(grid))
+        rows, depth = cotangent.shape[1 + axis], grid.shape[1 + axis]
         common = self._columns(grid, range(axis, axis + 1), [cotangent, grid])
-        sides = zip((rows, depth, common["COLUMNS"]), settings["blocks"], strict=True)
-        blocks = tuple(min(plan.padded(side), most) for side, most in sides)
+        blocks = _blocks(settings, rows, depth, common["COLUMNS"])
         tiles = groups * ceil_div(rows, blocks[0]) * ceil_div(depth, blocks[1])
         # Each run of columns costs a copy of the gradient, so take only enough to fill the GPU.
         turns = max(
@@ -162,6 +158,10 @@ class Multiplier:
         return tuning.lookup(
             __package__, section, itemsize=grid.dtype.itemsize, true_float32=self.true_float32
         )
+
+
+def _blocks(settings: dict[str, Any], *sides: int) -> tuple[int, ...]:
+    return tuple(map(min, map(plan.padded, sides), settings["blocks"]))
 
 
 def _group_strides(arrays: Sequence[Array]) -> tuple[int, ...]:

@@ -109,8 +109,7 @@ class Kernel:
 
     def _sweep(self) -> None:
         self.own = [self.warpgroup * self.layout.share + i for i in range(self.layout.share)]
-        for chunk in range(min(self.plan.stages, self.all_chunks)):
-            self._fetch(jnp.int32(chunk))
+        pl.loop(jnp.int32(0), jnp.int32(self.plan.stages))(self._fetch)
         self.products = self._products(self.warpgroup, is_helper=False)
         self.constants = self._load_rows(self.given.constants)
         start = jnp.int32(0), self._load_rows(self.given.carries)

@@ -108,7 +108,7 @@ class _Custom:
             with_jvp.defjvp(self._jvp)
             return with_jvp
         with_vjp = jax.custom_vjp(primal)
-        with_vjp.defvjp(lambda *args: (primal(*args), args), self._vjp)
+        with_vjp.defvjp(lambda *args: (_evaluate(self._forward, args, self.place), args), self._vjp)
         return with_vjp
 
     def _jvp(self, args: Sequence[Array], tangents: Sequence[Array]) -> tuple[list, list]:
@@ -136,6 +136,15 @@ class _Custom:
             return results, [moved[i] for i in self.floats]
 
         return self._trace(rule, [self.types[i] for i in self.moving])
+
+    @functools.cached_property
+    def _forward(self) -> Any:
+        """The forward rule of a `custom_vjp`, which second derivatives see in place of its body."""
+
+        def rule(args: list[Array], _: list[Array]) -> list[Array]:
+            return jax.vjp(self._of_moving(args), [args[i] for i in self.moving])[0]
+
+        return self._trace(rule, [])
 
     @functools.cached_property
     def _pullback(self) -> tuple[Any, list[Any]]:

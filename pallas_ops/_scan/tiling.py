@@ -110,10 +110,8 @@ class Tiling:
         raise MisfitError("has no kernel")
 
     def _map(self, operation: Operation, hints: Sequence[Role]) -> list[Tiles]:
-        shape, function = (
-            operation.outputs[0].shape,
-            elementwise.function_of(operation.equation, operation.place),
-        )
+        shape = operation.outputs[0].shape
+        function = elementwise.function_of(operation.equation, operation.place)
         if operation.name in CUSTOM_CALLS:
             jax.eval_shape(
                 function, *(jax.ShapeDtypeStruct((), each.dtype) for each in operation.inputs)
@@ -156,10 +154,8 @@ class Tiling:
             zip(contracted[side], contracted[1 - side], strict=True),
             key=lambda pair: roles[pair[0]] == FEATURES,
         )
-        own, kept = (
-            [pair[0] for pair in summed],
-            [i for i in range(len(roles)) if i not in contracted[side]],
-        )
+        own = [pair[0] for pair in summed]
+        kept = [i for i in range(len(roles)) if i not in contracted[side]]
         if rows := [role for axis in own if (role := roles[axis]) is not None and role >= 0]:
             raise layout.across_rows(rows[0])
         depth = math.prod(state.shape[axis] for axis in own)

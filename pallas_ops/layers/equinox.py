@@ -37,20 +37,9 @@ class _Recurrent(eqx.Module):
         backend: str = "auto",
         key: Array,
     ) -> None:
-        self._settings, self.inference = (
-            Settings(
-                cell,
-                input_size,
-                hidden_size,
-                num_layers,
-                bias,
-                batch_first,
-                dropout,
-                bidirectional,
-                backend,
-            ),
-            inference,
-        )
+        options = num_layers, bias, batch_first, dropout, bidirectional, backend
+        self._settings = Settings(cell, input_size, hidden_size, *options)
+        self.inference = inference
         self.params = self._settings.initial_params(key, dtype or jnp.result_type(float))
 
     def __call__(

@@ -53,20 +53,9 @@ class _Recurrent(_Dropping):
         backend: str = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        self._settings, self.dtype = (
-            Settings(
-                self._cell,
-                input_size,
-                hidden_size,
-                num_layers,
-                bias,
-                batch_first,
-                dropout,
-                bidirectional,
-                backend,
-            ),
-            dtype,
-        )
+        options = num_layers, bias, batch_first, dropout, bidirectional, backend
+        self._settings = Settings(self._cell, input_size, hidden_size, *options)
+        self.dtype = dtype
         self.params = nnx.List(
             map(nnx.Param, self._settings.initial_params(rngs.params(), param_dtype))
         )
@@ -132,11 +121,8 @@ class FeatureDropout(_Dropping):
         rngs: nnx.Rngs | None = None,
     ) -> None:
         super().__init__(rngs)
-        self.p, self.channel_axis, self.batch_axis = (
-            checks.as_rate("p", p),
-            channel_axis,
-            batch_axis,
-        )
+        self.p = checks.as_rate("p", p)
+        self.channel_axis, self.batch_axis = channel_axis, batch_axis
 
     def __call__(
         self, x: ArrayLike, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None
