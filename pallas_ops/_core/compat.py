@@ -119,6 +119,14 @@ def mosaic_utils() -> Any:
     return utils
 
 
+def mosaic_read_only() -> Any:
+    """The type of a kernel's input, as inline code takes it. JAX 0.12 would assume a write."""
+    from jax.experimental.pallas.mosaic_gpu import RefType
+
+    options: dict[str, Any] = {"write": False} if hasattr(RefType(), "write") else {}
+    return RefType(**options)
+
+
 def mosaic_address(ref: Any) -> Any:
     """Where a kernel's ref begins: 32 bits in shared memory, and 64 elsewhere."""
     from jaxlib.mlir import ir

@@ -15,6 +15,7 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from .._core import compat
 from .._core.device import SWIZZLE_BYTES, WARPGROUP
 from .._core.mosaic import Operand, load_with_ptx, per_thread, run_ptx, swizzled
 from . import ptx
@@ -88,7 +89,8 @@ class Mover:
                 for i in range(count)
             ),
         ]
-        return load_with_ptx(_panel_type(weights.dtype), lines, (weights, plgpu.RefType()), top)
+        source = weights, compat.mosaic_read_only()
+        return load_with_ptx(_panel_type(weights.dtype), lines, source, top)
 
     def spill_panel(self, panel: Array, panels: Any, index: int) -> None:
         """To shared memory, in an order where no thread reloads what another wrote."""
