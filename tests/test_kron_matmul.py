@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import pallas_ops as po
@@ -49,17 +49,18 @@ def check(shapes, columns, dtype, seed=0, bound=None):
     assert_same_types(
         actual, jax.eval_shape(functools.partial(function, backend="reference"), *args)
     )
-    # A small factor's gradient is a long sum that may nearly cancel, so its own size is no scale.
-    count = len(shapes)
-    assert_close(
-        (actual[0], actual[1][count:]),
-        (expected[0], expected[1][count:]),
-        bound or 2 * tolerance(dtype),
-    )
-    for factor, got, want in zip(args[0], actual[1], expected[1], strict=False):
-        terms = np.linalg.norm(expected[0]) / np.linalg.norm(np.float32(factor))
+    # A sum may nearly cancel, so its scale is at least the size that its terms would suggest.
+    factors = [np.float32(each) for each in args[0]]
+    usual_sizes = [
+        math.prod(np.linalg.norm(each, axis=1).max() for each in factors),
+        *(np.linalg.norm(expected[0]) / np.linalg.norm(each) for each in factors),
+        math.prod(np.linalg.norm(each, axis=0).max() for each in factors),
+    ]
+    for got, want, usual in zip(
+        *map(jax.tree.leaves, (actual, expected)), usual_sizes, strict=True
+    ):
         error = np.abs(np.float32(got) - want).max()
-        assert error <= (bound or 2 * tolerance(dtype)) * max(np.abs(want).max(), terms)
+        assert error <= (bound or 2 * tolerance(dtype)) * max(np.abs(want).max(), usual)
 
 
 @given(factor_shapes, column_shapes)
@@ -72,6 +73,7 @@ def test_reference_matches_numpy(shapes, columns):
 
 
 @given(factor_shapes, column_shapes, st.sampled_from(FLOATS), st.integers(0, 99))
+@example([(1, 2), (1, 2), (33, 2)], (1,), "bfloat16", 4)  # x's gradient nearly cancels
 def test_values_and_gradients(shapes, columns, dtype, seed):
     check(shapes, columns, dtype, seed)
 
