@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import pallas_ops as po
@@ -164,15 +163,17 @@ def test_surrogate_gradient(backend):
 
 
 @each_quick_kernel
-@pytest.mark.parametrize("kind", [nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell])
+@pytest.mark.parametrize("kind", ["LSTMCell", "OptimizedLSTMCell", "GRUCell"])
 def test_flax_cells(backend, kind):
-    cell = kind(I, H, rngs=nnx.Rngs(0))
+    from flax import nnx  # here, since this file's quick tests run without Flax
+
+    cell = getattr(nnx, kind)(I, H, rngs=nnx.Rngs(0))
     definition, params, rest = nnx.split(cell, nnx.Param, ...)
 
     def function(params, init, xs, backend):
         return po.scan(nnx.merge(definition, params, rest, copy=True), init, xs, backend=backend)
 
-    init = rows(0) if kind is nnx.GRUCell else (rows(0), rows(1))
+    init = rows(0) if kind == "GRUCell" else (rows(0), rows(1))
     check(function, params, init, rows(2, T, B, I), backend=backend)
 
 
