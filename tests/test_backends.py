@@ -182,7 +182,7 @@ def test_symbolic_shapes_take_the_reference(pretend_gpu, subject):
 
 
 @pytest.mark.parametrize("cc", [80, 100])
-@pytest.mark.parametrize("subject", SUBJECTS[:5], ids=lambda each: each.name)
+@each_subject
 def test_triton_compiles_for_other_gpus(pretend_gpu, subject, cc):
     pretend_gpu(cc)
     function = functools.partial(with_gradients(subject.function), backend="triton")
