@@ -4,60 +4,97 @@ import argparse
 import os
 import re
 import sys
-from importlib import metadata
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
-# PyTorch needs its share of the GPU's memory.
+# PyTorch and the other workers need their shares of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from . import dropout, gemm, kron, kron_matmul, report, rnn, scan, tune
-from .measure import measure
+from . import catalogue, report, schedule, tables, tune
+from .case import Case
+from .results import Run, Settings
+from .rnn import WIDTHS
 
-CASES = [case for each in (rnn, scan, kron, kron_matmul, dropout, gemm) for case in each.CASES]
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m perf", description=__doc__)
+    add = parser.add_argument
+    add("pattern", nargs="?", default="", help='a regular expression, searched for in "table case"')
+    add("--backend", default="auto")
+    add("--out", type=Path, default=Path("perf/out"), help="default: %(default)s")
+    add("--jobs", type=int, default=4, help="processes that compile at once (default: %(default)s)")
+    add("--first-calls", action="store_true", help="time compilation alone, as --jobs 1 does")
+    add("--quick", action="store_true", help="time fewer and shorter bursts")
+    add("--no-peers", action="store_true", help="time only ours, and still check it")
+    add("--small", action="store_true", help="a dry run of the loops at small sizes, on any device")
+    add(
+        "--patience",
+        type=float,
+        default=Settings.patience,
+        help="seconds for a case to compile or be timed, before it fails (default: %(default)s)",
+    )
+    add(
+        "--update-docs", action="store_true", help="time nothing; merge the run in --out into docs/"
+    )
+    add("--tune", action="store_true", help="autotune the cases into the shipped table")
+    return parser
 
 
-def machine() -> str:
-    installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions()}
-    parts = [
-        f"{name} {installed[name]}" for name in ("jax", "triton", "torch") if name in installed
-    ]
-    if torch := sys.modules.get("torch"):
-        version = torch.backends.cudnn.version()
-        parts.append(f"cuDNN {version // 10000}.{version // 100 % 100}")
-    return f"{jax.devices()[0].device_kind} ({', '.join(parts)})"
+def _benchmark(cases: Sequence[Case], settings: Settings, out: Path) -> bool:
+    """Whether every case ran and was right."""
+    run, titles, start = Run(settings), [case.title for case in cases], time.monotonic()
+    for row in schedule.rows(cases, run):
+        run.rows = sorted([*run.rows, row], key=lambda each: titles.index(each.title))
+        report.write(out, run)
+        print(tables.progress(row), flush=True)
+    shown = tables.of_run(run)
+    print(f"\n{tables.render(shown)}")
+    for row in run.rows:
+        if not row.correct:
+            print(tables.progress(row))
+    print(f"{len(run.rows)} rows in {time.monotonic() - start:.0f} s", flush=True)
+    if settings.peers:
+        report.draw(out, shown, [row for row in run.rows if row.table == WIDTHS], run.machine)
+    return all(row.correct for row in run.rows)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("python -m perf", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="time only the cases that match it")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--out", type=Path, default=Path("perf/out"), help="default: %(default)s")
-    parser.add_argument(
-        "--update-docs", action="store_true", help="time nothing; copy the run in --out into docs/"
-    )
-    parser.add_argument(
-        "--tune", action="store_true", help="autotune the cases into the shipped table"
-    )
-    parser.add_argument("--first-calls", action="store_true", help="also time compilation, alone")
+    parser = _parser()
     options = parser.parse_args()
     if options.update_docs:
-        report.update_docs(Path(__file__).parent.parent / "docs", *report.read(options.out))
+        run = report.read(options.out)
+        run.rows = [row for row in run.rows if re.search(options.pattern, row.title)]
+        if run.settings.small or not run.settings.peers:
+            parser.error("a run with --small or --no-peers has no place in the docs")
+        report.update_docs(Path(__file__).parent.parent / "docs", run)
         return 0
 
-    cases = [case for case in CASES if re.search(options.pattern, f"{case.table} {case.name}")]
+    cases = [
+        each for each in catalogue.cases(options.small) if re.search(options.pattern, each.title)
+    ]
     if not cases:
         parser.error(f"no case matches {options.pattern!r}")
-    if jax.default_backend() != "gpu":
+    if options.jobs < 1:
+        parser.error(f"--jobs must be at least 1, got {options.jobs}")
+    if options.small and options.tune:
+        parser.error("--tune needs the full sizes")
+    if not options.small and jax.default_backend() != "gpu":
         parser.error("JAX sees no GPU: install the cuda extra on a machine that has one")
     if options.tune:
         tune.regenerate(cases)
         return 0
-    rows = measure(cases, options.backend, options.first_calls)
-    report.write(options.out, machine(), rows)
-    print(report.tables(machine(), rows))
-    return 0 if all(row.correct for row in rows) else 1
+    settings = Settings(
+        options.backend,
+        jobs=1 if options.first_calls else min(options.jobs, len(cases)),
+        quick=options.quick,
+        peers=not options.no_peers,
+        small=options.small,
+        patience=options.patience,
+    )
+    return 0 if _benchmark(cases, settings, options.out) else 1
 
 
 if __name__ == "__main__":

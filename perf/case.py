@@ -20,6 +20,14 @@ class Case:
     target: float | None = None  # speed-up over the faster peer; None for a size between targets
     tolerance: float = 1e-2  # relative to the reference's norm
     also: tuple[str, ...] = ()  # backends that get a row of their own
+    # The rest is for the corpus's loops, whose `inputs` are NumPy arrays.
+    rolled: Callable[..., Any] | None = None  # `lax.scan` with unroll 1: a peer, and the reference
+    specialist: Callable[..., Callable[[], Any]] | None = None  # as `torch`, but not a peer
+    loose: bool = False  # rounding can change its course, so results need only be alike in size
+
+    @property
+    def title(self) -> str:
+        return f"{self.table} {self.name}"
 
 
 def normal(seed: int, shape: tuple[int, ...], dtype: str, scale: float = 1.0) -> jax.Array:

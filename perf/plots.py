@@ -1,23 +1,35 @@
 """Plots of the speed-up: for each case with a target, and against the hidden size."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .measure import Row
-from .rnn import WIDTHS
+from .results import Row
+from .tables import Table
 
 _LABEL = "speed-up over the faster of plain JAX and PyTorch"
 
 
-def draw(folder: Path, machine: str, rows: Sequence[Row]) -> None:
-    targeted, widths = (
-        [row for row in rows if row.target],
-        [row for row in rows if row.table == WIDTHS],
-    )
+class _Bar(NamedTuple):
+    table: str
+    name: str
+    speed_up: float
+
+
+def _targeted(tables: dict[str, Table]) -> Iterator[_Bar]:
+    for title, table in tables.items():
+        for name, (line, *_) in table.cases.items():
+            cells = dict(zip(table.columns, line, strict=True))
+            if cells.get("Target") and cells["Speed-up"]:
+                yield _Bar(title, name, float(cells["Speed-up"].strip("*")))
+
+
+def draw(folder: Path, machine: str, tables: dict[str, Table], widths: Sequence[Row]) -> None:
+    targeted = list(_targeted(tables))
     plots = ("speedup", _bars, targeted, 1.2 + 0.17 * len(targeted)), ("widths", _lines, widths, 4)
     for name, plot, chosen, height in plots:
         if chosen:
@@ -27,13 +39,14 @@ def draw(folder: Path, machine: str, rows: Sequence[Row]) -> None:
             figure.savefig(folder / f"{name}.png", dpi=100)
 
 
-def _bars(axes: Axes, rows: Sequence[Row]) -> None:
-    names = [f"{row.table} {row.name}" for row in rows]
+def _bars(axes: Axes, rows: Sequence[_Bar]) -> None:
+    names = [f"{row.table.split()[0]} {row.name}" for row in rows]
     tables = list(dict.fromkeys(row.table for row in rows))
     colors = [f"C{tables.index(row.table)}" for row in rows]
-    bars = axes.barh(names, [row.speed_up() for row in rows], color=colors)
+    bars = axes.barh(names, [row.speed_up for row in rows], color=colors)
     axes.bar_label(bars, fmt="%.1f", padding=4, size=7)
     axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set_xscale("log")  # loops gain a hundred times, and GEMMs a few percent
     axes.set(xlabel=_LABEL, ylim=(len(rows) - 0.5, -0.5))
     axes.tick_params(labelsize=7)
 

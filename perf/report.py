@@ -1,93 +1,71 @@
-"""Writes a run as Markdown tables, JSON and plots."""
+"""Saves a run as JSON and Markdown, and merges one into the docs."""
 
 import dataclasses
-import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from . import plots
-from .measure import Row
-from .rnn import LONG, WIDTHS
+from . import catalogue, tables
+from .results import Row, Run, Settings
+from .rnn import WIDTHS
+from .tables import Table
 
-_START, _END = "<!-- results -->", "<!-- end of results -->"
-_RUNNERS = "ours", "plain", "torch"
+_RESULTS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 
 
-def write(folder: Path, machine: str, rows: Sequence[Row]) -> None:
+def write(folder: Path, run: Run) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    records = [dataclasses.asdict(row) for row in rows]
-    (folder / "results.json").write_text(
-        json.dumps({"machine": machine, "rows": records}, indent=1)
-    )
-    (folder / "results.md").write_text(tables(machine, rows), "utf-8")
-    plots.draw(folder, machine, rows)
+    texts = {
+        "results.json": json.dumps(dataclasses.asdict(run), indent=1),
+        "results.md": tables.render(tables.of_run(run)),
+    }
+    for name, text in texts.items():
+        # By renaming, so that a run which is killed leaves whole files.
+        draft = folder / f"{name}.part"
+        draft.write_text(text, "utf-8")
+        draft.replace(folder / name)
 
 
-def read(folder: Path) -> tuple[str, list[Row]]:
+def read(folder: Path) -> Run:
     run = json.loads((folder / "results.json").read_text())
-    return run["machine"], [Row(**row) for row in run["rows"]]
+    return Run(Settings(**run["settings"]), run["machine"], [Row(**row) for row in run["rows"]])
 
 
-def update_docs(docs: Path, machine: str, rows: Sequence[Row]) -> None:
+def draw(folder: Path, shown: dict[str, Table], widths: list[Row], machine: str) -> None:
+    from . import plots  # Matplotlib takes a second to import
+
+    plots.draw(folder, machine, shown, [row for row in widths if row.speed_up()])
+
+
+def update_docs(docs: Path, run: Run) -> None:
+    """Replaces the figures that `run` has, and keeps all others."""
     page = docs / "performance.md"
-    results = f"{_START}\n{tables(machine, rows)}{_END}"
-    text = re.sub(f"{_START}.*{_END}", lambda _: results, page.read_text("utf-8"), flags=re.DOTALL)
-    page.write_text(text, "utf-8")
-    plots.draw(docs, machine, rows)
+    text = page.read_text("utf-8")
+    merged = _merge(tables.parse(_RESULTS.search(text)[0]), tables.of_run(run))
+    page.write_text(_RESULTS.sub(lambda _: tables.render(merged), text), "utf-8")
+    # No table holds the sweep of widths, so only a whole sweep can redraw its plot.
+    widths = [row for row in run.rows if row.table == WIDTHS]
+    is_whole = len(widths) == sum(case.table == WIDTHS for case in catalogue.cases())
+    draw(docs, merged, widths if is_whole else [], next(iter(merged.values())).machines[0])
 
 
-def tables(machine: str, rows: Sequence[Row]) -> str:
-    columns = (
-        "pallas_ops µs",
-        "Plain JAX µs",
-        "PyTorch µs",
-        "Speed-up",
-        "Target",
-        "Error",
-        "First call s",
-    )
-    lines = [f"Measured on {machine}."]
-    for table, group in itertools.groupby(rows, lambda row: row.table):
-        if table != WIDTHS:
-            lines += _table(table, columns, (line for row in group for line in _lines(row)))
-    training = [
-        row
-        for row in rows
-        if "+grad" in row.name and ("torch" in row.megabytes or row.table == LONG)
-    ]
-    if training:
-        cells = ([f"{row.table} {row.name}", *_numbers(row.megabytes)] for row in training)
-        lines += _table(
-            "Peak training memory", ["pallas_ops MB", "Plain JAX MB", "PyTorch MB"], cells
-        )
-    return "\n".join(lines) + "\n"
+def _merge(old: dict[str, Table], new: dict[str, Table]) -> dict[str, Table]:
+    order: dict[str, list[str]] = {}
+    for case in catalogue.cases():
+        order.setdefault(case.table, []).append(case.name)
+    order[tables.MEMORY] = [case.title for case in catalogue.cases()]
+    return {
+        title: _merge_table(old.get(title) or new[title], new.get(title) or old[title], names)
+        for title, names in order.items()
+        if title in old or title in new
+    }
 
 
-def _table(title: str, columns: Sequence[str], cells: Iterable[Sequence[str]]) -> list[str]:
-    lines = [["Case", *columns], ["---", *["--:"] * len(columns)], *cells]
-    return [f"\n### {title}\n", *(f"| {' | '.join(each)} |" for each in lines)]
-
-
-def _numbers(by_runner: dict[str, float]) -> list[str]:
-    return [f"{by_runner[each]:.0f}" if each in by_runner else "" for each in _RUNNERS]
-
-
-def _lines(row: Row) -> list[list[str]]:
-    def verdict(runner: str) -> list[str]:
-        speed_up = row.speed_up(runner)
-        missed = speed_up and row.target and speed_up < row.target
-        return [
-            f"**{speed_up:.2f}**" if speed_up else "",
-            f"{row.target or ''}{' (missed)' * bool(missed)}",
-        ]
-
-    error = f"{row.error:.0e}{' (WRONG)' * (not row.correct)}"
-    first_call = f"{row.first_call_seconds:.1f}" if row.first_call_seconds else ""
-    lines = [[row.name, *_numbers(row.microseconds), *verdict("ours"), error, first_call]]
-    for backend in (each for each in row.microseconds if each not in _RUNNERS):
-        time, (speed_up, target) = f"{row.microseconds[backend]:.0f}", verdict(backend)
-        target *= backend == "mosaic"
-        lines.append([f'… with `backend="{backend}"`', time, "", "", speed_up, target, "", ""])
-    return lines
+def _merge_table(old: Table, new: Table, names: list[str]) -> Table:
+    kept = {name: old.cases[name] for name in names if name in old.cases and name not in new.cases}
+    cases = kept | new.cases
+    ordered = {name: cases[name] for name in names if name in cases}
+    if not kept:
+        return Table(new.columns, new.machines, ordered)
+    columns = old.columns if tables.IN_COMPANY in old.columns else new.columns
+    return Table(columns, list(dict.fromkeys(old.machines + new.machines)), ordered)

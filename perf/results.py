@@ -1,0 +1,48 @@
+"""What a run is asked to do, and what it finds."""
+
+from dataclasses import dataclass, field
+
+PEERS = "rolled", "plain", "torch"
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "auto"
+    jobs: int = 1
+    quick: bool = False
+    peers: bool = True
+    small: bool = False
+    patience: float = 120  # seconds, for one case to compile or to be timed
+
+
+@dataclass(frozen=True)
+class Row:
+    """Figures are by runner: "ours", the PEERS, "specialist", and any backend timed apart."""
+
+    table: str
+    name: str
+    target: float | None
+    microseconds: dict[str, float] = field(default_factory=dict)
+    megabytes: dict[str, float] = field(default_factory=dict)  # temporaries and results
+    temporaries: dict[str, float] = field(default_factory=dict)  # in MB
+    error: float | None = None
+    correct: bool = False
+    loose: bool = False  # only the sizes of its results were held to the reference's
+    first_call_seconds: float | None = None  # to trace, lower and compile ours
+    strategy: str = ""
+    failure: str = ""  # why there are no figures
+
+    @property
+    def title(self) -> str:
+        return f"{self.table} {self.name}"
+
+    def speed_up(self, runner: str = "ours") -> float | None:
+        peers = [self.microseconds[each] for each in PEERS if each in self.microseconds]
+        return min(peers) / self.microseconds[runner] if peers else None
+
+
+@dataclass
+class Run:
+    settings: Settings
+    machine: str = ""
+    rows: list[Row] = field(default_factory=list)

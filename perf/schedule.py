@@ -1,0 +1,113 @@
+"""Has workers compile side by side, and then time one case at a time while the others sleep."""
+
+import multiprocessing
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
+from typing import Any
+
+from .case import Case
+from .results import Row, Run, Settings
+from .worker import Failure, serve
+
+
+class _Worker:
+    def __init__(self, settings: Settings) -> None:
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, settings), daemon=True)
+        self.process.start()
+        theirs.close()
+        self.patience = settings.patience
+        self.deadline = 0.0
+        self.cases: list[Case] = []  # compiled, and not yet timed
+
+    def ask(self, *request: str) -> None:
+        self.deadline = time.monotonic() + self.patience
+        try:
+            self.connection.send(request)
+        except OSError:  # it has died, which `answer` reports
+            self.deadline = 0.0
+
+    def answer(self) -> Any:
+        try:
+            if self.connection.poll(max(0, self.deadline - time.monotonic())):
+                return self.connection.recv()
+            reason = f"no answer in {self.patience:g} s"
+        except (EOFError, OSError):
+            self.process.join(5)
+            reason = f"its worker died with exit code {self.process.exitcode}"
+        self.stop()
+        return Failure(reason)
+
+    def stop(self) -> None:
+        """Returns once its share of the GPU's memory is free."""
+        self.process.kill()
+        self.process.join()
+
+
+def rows(cases: Sequence[Case], run: Run) -> Iterator[Row]:
+    """A row for each case, as it finishes or fails. Also names the machine in `run`."""
+    # Gradients take longest to compile, so they start first.
+    waiting = deque(sorted(cases, key=lambda case: "+grad" not in case.name))
+    while waiting:
+        workers = [_Worker(run.settings) for _ in range(min(run.settings.jobs, len(waiting)))]
+        try:
+            yield from _compile(workers, waiting, run.settings)
+            _warm_up(workers, run)
+            for worker in workers:
+                yield from _time(worker, waiting)
+        finally:
+            for worker in workers:
+                worker.stop()
+
+
+def _compile(workers: list[_Worker], waiting: deque[Case], settings: Settings) -> Iterator[Row]:
+    busy: dict[_Worker, Case] = {}
+    start = time.monotonic()
+    while waiting or busy:
+        for worker in workers:
+            if waiting and worker not in busy:
+                busy[worker] = waiting.popleft()
+                worker.ask("compile", busy[worker].title)
+        first = min(busy, key=lambda worker: worker.deadline)
+        ready = wait([each.connection for each in busy], max(0, first.deadline - time.monotonic()))
+        worker = next((each for each in busy if each.connection in ready), first)
+        case, answer = busy.pop(worker), worker.answer()
+        if isinstance(answer, Failure):
+            yield _failed(case, answer)
+        else:
+            worker.cases.append(case)
+        if not worker.process.is_alive():
+            waiting.extend(worker.cases)
+            workers.remove(worker)
+            if waiting:
+                workers.append(_Worker(settings))
+    count = sum(len(worker.cases) for worker in workers)
+    print(f"compiled {count} cases in {time.monotonic() - start:.0f} s", flush=True)
+
+
+def _warm_up(workers: Sequence[_Worker], run: Run) -> None:
+    for worker in workers:
+        worker.ask("warm_up")
+    machines = [each for worker in workers if isinstance(each := worker.answer(), str)]
+    run.machine = max([run.machine, *machines], key=len)  # only some have loaded cuDNN
+
+
+def _time(worker: _Worker, waiting: deque[Case]) -> Iterator[Row]:
+    while worker.cases:
+        case = worker.cases.pop(0)
+        worker.ask("time", case.title)
+        answer = worker.answer()
+        if isinstance(answer, Failure):
+            # A CUDA error spoils its process for good, so the other cases need a new one.
+            waiting.extend(worker.cases)
+            yield _failed(case, answer)
+            break
+        yield answer
+    worker.stop()
+
+
+def _failed(case: Case, failure: Failure) -> Row:
+    return Row(case.table, case.name, case.target, failure=failure.reason)

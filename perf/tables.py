@@ -1,0 +1,135 @@
+"""Lays rows out as Markdown tables."""
+
+import re
+from dataclasses import dataclass, field
+
+from .loops import TARGETS as LOOP_TABLES
+from .results import PEERS, Row, Run
+from .rnn import LONG, WIDTHS
+from .specialists import SPECIALISTS
+
+MEMORY = "Peak training memory"
+ALONE, IN_COMPANY = "First call s", "First call s, beside other workers"
+_RUNNERS = "ours", "plain", "torch"
+_COLUMNS = "pallas_ops µs", "Plain JAX µs", "PyTorch µs", "Speed-up", "Target", "Error"
+_LOOP_COLUMNS = (
+    *("pallas_ops µs", "Unroll 1 µs", "Unroll 8 µs", "Speed-up", "Target", "Specialist µs"),
+    *("Temporaries MB", "`lax.scan`'s MB", "Strategy", "Error"),
+)
+_APART = "… with "  # begins a further line of the case above it
+
+type Line = list[str]
+
+
+@dataclass
+class Table:
+    columns: Line
+    machines: list[str]
+    cases: dict[str, list[Line]] = field(default_factory=dict)
+
+
+def of_run(run: Run) -> dict[str, Table]:
+    """By title."""
+    first_call = ALONE if run.settings.jobs == 1 else IN_COMPANY
+    machine = run.machine + ", in short bursts" * run.settings.quick
+    tables: dict[str, Table] = {}
+    memory = Table(["Case", "pallas_ops MB", "Plain JAX MB", "PyTorch MB"], [machine])
+    for row in run.rows:
+        columns = ["Case", *_columns(row), first_call]
+        if row.table != WIDTHS:
+            tables.setdefault(row.table, Table(columns, [machine])).cases[row.name] = _lines(row)
+        if (
+            "+grad" in row.name
+            and row.megabytes
+            and ("torch" in row.megabytes or row.table == LONG)
+        ):
+            memory.cases[row.title] = [[row.title, *_numbers(row.megabytes, *_RUNNERS)]]
+    return tables | ({MEMORY: memory} if memory.cases else {})
+
+
+def render(tables: dict[str, Table]) -> str:
+    """The first table's machine heads them all, and a table from another says so."""
+    usual = next((table.machines for table in tables.values()), [])
+    blocks = [_caption(usual)]
+    for title, table in tables.items():
+        rule = ["---", *["--:"] * (len(table.columns) - 1)]
+        lines = [table.columns, rule, *(line for case in table.cases.values() for line in case)]
+        blocks += [f"### {title}", *[_caption(table.machines)] * (table.machines != usual)]
+        blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    return "\n\n".join(blocks) + "\n"
+
+
+def parse(text: str) -> dict[str, Table]:
+    """The inverse of `render`."""
+    head, *sections = re.split(r"^### ", text, flags=re.MULTILINE)
+    tables = {}
+    for section in sections:
+        title, *rest = section.splitlines()
+        columns, _, *lines = (line[2:-2].split(" | ") for line in rest if line.startswith("|"))
+        table = tables[title] = Table(columns, _machines(section) or _machines(head))
+        for line in lines:
+            if not line[0].startswith(_APART):
+                case = table.cases[line[0]] = []
+            case.append(line)
+    return tables
+
+
+def progress(row: Row) -> str:
+    """One line, for a terminal."""
+    if row.failure:
+        return f"{row.title}: FAILED, {row.failure}"
+    cells = zip([*_columns(row), ALONE], _lines(row)[0][1:], strict=True)
+    name = row.name if row.table in LOOP_TABLES else row.title
+    return f"{name}: " + "; ".join(f"{column} {cell.strip('*')}" for column, cell in cells if cell)
+
+
+def _caption(machines: list[str]) -> str:
+    return f"Measured on {' and on '.join(machines)}."
+
+
+def _machines(text: str) -> list[str]:
+    caption = re.search(r"^Measured on (.*)\.$", text, re.MULTILINE)
+    return caption[1].split(" and on ") if caption else []
+
+
+def _columns(row: Row) -> tuple[str, ...]:
+    return _LOOP_COLUMNS if row.table in LOOP_TABLES else _COLUMNS
+
+
+def _numbers(by_runner: dict[str, float], *runners: str) -> Line:
+    return [f"{by_runner[each]:.0f}" if each in by_runner else "" for each in runners]
+
+
+def _verdict(row: Row, runner: str) -> Line:
+    speed_up = row.speed_up(runner)
+    missed = speed_up and row.target and speed_up < row.target
+    return [
+        f"**{speed_up:.2f}**" if speed_up else "",
+        f"{row.target or ''}{' (missed)' * bool(missed)}",
+    ]
+
+
+def _lines(row: Row) -> list[Line]:
+    if row.failure:
+        return [[row.name, "failed", *[""] * len(_columns(row))]]
+    remark = " (WRONG)" if not row.correct else " (loose)" * row.loose
+    ending = [f"{row.error:.0e}{remark}", f"{row.first_call_seconds:.1f}"]
+    if row.table in LOOP_TABLES:
+        return [[row.name, *_loop_cells(row), *ending]]
+    lines = [[row.name, *_numbers(row.microseconds, *_RUNNERS), *_verdict(row, "ours"), *ending]]
+    for backend in (each for each in row.microseconds if each not in ("ours", *PEERS)):
+        time, (speed_up, target) = f"{row.microseconds[backend]:.0f}", _verdict(row, backend)
+        target *= backend == "mosaic"
+        lines.append([f'{_APART}`backend="{backend}"`', time, "", "", speed_up, target, "", ""])
+    return lines
+
+
+def _loop_cells(row: Row) -> Line:
+    (specialist,) = _numbers(row.microseconds, "specialist")
+    return [
+        *_numbers(row.microseconds, "ours", "rolled", "plain"),
+        *_verdict(row, "ours"),
+        specialist and f"{SPECIALISTS[row.name.split()[0]].label} {specialist}",
+        *_numbers(row.temporaries, "ours", "rolled"),
+        row.strategy,
+    ]
