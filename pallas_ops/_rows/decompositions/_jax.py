@@ -1,0 +1,52 @@
+"""The decompositions that JAX already has, and every other private import of this package."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax._src import hijax
+from jax._src import lax as _lax_modules
+from jax._src.lax import special
+from jax._src.pallas import utils as pallas_utils
+from jax._src.random import philox2x32, philox4x32, threefry2x32, threefry4x32
+from jax.extend.core import JaxprEqn
+
+HASHES: dict[str, Callable[..., Sequence[Array]]] = {
+    "threefry2x32": functools.partial(threefry2x32._threefry2x32_lowering, use_rolled_loops=False),
+    "threefry4x32": threefry4x32._threefry4x32_lowering,
+    "philox2x32": philox2x32._philox2x32_lowering,
+    "philox4x32": philox4x32._philox4x32_lowering,
+}
+
+# Elementwise primitives that came with JAX 0.12, on float32 and float64.
+NEWER_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    name: getattr(getattr(_lax_modules, module), f"_{name}_impl")
+    for module, names in {
+        "trig": ["sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "atan2pi"],
+        "exp_log": ["exp2m1", "log2p1"],
+    }.items()
+    for name in names
+    if hasattr(jax.lax, name)
+}
+
+# JAX 0.11 gives -inf at both zeros, and JAX 0.12 gives inf at the negative one.
+DIGAMMA_HAS_SIGNED_POLE = hasattr(special, "digamma_impl")
+
+
+def erf_inv(x: Array) -> Array:
+    if getattr(jax.config, "jax_accurate_erf_inv", False):
+        return vars(special)["erf_inv_impl"](x)
+    return pallas_utils.erf_inv_lowering_helper(x)
+
+
+def expand_high_level(*operands: Array, **params: Any) -> Sequence[Array]:
+    """What JAX turns a high-level primitive into, such as `frexp` or `searchsorted` in 0.12."""
+    return hijax.call_hi_primitive_p.to_lojax(*operands, **params)
+
+
+def is_threefry_partitionable(eqn: JaxprEqn) -> bool:
+    """The setting under which the equation was traced, which is the one that JAX lowers it by."""
+    with eqn.ctx.manager:
+        return jax.config.jax_threefry_partitionable

@@ -1,0 +1,41 @@
+"""Finds the decomposition of an equation on whole arrays."""
+
+from collections.abc import Callable, Sequence
+
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from . import bits, control, elementwise, linalg, ordering, reductions, special, windows
+from .rule import Rule, result_type
+
+RULES: dict[str, Rule] = {
+    **bits.RULES,
+    **control.RULES,
+    **elementwise.RULES,
+    **linalg.RULES,
+    **ordering.RULES,
+    **reductions.RULES,
+    **special.RULES,
+    **windows.RULES,
+}
+
+
+def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Array]] | None:
+    """A function from the equation's operands to the list of its results, if there is one."""
+    rule = RULES.get(eqn.primitive.name)
+    if rule is None or not rule.applies(eqn) or rule.why_too_large(eqn):
+        return None
+
+    def expand(*operands: Array) -> Sequence[Array]:
+        if len(eqn.outvars) == 1 and 0 in result_type(eqn).shape:
+            return [lax.full(result_type(eqn).shape, 0, result_type(eqn).dtype)]
+        results = rule.expand(*operands, **eqn.params)
+        return list(results) if isinstance(results, Sequence) else [results]
+
+    return expand
+
+
+def why_too_large(eqn: JaxprEqn) -> str | None:
+    """Where only its size denies an equation an expansion, a phrase to follow its name."""
+    rule = RULES.get(eqn.primitive.name)
+    return rule.why_too_large(eqn) if rule and rule.applies(eqn) else None

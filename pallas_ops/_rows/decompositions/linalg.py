@@ -1,0 +1,172 @@
+"""Factorisations and solves of small matrices, unrolled a row or a column at a time."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from .arrays import (
+    at,
+    broadcast_to,
+    cast,
+    is_complex,
+    pad,
+    positions,
+    span,
+    spread,
+    where,
+    widen,
+)
+from .rule import Rule, operand_type
+
+MAX_SIZE = 16
+ROWS, COLUMNS = -2, -1
+
+
+def _outer(column: Array, row: Array) -> Array:
+    return lax.mul(spread(column, COLUMNS, row.shape[-1]), spread(row, ROWS, column.shape[-1]))
+
+
+def _scale(vector: Array, factor: Array) -> Array:
+    """Multiplies by one number for each vector. A real factor costs half of a complex one."""
+    factor = broadcast_to(factor, vector.shape)
+    if is_complex(vector) and not is_complex(factor):
+        return lax.complex(lax.real(vector) * factor, lax.imag(vector) * factor)
+    return lax.mul(vector, factor)
+
+
+def _conjugate(x: Array) -> Array:
+    return lax.conj(x) if is_complex(x) else x
+
+
+def _choose(x: Array, axis: int, index: Array) -> Array:
+    """The element or row of `x` at a computed index, which each matrix has one of."""
+    cases = jnp.unstack(x, axis=axis)
+    return lax.select_n(broadcast_to(index, cases[0].shape), *cases)
+
+
+def cholesky(matrix: Array) -> Array:
+    """Reads the lower triangle alone. All of the result is NaN unless it is positive definite."""
+    size, dtype = matrix.shape[-1], matrix.dtype
+    matrix = widen(matrix)
+    columns = []
+    definite = lax.full(matrix.shape[:-2], True)
+    for done in range(size):
+        column = at(matrix, COLUMNS, 0)
+        pivot = at(column, -1, 0).real
+        definite &= pivot > 0
+        root = lax.sqrt(pivot)
+        finished = spread(cast(root, matrix.dtype), -1, 1)
+        if done + 1 < size:
+            below = _scale(span(column, -1, 1), 1 / root)
+            matrix = span(span(matrix, ROWS, 1), COLUMNS, 1) - _outer(below, _conjugate(below))
+            finished = lax.concatenate([finished, below], below.ndim - 1)
+        columns.append(pad(finished, -1, done, 0))
+    factor = cast(jnp.stack(columns, COLUMNS), dtype)
+    failure = lax.full_like(factor, complex(np.nan, np.nan) if is_complex(factor) else np.nan)
+    return lax.select(broadcast_to(definite, factor.shape), factor, failure)
+
+
+def _pivot_row(column: Array) -> Array:
+    # LAPACK ranks complex numbers by this sum, and not by their modulus.
+    size = abs(column.real) + abs(column.imag) if is_complex(column) else abs(column)
+    return lax.argmax(size, column.ndim - 1, np.int32)
+
+
+def _eliminate(rows: Array, pivot_row: Array, step: int) -> Array:
+    """Clears one column of the rows below a pivot, and keeps the multipliers in its place."""
+    pivot = at(pivot_row, -1, step)
+    # Under a zero pivot the column is all zeros, and stays so.
+    multipliers = _scale(at(rows, COLUMNS, step), 1 / where(pivot == 0, 1, pivot))
+    pieces = [span(rows, COLUMNS, 0, step)] if step else []
+    pieces.append(spread(multipliers, COLUMNS, 1))
+    if step + 1 < rows.shape[COLUMNS]:
+        update = _outer(multipliers, span(pivot_row, -1, step + 1))
+        pieces.append(span(rows, COLUMNS, step + 1) - update)
+    return lax.concatenate(pieces, rows.ndim - 1)
+
+
+def lu(matrix: Array) -> list[Array]:
+    height, length = matrix.shape[-2:]
+    rows = widen(matrix)
+    finished, pivots = [], []
+    for step in range(min(height, length)):
+        if step + 1 == height:
+            pivots.append(lax.full(matrix.shape[:-2], step, np.int32))
+            break
+        offset = _pivot_row(at(rows, COLUMNS, step))
+        pivot_row = _choose(rows, ROWS, offset)
+        first, rest = at(rows, ROWS, 0), span(rows, ROWS, 1)
+        vacated = positions(rest, ROWS) + 1 == broadcast_to(offset, rest.shape)
+        rest = lax.select(vacated, spread(first, ROWS, rest.shape[ROWS]), rest)
+        rows = _eliminate(rest, pivot_row, step)
+        finished.append(spread(pivot_row, ROWS, 1))
+        pivots.append(offset + step)
+    factors = cast(lax.concatenate([*finished, rows], rows.ndim - 2), matrix.dtype)
+    swaps = jnp.stack(pivots, -1)
+    return [factors, swaps, lu_pivots_to_permutation(swaps, permutation_size=height)]
+
+
+def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
+    shape = (*pivots.shape[:-1], permutation_size)
+    permutation = places = lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
+    for step, pivot in enumerate(jnp.unstack(pivots, axis=-1)):
+        leaving = broadcast_to(at(permutation, -1, step), shape)
+        arriving = broadcast_to(_choose(permutation, -1, pivot), shape)
+        permutation = lax.select(places == broadcast_to(pivot, shape), leaving, permutation)
+        permutation = lax.select(places == step, arriving, permutation)
+    return permutation
+
+
+def _substitute(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
+    """Solves a @ x = b, taking each row of x out of the equations that remain."""
+    size = a.shape[-1]
+    solved = []
+    for index in range(size) if lower else reversed(range(size)):
+        column = at(a, COLUMNS, index)
+        row = at(b, ROWS, 0 if lower else index)
+        if not unit_diagonal:
+            row = _scale(row, 1 / at(column, -1, index))
+        solved.append(row)
+        if lower and index + 1 < size:
+            b = span(b, ROWS, 1) - _outer(span(column, -1, index + 1), row)
+        elif not lower and index:
+            b = span(b, ROWS, 0, index) - _outer(span(column, -1, 0, index), row)
+    return jnp.stack(solved if lower else solved[::-1], ROWS)
+
+
+def triangular_solve(
+    a: Array,
+    b: Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    conjugate_a: bool,
+    unit_diagonal: bool,
+) -> Array:
+    a = widen(_conjugate(a) if conjugate_a else a)
+    # x @ a = b is a.T @ x.T = b.T, and two transposes cancel.
+    if transpose_a == left_side:
+        a, lower = a.mT, not lower
+    x = _substitute(a, widen(b if left_side else b.mT), lower, unit_diagonal)
+    return cast(x if left_side else x.mT, b.dtype)
+
+
+def _why_too_large(size: int) -> str | None:
+    return f"is larger than {MAX_SIZE} x {MAX_SIZE}" if size > MAX_SIZE else None
+
+
+def _why_matrix_too_large(eqn: JaxprEqn) -> str | None:
+    return _why_too_large(max(operand_type(eqn).shape[-2:]))
+
+
+RULES = {
+    "cholesky": Rule(cholesky, why_too_large=_why_matrix_too_large),
+    "lu": Rule(lu, lambda eqn: 0 not in operand_type(eqn).shape[-2:], _why_matrix_too_large),
+    "lu_pivots_to_permutation": Rule(
+        lu_pivots_to_permutation,
+        why_too_large=lambda eqn: _why_too_large(eqn.params["permutation_size"]),
+    ),
+    "triangular_solve": Rule(triangular_solve, why_too_large=_why_matrix_too_large),
+}

@@ -1,0 +1,153 @@
+"""Comparisons in total order, argmax, sorts and top_k."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+from jax.typing import DTypeLike
+
+from .arrays import as_signed, cast, is_complex, is_float, pad, positions, span, spread, where
+from .rule import Rule, operand_type
+
+MAX_SORTED = 32
+MAX_TOP_K_READS = MAX_SORTED**2  # top_k reads the whole axis for each result
+FEW_TO_PICK = 4  # picking this many, one at a time, costs about as much as a sort
+
+
+def _flip_negatives(bits: Array) -> Array:
+    """Turns sign and magnitude into two's complement, or back."""
+    return lax.select(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def _total_order(x: Array) -> Array:
+    """Integers that order as -NaN < -inf < -0 < 0 < inf < NaN."""
+    if is_float(x):
+        return _flip_negatives(as_signed(x))
+    return cast(x, np.int32) if x.dtype == bool else x
+
+
+def _compare_in_total_order(compare: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    return compare(_total_order(x), _total_order(y))
+
+
+def _index_of_extreme(
+    largest: bool, x: Array, *, axes: Sequence[int], index_dtype: DTypeLike
+) -> Array:
+    """The first NaN if there is one, or else the first of the largest or smallest elements."""
+    (axis,) = axes
+    size = x.shape[axis]
+    if x.dtype == bool:
+        found = x if largest else ~x
+        first = lax.reduce_min(where(found, positions(x, axis), size), axes)
+        return cast(where(first == size, 0, first), index_dtype)
+    extreme = (lax.reduce_max if largest else lax.reduce_min)(x, axes)
+    found = lax.eq(x, spread(extreme, axis, size))
+    if is_float(x):
+        found |= lax.ne(x, x)  # the extreme is then NaN, which equals nothing
+    return cast(lax.reduce_min(where(found, positions(x, axis), size - 1), axes), index_dtype)
+
+
+def _sort_keys(x: Array) -> list[Array]:
+    """Integers that order as `lax.sort` does: the zeros are equal, and every NaN comes last."""
+    if is_complex(x):
+        return _sort_keys(lax.real(x)) + _sort_keys(lax.imag(x))
+    key = _total_order(x)
+    if is_float(x):
+        key = where(lax.ne(x, x), jnp.iinfo(key.dtype).max, where(x == 0, 0, key))
+    return [key]
+
+
+def _precedes(left: Sequence[Array], right: Sequence[Array]) -> Array:
+    """Whether one list of keys is lexicographically before another."""
+    before = lax.lt(left[-1], right[-1])
+    for x, y in zip(left[-2::-1], right[-2::-1], strict=True):
+        before = lax.select(lax.eq(x, y), before, lax.lt(x, y))
+    return before
+
+
+def _merge_exchange_passes(size: int) -> Iterator[tuple[int, int, int]]:
+    """Batcher's sorting network for any size (Knuth, volume 3, algorithm 5.2.2 M).
+
+    A pass (distance, bit, wanted) orders the pairs (i, i + distance) that have i & bit == wanted.
+    """
+    powers = [1 << level for level in reversed(range(max(size - 1, 0).bit_length()))]
+    for bit in powers:
+        yield bit, bit, 0
+        yield from ((power - bit, bit, bit) for power in powers if power > bit)
+
+
+def sort(*operands: Array, dimension: int, is_stable: bool, num_keys: int) -> Sequence[Array]:
+    axis, size = dimension, operands[0].shape[dimension]
+    keys = [key for x in operands[:num_keys] for key in _sort_keys(x)]
+    if len(operands) > num_keys or any(is_float(x) or is_complex(x) for x in operands):
+        keys.append(positions(keys[0], axis))  # ties can be told apart, so keep their order
+    arrays = [*keys, *operands]
+    for distance, bit, wanted in _merge_exchange_passes(size):
+        lows = [span(x, axis, 0, size - distance) for x in arrays]
+        highs = [span(x, axis, distance) for x in arrays]
+        paired = (positions(lows[0], axis) & bit) == wanted
+        swap = where(paired, _precedes(highs[: len(keys)], lows[: len(keys)]), False)
+        takes_high, takes_low = pad(swap, axis, 0, distance), pad(swap, axis, distance, 0)
+        arrays = [
+            lax.select(
+                takes_high,
+                pad(high, axis, 0, distance),
+                lax.select(takes_low, pad(low, axis, distance, 0), x),
+            )
+            for x, low, high in zip(arrays, lows, highs, strict=True)
+        ]
+    return arrays[len(keys) :]
+
+
+def _pick_largest(keys: Array, count: int, axis: int) -> tuple[Array, Array]:
+    size = keys.shape[axis]
+    places = positions(keys, axis)
+    values, indices = [], []
+    for _ in range(count):
+        values.append(lax.reduce_max(keys, [axis]))
+        found = lax.eq(keys, spread(values[-1], axis, size))
+        indices.append(lax.reduce_min(where(found, places, size), [axis]))
+        # An element that was taken must also lose ties with the smallest integer.
+        taken = lax.eq(places, spread(indices[-1], axis, size))
+        keys, places = where(taken, jnp.iinfo(keys.dtype).min, keys), where(taken, size, places)
+    return jnp.stack(values, axis), jnp.stack(indices, axis)
+
+
+def top_k(x: Array, *, k: int, axis: int, **_: Any) -> Sequence[Array]:
+    keys = _total_order(x)
+    if 0 < k <= FEW_TO_PICK or (k and x.shape[axis] > MAX_SORTED):
+        keys, indices = _pick_largest(keys, k, axis)
+    elif k:
+        inverted, indices = lax.sort((~keys, positions(x, axis)), axis, num_keys=2)
+        keys, indices = ~span(inverted, axis, 0, k), span(indices, axis, 0, k)
+    else:
+        return span(x, axis, 0, 0), span(positions(x, axis), axis, 0, 0)
+    if is_float(x):
+        return lax.bitcast_convert_type(_flip_negatives(keys), x.dtype), indices
+    return cast(keys, x.dtype), indices
+
+
+def _why_sort_too_large(eqn: JaxprEqn) -> str | None:
+    size = operand_type(eqn).shape[eqn.params["dimension"]]
+    return f"orders more than {MAX_SORTED} elements" if size > MAX_SORTED else None
+
+
+def _why_top_k_too_large(eqn: JaxprEqn) -> str | None:
+    count, size = eqn.params["k"], operand_type(eqn).shape[eqn.params["axis"]]
+    most = MAX_TOP_K_READS // max(size, 1)
+    return f"picks more than {most} of {size} elements" if count > most else None
+
+
+RULES = {
+    "argmax": Rule(functools.partial(_index_of_extreme, True)),
+    "argmin": Rule(functools.partial(_index_of_extreme, False)),
+    "eq_to": Rule(functools.partial(_compare_in_total_order, lax.eq)),
+    "le_to": Rule(functools.partial(_compare_in_total_order, lax.le)),
+    "lt_to": Rule(functools.partial(_compare_in_total_order, lax.lt)),
+    "sort": Rule(sort, why_too_large=_why_sort_too_large),
+    "top_k": Rule(top_k, why_too_large=_why_top_k_too_large),
+}
