@@ -17,11 +17,21 @@ fast_exp2_p, fast_reciprocal_p = Primitive("fast_exp2"), Primitive("fast_recipro
 fast_exp2_p.def_abstract_eval(lambda x: x)
 fast_reciprocal_p.def_abstract_eval(lambda x: x)
 
-# Abramowitz and Stegun, Handbook of Mathematical Functions, 4.4.49 and 7.1.26.
+# Abramowitz and Stegun, Handbook of Mathematical Functions, 4.4.49.
 _ATAN = (1, -0.3333314528, 0.1999355085, -0.1420889944, 0.1065626393, -0.07528964)
 _ATAN_TAIL = (0.0429096138, -0.0161657367, 0.0028662257)
-_ERFC_SCALE = 0.3275911
-_ERFC = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# A least-squares fit of erfc(x) exp(x^2) / t in t = 2 / (2 + x), relative, for x in [0.5, 10.5].
+_ERFC = (
+    0.282126589,
+    0.281433744,
+    0.25228578,
+    0.153998455,
+    0.127204281,
+    -0.0192871575,
+    -0.142673744,
+    0.0650765033,
+)
+_EXACT_POWER_BITS = 4  # 3^16 is the first power of an odd number that float32 cannot hold
 
 
 def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
@@ -53,15 +63,44 @@ def _log1p(x: Array) -> Array:
     return _near_zero(x, 0.125, series, jnp.log(1 + x))
 
 
+def _half_exp(x: Array) -> Array:
+    """exp(|x|) / 2, which is finite a little beyond exp(|x|)."""
+    root = jnp.exp(abs(x) * 0.5)
+    return (0.5 * root) * root
+
+
+def _cosh(x: Array) -> Array:
+    return _half_exp(x) + 0.25 / _half_exp(x)
+
+
+def _sinh(x: Array) -> Array:
+    series = x * _polynomial(x * x, [1 / math.factorial(n) for n in range(1, 12, 2)])
+    return _near_zero(x, 1, series, _with_sign_of(x, _half_exp(x) - 0.25 / _half_exp(x)))
+
+
+def _erf_series(x: Array) -> Array:
+    terms = [2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(6)]
+    return x * _polynomial(-x * x, terms)
+
+
+def _erfc_tail(x: Array) -> Array:
+    """erfc(|x|), away from 0."""
+    t = 2 / (2 + abs(x))
+    return t * _polynomial(t, _ERFC) * jnp.exp(-x * x)
+
+
 def _erfc(x: Array) -> Array:
-    t = 1 / (1 + _ERFC_SCALE * abs(x))
-    tail = t * _polynomial(t, _ERFC) * jnp.exp(-x * x)
-    return jnp.where(x < 0, 2 - tail, tail)
+    tail = _erfc_tail(x)
+    return _near_zero(x, 0.5, 1 - _erf_series(x), jnp.where(x < 0, 2 - tail, tail))
 
 
 def _erf(x: Array) -> Array:
-    terms = [2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(6)]
-    return _near_zero(x, 0.5, x * _polynomial(-x * x, terms), 1 - _erfc(x))
+    return _near_zero(x, 0.5, _erf_series(x), _with_sign_of(x, 1 - _erfc_tail(x)))
+
+
+def _with_sign_of(x: Array, size: Array) -> Array:
+    """Takes -0 for positive."""
+    return jnp.where(x < 0, -size, size)
 
 
 def _atan(x: Array) -> Array:
@@ -76,7 +115,7 @@ def _sign(x: Array) -> Array:
 
 def _floor(x: Array) -> Array:
     whole = jnp.where(abs(x) < 2**23, x.astype(jnp.int32).astype(x.dtype), x)
-    return jnp.where(whole > x, whole - 1, whole)
+    return jnp.where(whole > x, whole - 1, jnp.where(x == 0, x, whole))
 
 
 def _is_odd(whole: Array) -> Array:
@@ -84,17 +123,43 @@ def _is_odd(whole: Array) -> Array:
 
 
 def _round(x: Array, rounding_method: lax.RoundingMethod) -> Array:
-    below = _floor(x)
+    below = _floor(abs(x))
+    rest = abs(x) - below  # exact, as it would not be below 0
     to_even = rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN
-    up = (x - below > 0.5) | (x - below == 0.5) & (_is_odd(below) if to_even else x > 0)
-    return jnp.where(up, below + 1, below)
+    up = (rest > 0.5) | (rest == 0.5) & _is_odd(below) if to_even else rest >= 0.5
+    return jnp.where(x == 0, x, _with_sign_of(x, jnp.where(up, below + 1, below)))
+
+
+def _positive_pow(x: Array, y: Array) -> Array:
+    """The whole part of the logarithm is kept apart, since its rounding would grow with it."""
+    log2 = jnp.log(x) * math.log2(math.e)
+    exponent = jnp.clip(_floor(log2 + 0.5), -126, 126)
+    fraction = jnp.log(x * fast_exp2_p.bind(-exponent)) * math.log2(math.e)
+    coarse = _floor(y * 1024) * (1 / 1024)  # short enough that its product is exact
+    scale = jnp.clip(_floor(y * log2), -126, 126)
+    rest = (coarse * exponent - scale) + ((y - coarse) * exponent + y * fraction)
+    in_range = fast_exp2_p.bind(rest) * fast_exp2_p.bind(scale)
+    return jnp.where(abs(y * log2) < 150, in_range, fast_exp2_p.bind(y * log2))
+
+
+def _small_pow(x: Array, y: Array) -> Array:
+    """By squaring, so that a result which float32 can hold is exact."""
+    bits, result = abs(y).astype(jnp.int32), jnp.ones_like(x)
+    for bit in range(_EXACT_POWER_BITS):
+        result, x = jnp.where(bits & (1 << bit) != 0, result * x, result), x * x
+    return jnp.where(y < 0, 1 / result, result)
 
 
 def _pow(x: Array, y: Array) -> Array:
+    is_odd = _is_odd(y) if y.dtype == x.dtype else y & 1 != 0
     y = y.astype(x.dtype)
-    size = jnp.where((y == 0) | (abs(x) == 1), 1, jnp.exp(y * jnp.log(abs(x))))
-    negative = jnp.where(_floor(y) == y, jnp.where(_is_odd(y), -size, size), jnp.nan)
-    return jnp.where(x < 0, negative, size)
+    is_whole = _floor(y) == y
+    size = jnp.where(y == 0.5, jnp.sqrt(abs(x)), _positive_pow(abs(x), y))
+    size = jnp.where(is_whole & (abs(y) < 2**_EXACT_POWER_BITS), _small_pow(abs(x), y), size)
+    size = jnp.where(abs(x) == 1, 1, size)
+    is_negative = (x < 0) | (1 / x < 0)  # as -0 is
+    signed = jnp.where(is_negative & is_whole & is_odd, -size, size)
+    return jnp.where((x < 0) & (x > -jnp.inf) & ~is_whole, jnp.nan, signed)
 
 
 def _integer_pow(x: Array, y: int) -> Array:
@@ -111,10 +176,10 @@ REWRITES: dict[str, Callable[..., Array]] = {
     "atan": _atan,
     "ceil": lambda x: -_floor(-x),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
-    "cosh": lambda x: (jnp.exp(x) + jnp.exp(-x)) / 2,
+    "cosh": _cosh,
     "erf": _erf,
     "erfc": _erfc,
-    "exp2": lambda x: jnp.exp(x * math.log(2)),
+    "exp2": fast_exp2_p.bind,
     "expm1": _expm1,
     "floor": _floor,
     "integer_pow": _integer_pow,
@@ -125,7 +190,7 @@ REWRITES: dict[str, Callable[..., Array]] = {
     "pow": _pow,
     "round": _round,
     "sign": _sign,
-    "sinh": lambda x: (_expm1(x) - _expm1(-x)) / 2,
+    "sinh": _sinh,
     "square": lambda x: x * x,
     "tanh": _tanh,
 }

@@ -101,7 +101,7 @@ def inline_ptx_modelled():
         mock.patch.object(fragments, "Mover", _Mover),
         mock.patch.multiple(
             instructions,
-            exp2=jnp.exp2,
+            exp2=lambda x: jnp.float32(2) ** x,  # exact at whole numbers, as the GPU's is
             reciprocal=jnp.reciprocal,
             await_previous_kernel=lambda: None,
         ),
