@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from . import _checks as checks
+from ._activation import Activation, trace_activation
 from ._rnn import UNROLL, valid_steps
 from ._rnn_arguments import check_lengths
 
@@ -66,29 +67,31 @@ def leaky_rnn_on(
     state = [
         zeros.astype(to) + each.astype(to) for each, to in zip(first, (wide, dtype), strict=True)
     ]
-    # The weights ride in the carry, so that equal activations share a compilation.
-    carry = state, w_hh.astype(dtype), lax.broadcast_to_rank(decay.astype(wide), 2)
-    step = _shared(_LeakyStep(id(activation), activation))
+    # Arrays ride in the carry, so that equal activations share a compilation.
+    traced, captured = trace_activation(activation, state[0], (projected, w_hh, decay))
+    carry = captured, state, w_hh.astype(dtype), lax.broadcast_to_rank(decay.astype(wide), 2)
+    step = _shared(_LeakyStep(traced)) if traced.is_reusable else _LeakyStep(traced)
     reverse = checks.as_flag("reverse", reverse)
-    ((carry1, carry2), *_), outputs = scan(step, carry, (projected, valid), None, reverse, UNROLL)
+    (_, (carry1, carry2), *_), outputs = scan(
+        step, carry, (projected, valid), None, reverse, UNROLL
+    )
     return outputs, (carry1.astype(first[0].dtype), carry2)
 
 
 @dataclass(frozen=True)
 class _LeakyStep:
-    identity: int  # of the activation, which may not be hashable
-    activation: Callable[[Array], Array] = field(compare=False)
+    activation: Activation
 
     def __call__(self, carry: tuple, now: tuple[Array, Array | None]) -> tuple[tuple, Array]:
-        ((before1, before2), w_hh, decay), (projected, valid) = carry, now
+        (captured, (before1, before2), w_hh, decay), (projected, valid) = carry, now
         product = jnp.dot(before2, w_hh.T, preferred_element_type=before1.dtype)
         carry1 = product + (projected.astype(before1.dtype) + decay * before1)
-        carry2 = output = self.activation(carry1).astype(before2.dtype)
+        carry2 = output = self.activation(captured, carry1).astype(before2.dtype)
         if valid is not None:
             carry1 = jnp.where(valid[:, None], carry1, before1)
             carry2 = jnp.where(valid[:, None], carry2, before2)
             output = jnp.where(valid[:, None], output, 0)
-        return ([carry1, carry2], w_hh, decay), output
+        return (captured, [carry1, carry2], w_hh, decay), output
 
 
 @functools.lru_cache(maxsize=64)
