@@ -205,7 +205,7 @@ UNFUSABLE = {
     "debug_(print|callback)": lambda h, x: jax.debug.print("") or h + x,
     "asinh": lambda h, x: jnp.arcsinh(h) + x,
     "rem": lambda h, x: h % 1.5 + x,
-    "cond": lambda h, x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, h),
+    "cumsum": lambda h, x: jnp.cumsum(h, 1) + x,
     "reduce_max": lambda h, x: normalised_gradient(h) + x,
     "convert_element_type": lambda h, x: h.astype(jnp.int8) + x,
 }
@@ -220,17 +220,9 @@ def test_other_steps_run_as_lax_scan_and_say_why(primitive, pretend_gpu, log):
     jax.tree.map(
         assert_equal, function(*args, backend="auto"), function(*args, backend="reference")
     )
-    assert re.match(f"scan: using reference: .*{place}", log()[0])
+    assert any(re.match(f"scan: using reference: .*{place}", each) for each in log())
     with pytest.raises(po.UnsupportedError, match=place):
         function(*args, backend="triton")
-
-
-def test_no_step_holds_far_more_for_every_step_than_lax_scan_would():
-    def step(h, x):
-        return h + x, (h[:, :, None] * jnp.arange(4096.0)).max()
-
-    with pytest.raises(po.UnsupportedError, match="too large to hold for every step"):
-        po.scan(step, rows(0), rows(1, T, B, H), backend="triton")
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])

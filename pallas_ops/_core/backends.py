@@ -35,6 +35,8 @@ class Backend[Call]:
     # Tells apart records of one name, such as a specialisation and the kernel that it overrides.
     variant: str = ""
     exportable: bool = False
+    # Its launch asks `too_slow` again, at the sizes that vmap and sharding leave.
+    decides_late: bool = False
 
     @property
     def label(self) -> str:
@@ -48,6 +50,7 @@ class Choice:
     named: bool  # by the caller, so it must not fall back
     tactic: Tactic = NO_TACTIC
     backward_tactic: Tactic = NO_TACTIC
+    provisional: bool = False  # neither named nor measured, so the launch may still go by cost
 
     def refusal(self, reason: str) -> UnsupportedError:
         return refusal(self.operator, self.backend.name, reason)

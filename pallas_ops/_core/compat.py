@@ -5,11 +5,11 @@ import dataclasses
 import functools
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, dispatch
+from jax._src import checkify, config, dispatch
 from jax._src.interpreters import partial_eval
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -20,6 +20,18 @@ from . import device
 def require_devices_for_lowering(primitive: Primitive) -> None:
     """Lets a primitive's lowering rule use `custom_partitioning`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def check_in_place_of(primitive: Primitive, stand_in: Callable[..., Any]) -> None:
+    """Has `checkify` look for float errors in the jaxpr `stand_in(*operands, **params)`."""
+
+    def rule(ctx: Any, error: Any, enabled: Any, *operands: Any, **params: Any) -> tuple:
+        if enabled & checkify.float_checks:
+            jaxpr = stand_in(*operands, **params)
+            error, _ = checkify.checkify_jaxpr(ctx, jaxpr, enabled, error, *operands)
+        return error, primitive.bind(*operands, **params)
+
+    checkify.error_checks[primitive] = rule
 
 
 def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:

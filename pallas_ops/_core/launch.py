@@ -35,6 +35,7 @@ class Launch:
     positioned: bool = False  # the kernel also takes its first row's index in the whole batch
     folds: bool = False  # a vmap over rows alone may become more rows
     backward: bool = False
+    residuals: int = 0  # how many of the last results are only for the backward kernel
     vmaps: tuple[Vmap, ...] = ()  # outermost first
 
     def vmapped(self, vmap: Vmap) -> "Launch":

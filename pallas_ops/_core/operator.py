@@ -49,6 +49,7 @@ class Operator[Call]:
         calls apart in the tuning cache, so their names and JSON values are a stored format.
         """
         check_name(name)
+        provisional = None
         if name == "reference":
             if call is not None and (objection := self.why_not_reference(call)):
                 raise refusal(self.name, name, objection, self._working(call))
@@ -63,9 +64,12 @@ class Operator[Call]:
                 trial = autotuning.Trial(
                     self.package, choice, self._candidates(name, call, gpu), function, operands
                 )
-                choice, reason = autotuning.winner(key, trial) or (choice, reason)
+                if measured := autotuning.winner(key, trial):
+                    choice, reason = measured
+                elif name == "auto":
+                    provisional = self._provisional(choice, call, gpu)
         log_choice(self.name, label_of(choice), reason)
-        return function(choice, *operands)
+        return function(provisional or choice, *operands)
 
     def without_kernels(self, name: str, reason: str) -> None:
         """For a call that no kernel can run: logs why, or raises if a kernel was named."""
@@ -109,6 +113,14 @@ class Operator[Call]:
                 reason = "; ".join(["the fastest for this call", *passed_over])
                 return Choice(self.name, backend, named=False), reason
         return None, "; ".join(passed_over)
+
+    def _provisional(self, choice: Choice | None, call: Call, gpu: Device) -> Choice | None:
+        """Keeps a rule's choice open, even that of the reference, if a backend decides late."""
+        for each in self.backends:
+            if each.decides_late and not each.unsupported(call, gpu):
+                backend = choice.backend if choice else each
+                return Choice(self.name, backend, named=False, provisional=True)
+        return None
 
     def _named(self, name: str, call: Call) -> Choice:
         reason = "the operator has no such kernel"

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from . import backends, compat, sharding
 from .launch import Function, Launch, Vmap
@@ -22,7 +22,7 @@ type Jvp = Callable[[Sequence[Array], Sparse], tuple[Sequence[Array], Sparse]]
 # For each vmap that is about to map a call, innermost first: which values it only sums.
 type Sums = tuple[tuple[bool, ...], ...]
 # (operands, with None for each linear one; the results' cotangents; sums) -> their own cotangents
-type Transpose = Callable[[Sparse, Sequence[Array], Sums], Sparse]
+type Transpose = Callable[[Sparse, Sparse, Sums], Sparse]
 
 launch_p = Primitive("pallas_ops")
 launch_p.multiple_results = True
@@ -73,7 +73,10 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, jvp: Jvp, **_: A
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, transpose: Transpose, **_: Any) -> Sparse:
     known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
-    gradients = transpose(known, [ad.instantiate_zeros(each) for each in cotangents], ())
+    sparse = [None if isinstance(each, ad.Zero) else each for each in cotangents]
+    if all(each is None for each in sparse):
+        return [None] * len(operands)
+    gradients = transpose(known, sparse, ())
     return [each if value is None else None for each, value in zip(gradients, known, strict=True)]
 
 
@@ -103,7 +106,7 @@ def _batch(
         results, result_tangents = jax.vmap(jvp, (axes, axes))(operands, tangents)
         return reduced(results), reduced(result_tangents)
 
-    def batched_transpose(known: Sparse, cotangents: Sequence[Array], outer: Sums) -> Sparse:
+    def batched_transpose(known: Sparse, cotangents: Sparse, outer: Sums) -> Sparse:
         # The launch itself sums a shared operand's gradients, so that they need not all exist.
         assert transpose is not None
         shared = tuple(axis is None for axis in axes)
@@ -124,6 +127,14 @@ def _batch(
         like=batched(jaxpr_as_fun(jaxpr)),
     )
     return results, [None if is_sum else 0 for is_sum in summed]
+
+
+def _checked(*operands: Array, reference: Function, launch: Launch | None, **_: Any) -> Any:
+    """The reference, less residuals and trial steps: a NaN there is not the caller's."""
+    jaxpr = jax.make_jaxpr(reference)(*operands)
+    residuals = launch.residuals if launch else 0
+    wanted = [True] * (len(jaxpr.outvars) - residuals) + [False] * residuals
+    return partial_eval.dce_jaxpr(jaxpr, wanted, instantiate=True)[0]
 
 
 def _lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
@@ -183,3 +194,4 @@ batching.primitive_batchers[launch_p] = _batch
 mlir.register_lowering(launch_p, _lower_elsewhere)
 mlir.register_lowering(launch_p, lower_kernel, platform="cuda")
 compat.require_devices_for_lowering(launch_p)
+compat.check_in_place_of(launch_p, _checked)

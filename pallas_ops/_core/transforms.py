@@ -1,5 +1,6 @@
 """The wrapper that makes kernels behave like a JAX operation under every transform."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .backends import Choice
+from .backends import Choice, log_choice
 from .launch import BatchAxes, Function, Launch
 from .primitive import Jvp, Sparse, Sums, bind
 
@@ -18,7 +19,7 @@ class Residuals:
     """Arrays that the forward kernel saves for the backward kernel, beside its results."""
 
     forward: Function  # the forward kernel, returning them after its results
-    placeholders: Function  # operands -> arrays of their types, in pure JAX
+    reference: Function  # operands -> their values, in pure JAX
     batch: BatchAxes
 
 
@@ -27,7 +28,8 @@ class Pullback(NamedTuple):
 
     operands: Sequence[Array]
     saved: Sequence[Array]  # the results, then the residuals
-    cotangents: Sequence[Array]  # of the floating-point results
+    cotangents: Sequence[Array]  # of the floating-point results that the loss uses
+    used: tuple[bool, ...]  # which those are: at least one
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,10 @@ class Kernels:
     backward: Callable[[Pullback], Sequence[Array]]  # a gradient for each floating-point operand
     operand_batch: BatchAxes
     result_batch: BatchAxes
-    residuals: Residuals | None = None
+    # A function is not called before a derivative is asked for. Nor is `why_no_backward`.
+    residuals: Residuals | Callable[[], Residuals] | None = None
     folds: bool = True  # see Launch
+    why_no_backward: Callable[[], str | None] = lambda: None
 
 
 def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
@@ -52,30 +56,52 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
 
     Forward-mode tangents and derivatives of higher order are the reference's.
     """
-    count = len(kernels.result_batch)
     plain = Launch(
         choice, kernels.forward, kernels.operand_batch, kernels.result_batch, folds=kernels.folds
     )
-    saving, residuals = plain, kernels.residuals
-    if residuals:
-        saved_batch = kernels.result_batch + residuals.batch
-        saving = replace(plain, kernel=residuals.forward, result_batch=saved_batch)
 
-    def saving_reference(*operands: Array) -> list[Array]:
-        placeholders = residuals.placeholders(*operands) if residuals else ()
-        return [*kernels.reference(*operands), *placeholders]
-
-    def saving_jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
-        saved = bind(saving_reference, operands, saving, saving_jvp)
-        result_tangents = _push_forward(kernels, saving, operands, saved, tangents)
-        # Residuals need no tangent: whatever reads them is differentiated through the reference.
-        return saved, [*result_tangents, *[None] * (len(saved) - count)]
-
-    def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
-        saved, saved_tangents = saving_jvp(operands, tangents)
+    def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[Sequence[Array], Sparse]:
+        if reason := kernels.why_no_backward():
+            without_backward(choice, reason)
+            return jvp_of(kernels.reference)(operands, tangents)
+        saved, saved_tangents = _saving_jvp(kernels, plain)(operands, tangents)
+        count = len(kernels.result_batch)
         return saved[:count], saved_tangents[:count]
 
     return bind(kernels.reference, _vary_alike(operands), plain, jvp)
+
+
+def without_backward(choice: Choice, reason: str) -> None:
+    """For a derivative that no kernel can take: logs why, or raises if a kernel was named."""
+    reason = f"for its derivative, {reason}"
+    if choice.named:
+        raise choice.refusal(reason)
+    log_choice(choice.operator, "reference", reason)
+
+
+def _saving_jvp(kernels: Kernels, plain: Launch) -> Jvp:
+    """The rule of a launch that returns the residuals after its results."""
+    saving = plain
+    residuals = kernels.residuals() if callable(kernels.residuals) else kernels.residuals
+    if residuals:
+        saving = replace(
+            plain,
+            kernel=residuals.forward,
+            result_batch=kernels.result_batch + residuals.batch,
+            residuals=len(residuals.batch),
+        )
+
+    def reference(*operands: Array) -> list[Array]:
+        stored = residuals.reference(*operands) if residuals else ()
+        return [*kernels.reference(*operands), *stored]
+
+    def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
+        saved = bind(reference, operands, saving, jvp)
+        result_tangents = _push_forward(kernels, saving, operands, saved, tangents)
+        # Residuals need no tangent: whatever reads them is differentiated through the reference.
+        return saved, [*result_tangents, *[None] * saving.residuals]
+
+    return jvp
 
 
 def apply_self_adjoint(
@@ -100,7 +126,7 @@ def apply_self_adjoint(
     def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
         return run(operands[0], operands[1:]), run(tangents[0], operands[1:])
 
-    def transpose(known: Sparse, cotangents: Sequence[Array], sums: Sums) -> Sparse:
+    def transpose(known: Sparse, cotangents: Sparse, sums: Sums) -> Sparse:
         of_x = tuple(each[:1] for each in sums)
         return [*run(cotangents[0], known[1:], of_x), *[None] * len(fixed)]
 
@@ -128,38 +154,44 @@ def _push_forward(
         function, primals = _restrict(floats, arrays[:saved_start], active)
         return jax.jvp(function, primals, arrays[linear_start:])[1]
 
-    def pull(*arrays: Array) -> Sequence[Array]:
-        function, primals = _restrict(floats, arrays[:saved_start], active)
-        return jax.vjp(function, *primals)[1](list(arrays[linear_start:]))
-
-    def pull_kernel(*arrays: Array) -> Sequence[Array]:
-        parts = arrays[:saved_start], arrays[saved_start:linear_start], arrays[linear_start:]
-        gradients = dict(zip(floating, kernels.backward(Pullback(*parts)), strict=True))
-        return [gradients[i] for i in active]
-
-    backward = Launch(
-        saving.choice,
-        pull_kernel,
-        saving.operand_batch + saving.result_batch + tuple(kernels.result_batch[i] for i in moving),
-        tuple(kernels.operand_batch[i] for i in active),
-        folds=kernels.folds,
-        backward=True,
-    )
-
     def like_results(*arrays: Array) -> Sequence[Array]:
         return [arrays[saved_start + i] for i in moving]
 
     def like_operands(*arrays: Array) -> Sequence[Array]:
         return [arrays[i] for i in active]
 
-    def transpose(known: Sparse, cotangents: Sequence[Array], sums: Sums) -> Sparse:
-        arrays = [*(each for each in known[:linear_start] if each is not None), *cotangents]
+    def transpose(known: Sparse, cotangents: Sparse, sums: Sums) -> Sparse:
+        # A result that the loss does not use is left out, since 0 times its slope may be NaN.
+        used = tuple(each is not None for each in cotangents)
+
+        def used_floats(*operands: Array) -> list[Array]:
+            return list(itertools.compress(floats(*operands), used))
+
+        def pull(*arrays: Array) -> Sequence[Array]:
+            function, primals = _restrict(used_floats, arrays[:saved_start], active)
+            return jax.vjp(function, *primals)[1](list(arrays[linear_start:]))
+
+        def pull_kernel(*arrays: Array) -> Sequence[Array]:
+            parts = arrays[:saved_start], arrays[saved_start:linear_start], arrays[linear_start:]
+            gradients = dict(zip(floating, kernels.backward(Pullback(*parts, used)), strict=True))
+            return [gradients[i] for i in active]
+
+        cotangent_batch = [kernels.result_batch[i] for i in itertools.compress(moving, used)]
+        backward = Launch(
+            saving.choice,
+            pull_kernel,
+            (*saving.operand_batch, *saving.result_batch, *cotangent_batch),
+            tuple(kernels.operand_batch[i] for i in active),
+            folds=kernels.folds,
+            backward=True,
+        )
+        arrays = [each for each in (*known[:linear_start], *cotangents) if each is not None]
         sums = tuple(each[linear_start:] for each in sums)
-        gradients = bind(pull, arrays, backward, _jvp_of(pull), sums=sums, like=like_operands)
+        gradients = bind(pull, arrays, backward, jvp_of(pull), sums=sums, like=like_operands)
         return [*[None] * linear_start, *gradients]
 
     arrays = [*operands, *saved, *(tangent for tangent in tangents if tangent is not None)]
-    pushed = bind(push, arrays, None, _jvp_of(push), transpose, like=like_results)
+    pushed = bind(push, arrays, None, jvp_of(push), transpose, like=like_results)
     return list(map(dict(zip(moving, pushed, strict=True)).get, range(len(kernels.result_batch))))
 
 
@@ -179,7 +211,7 @@ def _restrict(
     return restricted, tuple(operands[i] for i in active)
 
 
-def _jvp_of(function: Function) -> Jvp:
+def jvp_of(function: Function) -> Jvp:
     def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[Sequence[Array], Sparse]:
         active = [i for i, tangent in enumerate(tangents) if tangent is not None]
         return jax.jvp(*_restrict(function, operands, active), tuple(tangents[i] for i in active))

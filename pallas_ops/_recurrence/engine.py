@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core import device as devices
 from .._core import transforms
-from .._core.backends import Backend, Choice, lazy_run
+from .._core.backends import Backend, Choice, lazy_run, log_choice
 from .._core.sizes import ceil_div
-from . import limits
+from . import limits, xla
 from .graph import is_float
 from .loop import BATCH_AXES, Arrays, Loop, Results, scan
 from .mosaic_plan import LEAST_ROWS, TILE
@@ -25,6 +26,7 @@ BACKENDS = (
         limits.why_not_mosaic,
         limits.why_mosaic_is_slow,
         exportable=True,
+        decides_late=True,
     ),
     Backend[Loop](
         "triton", lazy_run(__package__, "triton"), limits.why_not_triton, limits.why_triton_is_slow
@@ -46,19 +48,23 @@ def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results[Array]:
 
     operands, tree = jax.tree.flatten(arrays)
     plain = compile_forward(loop.cell, loop.signature)
-    saving = compile_training(loop.cell, loop.signature).forward
-    residuals = saving.output_streams[len(plain.outputs) :]
 
     def forward(step: Step, *operands: Array) -> list[Array]:
         return jax.tree.leaves(_launch(choice, loop, step, jax.tree.unflatten(tree, operands)))
 
     def backward(pullback: transforms.Pullback) -> list[Array]:
         given, stored = jax.tree.unflatten(tree, pullback.operands), pullback.saved[len(carries) :]
-        return _backward(choice, loop, given, stored, pullback.cotangents)
+        return _backward(choice, loop, given, stored, pullback.cotangents, pullback.used)
 
-    def placeholders(*operands: Array) -> list[Array]:
-        like = lax.broadcast(jax.tree.unflatten(tree, operands).carries[0], (loop.length,))
-        return [jnp.zeros_like(like, stream.dtype) for stream in residuals]
+    def residuals() -> transforms.Residuals:
+        saving = compile_training(loop.cell, loop.signature).forward
+
+        def reference(*operands: Array) -> Sequence[Array]:
+            given = _for_step(saving, jax.tree.unflatten(tree, operands))
+            return xla.evaluate(loop, saving, given).outputs[len(plain.outputs) :]
+
+        batch = (1,) * (len(saving.outputs) - len(plain.outputs))
+        return transforms.Residuals(functools.partial(forward, saving), reference, batch)
 
     axes = zip(arrays, BATCH_AXES, strict=True)
     kernels = transforms.Kernels(
@@ -67,21 +73,49 @@ def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results[Array]:
         backward,
         operand_batch=tuple(axis for part, axis in axes for _ in jax.tree.leaves(part)),
         result_batch=(*[0] * len(carries), *[1] * len(plain.outputs)),
-        residuals=transforms.Residuals(
-            functools.partial(forward, saving), placeholders, (1,) * len(residuals)
-        ),
+        residuals=residuals,
+        why_no_backward=functools.partial(limits.why_no_backward, choice.backend.name, loop),
     )
     results = transforms.apply(choice, kernels, *operands)
     return Results(results[: len(carries)], results[len(carries) :])
 
 
+def _for_step(step: Step, arrays: Arrays) -> Arrays:
+    return arrays._replace(weights=[arrays.weights[i] for i in step.weights])
+
+
+def _cheapest(choice: Choice, loop: Loop, step: Step) -> tuple[Backend[Loop] | None, str]:
+    """The backend for `loop`, which has a launch's true sizes, and why. None is XLA's loop."""
+    device, passed_over = devices.target(), []
+    for backend in BACKENDS:
+        # Another kernel than the chosen one might not be allowed in this program, as in an export.
+        if backend.decides_late or backend == choice.backend:
+            reason = (
+                backend.unsupported(loop, device)
+                or limits.why_step_does_not_fit(backend.name, loop, step, device)
+                or backend.too_slow(loop, device)
+            )
+            if not reason:
+                return backend, "the fastest"
+            passed_over.append(f"not {backend.label}: {reason}")
+    return None, "; ".join(passed_over)
+
+
 def _launch(choice: Choice, loop: Loop, step: Step, arrays: Arrays) -> Results[Array]:
     groups = max(len(each) for each in jax.tree.leaves(arrays))
     _, batch, hidden = arrays.carries[0].shape
-    arrays = arrays._replace(weights=[arrays.weights[i] for i in step.weights])
+    arrays, sized = _for_step(step, arrays), replace(loop, batch=batch, groups=groups)
+    run = choice.backend.run
+    if choice.provisional:
+        backend, reason = _cheapest(choice, sized, step)
+        run = backend.run if backend else xla.run
+        if sized != loop:
+            sizes = f"after vmap and sharding, with {groups} x {batch} rows on a device"
+            label = backend.label if backend else "reference"
+            log_choice(choice.operator, label, f"{sizes}: {reason}")
     by_row = arrays.weights or arrays.flags or arrays.lengths is not None
     if by_row or (hidden % (TILE // 2) == 0 and batch >= LEAST_ROWS):
-        return choice.backend.run(replace(loop, batch=batch), step, arrays, groups)
+        return run(sized, step, arrays, groups)
 
     # Elements that never meet can be laid out in whole tiles.
     rows = ceil_div(batch * hidden, TILE)
@@ -95,15 +129,20 @@ def _launch(choice: Choice, loop: Loop, step: Step, arrays: Arrays) -> Results[A
 
     tiled = jax.tree.map(lambda each: relaid(each, (batch, hidden), (rows, TILE)), arrays[1:4])
     arrays = arrays._replace(carries=tiled[0], constants=tiled[1], inputs=tiled[2])
-    results = choice.backend.run(replace(loop, batch=rows, hidden=TILE), step, arrays, groups)
+    results = run(replace(sized, batch=rows, hidden=TILE), step, arrays, groups)
     return jax.tree.map(lambda each: relaid(each, (rows, TILE), (batch, hidden)), results)
 
 
 def _backward(
-    choice: Choice, loop: Loop, arrays: Arrays, stored: Sequence[Array], cotangents: Sequence[Array]
+    choice: Choice,
+    loop: Loop,
+    arrays: Arrays,
+    stored: Sequence[Array],
+    cotangents: Sequence[Array],
+    used: Sequence[bool],
 ) -> list[Array]:
     """The same loop reversed around the cell's derivative, then the weights' gradients as GEMMs."""
-    training, signature = compile_training(loop.cell, loop.signature), loop.signature
+    training, signature = compile_training(loop.cell, loop.signature, used), loop.signature
     groups = max(len(each) for each in (*jax.tree.leaves(arrays), *cotangents))
     carries, constants = (
         sum(map(is_float, each)) for each in (signature.carries, signature.constants)
@@ -116,15 +155,16 @@ def _backward(
         return _one_step_earlier(stored[saved.output], arrays.carries[saved.carry], arrays.reverse)
 
     zeros = jnp.zeros((1, *arrays.carries[0].shape[1:]), jnp.float32)
-    start = [*(each.astype(jnp.float32) for each in cotangents[:carries]), *[zeros] * constants]
+    remaining = iter(cotangents)
+    start = [next(remaining).astype(jnp.float32) if each else zeros for each in used[:carries]]
     inputs = [
         *(arrays.inputs[i] for i in training.inputs_read),
         *map(history, training.saved_read),
-        *cotangents[carries:],
+        *remaining,
     ]
     back = arrays._replace(
         weights=[each.mT for each in arrays.weights],
-        carries=start,
+        carries=[*start, *[zeros] * constants],
         inputs=inputs,
         reverse=~arrays.reverse,
     )

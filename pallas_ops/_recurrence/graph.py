@@ -108,6 +108,7 @@ class Graph:
         self.nodes: list[Node] = []
         self._indices: dict[Node, int] = {}
         self._unrounded: set[int] = set()
+        self.products: dict[tuple[str, int], int] = {}  # as last traced, by `op` and `value`
 
     def add(self, op: str, args: Iterable[int], dtype: np.dtype, value: int = 0) -> int:
         node = Node(op, tuple(args), dtype, value)
@@ -206,6 +207,7 @@ class Graph:
             matrix, op = params["matrix"], "product_back" if params["back"] else "product"
             operands = [self.convert(each, matrix.dtype) for each in args[1:]]
             product = self.add(op, operands, matrix.dtype, params["index"])
+            self.products[op, params["index"]] = product
             return [self.add("result", (product,), FLOAT32, i) for i in range(matrix.results)]
         if name not in ELEMENTWISE | _IDLE_ON_SCALARS:
             raise UnsupportedCellError(f"the cell uses {name}")

@@ -100,6 +100,13 @@ class Loop:
     batch: int
     hidden: int
     precision: lax.Precision
+    groups: int = 1  # loops side by side in one launch, as under vmap
+    shapes: str = ""  # the caller's own, where H is only the width of a slice of them
+
+    @property
+    def size(self) -> str:
+        """As a reason should name it."""
+        return self.shapes or f"H={self.hidden}"
 
     @property
     def true_float32(self) -> bool:

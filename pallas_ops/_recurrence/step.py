@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -67,78 +68,142 @@ def compile_forward(cell: Cell, signature: Signature) -> Step:
     return _extract(graph, signature, values, carries, [(each,) for each in outputs])
 
 
-@functools.lru_cache(maxsize=256)
-def compile_training(cell: Cell, signature: Signature) -> Training:
-    output_dtypes = [each.dtype for each in compile_forward(cell, signature).output_streams]
-    moving = [list(filter(is_float, each)) for each in (signature.carries, output_dtypes)]
-    graph = Graph()
-    values: Values[int] = jax.tree.map(graph.argument, signature.dtypes)
-    d_carries = [graph.cotangent(FLOAT32) for _ in moving[0]]
-    sums = [graph.cotangent(FLOAT32) for each in signature.constants if is_float(each)]
-    d_outputs = [graph.cotangent(dtype) for dtype in moving[1]]
-    (carries, outputs), gradients = graph.trace(
-        functools.partial(_with_gradients, cell, signature),
-        (values, [d_carries, d_outputs]),
-        (signature.dtypes, moving),
-    )
+def compile_training(
+    cell: Cell, signature: Signature, used: Sequence[bool] | None = None
+) -> Training:
+    """`used` says which floating-point carries and outputs have a cotangent. None is all.
 
-    def converted(nodes: Iterable[int | None], dtype: np.dtype) -> Slices:
-        return tuple(graph.convert(node, dtype) for node in nodes if node is not None)
+    The forward step does not depend on it, since that runs before the loss is known.
+    """
+    derivative = _derivative(cell, signature)
+    return derivative.training(derivative.whole if used is None else derivative.of_part(used))
 
-    d_inputs = [
-        converted(slices, stream.dtype)
-        for slices, stream in zip(
-            _group(gradients.inputs, signature), signature.inputs, strict=True
+
+class _Gradients(NamedTuple):
+    """The nodes that one choice of cotangents leads to."""
+
+    live: tuple[bool, ...]  # which floating-point carries and outputs have one
+    carries: Slices  # of the backward step
+    inputs: tuple[Slices, ...]
+    products: tuple[int, ...]  # with transposed weights, in order
+
+
+class _Derivative:
+    """One graph of a cell and its gradients, and the values that pass from one to the other."""
+
+    def __init__(self, cell: Cell, signature: Signature) -> None:
+        self.cell, self.signature, self.graph = cell, signature, Graph()
+        graph, streams = self.graph, compile_forward(cell, signature).output_streams
+        self.carry_dtypes = list(filter(is_float, signature.carries))
+        self.output_dtypes = [each.dtype for each in streams if is_float(each.dtype)]
+        self.values: Values[int] = jax.tree.map(graph.argument, signature.dtypes)
+        self.d_carries = [graph.cotangent(FLOAT32) for _ in self.carry_dtypes]
+        self.sums = [graph.cotangent(FLOAT32) for each in signature.constants if is_float(each)]
+        self.d_outputs = [graph.cotangent(dtype) for dtype in self.output_dtypes]
+        self.cotangents = [*self.d_carries, *self.d_outputs]
+        (self.carries, outputs), self.whole = self._trace((True,) * len(self.cotangents))
+        self._parts = {self.whole.live: self.whole}
+
+        store = self.store = _Store(graph, signature, self.values, self.carries, outputs)
+        self.operands = {}
+        for weights in (graph.nodes[each].value for each in self.whole.products):
+            product = graph.nodes[graph.products["product", weights]]
+            self.operands[weights] = tuple(map(store.save, product.args))
+        self.cut = store.cheapest_cut(_roots(self.whole), [*self.cotangents, *self.sums])
+        at_hand = {*self.values.constants, *self.values.inputs, *self.values.flags}
+        self.saved = {
+            node: store.save(node, may_round=True) for node in self.cut if node not in at_hand
+        }
+        self.forward = _extract(
+            graph, signature, self.values, self.carries, [(node,) for node in store.streams]
         )
-        if is_float(stream.dtype)
-    ]
-    d_constants = converted(gradients.constants, FLOAT32)
-    next_sums = [graph.add("add", pair, FLOAT32) for pair in zip(sums, d_constants, strict=True)]
-    backward_carries = [*converted(gradients.carries, FLOAT32), *next_sums]
-    forth, back = (
-        {node.value: index for index, node in enumerate(graph.nodes) if node.op == op}
-        for op in ("product", "product_back")
-    )
-    d_products = [graph.nodes[index].args for index in back.values()]
-    backward_outputs = list(dict.fromkeys([*d_products, *d_inputs]))
-    roots = [*backward_carries, *back.values(), *itertools.chain(*backward_outputs)]
+        self.training = functools.cache(self._training)
 
-    store = _Store(graph, signature, values, carries, outputs)
-    operands = [tuple(map(store.save, graph.nodes[forth[i]].args)) for i in back]
-    cut = store.cheapest_cut(roots, [*d_carries, *sums, *d_outputs])
-    inputs = _group(values.inputs, signature)
-    inputs_read = [i for i, slices in enumerate(inputs) if set(cut).intersection(slices)]
-    at_hand = {*values.constants, *values.inputs, *values.flags}
-    read = {node: store.save(node, may_round=True) for node in cut if node not in at_hand}
+    def of_part(self, used: Sequence[bool]) -> _Gradients:
+        """A carry that the loss does not use still has a cotangent if a live result reads it."""
+        nodes, cotangents = self.graph.nodes, set(self.cotangents)
+        live = set(itertools.compress(self.cotangents, used))
+        sources = {}
+        for carry, gradient in zip(self.d_carries, self.whole.carries, strict=False):
+            sources[carry] = ancestors(nodes, [gradient]) & cotangents
+            # A custom rule may ignore its cotangent.
+            if not sources[carry] and nodes[gradient] != Node("constant", (), FLOAT32):
+                live.add(carry)
+        while reached := {each for each in sources.keys() - live if sources[each] & live}:
+            live |= reached
+        key = tuple(each in live for each in self.cotangents)
+        with _TRACING:
+            if key not in self._parts:
+                self._parts[key] = self._trace(key)[1]
+        return self._parts[key]
 
-    backward_signature = Signature(
-        matrices=tuple(each.transposed for each in signature.matrices),
-        carries=(FLOAT32,) * len(backward_carries),
-        constants=signature.constants,
-        inputs=(
-            *(signature.inputs[i] for i in inputs_read),
-            *(Stream(graph.nodes[store.streams[each.output]].dtype, 1) for each in read.values()),
-            *(Stream(dtype, 1) for dtype in moving[1]),
-        ),
-        flags=signature.flags,
-    )
-    streamed = [*(node for i in inputs_read for node in inputs[i]), *read, *d_outputs]
-    backward_values = Values([*d_carries, *sums], values.constants, streamed, values.flags)
-    return Training(
-        _extract(graph, signature, values, carries, [(node,) for node in store.streams]),
-        _extract(
-            graph,
+    def _trace(self, live: tuple[bool, ...]) -> tuple[tuple[list[int], ...], _Gradients]:
+        graph, signature = self.graph, self.signature
+        dtypes = list(itertools.compress([*self.carry_dtypes, *self.output_dtypes], live))
+        graph.products.clear()
+        results, gradients = graph.trace(
+            functools.partial(_with_gradients, self.cell, signature, live),
+            (self.values, list(itertools.compress(self.cotangents, live))),
+            (signature.dtypes, dtypes),
+        )
+
+        def converted(nodes: Iterable[int | None], dtype: np.dtype) -> Slices:
+            return tuple(graph.convert(node, dtype) for node in nodes if node is not None)
+
+        streams = zip(_group(gradients.inputs, signature), signature.inputs, strict=True)
+        inputs = [converted(slices, each.dtype) for slices, each in streams if is_float(each.dtype)]
+        pairs = zip(self.sums, converted(gradients.constants, FLOAT32), strict=True)
+        sums = [graph.add("add", pair, FLOAT32) for pair in pairs]
+        carries = *converted(gradients.carries, FLOAT32), *sums
+        products = sorted(node for (op, _), node in graph.products.items() if op == "product_back")
+        return results, _Gradients(live, carries, tuple(inputs), tuple(products))
+
+    def _training(self, gradients: _Gradients) -> Training:
+        nodes, signature, values = self.graph.nodes, self.signature, self.values
+        reads = ancestors(nodes, _roots(gradients), stop=self.cut).intersection(self.cut)
+        inputs = _group(values.inputs, signature)
+        inputs_read = [i for i, slices in enumerate(inputs) if reads.intersection(slices)]
+        saved = {node: each for node, each in self.saved.items() if node in reads}
+        d_outputs = list(itertools.compress(self.d_outputs, gradients.live[len(self.d_carries) :]))
+        stored = [self.store.streams[each.output] for each in saved.values()]
+        backward_signature = Signature(
+            matrices=tuple(each.transposed for each in signature.matrices),
+            carries=(FLOAT32,) * len(gradients.carries),
+            constants=signature.constants,
+            inputs=(
+                *(signature.inputs[i] for i in inputs_read),
+                *(Stream(nodes[each].dtype, 1) for each in (*stored, *d_outputs)),
+            ),
+            flags=signature.flags,
+        )
+        streamed = [*(node for i in inputs_read for node in inputs[i]), *saved, *d_outputs]
+        arguments = Values([*self.d_carries, *self.sums], values.constants, streamed, values.flags)
+        products = [nodes[each] for each in gradients.products]
+        outputs = list(dict.fromkeys([*(each.args for each in products), *gradients.inputs]))
+        backward = _extract(
+            self.graph,
             backward_signature,
-            backward_values,
-            backward_carries,
-            backward_outputs,
-            back.values(),
-        ),
-        tuple(inputs_read),
-        tuple(read.values()),
-        tuple(zip(operands, map(backward_outputs.index, d_products), strict=True)),
-        tuple(map(backward_outputs.index, d_inputs)),
-    )
+            arguments,
+            gradients.carries,
+            outputs,
+            gradients.products,
+        )
+        return Training(
+            self.forward,
+            backward,
+            tuple(inputs_read),
+            tuple(saved.values()),
+            tuple((self.operands[each.value], outputs.index(each.args)) for each in products),
+            tuple(map(outputs.index, gradients.inputs)),
+        )
+
+
+_derivative = functools.lru_cache(maxsize=256)(_Derivative)
+_TRACING = threading.Lock()  # threads share a cached graph, to which tracing adds
+
+
+def _roots(gradients: _Gradients) -> list[int]:
+    return [*gradients.carries, *gradients.products, *itertools.chain(*gradients.inputs)]
 
 
 class _Store:
@@ -204,12 +269,17 @@ def _run(
 
 
 def _with_gradients(
-    cell: Cell, signature: Signature, values: Values[Array], cotangents: list[list[Array]]
+    cell: Cell,
+    signature: Signature,
+    live: Sequence[bool],
+    values: Values[Array],
+    cotangents: list[Array],
 ) -> tuple[tuple[list[Array], ...], Values[Array | None]]:
     def differentiable(floats: Values[Array | None], weights: Array) -> tuple[list, tuple]:
         merged = jax.tree.map(lambda value, new: value if new is None else new, values, floats)
         results = _run(cell, signature, merged, weights)
-        return [[each for each in part if is_float(each.dtype)] for part in results], results
+        moving = [each for part in results for each in part if is_float(each.dtype)]
+        return list(itertools.compress(moving, live)), results
 
     floats = jax.tree.map(lambda each: each if is_float(each.dtype) else None, values)
     _, pull, results = jax.vjp(differentiable, floats, jnp.float32(0), has_aux=True)

@@ -21,16 +21,17 @@ def cut(layout: Layout, roles: Sequence[Role], array: Array, is_constant: bool) 
         array = jnp.moveaxis(array, axis + 1, -1)
     else:
         array = array[..., None]
-    rows = [role for role in range(len(layout.batch)) if role in roles]
+    order = layout.row_order
+    rows = [role for role in order if role in roles]
     array = jnp.moveaxis(
         array, [lead + roles.index(role) for role in rows], range(lead, lead + len(rows))
     )
-    array = jnp.expand_dims(array, [lead + i for i in range(len(layout.batch)) if i not in rows])
+    array = jnp.expand_dims(array, [lead + i for i, role in enumerate(order) if role not in rows])
     times, rest = array.shape[:lead], array.shape[lead + len(layout.batch) :]
     if is_constant and not rows:
         return array.reshape(1, -1, rest[-1])
     if len(rows) < len(layout.batch):
-        array = jnp.broadcast_to(array, (*times, *layout.batch, *rest))
+        array = jnp.broadcast_to(array, (*times, *(layout.batch[role] for role in order), *rest))
     return array.reshape(*times, math.prod(layout.batch), -1, rest[-1])
 
 
@@ -39,11 +40,11 @@ def join(layout: Layout, roles: Sequence[Role], shape: Shape, tiles: Sequence[Ar
     times = tiles[0].shape[:-2]
     lead, counts = len(times), layout.counts(roles, shape)
     own = [axis for axis, role in enumerate(roles) if role is None or role < 0]
-    array = jnp.stack(tiles, -2).reshape(*times, *layout.batch, *(counts[i] for i in own), -1)
-    rows = [role for role in range(len(layout.batch)) if role in roles]
-    array = array[
-        *[slice(None)] * lead, *(slice(None) if i in rows else 0 for i in range(len(layout.batch)))
-    ]
+    order = layout.row_order
+    batch = [layout.batch[role] for role in order]
+    array = jnp.stack(tiles, -2).reshape(*times, *batch, *(counts[i] for i in own), -1)
+    rows = [role for role in order if role in roles]
+    array = array[*[slice(None)] * lead, *(slice(None) if role in rows else 0 for role in order)]
     array = jnp.moveaxis(
         array, range(lead, lead + len(rows)), [lead + roles.index(role) for role in rows]
     )

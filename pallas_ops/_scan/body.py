@@ -3,7 +3,7 @@
 import enum
 import functools
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.extend import core, source_info_util
 
 from .._core import compat
-from .._recurrence.graph import PLAIN_CALLS, UnsupportedCellError, called_jaxpr
+from .._recurrence.graph import PLAIN_CALLS, called_jaxpr
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class Operation:
     inputs: list[Value]
     outputs: list[Value]
     source_info: Any
+    kind: Kind = Kind.FIXED  # that of its outputs
 
     @property
     def name(self) -> str:
@@ -77,7 +78,24 @@ class Operation:
         return source_info_util.summarize(self.source_info)
 
     def describe(self, problem: str) -> str:
-        return f"{self.name} at {self.place} {problem}"
+        shapes = " and ".join(dict.fromkeys(str(each.shape) for each in self.inputs if each.shape))
+        return f"{self.name} at {self.place}{shapes and f', on {shapes},'} {problem}"
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        """Of its primitive, and of all that it calls."""
+        return {each.primitive.name for each in nested([self.equation])}
+
+    @property
+    def has_custom_vjp(self) -> bool:
+        return "custom_vjp_call" in self.names
+
+
+def nested(equations: Iterable[Any]) -> Iterator[Any]:
+    for equation in equations:
+        yield equation
+        for jaxpr in core.jaxprs_in_params(equation.params):
+            yield from nested(jaxpr.eqns)
 
 
 def bind(equation: Any, *args: Any) -> list[Array]:
@@ -86,8 +104,33 @@ def bind(equation: Any, *args: Any) -> list[Array]:
     return list(results) if primitive.multiple_results else [results]
 
 
+def for_all_steps(operation: Operation, length: int, *args: Any) -> list[Array]:
+    function = functools.partial(bind, operation.equation)
+    if operation.kind == Kind.FIXED:
+        return function(*args)
+    axes = [None if each.kind == Kind.FIXED else 0 for each in operation.inputs]
+    # `vmap` would give a rule the sum of the steps' cotangents, for a result that it does not map.
+    is_mapped = 0 in axes and operation.name == "custom_vjp_call" and len(operation.outputs) == 1
+    if operation.has_custom_vjp and not is_mapped:
+        pairs = zip(args, axes, strict=True)
+        args = tuple(
+            lax.broadcast(each, [length]) if axis is None else each for each, axis in pairs
+        )
+        axes = [0] * len(axes)
+    return jax.vmap(function, tuple(axes), axis_size=length)(*args)
+
+
 class Body:
-    def __init__(self, traced: Traced) -> None:
+    """One step.
+
+    A `custom_vjp` acts on each step's cotangent, so it is FIXED only with `hoists_rules`.
+    With `opens_conds`, a `cond` on the carry becomes all its branches and a choice of results.
+    """
+
+    def __init__(
+        self, traced: Traced, hoists_rules: bool = False, opens_conds: bool = False
+    ) -> None:
+        self.hoists_rules, self.opens_conds = hoists_rules, opens_conds
         self.operations: list[Operation] = []
         ends = zip(traced.invars[: traced.carries], traced.outvars, strict=False)
         kinds = [Kind.FIXED if before is after else Kind.LOOPED for before, after in ends]
@@ -108,19 +151,21 @@ class Body:
                 missing.update(each for each in operation.inputs if each not in known)
         return found[::-1]
 
-    def evaluate(self, wanted: Sequence[Value], known: dict[Value, Array]) -> list[Array]:
+    def recurrent(self) -> list[Operation]:
+        """The operations on a path from one step's carry to the next one's."""
+        return [each for each in self.needed(self.next_carries) if each.kind == Kind.LOOPED]
+
+    def evaluate(
+        self, wanted: Sequence[Value], known: dict[Value, Array], length: int
+    ) -> list[Array]:
         """For all steps at once: every value that is not FIXED has a leading time axis."""
 
         def read(value: Value) -> Any:
             return known[value] if value.literal is None else value.literal
 
         for operation in self.needed(wanted, known):
-            axes = [None if each.kind == Kind.FIXED else 0 for each in operation.inputs]
-            function = functools.partial(bind, operation.equation)
-            function = jax.vmap(function, axes) if 0 in axes else function
-            known.update(
-                zip(operation.outputs, function(*map(read, operation.inputs)), strict=True)
-            )
+            results = for_all_steps(operation, length, *map(read, operation.inputs))
+            known.update(zip(operation.outputs, results, strict=True))
         return [jnp.asarray(read(each), each.dtype) for each in wanted]
 
     def _inline(
@@ -153,8 +198,6 @@ class Body:
             return self._call(
                 jaxpr, inputs, operation.source_info if compat.is_jax_own(jaxpr) else None
             )
-        if equation.effects:
-            raise UnsupportedCellError(operation.describe("has an effect"))
         is_cast = operation.name == "convert_element_type"
         if is_cast and inputs[0].literal is not None and not inputs[0].shape:
             aval = equation.outvars[0].aval
@@ -162,9 +205,21 @@ class Body:
         if operation.name == "dot_general" and (parts := self._multiply_in_parts(operation)):
             return parts
         kind = max((each.kind for each in inputs), default=Kind.FIXED)
+        if operation.name == "cond" and kind == Kind.LOOPED and self._opens(operation):
+            function = functools.partial(_every_branch, operation.params["branches"])
+            jaxpr = jax.make_jaxpr(function)(*(each.aval for each in inputs))
+            return self._call(jaxpr, inputs, operation.source_info)
+        if kind == Kind.FIXED and not self.hoists_rules and operation.has_custom_vjp:
+            kind = Kind.STEPPED
+        operation.kind = kind
         operation.outputs = [Value(each.aval, kind, operation) for each in equation.outvars]
         self.operations.append(operation)
         return operation.outputs
+
+    def _opens(self, cond: Operation) -> bool:
+        """Not a choice by platform, nor a branch that might never end if it runs out of turn."""
+        by_platform = cond.params.get("branches_platforms") is not None
+        return self.opens_conds and not by_platform and not cond.names & {"while", "pure_callback"}
 
     def _multiply_in_parts(self, dot: Operation) -> list[Value] | None:
         """Splits `concatenate([x, h]) @ w`, so that the part with `x` can leave the loop."""
@@ -197,6 +252,20 @@ class Body:
         return self._call(
             jax.make_jaxpr(in_parts)(*(each.aval for each in args)), args, dot.source_info
         )
+
+
+def _every_branch(branches: Sequence[Any], index: Array, *args: Array) -> list[Array]:
+    def guarded(taken: Array, arg: Array) -> Array:
+        """A branch that is not taken may have a NaN for its slope."""
+        is_float = jnp.issubdtype(arg.dtype, jnp.inexact)
+        return jnp.where(taken, arg, lax.stop_gradient(arg)) if is_float else arg
+
+    results: list[Array] = []
+    for i, branch in enumerate(branches):
+        taken = index == i
+        own = core.jaxpr_as_fun(branch)(*(guarded(taken, each) for each in args))
+        results = [lax.select(taken, *pair) for pair in zip(own, results or own, strict=True)]
+    return results
 
 
 def _literal(value: Any, aval: Any) -> Value:

@@ -22,6 +22,7 @@ from .._recurrence.graph import (
     UnsupportedCellError,
     called_jaxpr,
     is_float,
+    is_supported,
 )
 from .body import bind
 
@@ -39,7 +40,23 @@ def function_of(equation: Any, place: str) -> Function:
         return lambda *args: args
     if name in CUSTOM_CALLS:
         return _Custom(equation, place).function()
+    if name == "select_n" and not is_supported(equation):
+        return _select_by_index
     return functools.partial(bind, equation)
+
+
+def _select_by_index(index: Array, first: Array, *others: Array) -> list[Array]:
+    for i, case in enumerate(others, 1):
+        first = jnp.where(index == i, case, first)
+    return [first]
+
+
+def first_true(*flags: Array) -> list[Array]:
+    """`argmax` over booleans, as `jnp.select` takes it."""
+    index = jnp.zeros_like(flags[0], jnp.int32)
+    for i, flag in reversed(list(enumerate(flags))):
+        index = jnp.where(flag, i, index)
+    return [index]
 
 
 def _evaluate(

@@ -1,7 +1,6 @@
 """Splits a step into what comes before the loop, the engine's loop, and what comes after it."""
 
 import functools
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,19 +8,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
+from .._core import transforms
 from .._core.backends import Choice
-from .._recurrence import engine
-from .._recurrence.graph import BOOL, UnsupportedCellError
+from .._recurrence import engine, limits
+from .._recurrence.graph import BOOL, CUSTOM_CALLS, UnsupportedCellError
 from .._recurrence.loop import Arrays, Loop, Matrix, Signature, Stream
+from .._recurrence.step import compile_forward
+from . import footprint, outside
 from .arrays import cut, join
 from .body import Body, Kind, Traced, Value, bind
+from .digest import digest, precision_of
 from .layout import FEATURES, Layout, MisfitError, first_guesses
+from .readout import Readout, split_readout
 from .terms import Cell, Given, Product, Source, in_order, stored_dtype
-from .tiling import Tiling
+from .tiling import Tiling, has_rule, why_no_tile
 
-_MOST_GROWTH = 16  # of an array held for every step, over the largest that `lax.scan` would touch
 _LEAST_FLAGGED_WIDTH = 32  # a narrower loop is better laid out anew, which flags prevent
 
 
@@ -29,27 +33,75 @@ _LEAST_FLAGGED_WIDTH = 32  # a narrower loop is better laid out anew, which flag
 def fuse(traced: Traced, length: int) -> "Fusion | str":
     """Or why the step does not fuse, which is as well worth remembering."""
     try:
-        return _fuse(traced, length)
+        body = Body(traced)
+        outside.check_pure(body)
+        opens_conds = any(each.name == "cond" for each in body.recurrent())
+        body = Body(traced, opens_conds=True) if opens_conds else body
+        fusion = _widest(traced, body, length)
+        if isinstance(fusion, str) and any(map(outside.is_rule_on_fixed, body.operations)):
+            # Weights must stay the same. The rule is checked if a derivative is asked for.
+            body = Body(traced, hoists_rules=True, opens_conds=opens_conds)
+            fusion = _widest(traced, body, length)
+        return fusion
     except UnsupportedCellError as error:
         return str(error)
+    except Exception as error:  # the step is valid, and `lax.scan` can still run it
+        return f"the step cannot be cut into tiles: {type(error).__name__}: {error}"
 
 
-def _fuse(traced: Traced, length: int) -> "Fusion":
-    body = Body(traced)
-    shapes = [each.shape for each in body.carries if each.kind == Kind.LOOPED]
-    if not shapes:
-        raise UnsupportedCellError("no carry changes, so jax.vmap would do")
+def _widest(traced: Traced, body: Body, length: int) -> "Fusion | str":
+    """A readout gets a loop of its own, if it would narrow the cell's tiles or stop its fusing."""
+    whole = _fit(traced, body, length)
+    if not isinstance(whole, str) and whole.layout.hidden in _largest_carry(body):
+        return whole
+    if not (parts := split_readout(body)):
+        return whole
+    cell = _fit(traced, parts[0], length)
+    if isinstance(cell, str) or not cell.products:
+        return whole
+    if not isinstance(whole, str) and whole.layout.hidden >= cell.layout.hidden:
+        return whole
+    after = fuse(parts[1].trace(), length)
+    if isinstance(after, str) or after.products:
+        return whole
+    compile_forward(after.loop.cell, after.loop.signature)  # backends are asked only about the cell
+    return _WithReadout(cell, after, body, parts[1])
+
+
+def _largest_carry(body: Body) -> tuple[int, ...]:
+    return max((each.shape for each in body.carries if each.kind == Kind.LOOPED), key=math.prod)
+
+
+def _fit(traced: Traced, body: Body, length: int) -> "Fusion | str":
+    if all(each.kind == Kind.FIXED for each in body.carries):
+        return "no carry changes, so jax.vmap would do"
+    if reason := _why_no_layout(body):
+        return reason
     reasons = []
-    for guess in first_guesses(max(shapes, key=math.prod)):
+    for guess in first_guesses(_largest_carry(body)):
         layout: Layout | None = guess
+        misfits = []
         while layout:
             try:
                 return Fusion(traced, body, Tiling(body, layout), length)
             except MisfitError as error:
-                reasons.append(str(error))
+                misfits.append(str(error))
                 layout = error.finer
-    named = [each for each in reasons if " at " in each]
-    raise UnsupportedCellError(named[0] if named else f"a carry {reasons[0]}")
+        # The first made the tiles narrower, and the last is what then did not fit.
+        reasons.append(", and then ".join(dict.fromkeys([misfits[0], misfits[-1]])))
+    return reasons[0]
+
+
+def _why_no_layout(body: Body) -> str | None:
+    """What can be told before any is tried, which takes far longer."""
+    for carry in body.carries:
+        if carry.kind == Kind.LOOPED and (problem := why_no_tile(carry)):
+            return f"a carry {problem}"
+    for operation in body.recurrent():
+        problems = map(why_no_tile, operation.outputs) if has_rule(operation) else ["has no kernel"]
+        if problem := next(filter(None, problems), None):
+            return operation.describe(problem)
+    return None
 
 
 class Fusion:
@@ -69,7 +121,9 @@ class Fusion:
         self.flags = [each for each in stepped if self._is_flag(each)]
         self.inputs = [each for each in stepped if each not in self.flags]
         self.products = [each for each in terms if isinstance(each, Product)]
-        self._check_outside([*body.needed(each.value for each in stepped), *after])
+        before = body.needed(each.value for each in stepped)
+        outside.check_mappable([*before, *after], length)
+        self.layout = self.layout._replace(leading=_sharded_axis(sources))
 
         def tiles(sources: Any) -> list[tuple[Source, int]]:
             return [(each, i) for each in sources for i in range(self._count(each))]
@@ -90,9 +144,24 @@ class Fusion:
         )
         cell = Cell(terms, positions, self.products, carries, self.outputs)
         sizes = length, math.prod(self.layout.batch), self.layout.hidden
-        self.loop = Loop(cell, signature, *sizes, tiling.precision)
-        names = " ".join(each.name for each in body.operations)
-        self.digest = hashlib.sha256(f"{names} {tiling.precision.name}".encode()).hexdigest()[:16]
+        weights = dict.fromkeys(
+            str(value.shape) for each in self.products for value, _ in each.blocks
+        )
+        shapes = f"a carry of {_largest_carry(body)}"
+        shapes += f" with weights of {' and '.join(weights)}" * bool(weights)
+        self.loop = Loop(cell, signature, *sizes, precision_of(body), shapes=shapes)
+        streams = [(each.value, self._count(each)) for each in self.inputs]
+        streams += [(each, tiling.tiles[each].terms.size) for each in self.emitted]
+        # Beyond `xs` and `ys`, in a forward pass that saves nothing.
+        self.bytes_per_step = footprint.bytes_per_step(body, self.loop, streams, [*before, *after])
+        self.has_rules = any(each.names & CUSTOM_CALLS for each in body.operations)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self.traced)
+
+    def why_no_backward(self, backend: str) -> str | None:
+        return outside.why_not_hoisted(self.body) or limits.why_no_backward(backend, self.loop)
 
     def _count(self, source: Source) -> int:
         return math.prod(self.layout.counts(source.roles, source.value.shape))
@@ -101,23 +170,6 @@ class Fusion:
         by_row = FEATURES not in source.roles and self._count(source) == 1
         return by_row and source.value.dtype == BOOL and self.layout.hidden >= _LEAST_FLAGGED_WIDTH
 
-    def _check_outside(self, operations: Sequence[Any]) -> None:
-        """These run for all steps at once, under `vmap`."""
-        body = self.body
-        moving = [each for each in (*body.carries, *body.xs, *body.ys) if each.kind != Kind.FIXED]
-        most = _MOST_GROWTH * max(each.aval.size for each in moving)
-        for operation in operations:
-            if operation.outputs[0].kind == Kind.FIXED:
-                continue
-            if any(each.aval.size > max(most, 2**16) for each in operation.outputs):
-                raise UnsupportedCellError(
-                    operation.describe("is too large to hold for every step")
-                )
-            if any("rbg" in str(each.dtype) for each in operation.inputs):
-                raise UnsupportedCellError(
-                    operation.describe("would draw other numbers under vmap")
-                )
-
     def run(self, choice: Choice, reverse: bool, consts: list, init: list, xs: list) -> list[Array]:
         body, layout, length = self.body, self.layout, self.loop.length
         known = dict(
@@ -125,7 +177,7 @@ class Fusion:
         )
 
         def tiles(source: Source) -> Array:
-            (array,) = body.evaluate([source.value], known)
+            (array,) = body.evaluate([source.value], known, length)
             array = array.astype(stored_dtype(array.dtype))
             array = cut(layout, source.roles, array, is_constant=source in self.constants)
             if array.shape[-1] == layout.hidden or source in self.flags:
@@ -133,7 +185,7 @@ class Fusion:
             return jnp.repeat(array, layout.hidden, -1)
 
         def matrix(product: Product) -> Array:
-            weights = body.evaluate([value for value, _ in product.blocks], known)
+            weights = body.evaluate([value for value, _ in product.blocks], known, length)
             blocks = [
                 each.astype(product.dtype)
                 .transpose(axes)
@@ -168,13 +220,51 @@ class Fusion:
             known[value] = assemble(
                 value, [streams[each] for each in self.tiling.tiles[value].terms.flat]
             )
-        ys = zip(body.ys, body.evaluate(body.ys, known), strict=True)
+        ys = zip(body.ys, body.evaluate(body.ys, known, length), strict=True)
         return last + [
             lax.broadcast(y, [length]) if value.kind == Kind.FIXED else y for value, y in ys
         ]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+class _WithReadout(Fusion):
+    """The cell's loop, and after it a loop with no products over the carries that only read it."""
+
+    def __init__(self, cell: Fusion, after: Fusion, body: Body, readout: Readout) -> None:
+        self.cell, self.after, self.readout = cell, after, readout
+        self.traced, self.body, self.layout = cell.traced, body, cell.layout
+        self.loop, self.products, self.has_rules = cell.loop, cell.products, cell.has_rules
+        between = sum(map(footprint.size_of, readout.inputs))
+        self.bytes_per_step = cell.bytes_per_step + between + after.bytes_per_step
+
+    def why_no_backward(self, backend: str) -> str | None:
+        return self.cell.why_no_backward(backend) or self.after.why_no_backward(backend)
+
+    def run(self, choice: Choice, reverse: bool, consts: list, init: list, xs: list) -> list[Array]:
+        body, readout, cell = self.body, self.readout, self.cell.body
+        known = dict(zip([*body.consts, *body.carries], [*consts, *init], strict=True))
+        results = self.cell.run(choice, reverse, consts, [known[each] for each in cell.carries], xs)
+        last = dict(zip(cell.carries, results, strict=False))
+        ys = dict(zip(cell.ys, results[len(last) :], strict=True))
+        start = body.evaluate([*readout.fixed, *readout.carries], known, self.loop.length)
+        results = self.after.run(choice, reverse, [], start, [ys[each] for each in readout.inputs])
+        last |= zip(readout.carries, results[len(readout.fixed) :], strict=False)
+        ys |= zip(readout.ys, results[len(start) :], strict=True)
+        return [last[each] for each in body.carries] + [ys[each] for each in body.ys]
+
+
+def _sharded_axis(sources: Sequence[Source]) -> int:
+    """Which of the batch's axes is split over an Explicit mesh. 0 if none is."""
+    split = {
+        role
+        for each in sources
+        for role, axes in zip(each.roles, each.value.aval.sharding.spec, strict=False)
+        if axes is not None and role is not None and role >= 0
+    }
+    if len(split) > 1:
+        raise UnsupportedCellError("the batch is sharded along more than one of its axes")
+    return min(split, default=0)
+
+
 def run(
     fusion: Fusion,
     reverse: bool,
@@ -185,8 +275,45 @@ def run(
     xs: list,
 ) -> list[Array]:
     """The leaves of the last carry and of the outputs."""
-    if choice:
-        return fusion.run(choice, reverse, consts, init, xs)
+    # A custom rule may capture a tracer of the `jit` around it, which an inner one cannot take.
+    is_inline = fusion.has_rules and isinstance(lax.iota("int32", 1), jax.core.Tracer)
+    return (_run if is_inline else _run_jitted)(fusion, reverse, unroll, choice, consts, init, xs)
+
+
+def _run(
+    fusion: Fusion, reverse: bool, unroll: int, choice: Choice | None, *operands: list
+) -> list[Array]:
+    flat, tree = jax.tree.flatten(operands)
+
+    def plain(*flat: Array) -> list[Array]:
+        return _as_lax_scan(fusion, reverse, unroll, *jax.tree.unflatten(tree, flat))
+
+    if choice is None:
+        return plain(*flat)
+
+    def kernel(*flat: Array) -> list[Array]:
+        return fusion.run(choice, reverse, *jax.tree.unflatten(tree, flat))
+
+    # The engine's reference has the rules on tiles too, so only the step itself can stand in.
+    def jvp(flat: Sequence[Array], tangents: Sequence[Any]) -> tuple:
+        if reason := fusion.why_no_backward(choice.backend.name):
+            transforms.without_backward(choice, reason)
+        sparse = [None if isinstance(each, SymbolicZero) else each for each in tangents]
+        return transforms.jvp_of(plain if reason else kernel)(flat, sparse)
+
+    if not fusion.has_rules:
+        return kernel(*flat)
+    guarded = jax.custom_jvp(kernel)
+    guarded.defjvp(jvp, symbolic_zeros=True)
+    return guarded(*flat)
+
+
+_run_jitted = jax.jit(_run, static_argnums=(0, 1, 2, 3))
+
+
+def _as_lax_scan(
+    fusion: Fusion, reverse: bool, unroll: int, consts: list, init: list, xs: list
+) -> list[Array]:
     traced = fusion.traced
 
     def step(carry: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:

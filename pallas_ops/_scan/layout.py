@@ -72,6 +72,11 @@ class Layout(NamedTuple):
     hidden: int
     feature_axis: int  # 0 or -1: where to look for the features first
     favours_features: bool  # for an axis that could be either
+    leading: int = 0  # the batch's axis that varies slowest among the rows: only it can be sharded
+
+    @property
+    def row_order(self) -> list[int]:
+        return sorted(range(len(self.batch)), key=lambda role: role != self.leading)
 
     def counts(self, roles: Sequence[Role], shape: Shape) -> list[int]:
         """The tiles along each axis."""
@@ -105,7 +110,9 @@ class Layout(NamedTuple):
         # A first axis that falls apart is more likely the batch than a few stacked states.
         is_batch = self.feature_axis == 0 and hidden < _LEAST_SLICE and self.hidden > _MOST_STACKED
         finer = self._replace(hidden=hidden) if hidden < self.hidden and not is_batch else None
-        return MisfitError("does not keep to equal slices of the features", finer)
+        widths = " and ".join(str(size) for size in dict.fromkeys(sizes) if size % self.hidden)
+        problem = f"does not keep to equal slices of {self.hidden} features"
+        return MisfitError(f"{problem}, at {widths}" if widths else problem, finer)
 
     def across_rows(self, role: int) -> MisfitError:
         is_stack = role == 0 and len(self.batch) > 1 and self.batch[0] <= _MOST_STACKED

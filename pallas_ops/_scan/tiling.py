@@ -6,17 +6,45 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax import lax
 
-from .._recurrence.graph import CUSTOM_CALLS, DTYPES, UnsupportedCellError, is_float, is_supported
-from ..reference._checks import as_precision
+from .._recurrence.graph import (
+    BOOL,
+    CUSTOM_CALLS,
+    DTYPES,
+    UnsupportedCellError,
+    is_float,
+    is_supported,
+)
 from . import elementwise
 from .body import Body, Kind, Operation, Value
-from .layout import FEATURES, SHORT, Layout, MisfitError, Role, Tiles, common_roles, grid, tiles_of
+from .layout import (
+    FEATURES,
+    SHORT,
+    Layout,
+    MisfitError,
+    Role,
+    Shape,
+    Tiles,
+    common_roles,
+    grid,
+    tiles_of,
+)
 from .terms import Call, Given, Literal, Product, Result, Source, Term
 
 # Repeating these inside the loop costs less than a pass over every step's values before it.
 _CHEAP = {"convert_element_type", "add", "sub", "mul", "neg", "not", "pvary"}
+_LONGEST_REPEATED = 32  # operations in a chain
+_MOVES = {"broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "split", "unstack"}
+_NAMES = elementwise.NAMES | _MOVES | {"dot_general", "concatenate", "stack", "tile"}
+
+
+def has_rule(operation: Operation) -> bool:
+    """Whether some layout might give it tiles."""
+    if operation.name == "argmax":
+        return operation.inputs[0].dtype == BOOL
+    return operation.name in _NAMES and (
+        operation.name != "rem" or is_supported(operation.equation)
+    )
 
 
 class Tiling:
@@ -24,34 +52,40 @@ class Tiling:
 
     def __init__(self, body: Body, layout: Layout) -> None:
         self.layout = layout
-        self.precision = lax.Precision.DEFAULT
         self.tiles: dict[Value, Tiles] = {}
         self._misfits: dict[Value, MisfitError] = {}
         self._products: dict[tuple, Product] = {}
         self._adopted: dict[tuple, Tiles] = {}
+        self._depth = 0  # of operations from outside the loop that are being brought in
 
         moving = [i for i, each in enumerate(body.carries) if each.kind == Kind.LOOPED]
         self.sources = {i: self._enter(body.carries[i]) for i in moving}
-        self._recurrent = set(body.needed(body.next_carries[i] for i in moving))
+        self._recurrent = set(body.recurrent())
         for operation in body.needed([*body.next_carries, *body.ys]):
-            if operation.outputs[0].kind == Kind.LOOPED:
+            if operation.kind == Kind.LOOPED:
                 self._follow(operation)
         self.carries = {i: self._leave(body.next_carries[i], body.carries[i]) for i in moving}
 
     def _enter(self, carry: Value) -> Source:
-        tiles = self.tiles[carry] = self._given(carry, [None] * len(carry.shape))
+        try:
+            tiles = self.tiles[carry] = self._given(carry, [None] * len(carry.shape))
+        except MisfitError as error:
+            raise _of_carry(carry, error) from None
         return Source(carry, tiles.roles)
 
     def _leave(self, after: Value, before: Value) -> list[Term]:
         if after in self._misfits:
             raise self._misfits[after]
         roles, terms = self.tiles[before]
-        tiles = self._operand(after, roles)
+        try:
+            tiles = self._operand(after, roles)
+        except MisfitError as error:
+            raise _of_carry(before, error) from None
         if any(role not in (None, own) for role, own in zip(tiles.roles, roles, strict=True)):
             problem = "mixes rows of the batch, or features"
-            raise MisfitError(
-                after.maker.describe(problem) if after.maker else f"a carry {problem}"
-            )
+            if after.maker:
+                raise MisfitError(after.maker.describe(problem))
+            raise _of_carry(before, MisfitError(problem))
         return list(np.broadcast_to(tiles.terms, terms.shape).flat)
 
     def _follow(self, operation: Operation) -> None:
@@ -71,12 +105,14 @@ class Tiling:
 
     def _apply(self, operation: Operation, hints: Sequence[Role]) -> list[Tiles]:
         """`hints` are the roles that the result's axes are likely to have."""
+        if not has_rule(operation):
+            raise MisfitError("has no kernel")
         layout, params, first = self.layout, operation.params, operation.inputs[0]
         shape = operation.outputs[0].shape
         for each in operation.outputs:
             _check_type(each)
         match operation.name:
-            case name if name in elementwise.NAMES and is_supported(operation.equation):
+            case name if name in elementwise.NAMES:
                 return self._map(operation, hints)
             case "dot_general":
                 return [self._multiply(operation)]
@@ -107,11 +143,31 @@ class Tiling:
                 parts = [each.placed(places, len(shape)) for each in parts]
                 shapes = [(*shape[:axis], 1, *shape[axis + 1 :])] * len(parts)
                 return [layout.concatenate(parts, shapes, axis)]
+            case "tile":
+                return [self._repeat(self.tiles[first], first.shape, params["reps"])]
+            case "argmax":
+                return [self._first_true(self.tiles[first], *params["axes"])]
         raise MisfitError("has no kernel")
+
+    def _repeat(self, tiles: Tiles, shape: Shape, counts: Sequence[int]) -> Tiles:
+        for axis, count in enumerate(counts):
+            if count > 1 and tiles.roles[axis] is not None:
+                tiles = self.layout.concatenate([tiles] * count, [shape] * count, axis)
+        return tiles
+
+    def _first_true(self, tiles: Tiles, axis: int) -> Tiles:
+        if tiles.roles[axis] not in (SHORT, None):
+            raise MisfitError("has no kernel along the features or the batch")
+        terms = np.moveaxis(tiles.terms, axis, -1)
+        rows = terms.reshape(-1, terms.shape[-1])
+        calls = [Call(elementwise.first_true, args=tuple(each)) for each in rows]
+        results = grid(terms.shape[:-1], [Result(0, args=[call]) for call in calls])
+        return tiles_of(tiles.roles[:axis] + tiles.roles[axis + 1 :], results)
 
     def _map(self, operation: Operation, hints: Sequence[Role]) -> list[Tiles]:
         shape = operation.outputs[0].shape
-        function = elementwise.function_of(operation.equation, operation.place)
+        place = operation.place if operation.name in CUSTOM_CALLS else ""  # slow to find
+        function = elementwise.function_of(operation.equation, place)
         if operation.name in CUSTOM_CALLS:
             jax.eval_shape(
                 function, *(jax.ShapeDtypeStruct((), each.dtype) for each in operation.inputs)
@@ -150,9 +206,10 @@ class Tiling:
             raise MisfitError(f"multiplies {state.dtype} by {weights.dtype}")
 
         roles, terms = self.tiles[state]
+        # Axes that pick a tile come first. The rest, varying or not, lie within one.
         summed = sorted(
             zip(contracted[side], contracted[1 - side], strict=True),
-            key=lambda pair: roles[pair[0]] == FEATURES,
+            key=lambda pair: (roles[pair[0]] != SHORT, roles[pair[0]] == FEATURES),
         )
         own = [pair[0] for pair in summed]
         kept = [i for i in range(len(roles)) if i not in contracted[side]]
@@ -187,11 +244,6 @@ class Tiling:
         tiles = tiles_of(first_roles + last_roles, grid(first_counts + last_counts, rounded))
         product.blocks.append((weights, free + [pair[1] for pair in summed]))
         product.results += len(rounded)
-        if (
-            dot.params["precision"]
-            and as_precision(dot.params["precision"]) != lax.Precision.DEFAULT
-        ):
-            self.precision = lax.Precision.HIGHEST if dtype == np.float32 else self.precision
         return tiles
 
     def _operands(self, values: Sequence[Value], hints: Sequence[Role]) -> list[Tiles]:
@@ -218,11 +270,14 @@ class Tiling:
         _check_type(value)
         if value.literal is not None and not value.shape:
             return tiles_of((), grid((), [Literal(np.asarray(value.literal).astype(value.dtype))]))
-        if value.maker and _is_better_inside(value.maker):
+        if value.maker and self._depth < _LONGEST_REPEATED and _is_better_inside(value.maker):
+            self._depth += 1
             try:
                 return self._apply(value.maker, hints)[value.maker.outputs.index(value)]
             except MisfitError:
                 pass
+            finally:
+                self._depth -= 1
         return self._given(value, hints)
 
     def _given(self, value: Value, hints: Sequence[Role]) -> Tiles:
@@ -238,11 +293,21 @@ class Tiling:
         return tiles_of(roles, grid(counts, terms))
 
 
-def _check_type(value: Value) -> None:
+def _of_carry(carry: Value, error: MisfitError) -> MisfitError:
+    return MisfitError(f"a carry {error} (its shape is {carry.shape})", error.finer)
+
+
+def why_no_tile(value: Value) -> str | None:
     if 0 in value.shape:
-        raise MisfitError("has an empty array")
+        return "has an empty array"
     if value.dtype not in DTYPES:
-        raise MisfitError(f"needs {value.dtype}, and kernels have {', '.join(map(str, DTYPES))}")
+        return f"needs {value.dtype}, and kernels have {', '.join(map(str, DTYPES))}"
+    return None
+
+
+def _check_type(value: Value) -> None:
+    if problem := why_no_tile(value):
+        raise MisfitError(problem)
 
 
 def _is_better_inside(operation: Operation) -> bool:
