@@ -1,0 +1,128 @@
+"""Fits a Kalman filter to Seattle's daily high and low temperatures by gradient descent.
+
+The records are NOAA's (public domain), for 2012 to 2015, as the vega-datasets package ships them
+(MIT, github.com/altair-viz/vega_datasets). Each year is one series, and the last is held out.
+"""
+
+import functools
+import logging
+import statistics
+import sys
+import time
+from importlib import metadata
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.scipy.linalg import block_diag, cho_factor, cho_solve
+
+import pallas_ops as po
+
+DAYS, STEPS, ROUND = 365, 300, 50
+OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.05, STEPS))
+
+# The state is a point that circles once a year, and the weather's departure from the season, in the
+# high and in the low. This first guess knows nothing of Seattle but that January is cold.
+GUESS = {
+    "average": np.array([10.0, 10.0]),
+    "seasonal": np.array([[5.0, 0.0], [5.0, 0.0]]),
+    "persistence": 0.5 * np.eye(2),
+    "shocks": np.eye(2),
+    "log_drift": np.array(-3.0),
+    "log_noise": np.zeros(2),
+}
+
+
+def load():
+    """(years, DAYS, 2) in °C. Importing the package needs pandas, so this only finds its file."""
+    folder = metadata.distribution("vega-datasets").locate_file("vega_datasets/_data")
+    days = np.genfromtxt(folder / "seattle-weather.csv", None, delimiter=",", names=True)
+    days = days[~np.char.endswith(days["date"], "02/29")]
+    return jnp.asarray(np.stack([days["temp_max"], days["temp_min"]], -1).reshape(-1, DAYS, 2))
+
+
+def kalman_filter(scan, model, temperatures):
+    """One year's log-likelihood, and each day's forecast from the days before it."""
+    sin, cos = np.sin(2 * np.pi / DAYS), np.cos(2 * np.pi / DAYS)
+    F = block_diag(jnp.array([[cos, -sin], [sin, cos]]), model["persistence"])
+    Q = block_diag(
+        jnp.exp(2 * model["log_drift"]) * jnp.eye(2), model["shocks"] @ model["shocks"].T
+    )
+    H = jnp.hstack([model["seasonal"], jnp.eye(2)])
+    R = jnp.diag(jnp.exp(2 * model["log_noise"]))
+
+    def step(state, observed):
+        log_likelihood, mean, cov = state
+        forecast = H @ mean + model["average"]
+        surprise, S = observed - forecast, H @ cov @ H.T + R
+        factor = cho_factor(S, lower=True)
+        log_likelihood -= surprise @ cho_solve(factor, surprise) / 2
+        log_likelihood -= jnp.log(jnp.diag(factor[0])).sum() + jnp.log(2 * jnp.pi)
+        gain = cho_solve(factor, H @ cov).T
+        mean, cov = mean + gain @ surprise, cov - gain @ S @ gain.T
+        cov = (cov + cov.T) / 2  # or rounding builds up until the factorisation fails
+        return (log_likelihood, F @ mean, F @ cov @ F.T + Q), forecast
+
+    new_year = jnp.array([-1.0, 0, 0, 0]), jnp.diag(jnp.array([0.02, 0.02, 9, 9]))
+    (log_likelihood, *_), forecasts = scan(step, (0.0, *new_year), temperatures)
+    return log_likelihood, forecasts
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def evaluate(scan, model, years):
+    """The log-likelihood of an average day, and the forecasts."""
+    totals, forecasts = jax.vmap(functools.partial(kalman_filter, scan, model))(years)
+    return totals.mean() / DAYS, forecasts
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def descend(scan, model, state, years):
+    gradients = jax.grad(lambda model: -evaluate(scan, model, years)[0])(model)
+    updates, state = OPTIMIZER.update(gradients, state)
+    return optax.apply_updates(model, updates), state
+
+
+def fit(scan, model, years, rounds, steps_a_round):
+    """The model, and the median milliseconds a step, which leaves compilation out."""
+    state, times = OPTIMIZER.init(model), []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        for _ in range(steps_a_round):
+            model, state = descend(scan, model, state, years)
+        jax.block_until_ready(model)
+        times.append(1e3 * (time.perf_counter() - start) / steps_a_round)
+    return model, statistics.median(times[1:])
+
+
+def main():
+    # TF32 cannot tell the cosine of one day's turn from 1.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    years, guess = load(), jax.tree.map(jnp.asarray, GUESS)
+    past, held_out = years[:-1], years[-1:]
+
+    print(f"device: {jax.devices()[0].device_kind}")
+    logging.basicConfig(format="backend: %(message)s", stream=sys.stdout)
+    logging.getLogger("pallas_ops").setLevel(logging.DEBUG)
+    before = evaluate(po.scan, guess, past)[0]
+    logging.getLogger("pallas_ops").setLevel(logging.WARNING)
+
+    model, ours = fit(po.scan, guess, past, STEPS // ROUND, ROUND)
+    after = evaluate(po.scan, model, past)[0]
+    print(f"log-likelihood a day: {before:.3f} before, {after:.3f} after {STEPS} steps")
+    forecasts = evaluate(po.scan, model, held_out)[1]
+    error, naive = (
+        jnp.sqrt(jnp.mean((each - held_out[:, 1:]) ** 2))
+        for each in (forecasts[:, 1:], held_out[:, :-1])
+    )
+    print(f"held-out RMS error a day ahead: {error:.2f} C, repeating yesterday {naive:.2f} C")
+    theirs = min(
+        fit(functools.partial(jax.lax.scan, unroll=unroll), guess, past, 4, 2)[1]
+        for unroll in (1, 8)
+    )
+    print(f"step time: po.scan {ours:.3f} ms, lax.scan {theirs:.3f} ms ({theirs / ours:.1f}x)")
+    return 0 if after > before and error < naive else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
