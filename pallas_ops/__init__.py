@@ -9,12 +9,14 @@ from ._kron.api import kron
 from ._kron_matmul.api import kron_matmul
 from ._rnn.api import gru, lstm, rnn_relu, rnn_tanh
 from ._rnn.params import rnn_params
-from ._scan.api import leaky_rnn, scan
+from ._loops.api import leaky_rnn, scan
+from ._loops.explain import explain
 
 __all__ = [
     "UnsupportedError",
     "autotune",
     "bmm_bf16",
+    "explain",
     "feature_dropout",
     "feature_dropout_",
     "gru",

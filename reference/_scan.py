@@ -22,10 +22,10 @@ def scan(
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
-    unroll: int | bool = 1,
+    unroll: int | bool | None = None,
 ) -> tuple[Any, Any]:
     """The definition of `pallas_ops.scan`."""
-    return lax.scan(f, init, xs, length, reverse, unroll)
+    return lax.scan(f, init, xs, length, reverse, 1 if unroll is None else unroll)
 
 
 def leaky_rnn(

@@ -53,12 +53,16 @@ class Trial:
     function: Callable[..., Any]
     operands: Sequence[Any]
 
+    def tactics(self, choice: Choice | None, backward: bool = False) -> list[tuning.Tactic]:
+        package = (choice and choice.backend.package) or self.package
+        return tuning.tactics(package, label_of(choice), backward)
 
-def winner(key: cache.Key, trial: Trial) -> tuple[Choice | None, str] | None:
+
+def winner(key: cache.Key, trial: Trial, may_time: bool) -> tuple[Choice | None, str] | None:
     """The measured choice for a call and where it comes from, if there is one."""
     if found := _recall(trial, cache.load(key)):
         return found[0], "the fastest in the tuning cache"
-    if _enabled.get() and all(each.size for each in jax.tree.leaves(trial.operands)):
+    if may_time and _enabled.get() and all(each.size for each in jax.tree.leaves(trial.operands)):
         # A new thread is outside every trace and mesh, so it runs what it calls.
         with ThreadPoolExecutor(1) as pool:
             timed = pool.submit(_tune, key["operator"], trial, jax.enable_x64.value).result()
@@ -85,13 +89,10 @@ def _recall(trial: Trial, record: cache.Winner | None) -> list[Choice | None]:
         return []
     label = str(record["backend"])
     forward, backward = map(tuning.as_tactic, (record["tactic"], record["backward_tactic"]))
-    if forward not in tuning.tactics(trial.package, label):
-        return []
-    if backward not in tuning.tactics(trial.package, label, backward=True):
-        return []
     return [
         choice and replace(choice, tactic=forward, backward_tactic=backward)
         for choice in trial.candidates(label)
+        if forward in trial.tactics(choice) and backward in trial.tactics(choice, backward=True)
     ]
 
 
@@ -102,8 +103,7 @@ def _tune(operator: str, trial: Trial, x64: bool) -> tuple[Choice | None, float]
 
     choices: list[Choice | None] = [trial.default]
     for choice in trial.candidates(None):
-        tactics = tuning.tactics(trial.package, label_of(choice))
-        choices += [choice and replace(choice, tactic=each) for each in tactics]
+        choices += [choice and replace(choice, tactic=each) for each in trial.tactics(choice)]
     with jax.enable_x64(x64):
         leaves, tree = jax.tree.flatten(trial.operands)
         samples = jax.tree.unflatten(
@@ -112,7 +112,7 @@ def _tune(operator: str, trial: Trial, x64: bool) -> tuple[Choice | None, float]
         best = _fastest(operator, trial.function, samples, choices, _TOLERANCE)
         if best is None or best[0] is None:
             return best
-        tactics = tuning.tactics(trial.package, label_of(best[0]), backward=True)
+        tactics = trial.tactics(best[0], backward=True)
         results = jax.eval_shape(lambda: trial.function(None, *samples))
         if len(tactics) == 1 or not all(map(_is_float, jax.tree.leaves(results))):
             return best
@@ -167,6 +167,8 @@ def relative_error(actual: Any, expected: Any) -> Array:
     """In the norm, of the worst array. It is infinite or NaN where only one side is."""
     errors = []
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if jnp.issubdtype(want.dtype, jax.dtypes.prng_key):
+            got, want = map(jax.random.key_data, (got, want))
         got, want = (each.astype(jnp.promote_types(each.dtype, "float32")) for each in (got, want))
         alike = (got == want) | (jnp.isnan(got) & jnp.isnan(want))
         distance = (abs(jnp.where(alike, 0, got - want)) ** 2).sum()
@@ -183,7 +185,7 @@ def _sample(seed: int, like: Any) -> Array:
     """Floats small enough to keep a recurrence stable, and integers that are long as lengths."""
     key = jax.random.key(seed)
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return jax.random.key(seed, dtype=like.dtype)
+        return jax.random.split(jax.random.key(seed, dtype=like.dtype), like.shape)
     if like.dtype == bool:
         return jax.random.bernoulli(key, 0.5, like.shape)
     if jnp.issubdtype(like.dtype, jnp.integer):

@@ -37,6 +37,7 @@ class Backend[Call]:
     exportable: bool = False
     # Its launch asks `too_slow` again, at the sizes that vmap and sharding leave.
     decides_late: bool = False
+    package: str = ""  # that holds its tuning.toml, if not the operator's
 
     @property
     def label(self) -> str:

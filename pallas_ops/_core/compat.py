@@ -3,18 +3,23 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import linecache
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, config, dispatch
-from jax._src.interpreters import partial_eval
+from jax._src import checkify, config, core, dispatch
+from jax._src.interpreters import batching, partial_eval
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from . import device
+
+# The name of a kernel whose every tensor has one element a thread.
+PLAIN_KERNEL = "pallas_ops_rows"
 
 
 def require_devices_for_lowering(primitive: Primitive) -> None:
@@ -32,6 +37,26 @@ def check_in_place_of(primitive: Primitive, stand_in: Callable[..., Any]) -> Non
         return error, primitive.bind(*operands, **params)
 
     checkify.error_checks[primitive] = rule
+
+
+def scan_layout(equation: Any) -> tuple[int, int, int, bool]:
+    """The consts, carries, length and direction of a `scan` equation."""
+    consts, carries, _ = equation.params["ft_in"].unpack()
+    return len(consts), len(carries), equation.params["length"], equation.params["reverse"]
+
+
+def batch_jaxpr(jaxpr: Any, axis: Any, mapped: list[bool], forced: list[bool]) -> tuple[Any, Any]:
+    """With the mapped axis first, and which results have it."""
+    return batching.batch_jaxpr(jaxpr, axis, mapped, forced)
+
+
+def without_consts(jaxpr: Any) -> Any:
+    """What it captured becomes its first arguments."""
+    return jaxpr.with_consts([]) if jaxpr.consts else jaxpr
+
+
+def stacked_type(length: int, aval: Any) -> Any:
+    return core.unmapped_leading_aval(length, aval)
 
 
 def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
@@ -76,12 +101,43 @@ def _jax_triton() -> Any:
     partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
     compile_ttir = jax_triton.triton_lib.compile_ttir_to_ptx_inplace
 
-    def compile_safely(*args: Any, **kwargs: Any) -> Any:
-        compiled = compile_ttir(*args, **kwargs)
+    def compile_safely(module: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+        backend = _PlainBackend(backend) if module.has_function(PLAIN_KERNEL) else backend
+        compiled = compile_ttir(module, backend, *args, **kwargs)
         return dataclasses.replace(compiled, binary=without_paired_adds(compiled.binary))
 
     jax_triton.triton_lib.compile_ttir_to_ptx_inplace = compile_safely
     return jax_triton
+
+
+class _PlainBackend:
+    """Triton's compiler without its passes over layouts, which take time and have no work here."""
+
+    def __init__(self, backend: Any) -> None:
+        self.make_ttir, self.make_llir = backend.make_ttir, backend.make_llir
+        self.make_ptx = backend.make_ptx
+
+    def make_ttgir(self, module: Any, metadata: Any, options: Any, capability: int) -> Any:
+        from triton._C.libtriton import ir, passes
+
+        manager = ir.pass_manager(module.context)
+        passes.ttir.add_convert_to_ttgpuir(manager, f"cuda:{capability}", options.num_warps, 32, 1)
+        manager.run(module, "make_ttgir")
+        metadata["tensordesc_meta"] = []
+        return module
+
+
+def triton_kernel(source: str, entry: str, **scope: Any) -> Any:
+    """Compiles generated source, which may use `triton`, `tl` and the names in `scope`."""
+    import triton
+    import triton.language as tl
+
+    # Triton reads a kernel's source back through `inspect`.
+    name = f"{entry}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    scope |= {"__name__": name, "triton": triton, "tl": tl}
+    exec(compile(source, name, "exec"), scope)
+    return scope[entry]
 
 
 def without_paired_adds(ptx: str) -> str:
@@ -109,6 +165,10 @@ def triton_call(
         if name.isupper() and isinstance(value, tuple):
             # Triton marks a tuple as static, but not its elements.
             options[name] = tuple(map(constexpr, value))
+    # Triton 3.9 warns unless the first is stated, since its default is about to change.
+    compiler = {"enable_fp_fusion": True}
+    if kernel.__name__ == PLAIN_KERNEL:  # as in XLA, integers wrap and subnormals are kept
+        compiler |= {"sanitize_overflow": False, "enable_reflect_ftz": False}
     with warnings.catch_warnings():
         # jax-triton prefers Refs to aliases, but the operand of a lowering rule is a value.
         warnings.filterwarnings("ignore", "input_output_aliases", DeprecationWarning)
@@ -118,8 +178,7 @@ def triton_call(
             name=kernel.__name__,
             input_output_aliases=aliases,
             compute_capability=device.target().cc,
-            # Triton 3.9 warns unless this is stated, since its default is about to change.
-            backend_options={"enable_fp_fusion": True},
+            backend_options=compiler,
             **options,
         )
 

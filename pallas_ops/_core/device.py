@@ -29,8 +29,16 @@ def _is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
-@functools.cache
+# Set while `explain` traces. JAX's caches tell its values apart, so jitted code is traced anew.
+explained = jax.make_user_context(None)
+
+
 def local_gpu() -> Device | None:
+    return explained.value or _installed_gpu()
+
+
+@functools.cache
+def _installed_gpu() -> Device | None:
     try:
         gpu = jax.local_devices(backend="cuda")[0]
     except RuntimeError:

@@ -1,7 +1,7 @@
 """An operator: its backends, and the choice among them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
 
 from . import autotuning, cache
@@ -64,7 +64,7 @@ class Operator[Call]:
                 trial = autotuning.Trial(
                     self.package, choice, self._candidates(name, call, gpu), function, operands
                 )
-                if measured := autotuning.winner(key, trial):
+                if measured := autotuning.winner(key, trial, may_time=not devices.explained.value):
                     choice, reason = measured
                 elif name == "auto":
                     provisional = self._provisional(choice, call, gpu)
@@ -83,8 +83,7 @@ class Operator[Call]:
         `None` asks about this machine, installed libraries included.
         """
         check_name(backend)
-        if cc is not None and (isinstance(cc, bool) or not hasattr(cc, "__index__")):
-            raise TypeError(f"cc must be None or an integer such as 90, got {cc!r}")
+        check_cc(cc)
         if backend in ("auto", "reference"):
             return True
         device = devices.local_gpu() if cc is None else Device(int(cc), hypothetical=True)
@@ -105,30 +104,32 @@ class Operator[Call]:
         device = devices.local_gpu()
         if device is None:
             return None, "there is no CUDA GPU"
-        passed_over = []
+        passed_over: dict[str, str] = {}  # by reason, since several backends may share one
         for backend in self.backends:
             if reason := backend.unsupported(call, device) or backend.too_slow(call, device):
-                passed_over.append(f"not {backend.label}: {reason}")
+                passed_over.setdefault(reason, f"not {backend.label}: {reason}")
             else:
-                reason = "; ".join(["the fastest for this call", *passed_over])
+                reason = "; ".join(["the fastest for this call", *passed_over.values()])
                 return Choice(self.name, backend, named=False), reason
-        return None, "; ".join(passed_over)
+        return None, "; ".join(passed_over.values())
 
     def _provisional(self, choice: Choice | None, call: Call, gpu: Device) -> Choice | None:
         """Keeps a rule's choice open, even that of the reference, if a backend decides late."""
+        if choice:
+            return replace(choice, provisional=True)
         for each in self.backends:
             if each.decides_late and not each.unsupported(call, gpu):
-                backend = choice.backend if choice else each
-                return Choice(self.name, backend, named=False, provisional=True)
+                return Choice(self.name, each, named=False, provisional=True)
         return None
 
     def _named(self, name: str, call: Call) -> Choice:
-        reason = "the operator has no such kernel"
+        reasons = []
         for backend in self.backends:
             if backend.name == name:
-                reason = backend.unsupported(call, devices.target()) or ""
-                if not reason:
+                if not (reason := backend.unsupported(call, devices.target())):
                     return Choice(self.name, backend, named=True)
+                reasons.append(reason)
+        reason = "; ".join(dict.fromkeys(reasons)) or "the operator has no such kernel"
         raise refusal(self.name, name, reason, self._working(call))
 
     def _working(self, call: Call) -> list[str]:
@@ -149,6 +150,11 @@ class Operator[Call]:
             return choices + [None] * (name == "auto" and label in (None, "reference"))
 
         return supported
+
+
+def check_cc(cc: int | None) -> None:
+    if cc is not None and (isinstance(cc, bool) or not hasattr(cc, "__index__")):
+        raise TypeError(f"cc must be None or an integer such as 90, got {cc!r}")
 
 
 def check_name(name: str) -> None:

@@ -182,7 +182,7 @@ def _why_auto_avoids(launch: Launch, ctx: mlir.LoweringRuleContext) -> str | Non
         if compat.device_count(ctx) > 1 and not mesh.explicit_axes:
             return "JAX refuses to export a kernel's partitioning rule"
     if sharding.has_hidden_split(mesh):
-        return "a kernel cannot be split over the Auto axes of a mixed mesh"
+        return sharding.HIDDEN_SPLIT
     return None
 
 

@@ -1,7 +1,9 @@
 """Runs a launch on each device's share of the batch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from .launch import Launch
 # A label for each axis of an array: which vmap it belongs to, BATCH, or None if it stays whole.
 type Labels = list[str | None]
 BATCH = "batch"
+HIDDEN_SPLIT = "a kernel cannot be split over the Auto axes of a mixed mesh"
 
 
 def mesh_of(arrays: Sequence[Any]) -> AbstractMesh:
@@ -27,43 +30,58 @@ def has_hidden_split(mesh: AbstractMesh) -> bool:
     return bool(mixed) and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
+def without_explicit_axes() -> AbstractContextManager[Any]:
+    """For tracing on types that have no sharding."""
+    mesh = jax.sharding.get_abstract_mesh()
+    is_dropped = mesh.explicit_axes and not mesh.manual_axes
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()) if is_dropped else mesh)
+
+
 def run(
     launch: Launch, operands: Sequence[Array], result_types: Sequence[Any], device_count: int
 ) -> Sequence[Array]:
-    types = [jax.typeof(operand) for operand in operands]
-    mesh = mesh_of(types)
-    plan = _Partition(launch, types, result_types)
-    if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes):
-        return plan.by_types(mesh, operands, result_types)
-    if device_count > 1 and not mesh.manual_axes:
-        return plan.by_compiler(operands)
-    return plan.on_shard({}, *operands)
+    operand_labels = [
+        _labels(operand.ndim, launch.operand_vmaps(i), launch.operand_batch[i])
+        for i, operand in enumerate(operands)
+    ]
+    result_labels = [
+        _labels(result.ndim, launch.result_vmaps(i), launch.result_batch[i])
+        for i, result in enumerate(result_types)
+    ]
 
-
-class _Partition:
-    def __init__(self, launch: Launch, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        self.launch = launch
-        self.dtypes = [result.dtype for result in results]
-        self.operand_labels = [
-            _labels(operand.ndim, launch.operand_vmaps(i), launch.operand_batch[i])
-            for i, operand in enumerate(operands)
-        ]
-        self.result_labels = [
-            _labels(result.ndim, launch.result_vmaps(i), launch.result_batch[i])
-            for i, result in enumerate(results)
-        ]
-
-    def on_shard(self, split: dict[str, Any], *operands: Array) -> list[Array]:
+    def on_shard(split: dict[str, Any], *operands: Array) -> list[Array]:
         first_row = None
-        if BATCH in split and self.launch.positioned:
-            rows = operands[0].shape[self.operand_labels[0].index(BATCH)]
+        if BATCH in split and launch.positioned:
+            rows = operands[0].shape[operand_labels[0].index(BATCH)]
             first_row = lax.axis_index(split[BATCH]).astype("uint32") * rows
-        results = self.launch.run(operands, first_row)
-        for i, labels in enumerate(self.result_labels):
+        results = launch.run(operands, first_row)
+        for i, labels in enumerate(result_labels):
             if summed := jax.tree.leaves([split[label] for label in split if label not in labels]):
                 results[i] = lax.psum(results[i], tuple(summed))
         # Kernels may return sums in a wider dtype, so that these are rounded once.
-        return [result.astype(dtype) for result, dtype in zip(results, self.dtypes, strict=True)]
+        return [each.astype(like.dtype) for each, like in zip(results, result_types, strict=True)]
+
+    partition = Partition(operand_labels, result_labels, on_shard)
+    return partition.run(operands, result_types, device_count)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Work that is independent along each labelled axis."""
+
+    operand_labels: list[Labels]
+    result_labels: list[Labels]
+    on_shard: Callable[..., list[Array]]  # takes each label's mesh axes, then a device's operands
+
+    def run(
+        self, operands: Sequence[Array], result_types: Sequence[Any], device_count: int
+    ) -> Sequence[Array]:
+        mesh = mesh_of([jax.typeof(operand) for operand in operands])
+        if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes):
+            return self.by_types(mesh, operands, result_types)
+        if device_count > 1 and not mesh.manual_axes:
+            return self.by_compiler(operands)
+        return self.on_shard({}, *operands)
 
     def by_types(
         self, mesh: AbstractMesh, operands: Sequence[Array], result_types: Sequence[Any]

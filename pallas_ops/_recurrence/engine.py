@@ -84,8 +84,11 @@ def _for_step(step: Step, arrays: Arrays) -> Arrays:
     return arrays._replace(weights=[arrays.weights[i] for i in step.weights])
 
 
-def _cheapest(choice: Choice, loop: Loop, step: Step) -> tuple[Backend[Loop] | None, str]:
-    """The backend for `loop`, which has a launch's true sizes, and why. None is XLA's loop."""
+def cheapest(
+    choice: Choice, loop: Loop, step: Step | None = None
+) -> tuple[Backend[Loop] | None, list[str]]:
+    """The backend for `loop` at a launch's true sizes, or None and why XLA's loop is better."""
+    step = step or compile_forward(loop.cell, loop.signature)
     device, passed_over = devices.target(), []
     for backend in BACKENDS:
         # Another kernel than the chosen one might not be allowed in this program, as in an export.
@@ -96,9 +99,9 @@ def _cheapest(choice: Choice, loop: Loop, step: Step) -> tuple[Backend[Loop] | N
                 or backend.too_slow(loop, device)
             )
             if not reason:
-                return backend, "the fastest"
+                return backend, []
             passed_over.append(f"not {backend.label}: {reason}")
-    return None, "; ".join(passed_over)
+    return None, passed_over
 
 
 def _launch(choice: Choice, loop: Loop, step: Step, arrays: Arrays) -> Results[Array]:
@@ -107,12 +110,12 @@ def _launch(choice: Choice, loop: Loop, step: Step, arrays: Arrays) -> Results[A
     arrays, sized = _for_step(step, arrays), replace(loop, batch=batch, groups=groups)
     run = choice.backend.run
     if choice.provisional:
-        backend, reason = _cheapest(choice, sized, step)
+        backend, reasons = cheapest(choice, sized, step)
         run = backend.run if backend else xla.run
         if sized != loop:
             sizes = f"after vmap and sharding, with {groups} x {batch} rows on a device"
             label = backend.label if backend else "reference"
-            log_choice(choice.operator, label, f"{sizes}: {reason}")
+            log_choice(choice.operator, label, f"{sizes}: {'; '.join(reasons) or 'the fastest'}")
     by_row = arrays.weights or arrays.flags or arrays.lengths is not None
     if by_row or (hidden % (TILE // 2) == 0 and batch >= LEAST_ROWS):
         return run(sized, step, arrays, groups)

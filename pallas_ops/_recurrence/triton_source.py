@@ -1,15 +1,11 @@
 """Writes a step as Triton source, from fixed templates and integers alone."""
 
 import functools
-import hashlib
 import itertools
-import linecache
 from collections.abc import Iterable
 from typing import Any
 
-import triton
-import triton.language as tl
-
+from .._core import compat
 from .graph import BOOL, INT32, Node
 from .step import Step
 from .triton_loop import multiply, sweep
@@ -80,12 +76,7 @@ def kernel_for(step: Step, has_lengths: bool) -> Any:
         f"    sweep({', '.join(arguments)})",
     ]
     source = "\n".join(lines) + "\n"
-    # Triton reads a kernel's source back through `inspect`.
-    name = f"recurrence_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    scope = {"__name__": name, "triton": triton, "tl": tl, "sweep": sweep, "multiply": multiply}
-    exec(compile(source, name, "exec"), scope)
-    return scope["recurrence"]
+    return compat.triton_kernel(source, "recurrence", sweep=sweep, multiply=multiply)
 
 
 def _expression(step: Step, node: Node) -> str:

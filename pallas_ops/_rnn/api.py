@@ -8,12 +8,34 @@ from typing import Any
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .._core import device as devices
+from .._core.backends import Choice
 from .._core.operator import Operator, Public
+from .._loops import notes
 from .._recurrence import engine
 from .._recurrence.loop import Loop
 from ..reference._cells import GRU, LSTM, RELU, TANH, Cell
-from ..reference._rnn_arguments import check
+from ..reference._rnn import UNROLL
+from ..reference._rnn_arguments import Stack, check
 from . import layer
+
+
+def _run_explained(
+    backend: str, loop: Loop, source: str, choice: Choice | None, stack: Stack
+) -> Any:
+    def describe(copies: int) -> notes.Record:
+        if choice:
+            row_bytes = stack.cell.gates * loop.hidden * stack.dtype.itemsize
+            projected = len(stack.layers[0]) * loop.length * loop.batch * row_bytes
+            return notes.of_tiles(source, choice, loop, projected, UNROLL, copies)
+        gpu = devices.target()
+        reasons = [
+            each.unsupported(loop, gpu) or each.too_slow(loop, gpu) for each in engine.BACKENDS
+        ]
+        reasons = ["named by the caller"] if backend == "reference" else reasons
+        return notes.of_xla(source, loop.length, UNROLL, list(filter(None, reasons)))
+
+    return notes.noted(layer.run_stack(loop, None, stack), describe)
 
 
 def _define(name: str, cell: Cell, summary: str) -> Public[..., tuple[Array, Any]]:
@@ -59,9 +81,10 @@ def _define(name: str, cell: Cell, summary: str) -> Public[..., tuple[Array, Any
             "batch_first": stack.batch_first,
             "true_float32": loop.true_float32,
         }
-        return operator.run(
-            backend, loop, functools.partial(layer.run_stack, loop), stack, **options
-        )
+        run = functools.partial(layer.run_stack, loop)
+        if devices.explained.value:
+            run = functools.partial(_run_explained, backend, loop, notes.caller())
+        return operator.run(backend, loop, run, stack, **options)
 
     layers.__name__ = layers.__qualname__ = name
     layers.__doc__ = f"{inspect.cleandoc(summary)}\n\n{inspect.getdoc(layers)}"

@@ -27,12 +27,12 @@ class Traced:
     constvars: Sequence[Any] = field(compare=False)
     invars: Sequence[Any] = field(compare=False)
     outvars: Sequence[Any] = field(compare=False)
+    debug_info: Any = field(default=None, compare=False)
 
     @classmethod
     def of(cls, jaxpr: Any, carries: int) -> "Traced":
-        return cls(
-            id(jaxpr.eqns), carries, jaxpr.eqns, jaxpr.constvars, jaxpr.invars, jaxpr.outvars
-        )
+        parts = jaxpr.eqns, jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.debug_info
+        return cls(id(jaxpr.eqns), carries, *parts)
 
 
 class Kind(enum.IntEnum):

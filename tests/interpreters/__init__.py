@@ -1,6 +1,7 @@
 """Runs the real kernels on a CPU, by giving the launch primitive its CUDA lowering there too."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
@@ -8,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
 
 from pallas_ops._core import compat, primitive
+from pallas_ops._loops import primitive as loops
 
 from . import host, mosaic, triton
 
@@ -15,18 +17,22 @@ _patches = contextlib.ExitStack()
 _active = False
 
 
-def _lower(ctx, *operands, **params):
+def _lower(on_cuda, elsewhere, ctx, *operands, **params):
     if not _active:
-        return primitive._lower_elsewhere(ctx, *operands, **params)
+        return elsewhere(ctx, *operands, **params)
     if not ctx.module_context.host_callbacks:
         ctx.module_context.add_host_callback(host.dispatch)
-    return primitive.lower_kernel(ctx, *operands, **params)
+    return on_cuda(ctx, *operands, **params)
 
 
 def install():
     # A callback that itself runs JAX must not wait behind the program that called it.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    mlir.register_lowering(primitive.launch_p, _lower, platform="cpu")
+    for each, *rules in (
+        (primitive.launch_p, primitive.lower_kernel, primitive._lower_elsewhere),
+        (loops.loop_p, loops.lower_kernels, loops.lower_elsewhere),
+    ):
+        mlir.register_lowering(each, functools.partial(_lower, *rules), platform="cpu")
 
 
 def set_active(active):

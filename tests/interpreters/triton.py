@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from . import host
+from . import host, intrinsics
 
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 _plain_dtype, _plain_binary = interpreter._get_np_dtype, _Builder.binary_op
@@ -99,6 +99,7 @@ def _patched(kernel, buffers):
             mock.patch.multiple(
                 _Builder, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot, binary_op=_binary
             ),
+            intrinsics.modelled(kernel),
             _bounds_checked("create_masked_load", 1, buffers),
             _bounds_checked("create_masked_store", 2, buffers),
         ):

@@ -1,0 +1,1 @@
+"""Loops as flat jaxprs at their real shapes, and the passes over them."""

@@ -1,0 +1,143 @@
+"""Passes that take out the carries that need no loop. All of them preserve derivatives."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Var
+
+from . import windows
+from .loop import Kind, Loop, Results, Run, wide_dtype
+from .ops import Op, Values, apply, dtype_of, evaluate, like, shape_of
+
+_ADDITIONS = ("add", "add_any", "sub")
+_SMALL_BUFFER = 16  # written more cheaply in registers
+
+
+class Term(NamedTuple):
+    var: Var
+    is_negated: bool
+
+
+def unchanged(loop: Loop, values: Values, run: Run) -> Results:
+    """A carry that is passed on as it came is a const."""
+    moving = {each: after for each, after in loop.carries.items() if each is not after}
+    results = run(loop.but(carries=moving), values)
+    return results._replace(last={each: values[each] for each in loop.carries} | results.last)
+
+
+def counters(loop: Loop, values: Values, run: Run) -> Results:
+    """An integer that grows by a fixed amount is computed from the number of the step."""
+    number = Var(jax.core.ShapedArray((), jnp.int32))
+    ops: list[Op] = []
+    values, renamed, last = dict(values), {}, {}
+    for carry in loop.carries:
+        if not jnp.issubdtype(dtype_of(carry), jnp.integer):
+            continue
+        terms = _terms(loop, carry, may_be_read=True)
+        if not terms or any(loop.kinds[each.var] != Kind.FIXED for each in terms):
+            continue
+        amounts = evaluate(loop.ops, [each.var for each in terms], dict(values))
+        stride = jnp.zeros_like(values[carry])
+        for term, amount in zip(terms, amounts, strict=True):
+            stride = lax.sub(stride, amount) if term.is_negated else lax.add(stride, amount)
+        first, each_step = like(carry), Var(jax.typeof(stride))
+        values |= {first: values[carry], each_step: stride}
+        (renamed[carry],) = apply(ops, _counted, first, each_step, number)
+        last[carry] = _counted(values[carry], stride, jnp.int32(loop.length))
+    if not renamed:
+        return run(loop, values)
+
+    for carry, count in renamed.items():
+        ops.append(Op(lax.copy_p, [count], [carry]))
+    values[number] = step_numbers(loop)
+    moving = {each: after for each, after in loop.carries.items() if each not in renamed}
+    results = run(loop.but(ops=[*ops, *loop.ops], carries=moving, xs=[*loop.xs, number]), values)
+    return results._replace(last=results.last | last)
+
+
+def _counted(first: Array, stride: Array, steps: Array) -> Array:
+    return first + stride * steps.astype(stride.dtype)
+
+
+def step_numbers(loop: Loop) -> Array:
+    """For each index along xs, how many steps come before it."""
+    numbers = lax.iota(jnp.int32, loop.length)
+    return loop.length - 1 - numbers if loop.reverse else numbers
+
+
+def buffers(loop: Loop, values: Values, run: Run) -> Results:
+    """A carry that is only written, as by `buffer.at[t].set(v)`, is filled after the loop."""
+    writes = {}
+    for carry, after in loop.carries.items():
+        op = loop.makers.get(after)
+        is_write = op and op.name in windows.WRITES and op.invars[0] is carry
+        is_private = loop.readers[carry] == [op] and loop.readers[after] == [None]
+        if (
+            op
+            and is_write
+            and is_private
+            and windows.span(op) > min(_SMALL_BUFFER, loop.length - 1)
+        ):
+            writes[carry] = op
+    if not writes:
+        return run(loop, values)
+
+    moving = {each: after for each, after in loop.carries.items() if each not in writes}
+    written = [each for op in writes.values() for each in op.invars[1:]]
+    results = run(loop.but(carries=moving, ys=[*loop.ys, *written]), values)
+    for carry, op in writes.items():
+        streams = [results.stacked[each] for each in op.invars[1:]]
+        streams = [each[::-1] if loop.reverse else each for each in streams]
+        results.last[carry] = windows.write_all(op, values[carry], streams)
+    return results
+
+
+def running_sums(loop: Loop, values: Values, run: Run) -> Results:
+    """A carry that is only added to becomes a total, which may be taken in any order."""
+    found = {each: terms for each in loop.carries if (terms := _terms(loop, each))}
+    moving = {each: after for each, after in loop.carries.items() if each not in found}
+    sums = [term.var for terms in found.values() for term in terms]
+    results = run(loop.but(carries=moving, sums=[*loop.sums, *sums]), values)
+    for carry, terms in found.items():
+        total = jnp.asarray(values[carry], wide_dtype(dtype_of(carry)))
+        for var, is_negated in terms:
+            total = total - results.summed[var] if is_negated else total + results.summed[var]
+        results.last[carry] = total.astype(dtype_of(carry))
+    return results
+
+
+def sums_as_outputs(loop: Loop, values: Values, run: Run) -> Results:
+    results = run(loop.but(ys=[*loop.ys, *loop.sums], sums=()), values)
+    return results._replace(
+        summed={
+            each: results.stacked[each].sum(0, wide_dtype(dtype_of(each))) for each in loop.sums
+        }
+    )
+
+
+def _terms(loop: Loop, carry: Var, may_be_read: bool = False) -> list[Term]:
+    """What each step adds to the carry, if it does nothing else to it."""
+
+    def paths(var: Var, terms: list[Term]) -> Iterator[tuple[Var, list[Term]]]:
+        for op in loop.readers[var]:
+            if op and op.name in _ADDITIONS and shape_of(op.outvars[0]) == shape_of(carry):
+                side = int(op.invars[0] is not var)
+                if not (side and op.name == "sub"):
+                    yield op.outvars[0], [*terms, Term(op.invars[1 - side], op.name == "sub")]
+
+    if dtype_of(carry) == bool:
+        return []
+    pending: list[tuple[Var, list[Term]]] = [(carry, [])]
+    seen = set()
+    while pending:
+        var, terms = pending.pop()
+        if var in seen or not (may_be_read or len(loop.readers[var]) == 1):
+            continue
+        if var is loop.carries[carry]:
+            return terms
+        seen.add(var)
+        pending += paths(var, terms)
+    return []

@@ -1,0 +1,132 @@
+"""`explain`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from .._core import device as devices
+from .._core import sharding, tuning
+from .._core.device import Device
+from .._core.operator import check_cc
+from . import notes, primitive, xla
+from .loop import ObstacleError
+from .notes import Record
+
+_COLUMNS = ("source", "length", "backend", "strategy", "bytes")
+
+
+class Report(tuple[Record, ...]):
+    """A record for each loop, in the order in which they run. It prints as a table."""
+
+    def __str__(self) -> str:
+        if not self:
+            return "no po.scan or recurrent layer"
+        rows = [
+            _COLUMNS,
+            *(
+                (each.source, str(each.length), each.backend, each.strategy, f"{each.bytes:,}")
+                for each in self
+            ),
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        heading, *cells = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = [heading]
+        for line, record in zip(cells, self, strict=True):
+            lines += [line, *(f"  - {reason}" for reason in record.reasons)]
+        if any(each.assumes_unsharded for each in self):
+            lines.append("Assumes unsharded sizes, since XLA splits Auto axes only as it compiles.")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def explain(f: Callable[..., Any], *, cc: int | None = None) -> Callable[..., Report]:
+    """Returns a function of `f`'s arguments that tells how each of its loops would run.
+
+    It covers the calls of `scan`, `leaky_rnn` and the recurrent layers, and runs nothing, so
+    `jax.ShapeDtypeStruct`s will do for arrays. Each record has `source`, `length`, `backend`,
+    `strategy`, `bytes` and `reasons`.
+
+        print(po.explain(model)(params, x))
+
+    Args:
+        cc: A compute capability such as 90. None is this machine's GPU, or Hopper if it has none.
+    """
+    if not callable(f):
+        raise TypeError(f"f must be a function, got {f!r}")
+    check_cc(cc)
+
+    @functools.wraps(f, updated=())
+    def explained(*args: Any, **kwargs: Any) -> Report:
+        local = devices.local_gpu() if cc is None else None
+        device = local or Device(90 if cc is None else int(cc), hypothetical=True)
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        arrays = {i: each for i, each in enumerate(leaves) if _is_array(each)}
+
+        def function(traced: dict[int, Any]) -> list[Any]:
+            args, kwargs = jax.tree.unflatten(
+                tree, [traced.get(i, each) for i, each in enumerate(leaves)]
+            )
+            return list(filter(_is_array, jax.tree.leaves(f(*args, **kwargs))))
+
+        with devices.explained(device):
+            jaxpr = jax.make_jaxpr(function)(arrays)
+            # With no results, as where `f` only updates a module, nothing tells what is dead.
+            if jaxpr.outvars:
+                jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+            records = list(_records(jaxpr, device))
+        meshes = [
+            jax.sharding.get_abstract_mesh(),
+            *(getattr(getattr(each, "sharding", None), "mesh", None) for each in arrays.values()),
+        ]
+        is_hidden = any(
+            mesh.shape[axis] > 1
+            for mesh in filter(None, meshes)
+            for axis in mesh.abstract_mesh.auto_axes
+        )
+        return Report(replace(each, assumes_unsharded=is_hidden) for each in records)
+
+    return explained
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _records(jaxpr: Any, device: Device) -> Iterator[Record]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is notes.note_p:
+            yield eqn.params["describe"](eqn.params["copies"])
+        elif eqn.primitive is primitive.loop_p:
+            with eqn.ctx.manager:
+                record = _of_rows(eqn, device)
+            yield record
+            if record.backend != "reference":
+                continue
+        for each in core.jaxprs_in_params(eqn.params):
+            yield from _records(each, device)
+
+
+def _of_rows(eqn: Any, device: Device) -> Record:
+    request, layout = eqn.params["request"], eqn.params["layout"]
+    try:
+        if not request.choice.named and sharding.has_hidden_split(
+            sharding.mesh_of([each.aval for each in eqn.invars])
+        ):
+            raise ObstacleError(sharding.HIDDEN_SPLIT)
+        *_, compiled = primitive.plan(**eqn.params, device=device)
+    except ObstacleError as error:
+        unroll = request.unroll
+        unroll = xla.unroll_for(layout.loop(eqn.params["jaxpr"])[0]) if unroll is None else unroll
+        return notes.of_xla(request.source, layout.length, unroll, error.args)
+    choice = request.choice
+    with tuning.using(choice.backward_tactic if layout.is_backward else choice.tactic):
+        strategy = notes.strategy_of(compiled, device, tuning.lookup(__package__, "rows")["lanes"])
+    backend = choice.backend.name if compiled.kernels else "reference"
+    return Record(request.source, layout.length, backend, strategy, compiled.held)

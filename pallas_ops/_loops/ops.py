@@ -1,0 +1,160 @@
+"""A jaxpr as one flat list of operations on variables, with no calls and no literals."""
+
+import contextlib
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend import core, source_info_util
+from jax.extend.core import Var
+
+from .._core import compat
+
+type Values = dict[Var, Any]
+
+PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "checkpoint", "remat2"})
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+class Pseudo(NamedTuple):
+    """Stands where a primitive would, for an operation that JAX never sees."""
+
+    name: str
+    bind: Callable[..., Any]
+    multiple_results: bool = True
+
+    def get_bind_params(self, params: dict[str, Any]) -> dict[str, Any]:
+        return params
+
+
+CONSTANT = Pseudo("constant", lambda value: [value])
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Its fields are named as those of JAX's equations."""
+
+    primitive: Any
+    invars: Sequence[Var]
+    outvars: Sequence[Var]
+    params: dict[str, Any] = field(default_factory=dict)
+    effects: Any = frozenset()
+    source_info: Any = None
+    ctx: Any = None
+    origin: "Op | None" = None  # the user's operation, if this is a part of it
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def describe(self, problem: str) -> str:
+        op = self.origin or self
+        types = ", ".join(map(type_name, op.invars or op.outvars))
+        place = f" at {source_info_util.summarize(op.source_info)}" if op.source_info else ""
+        return f"{op.name}{place} on {types} {problem}"
+
+    def __call__(self, *args: Any) -> list[Array]:
+        with contextlib.ExitStack() as contexts:
+            if self.source_info:
+                contexts.enter_context(source_info_util.user_context(self.source_info.traceback))
+            if self.ctx:
+                contexts.enter_context(self.ctx.manager)
+            results = self.primitive.bind(*args, **self.primitive.get_bind_params(self.params))
+        return list(results) if self.primitive.multiple_results else [results]
+
+
+def shape_of(var: Var) -> tuple[int, ...]:
+    return aval_of(var).shape
+
+
+def dtype_of(var: Var) -> np.dtype:
+    return aval_of(var).dtype
+
+
+def bytes_of(var: Var) -> int:
+    return aval_of(var).size * dtype_of(var).itemsize
+
+
+def aval_of(var: Var) -> Any:
+    return var.aval
+
+
+def like(var: Var, **changes: Any) -> Var:
+    return Var(aval_of(var).update(**changes) if changes else var.aval)
+
+
+def plain_type(var: Var) -> jax.ShapeDtypeStruct:
+    """Without its sharding."""
+    return jax.ShapeDtypeStruct(shape_of(var), dtype_of(var))
+
+
+def type_name(var: Var) -> str:
+    return f"{dtype_of(var)}[{','.join(map(str, shape_of(var)))}]"
+
+
+def called_jaxpr(equation: Any) -> Any:
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
+def inline(
+    ops: list[Op], jaxpr: Any, args: Sequence[Var], site: Any = None, origin: Op | None = None
+) -> list[Var]:
+    """Appends the jaxpr's operations, and returns its results. `site` replaces their places."""
+
+    def constant(value: Any, aval: Any) -> Var:
+        ops.append(Op(CONSTANT, (), [Var(aval)], {"value": value}, source_info=site, origin=origin))
+        return ops[-1].outvars[0]
+
+    def read(atom: Any) -> Var:
+        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else known[atom]
+
+    known = dict(zip(jaxpr.invars, args, strict=True))
+    for var, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
+        known[var] = constant(value, var.aval)
+    for eqn in jaxpr.eqns:
+        inputs, place = [read(atom) for atom in eqn.invars], site or eqn.source_info
+        if eqn.primitive.name in PLAIN_CALLS:
+            # A cached jaxpr of JAX's own remembers where it was first called, not this call.
+            callee = called_jaxpr(eqn)
+            results = inline(
+                ops, callee, inputs, place if compat.is_jax_own(callee) else site, origin
+            )
+        else:
+            results = [like(each) for each in eqn.outvars]
+            fields = eqn.params, eqn.effects, place, eqn.ctx, origin
+            ops.append(Op(eqn.primitive, inputs, results, *fields))
+        known.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def apply(ops: list[Op], function: Callable[..., Any], *args: Var) -> list[Var]:
+    """Appends the operations of `function(*args)`, and returns the leaves of its result."""
+    return inline(ops, jax.make_jaxpr(function)(*(each.aval for each in args)), args)
+
+
+def needed(ops: Sequence[Op], wanted: Iterable[Var], known: Container[Var] = ()) -> list[Op]:
+    """The operations between `known` and `wanted`, in order."""
+    missing, found = {each for each in wanted if each not in known}, []
+    for op in reversed(ops):
+        if not missing.isdisjoint(op.outvars):
+            found.append(op)
+            missing.update(each for each in op.invars if each not in known)
+    return found[::-1]
+
+
+def free_variables(ops: Sequence[Op], results: Iterable[Var] = ()) -> list[Var]:
+    made = {each for op in ops for each in op.outvars}
+    read = [*(each for op in ops for each in op.invars), *results]
+    return [each for each in dict.fromkeys(read) if each not in made]
+
+
+def evaluate(ops: Sequence[Op], wanted: Sequence[Var], known: Values) -> list[Any]:
+    """Adds what it computes to `known`."""
+    for op in needed(ops, wanted, known):
+        results = op(*(known[each] for each in op.invars))
+        for var, value in zip(op.outvars, results, strict=True):
+            known.setdefault(var, value)
+    return [known[each] for each in wanted]

@@ -1,0 +1,184 @@
+"""A loop as a primitive, which is compiled only when it is lowered.
+
+By then it has been differentiated and mapped, so the passes see its real sizes and need to
+preserve nothing but values.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, mlir
+
+from .._core import backends, compat, sharding, tuning
+from .._core import device as devices
+from .._core.backends import Choice
+from .._core.device import Device
+from . import tiled, xla
+from .loop import Ends, Loop, ObstacleError, Results, loop_of, results_of
+from .ops import Values, aval_of, dtype_of
+from .passes import Compiled, compile_loop
+
+loop_p = Primitive("pallas_ops_loop")
+loop_p.multiple_results = True
+
+
+class Layout(NamedTuple):
+    """The jaxpr takes consts, carries and xs, and returns carries and ys."""
+
+    consts: int
+    carries: int
+    length: int
+    reverse: bool
+    is_backward: bool
+
+    def loop(self, jaxpr: Any) -> tuple[Loop, Ends]:
+        fields = {"length": self.length, "reverse": self.reverse, "is_backward": self.is_backward}
+        return loop_of(jaxpr, self.consts, self.carries, **fields)
+
+    def parts[T](self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        start, end = self.consts, self.consts + self.carries
+        return list(operands[:start]), list(operands[start:end]), list(operands[end:])
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller asked for. Every loop that is derived from the caller's keeps it."""
+
+    choice: Choice
+    unroll: int | None
+    streamed: int  # bytes of the caller's xs and ys; 0 where memory is being saved
+    source: str
+
+
+def bind(
+    request: Request, loop: Loop, values: Values, apply: Callable[..., Any] = loop_p.bind
+) -> Results:
+    """Totals are carried in their own dtype, as `lax.scan` would."""
+    count = len(loop.consts) + len(loop.carries)
+
+    def step(*args: Array) -> list[Array]:
+        outputs = loop.step(*args[:count], *args[count + len(loop.sums) :])
+        last, ys = len(loop.carries), len(loop.carries) + len(loop.ys)
+        return [*outputs[:last], *map(lax.add, args[count:], outputs[ys:]), *outputs[last:ys]]
+
+    if not loop.outputs:
+        return Results({}, {}, {})
+    types = [each.aval for each in (*loop.consts, *loop.carries, *loop.sums, *loop.xs)]
+    jaxpr = jax.make_jaxpr(step)(*types)
+    consts = [*jaxpr.consts, *(values[each] for each in loop.consts)]
+    init = [
+        *(values[each] for each in loop.carries),
+        *(ad.zeros_like_aval(each.aval) for each in loop.sums),
+    ]
+    layout = Layout(len(consts), len(init), loop.length, loop.reverse, loop.is_backward)
+    params = {"jaxpr": compat.without_consts(jaxpr), "layout": layout, "request": request}
+    arrays = apply(*consts, *init, *(values[each] for each in loop.xs), **params)
+    last, sums = len(loop.carries), len(init)
+    return results_of(loop, [*arrays[:last], *arrays[sums:], *arrays[last:sums]])
+
+
+def as_scan(*operands: Array, jaxpr: Any, layout: Layout, request: Request) -> list[Array]:
+    unroll = xla.unroll_for(layout.loop(jaxpr)[0]) if request.unroll is None else request.unroll
+    return scan_of(jaxpr, layout, unroll, operands)
+
+
+def scan_of(jaxpr: Any, layout: Layout, unroll: int, operands: Sequence[Array]) -> list[Array]:
+    consts, init, xs = layout.parts(operands)
+
+    def step(carries: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
+        outputs = jaxpr_as_fun(jaxpr)(*consts, *carries, *xs)
+        return outputs[: layout.carries], outputs[layout.carries :]
+
+    last, ys = lax.scan(step, init, xs, layout.length, layout.reverse, unroll)
+    return [*last, *ys]
+
+
+def plan(
+    jaxpr: Any, layout: Layout, request: Request, device: Device
+) -> tuple[Loop, Ends, Compiled]:
+    """Raises an ObstacleError if the loop is to be left to XLA."""
+    loop, ends = layout.loop(jaxpr)
+    compiled = compile_loop(loop, device, request.streamed, request.choice.named)
+    if request.choice.provisional and (reason := xla.why_slower(loop, compiled, device)):
+        raise ObstacleError(reason)
+    return loop, ends, compiled
+
+
+def _result_types(*_: Any, jaxpr: Any, layout: Layout, request: Request) -> tuple[list, Any]:
+    last, ys = jaxpr.out_avals[: layout.carries], jaxpr.out_avals[layout.carries :]
+    return [*last, *(compat.stacked_type(layout.length, each) for each in ys)], jaxpr.effects
+
+
+def _run_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
+    return _jitted(**params)(*operands)
+
+
+@functools.lru_cache(maxsize=64)
+def _jitted(**params: Any) -> Callable[..., Sequence[Array]]:
+    return jax.disable_jit(False)(jax.jit(functools.partial(loop_p.bind, **params)))
+
+
+def _fall_back(reason: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    choice: Choice = params["request"].choice
+    if choice.named:
+        raise choice.refusal(reason)
+    backends.log_choice(choice.operator, "reference", reason)
+    return mlir.lower_fun(as_scan)(ctx, *operands, **params)
+
+
+def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    platforms = " and ".join(ctx.platforms or ctx.module_context.platforms)
+    reason = f"kernels need a CUDA GPU, and this program is for {platforms}"
+    return _fall_back(reason, ctx, *operands, **params)
+
+
+def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    request: Request = params["request"]
+    choice, types = request.choice, [*ctx.avals_in, *ctx.avals_out]
+    if backends.has_symbolic_shape(types):
+        return _fall_back(backends.SYMBOLIC_SHAPES, ctx, *operands, **params)
+    if not choice.named and compat.is_for_export(ctx):
+        return mlir.lower_fun(_exportable)(ctx, *operands, **params)
+    if not choice.named and sharding.has_hidden_split(sharding.mesh_of(ctx.avals_in)):
+        return _fall_back(sharding.HIDDEN_SPLIT, ctx, *operands, **params)
+    try:
+        loop, ends, compiled = plan(**params, device=devices.target())
+    except ObstacleError as error:
+        return _fall_back(str(error), ctx, *operands, **params)
+
+    def run(*arrays: Array) -> list[Array]:
+        given = ends.values(arrays)
+        outputs = jaxpr_as_fun(compiled.jaxpr)(*(given[each] for each in loop.inputs))
+        return ends.leaves(results_of(loop, outputs))
+
+    plain = [jax.core.ShapedArray(each.shape, each.dtype) for each in ctx.avals_in]
+    tactic = choice.backward_tactic if loop.is_backward else choice.tactic
+    with compat.kernel_tracing(), sharding.without_explicit_axes(), tuning.using(tactic):
+        return mlir.lower_fun(run)(ctx.replace(avals_in=plain), *operands)
+
+
+def _exportable(*operands: Array, jaxpr: Any, layout: Layout, request: Request) -> list[Array]:
+    """JAX refuses to export a Triton call, but Mosaic's tiles may take the loop."""
+    loop, ends = layout.loop(jaxpr)
+    if run := tiled.on_mosaic(request.choice.operator, loop, request.streamed):
+        return ends.leaves(run(loop, ends.values(operands)))
+    backends.log_choice(request.choice.operator, "reference", "JAX refuses to export a triton call")
+    return as_scan(*operands, jaxpr=jaxpr, layout=layout, request=request)
+
+
+def _checked(*operands: Array, **params: Any) -> Any:
+    return jax.make_jaxpr(functools.partial(as_scan, **params))(*operands)
+
+
+loop_p.def_impl(_run_eagerly)
+loop_p.def_effectful_abstract_eval(_result_types)
+mlir.register_lowering(loop_p, lower_elsewhere)
+mlir.register_lowering(loop_p, lower_kernels, platform="cuda")
+compat.require_devices_for_lowering(loop_p)
+compat.check_in_place_of(loop_p, _checked)

@@ -1,0 +1,216 @@
+"""The pass that puts each operation before, inside or after the loop, by what it would cost."""
+
+import functools
+import math
+from collections.abc import Collection, Sequence
+
+from jax.extend.core import Var
+
+from .._rows.axes import Axes, state_fits
+from .._rows.costs import CYCLE_SECONDS, instructions
+from .._rows.rules import obstacles
+from . import windows
+from .cut import cheapest_cut
+from .loop import Kind, Loop, ObstacleError, Results, Run
+from .ops import Op, Values, aval_of, bytes_of, free_variables, needed
+from .outside import Outside, is_gemm, terms_of
+
+_BYTES_PER_SECOND, _LAUNCH_SECONDS, _THREADS = 2.5e12, 2e-6, 132 * 128
+_STREAM_INSTRUCTIONS = 8  # an element's address, access and registers are worth about this
+_SMALL_VALUE, _SMALL_TABLE = 256, 64  # elements of a row
+_LARGEST_VALUE = 128 * 128 * 4
+_FEW_ROWS = 1024
+
+
+def stage(loop: Loop, values: Values, run: Run) -> Results:
+    inner, outside = inside_of(loop), Outside(loop, values)
+    last: Values = {}
+    if loop.carries:
+        given = {each: outside.value(each) for each in (*inner.consts, *inner.xs)}
+        last, stacked, outside.totals = run(inner, values | given)
+        outside.known |= stacked
+    summed = {each: outside.total(each) for each in loop.sums}
+    return Results(last, {each: outside.stacked(each) for each in loop.ys}, summed)
+
+
+@functools.lru_cache(maxsize=64)
+def inside_of(loop: Loop) -> Loop:
+    """What stays in the loop. It reads the rest as xs and consts, and gives it ys and sums."""
+    if reasons := [reason for op in loop.core for reason in obstacles(op)]:
+        raise ObstacleError(*dict.fromkeys(reasons))
+    core = _part(loop, loop.core, (), ())
+    base = Axes(core)
+    _check_size(core, base)
+    widest, axes = _widest(loop, base)
+    costs = _Costs(widest, axes)
+
+    # What follows the recurrence goes first, since it decides what the loop needs from before.
+    in_core = set(loop.core)
+    after = [op for op in widest.ops if widest.kind_of(op) == Kind.LOOPED and op not in in_core]
+    streamed = set(widest.ys)
+
+    def leaving(var: Var) -> float:
+        if widest.kinds[var] != Kind.LOOPED or (var in widest.sums and var not in streamed):
+            return 0
+        return costs.stream(var, passes=1 if var in loop.ys else 2)
+
+    cut = cheapest_cut(after, [*widest.ys, *widest.sums], leaving, costs.inside, costs.outside)
+    looped = [each for each in widest.kinds if each in cut and widest.kinds[each] == Kind.LOOPED]
+    sums = [each for each in looped if each in widest.sums and each not in streamed]
+    # A sum's term that later work also reads is needed at every step, and is added up there.
+    later = needed(after, [*widest.ys, *widest.sums], cut)
+    read = set(free_variables(later))
+    sums = [each for each in sums if each not in read]
+    kept = widest.but(ys=[each for each in looped if each not in sums], sums=sums)
+
+    before = [op for op in kept.ops if kept.kind_of(op) != Kind.LOOPED]
+    inside = [op for op in kept.ops if kept.kind_of(op) == Kind.LOOPED]
+    wanted = [each for each in free_variables(inside, kept.outputs) if each not in loop.carries]
+    given = {*loop.xs, *loop.consts}
+    cut = cheapest_cut(
+        before,
+        wanted,
+        lambda var: costs.stream(var, passes=1 if var in given else 2),
+        costs.outside,
+        costs.inside,
+    )
+    return _part(loop, needed(kept.ops, kept.outputs, cut), kept.ys, kept.sums)
+
+
+def _part(loop: Loop, ops: Sequence[Op], ys: Sequence[Var], sums: Sequence[Var]) -> Loop:
+    read = free_variables(ops, [*loop.carries.values(), *ys, *sums])
+    xs = [each for each in read if loop.kinds[each] == Kind.STEPPED]
+    return loop.but(ops=ops, xs=xs, ys=ys, sums=sums)
+
+
+def _widest(loop: Loop, base: Axes) -> tuple[Loop, Axes]:
+    """With every operation that could be inside, without making the rows large."""
+    core = set(loop.core)
+    allowed = core | {op for op in loop.ops if not obstacles(op) and not is_gemm(loop, op)}
+    largest = max([_SMALL_VALUE, *(2 * _largest(op, base) for op in core)])
+    while True:
+        trial = _with(loop, allowed)
+        axes = Axes(trial)
+        misfits = _coupling_too_much(trial, base, axes, core)
+        misfits = misfits or {op for op in trial.ops if _is_misfit(trial, op, axes, largest)} - core
+        if not misfits:
+            return trial, axes
+        allowed -= misfits
+
+
+def _with(loop: Loop, allowed: Collection[Op]) -> Loop:
+    ops, reached = [], set(loop.carries)
+    for op in loop.ops:
+        looped = [each for each in op.invars if loop.kinds[each] == Kind.LOOPED]
+        if op in allowed and reached.issuperset(looped):
+            ops.append(op)
+            reached.update(op.outvars if looped else ())
+    wanted, sums = list(loop.ys), []
+    for each in loop.sums:
+        totals, stacked = terms_of(loop, each, reached.__contains__)
+        sums += totals
+        wanted += stacked
+    leaving = free_variables(needed(loop.ops, wanted, reached), wanted)
+    return _part(loop, ops, [each for each in leaving if each in reached], sums)
+
+
+def _coupling_too_much(trial: Loop, base: Axes, axes: Axes, core: set[Op]) -> set[Op]:
+    before, after = ([each.local_size(var) for var in trial.carries] for each in (base, axes))
+    if state_fits(before, after):
+        return set()
+    couplings = [each for var in trial.carries for each in axes.couplings(var)]
+    optional = [(size, ops) for size, ops in couplings if ops and core.isdisjoint(ops)]
+    if not optional:
+        return set(trial.ops) - core
+    return set(max(optional, key=lambda each: each[0])[1])
+
+
+def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
+    if op.name == "constant":
+        return (
+            axes.local_size(op.outvars[0]) < aval_of(op.outvars[0]).size
+            or _largest(op, axes) > largest
+        )
+    if op.name == "iota":  # along rows, it is read like any other array
+        axis, shape = op.params["dimension"], axes.local_shape(op.outvars[0])
+        return shape[axis] < op.params["shape"][axis] or math.prod(shape) > largest
+    if op.name in ("gather", "dynamic_slice") and loop.kinds[op.invars[0]] != Kind.LOOPED:
+        # With its indices known beforehand, a lookup is better as a stream, which loads ahead.
+        is_known = loop.kind_of(op) != Kind.LOOPED
+        is_large = axes.local_size(op.invars[0]) > _SMALL_TABLE
+        return (is_known and is_large) or axes.local_size(op.outvars[0]) > largest
+    return _largest(op, axes) > largest
+
+
+def _largest(op: Op, axes: Axes) -> int:
+    """The most elements that it works on in a row."""
+    if op.name == "dot_general":
+        shape = axes.local_shape(op.invars[0])
+        depth = math.prod(shape[axis] for axis in op.params["dimension_numbers"][0][0])
+        return depth * axes.local_size(op.outvars[0])
+    if op.name in windows.WRITES:  # each update is offered to every place that it may go to
+        updates = op.invars[1 if op.name == "dynamic_update_slice" else 2]
+        return max(axes.local_size(op.outvars[0]), axes.local_size(updates) * windows.span(op))
+    inner = op.params["loop"].ops if op.name == "inner_loop" else ()
+    variables = op.outvars if op.name in ("gather", "dynamic_slice") else (*op.invars, *op.outvars)
+    return max([*map(axes.local_size, variables), *(_largest(each, axes) for each in inner)])
+
+
+def _check_size(core: Loop, axes: Axes) -> None:
+    reasons = []
+    for op in core.ops:
+        if (size := _largest(op, axes)) > _LARGEST_VALUE:
+            reasons.append(op.describe(f"works on {size} elements for each row"))
+    for carry in core.carries if reasons else ():
+        for size, ops in axes.couplings(carry):
+            reasons += [op.describe(f"mixes the {size} elements along an axis") for op in ops[:1]]
+    held = max(
+        (
+            math.prod(size for size, axis in axes.factors(each) if axis is not None)
+            for each in core.carries
+        ),
+        default=1,
+    )
+    if math.prod(axes.rows) > max(held, _FEW_ROWS):
+        reasons.append(f"no carry has all of the parallel axes {axes.rows}")
+    if reasons:
+        raise ObstacleError(*dict.fromkeys(reasons))
+
+
+class _Costs:
+    """In seconds a step."""
+
+    def __init__(self, loop: Loop, axes: Axes) -> None:
+        self.loop, self.axes = loop, axes
+        lanes = 32 if max(map(axes.local_size, loop.carries), default=1) > 16 else 1
+        waves = max(math.prod(axes.rows) * lanes / _THREADS, 1)
+        # Work off the recurrent path partly fills the time in which that path waits.
+        self.instruction = CYCLE_SECONDS * (waves - 0.5) / lanes
+        self.launch = _LAUNCH_SECONDS / loop.length
+
+    def stream(self, var: Var, passes: int) -> float:
+        access = _STREAM_INSTRUCTIONS * self.instruction * self.axes.local_size(var)
+        if self.loop.kinds[var] == Kind.FIXED:
+            return access / _STREAM_INSTRUCTIONS + (passes - 1) * self.launch
+        copies = math.prod(self.axes.rows[each] for each in self.axes.partial(var))
+        passes = 2 if copies > 1 else passes
+        moved = passes * copies * bytes_of(var) / _BYTES_PER_SECOND
+        return moved + access + (passes - 1) * self.launch
+
+    def inside(self, op: Op) -> float:
+        work = instructions(op) * _largest(op, self.axes) * self.instruction
+        return work / self.loop.length if self.loop.kind_of(op) == Kind.FIXED else work
+
+    def outside(self, op: Op) -> float:
+        if self.loop.kind_of(op) == Kind.FIXED:
+            return 0
+        size = max(aval_of(each).size for each in (*op.invars, *op.outvars))
+        work = instructions(op) * size * CYCLE_SECONDS / _THREADS
+        if op.name.startswith(
+            ("dot", "reduce", "gather", "scatter", "inner")
+        ):  # these end a fusion
+            moving = [
+                each for each in (*op.invars, *op.outvars) if self.loop.kinds[each] != Kind.FIXED
+            ]
+            return work + self.launch + sum(map(bytes_of, moving)) / _BYTES_PER_SECOND
+        return work

@@ -1,0 +1,61 @@
+"""Runs a loop on tensor-core tiles, which have derivatives of their own."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from .._core import compat
+from .._core import device as devices
+from .._core.backends import Choice
+from .._recurrence import engine
+from .._scan import fused
+from .._scan.body import Traced
+from . import chunks
+from .loop import Loop, Results, Run, results_of
+from .ops import Values
+
+
+def traced_step(loop: Loop) -> tuple[Traced, list[Any]]:
+    """And the values of the consts that come before the loop's own."""
+    jaxpr = jax.make_jaxpr(loop.step)(*(each.aval for each in loop.inputs))
+    inputs, count = compat.without_consts(jaxpr).invars, len(jaxpr.consts) + len(loop.consts)
+    fields = jaxpr.eqns, inputs[:count], inputs[count:], jaxpr.outvars, jaxpr.debug_info
+    return Traced(id(jaxpr.eqns), len(loop.carries), *fields), list(jaxpr.consts)
+
+
+def run(
+    choice: Choice, traced: Traced, loop: Loop, streamed: int, unroll: int, *operands: list[Array]
+) -> list[Array]:
+    """Takes consts, carries and xs, and returns carries and ys, all in the order of `traced`."""
+    consts, init, xs = operands
+
+    def advance(length: int, init: list[Array], xs: list[Array]) -> list[Array]:
+        fusion = fused.fuse(traced, length)
+        assert not isinstance(fusion, str)
+        return fused.run(fusion, loop.reverse, unroll, choice, consts, init, xs)
+
+    steps = chunks.chunk_length(loop.length, held_bytes(traced, loop.length), streamed)
+    return chunks.run(steps, loop.length, loop.reverse, advance, init, xs)
+
+
+def held_bytes(traced: Traced, length: int) -> int:
+    fusion = fused.fuse(traced, length)
+    return 0 if isinstance(fusion, str) else length * fusion.bytes_per_step
+
+
+def on_mosaic(operator: str, loop: Loop, streamed: int) -> Run | None:
+    (traced, consts), mosaic = traced_step(loop), engine.BACKENDS[0]
+    fusion = fused.fuse(traced, loop.length)
+    if isinstance(fusion, str) or mosaic.unsupported(fusion.loop, devices.target()):
+        return None
+
+    def on_tiles(loop: Loop, values: Values) -> Results:
+        parts = [[values[each] for each in part] for part in (loop.consts, loop.carries, loop.xs)]
+        choice = Choice(operator, mosaic, named=False)
+        arrays = run(choice, traced, loop, streamed, 1, [*consts, *parts[0]], *parts[1:])
+        return results_of(loop, arrays)
+
+    return on_tiles

@@ -1,0 +1,272 @@
+"""How JAX transforms the loop primitive. Every result is more loops, which are compiled alike."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+from jax.extend.core import Var
+from jax.interpreters import ad, batching, partial_eval
+
+from .._core import compat
+from . import residuals
+from .loop import Loop
+from .ops import Op, inline, like, needed
+from .primitive import Layout, Request, bind, loop_p
+
+type Flags = list[bool]
+
+
+def _settled[T](
+    layout: Layout, flags: Flags, transform: Callable[[Flags, Flags], tuple[T, Sequence[bool]]]
+) -> tuple[T, Flags, Flags]:
+    """Sets a carry's flag if any step would. `transform` is also told which outputs must be set."""
+    consts, carries, xs = layout.parts(flags)
+    while True:
+        result, outputs = transform([*consts, *carries, *xs], carries)
+        if list(outputs[: layout.carries]) == carries:
+            return result, [*consts, *carries, *xs], list(outputs)
+        carries = list(outputs[: layout.carries])
+
+
+def _forced(jaxpr: Any, carries: Flags) -> Flags:
+    return carries + [False] * (len(jaxpr.outvars) - len(carries))
+
+
+def _select[T](items: Sequence[T], flags: Sequence[bool], wanted: bool = True) -> list[T]:
+    return [item for item, flag in zip(items, flags, strict=True) if flag == wanted]
+
+
+def _opened(jaxpr: Any) -> tuple[list[Op], list[Var], list[Var]]:
+    ops: list[Op] = []
+    inputs = [like(each) for each in jaxpr.invars]
+    return ops, inputs, inline(ops, jaxpr, inputs)
+
+
+def _part(layout: Layout, flags: Flags, wanted: bool) -> Layout:
+    consts, carries, _ = layout.parts(flags)
+    return layout._replace(consts=consts.count(wanted), carries=carries.count(wanted))
+
+
+def _jvp(
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
+    *,
+    jaxpr: Any,
+    layout: Layout,
+    request: Request,
+) -> tuple[list[Array], list[Any]]:
+    """One loop that carries the tangents too. Partial evaluation takes it apart."""
+    joint, moving, moved = _settled(
+        layout,
+        [not isinstance(each, ad.Zero) for each in tangents],
+        lambda flags, carries: ad.jvp_jaxpr(jaxpr, flags, _forced(jaxpr, carries)),
+    )
+    ops, inputs, outputs = _opened(joint)
+    sides = [
+        (layout, inputs[: len(primals)], outputs[: len(moved)]),
+        (_part(layout, moving, True), inputs[len(primals) :], outputs[len(moved) :]),
+    ]
+    carries = [
+        pair for side, ins, outs in sides for pair in zip(side.parts(ins)[1], outs, strict=False)
+    ]
+    xs = [each for side, ins, _ in sides for each in side.parts(ins)[2]]
+    ys = [each for side, _, outs in sides for each in outs[side.carries :]]
+    loop = Loop(ops, dict(carries), xs, ys, layout.length, layout.reverse, (), layout.is_backward)
+    given = [*primals, *map(ad.instantiate_zeros, _select(tangents, moving))]
+    last, stacked, _ = bind(request, loop.but(), dict(zip(inputs, given, strict=True)))
+    results, changes = (
+        [
+            *map(last.__getitem__, side.parts(ins)[1]),
+            *map(stacked.__getitem__, outs[side.carries :]),
+        ]
+        for side, ins, outs in sides
+    )
+    remaining = iter(changes)
+    return results, [
+        next(remaining) if is_moved else ad.Zero(jax.typeof(each).to_tangent_aval())
+        for each, is_moved in zip(results, moved, strict=True)
+    ]
+
+
+def _unzipped(jaxpr: Any, layout: Layout, unknown: Flags) -> tuple[tuple[Any, Any], Flags, Flags]:
+    def unzip(flags: Flags, carries: Flags) -> tuple[tuple[Any, Any], Flags]:
+        parts = partial_eval.partial_eval_jaxpr_nounits(jaxpr, flags, _forced(jaxpr, carries))
+        return parts[:2], parts[2]
+
+    return _settled(layout, unknown, unzip)
+
+
+def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request: Request) -> list:
+    """A loop that can run now and saves the fewest bytes, and one that recomputes the rest."""
+    (known, rest), unknown, late = _unzipped(
+        jaxpr, layout, [not each.is_known() for each in tracers]
+    )
+    first, ends = _part(layout, unknown, False).loop(known)
+    values = ends.values(each.pval.get_known() for each in _select(tracers, unknown, False))
+    count = late[layout.carries :].count(False)
+    ys, wanted = ends.ys[:count], ends.ys[count:]
+    saved = residuals.choose(first, ys, wanted)
+    stored = [each for each in saved if each not in first.xs]
+    results = bind(request, first.but(ys=[*ys, *stored]), values)
+    early = iter(ends._replace(ys=ys).leaves(results))
+
+    side, inputs = _part(layout, unknown, True), [like(each) for each in rest.invars[len(wanted) :]]
+    ops = needed(first.ops, wanted, saved)
+    outputs = inline(ops, rest, [*wanted, *inputs])
+    _, carries, xs = side.parts(inputs)
+    second = first.but(
+        ops=ops,
+        carries=dict(zip(carries, outputs, strict=False)),
+        xs=[*xs, *saved],
+        ys=outputs[side.carries :],
+    )
+    values |= {each: results.stacked[each] for each in stored}
+    values |= zip(inputs, _select(tracers, unknown), strict=True)
+
+    def stage(*operands: Any, **params: Any) -> list:
+        staged = [trace.instantiate_const(trace.to_jaxpr_tracer(each)) for each in operands]
+        return trace.default_process_primitive(loop_p, staged, params)
+
+    last, stacked, _ = bind(request, second, values, stage)
+    later = iter([*map(last.get, carries), *map(stacked.get, outputs[side.carries :])])
+    return [next(later if is_late else early) for is_late in late]
+
+
+def _rematerialised(saveable: Any, unknown: Flags, at_hand: Flags, eqn: Any) -> tuple:
+    """Under `jax.checkpoint`, the known part runs now, and the whole loop again later."""
+    params = eqn.params | {"request": replace(eqn.params["request"], streamed=0)}
+    (known, _), unknown, late = _unzipped(params["jaxpr"], params["layout"], list(unknown))
+    count = late.count(False)
+    wanted = [True] * count + [False] * (len(known.outvars) - count)
+    known, _ = partial_eval.dce_jaxpr(known, wanted, instantiate=True)
+    first = eqn.replace(
+        invars=_select(eqn.invars, unknown, False),
+        outvars=_select(eqn.outvars, late, False),
+        params=params | {"jaxpr": known, "layout": _part(params["layout"], unknown, False)},
+        effects=known.effects,
+    )
+    inputs = [each for each in _select(eqn.invars, at_hand, False) if isinstance(each, Var)]
+    return first if count else None, eqn.replace(params=params), late, [True] * len(late), inputs
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, jaxpr: Any, layout: Layout, request: Request
+) -> list[Any]:
+    """The loop in reverse. A result that nothing used keeps a cotangent that is known to be 0."""
+    consts, _, xs = layout.parts([ad.is_undefined_primal(each) for each in operands])
+    linear = [*consts, *[True] * layout.carries, *xs]
+    used = [True] * layout.carries + [
+        not isinstance(each, ad.Zero) for each in cotangents[layout.carries :]
+    ]
+    types = [each.to_ct_aval() for each in jaxpr.out_avals]
+    reached: Flags = []
+
+    def pull(known: list[Array], given: list[Array]) -> list[Array]:
+        knowns, givens = iter(known), iter(given)
+        primals = [
+            ad.UndefinedPrimal(each) if is_linear else next(knowns)
+            for each, is_linear in zip(jaxpr.in_avals, linear, strict=True)
+        ]
+        seeds = [
+            next(givens) if flag else ad.Zero(each) for each, flag in zip(types, used, strict=True)
+        ]
+        found = ad.backward_pass(jaxpr, False, jaxpr.consts, primals, seeds)
+        parts = layout.parts([each is not None and not isinstance(each, ad.Zero) for each in found])
+        reached[:] = map(bool.__and__, linear, [*parts[0], *[True] * layout.carries, *parts[2]])
+        return list(map(ad.instantiate_zeros, _select(found, reached)))
+
+    pulled = jax.make_jaxpr(pull)(_select(jaxpr.in_avals, linear, False), _select(types, used))
+    ops, inputs, outputs = _opened(pulled)
+    count = linear.count(False)
+    sums, nexts, ys = _part(layout, reached, True).parts(outputs)
+    carries = inputs[count : count + layout.carries]
+    streams = [*inputs[consts.count(False) : count], *inputs[count + layout.carries :]]
+    loop = Loop(
+        ops,
+        dict(zip(carries, nexts, strict=True)),
+        streams,
+        ys,
+        layout.length,
+        not layout.reverse,
+        sums,
+        True,
+    )
+    given = [
+        *_select(operands, linear, False),
+        *map(ad.instantiate_zeros, _select(cotangents, used)),
+    ]
+    last, stacked, summed = bind(request, loop.but(), dict(zip(inputs, given, strict=True)))
+    found = iter([*map(summed.get, sums), *map(last.get, carries), *map(stacked.get, ys)])
+    gradients = [next(found) if each else None for each in reached]
+    pairs = zip(gradients, operands, strict=True)
+    return [gradient if ad.is_undefined_primal(operand) else None for gradient, operand in pairs]
+
+
+def _batch(
+    axis: Any,
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    jaxpr: Any,
+    layout: Layout,
+    request: Request,
+) -> tuple[list[Array], list[int | None]]:
+    batched, mapped, outputs = _settled(
+        layout,
+        [each is not None for each in dims],
+        lambda flags, carries: compat.batch_jaxpr(jaxpr, axis, flags, _forced(jaxpr, carries)),
+    )
+
+    def placed(number: int, array: Array) -> Array:
+        if (dim := dims[number]) is None:
+            return (
+                batching.broadcast(array, axis.size, 0, axis.explicit_mesh_axis)
+                if mapped[number]
+                else array
+            )
+        return jnp.moveaxis(array, dim, int(number >= layout.consts + layout.carries))
+
+    if any(mapped) and isinstance(axis.size, int):
+        request = replace(request, streamed=request.streamed * axis.size)
+    results = loop_p.bind(
+        *batched.consts,
+        *itertools.starmap(placed, enumerate(operands)),
+        jaxpr=compat.without_consts(batched),
+        layout=layout._replace(consts=layout.consts + len(batched.consts)),
+        request=request,
+    )
+    return results, [int(i >= layout.carries) if each else None for i, each in enumerate(outputs)]
+
+
+def _without_dead_code(used: Flags, eqn: Any) -> tuple[Flags, Any]:
+    jaxpr, layout = eqn.params["jaxpr"], eqn.params["layout"]
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    carries, ys = used[: layout.carries], used[layout.carries :]
+    while True:
+        kept = [*[False] * layout.consts, *carries]
+        kept += [False] * (len(eqn.invars) - len(kept))
+        pruned, read = partial_eval.dce_jaxpr(jaxpr, [*carries, *ys], kept)
+        if layout.parts(read)[1] == carries:
+            break
+        carries = layout.parts(read)[1]
+    return read, eqn.replace(
+        invars=_select(eqn.invars, read),
+        outvars=_select(eqn.outvars, [*carries, *ys]),
+        params=eqn.params | {"jaxpr": pruned, "layout": _part(layout, read, True)},
+        effects=pruned.effects,
+    )
+
+
+ad.primitive_jvps[loop_p] = _jvp
+ad.primitive_transposes[loop_p] = _transpose
+batching.fancy_primitive_batchers[loop_p] = _batch
+partial_eval.custom_partial_eval_rules[loop_p] = _partial_eval
+partial_eval.partial_eval_jaxpr_custom_rules[loop_p] = _rematerialised
+partial_eval.dce_rules[loop_p] = _without_dead_code

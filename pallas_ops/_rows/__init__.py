@@ -1,0 +1,1 @@
+"""The row program: a step with its parallel axes taken out."""

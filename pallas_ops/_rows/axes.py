@@ -1,0 +1,246 @@
+"""Finds a step's parallel axes, by union-find over the axes of all its values.
+
+A class of axes is parallel if a carry has it, no value has it twice, and no elements meet along
+it. They may meet in a sum if all that follows is linear: each row then holds a partial value, and
+the rows are added up after the loop.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Var
+
+from .._loops.loop import Loop
+from .._loops.ops import Op, dtype_of, shape_of
+from .ir import Factor, Shape
+from .rules import RULES
+
+_SMALL_STATE = 160  # elements of a row that an optional local axis may bring it to
+_LONE_AXIS = 1024  # or the size of its only one
+_FEW_ROWS = 8
+
+
+@dataclass(eq=False)
+class _Axis:
+    size: int
+    parent: "_Axis | None" = None
+    parts: Sequence["_Axis"] = ()  # the factors that a reshape split it into
+    couplers: list[Op | None] = field(default_factory=list)  # any one of them makes it local
+
+    def leaves(self) -> list["_Axis"]:
+        root = self
+        while root.parent:
+            root = root.parent
+        self.parent = None if root is self else root
+        if root.parts:
+            return [leaf for part in root.parts for leaf in part.leaves()]
+        return [root] if root.size != 1 else []
+
+    def split(self, first: int) -> None:
+        sizes = first, self.size // first
+        self.parts = [_Axis(size, couplers=list(self.couplers)) for size in sizes]
+
+
+def _leaves(axes: Iterable[_Axis]) -> list[_Axis]:
+    return [leaf for axis in axes for leaf in axis.leaves()]
+
+
+def _couple(axes: Iterable[_Axis], op: Op | None) -> None:
+    for leaf in _leaves(axes):
+        leaf.couplers.append(op)
+
+
+def _unify(left: Sequence[_Axis], right: Sequence[_Axis], op: Op | None = None) -> None:
+    """For two runs of axes that hold the same elements in the same order."""
+    while (left := _leaves(left)) and (right := _leaves(right)):
+        small, large = sorted([left[0], right[0]], key=lambda each: each.size)
+        if small.size == large.size:
+            if small is not large:
+                if len(small.couplers) > len(large.couplers):
+                    small, large = large, small
+                small.parent = large
+                large.couplers += small.couplers
+            left, right = left[1:], right[1:]
+        elif small.size and large.size % small.size == 0:
+            large.split(small.size)
+        else:
+            ends = [np.cumprod([each.size for each in side]).tolist() for side in (left, right)]
+            common = min(set(ends[0]) & set(ends[1]))
+            i, j = (each.index(common) + 1 for each in ends)
+            _couple([*left[:i], *right[:j]], op)
+            left, right = left[i:], right[j:]
+
+
+def state_fits(before: Sequence[int], after: Sequence[int]) -> bool:
+    """Whether a row's carries may grow so, for the sake of work that could be done elsewhere."""
+    is_lone = max(before, default=1) == 1 and max(after, default=1) <= _LONE_AXIS
+    return is_lone or sum(after) <= max(sum(before), _SMALL_STATE)
+
+
+class Axes:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._axes: dict[Var, list[_Axis]] = {}
+        self._ops: list[Op] = []  # with those of inner loops
+        self._flows: list[tuple[Var, Var, bool]] = []  # from, to, and whether round a loop
+        self._summed: dict[Op, list[_Axis]] = {}
+        self._makers: dict[Var, Op] = {}
+        self._partial: dict[Var, frozenset[_Axis]] = {}
+        self._link_loop(loop)
+        for each in loop.outputs:
+            self._of(each)
+        self._settle()
+        widest_first = sorted(loop.carries, key=lambda each: -len(self._parallel(each)))
+        order = dict.fromkeys(leaf for each in widest_first for leaf in self._parallel(each))
+        self._numbers = {leaf: i for i, leaf in enumerate(order)}
+        self.rows: Shape = tuple(each.size for each in order)
+
+    def factors(self, var: Var) -> tuple[Factor, ...]:
+        """The partial axes come first."""
+        partial = [Factor(self.rows[each], each) for each in sorted(self.partial(var))]
+        own = [Factor(each.size, self._numbers.get(each)) for each in _leaves(self._axes[var])]
+        return (*partial, *own)
+
+    def partial(self, var: Var) -> frozenset[int]:
+        """The parallel axes over which the rows' values must be added up."""
+        return frozenset(self._numbers[each] for each in self._partial.get(var, ()))
+
+    def local_shape(self, var: Var) -> Shape:
+        return tuple(
+            math.prod(leaf.size for leaf in axis.leaves() if leaf.couplers)
+            for axis in self._axes[var]
+        )
+
+    def local_size(self, var: Var) -> int:
+        return math.prod(self.local_shape(var))
+
+    def couplings(self, var: Var) -> list[tuple[int, list[Op]]]:
+        """The size of each local axis, and the operations that make it local."""
+        leaves = [each for each in _leaves(self._axes[var]) if each.couplers]
+        return [(each.size, [op for op in dict.fromkeys(each.couplers) if op]) for each in leaves]
+
+    def _of(self, var: Var) -> list[_Axis]:
+        if var not in self._axes:
+            self._axes[var] = [_Axis(size) for size in shape_of(var)]
+        return self._axes[var]
+
+    def _parallel(self, var: Var) -> list[_Axis]:
+        return [each for each in _leaves(self._axes[var]) if not each.couplers]
+
+    def _link_loop(self, loop: Loop) -> None:
+        for op in loop.ops:
+            self._makers |= dict.fromkeys(op.outvars, op)
+            if op.name == "inner_loop":
+                self._link_inner(op, op.params["loop"])
+            else:
+                self._link(op)
+        for carry, after in loop.carries.items():
+            self._flow(after, carry, is_round=True)
+
+    def _link_inner(self, op: Op, inner: Loop) -> None:
+        for operand, name in zip(op.invars, inner.inputs, strict=True):
+            self._flow(operand, name, op)
+        self._link_loop(inner)
+        for output, result in zip([*inner.carries, *inner.ys], op.outvars, strict=True):
+            self._flow(output, result, op)
+
+    def _flow(self, source: Var, to: Var, op: Op | None = None, is_round: bool = False) -> None:
+        """The longer of the two may have an inner loop's time before its other axes."""
+        short, long = sorted([self._of(source), self._of(to)], key=len)
+        _couple(long[: len(long) - len(short)], op)
+        for pair in zip(short[::-1], long[::-1], strict=False):
+            _unify(pair[:1], pair[1:])
+        self._flows.append((source, to, is_round))
+
+    def _link(self, op: Op) -> None:
+        self._ops.append(op)
+        describe = RULES[op.name].signature
+        if describe is None:
+            old = self._of(op.invars[0])
+            order = op.params.get("dimensions") if op.name == "reshape" else None
+            _unify([old[i] for i in order or range(len(old))], self._of(op.outvars[0]), op)
+            return
+        signature, named = describe(op), dict[object, _Axis]()
+        labelled = [*signature.operands, *signature.results]
+        for var, labels in zip([*op.invars, *op.outvars], labelled, strict=True):
+            for axis, label in zip(self._of(var), labels, strict=True):
+                if label is None or not axis.size:
+                    _couple([axis], op)
+                if label is not None and axis.size != 1:
+                    _unify([named.setdefault(label, axis)], [axis])
+        self._summed[op] = [named[each] for each in signature.summed if each in named]
+
+    def _settle(self) -> None:
+        held = {leaf for each in self._loop.carries for leaf in _leaves(self._axes[each])}
+        for var, axes in self._axes.items():
+            leaves = [each for each in _leaves(axes) if not each.couplers]
+            _couple([each for each in leaves if each not in held], None)
+            _couple([each for each in leaves if leaves.count(each) > 1], self._makers.get(var))
+        while self._follow_partial_values() or self._take_in_a_summed_axis():
+            pass
+
+    def _follow_partial_values(self) -> bool:
+        """Whether it had to make an axis local."""
+        partial = self._partial = dict.fromkeys(self._axes, frozenset[_Axis]())
+        summed = {
+            op: frozenset(leaf for leaf in _leaves(axes) if not leaf.couplers)
+            for op, axes in self._summed.items()
+            if axes
+        }
+        is_growing = any(summed.values())
+        while is_growing:
+            before = dict(partial)
+            for op in self._ops:
+                given = frozenset[_Axis]().union(*(partial[each] for each in op.invars))
+                if given and not self._is_linear(op):
+                    _couple(given, op)
+                    return True
+                made = given | summed.get(op, frozenset())
+                held = made and {leaf for each in op.outvars for leaf in self._parallel(each)}
+                if twice := (made & held) | (given & summed.get(op, frozenset())):
+                    _couple(twice, op)
+                    return True
+                partial |= dict.fromkeys(op.outvars, made)
+            for source, to, is_round in self._flows:
+                # Outside a backward loop, this would reorder a sum that the recurrence reads.
+                if is_round and partial[source] and not self._loop.is_backward:
+                    _couple(partial[source], self._makers.get(source))
+                    return True
+                partial[to] |= partial[source]
+            is_growing = partial != before
+        return False
+
+    def _is_linear(self, op: Op) -> bool:
+        rule, positions = RULES[op.name], range(len(op.invars))
+        partial = [i for i in positions if self._partial[op.invars[i]]]
+        dtypes = {dtype_of(each) for each in (*op.outvars, *(op.invars[i] for i in partial))}
+        if not all(jnp.issubdtype(each, jnp.floating) for each in dtypes):
+            return len(dtypes) == 1 and set(partial) <= set(positions[rule.adds])
+        if len(partial) == 1 and partial[0] in positions[rule.scales]:
+            # A part times infinity can be NaN where the whole is not.
+            factor = self._makers.get(op.invars[1 - partial[0]])
+            value = factor.params["value"] if factor and factor.name == "constant" else np.inf
+            return self._loop.is_backward or bool(np.all(np.isfinite(value) & (value != 0)))
+        return set(partial) <= set(positions[rule.adds])
+
+    def _take_in_a_summed_axis(self) -> bool:
+        """A small sum that is an output at every step is better taken within a row."""
+        carries = [_leaves(self._axes[each]) for each in self._loop.carries]
+        streamed = {leaf for each in self._loop.ys for leaf in self._partial[each]}
+
+        def sizes(also: _Axis | None) -> list[int]:
+            return [
+                math.prod(each.size for each in leaves if each.couplers or each is also)
+                for leaves in carries
+            ]
+
+        for leaves in carries:
+            for leaf in reversed(leaves):
+                is_batch = leaf is leaves[0] and leaf.size > _FEW_ROWS
+                if leaf in streamed and not is_batch and state_fits(sizes(None), sizes(leaf)):
+                    _couple([leaf], None)
+                    return True
+        return False

@@ -1,0 +1,204 @@
+"""Turns a loop into a row program, and runs the one by way of the other."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Var
+
+from .._loops.loop import Loop, Results, results_of, wide_dtype
+from .._loops.ops import Op, Values, aval_of, dtype_of, shape_of
+from .axes import Axes
+from .builder import Builder
+from .indexing import put
+from .ir import Factor, Node, Port, Program, Reach, live
+from .maps import BOOL, INT32
+from .rule import Site
+from .rules import RULES
+
+_MOST_UNROLLED = 512  # operations of an inner loop
+
+# Takes a program, its loop and the arrays of its ports.
+type Launch = Callable[..., Sequence[Array]]
+
+
+class Rows:
+    """A loop's row program, and what it takes to move between its arrays and the loop's."""
+
+    def __init__(self, loop: Loop, axes: Axes, program: Program, firsts: Sequence[int]) -> None:
+        self.loop, self.axes, self.program = loop, axes, program
+        self.firsts = firsts  # the last consts tell whether a row is the first along these axes
+
+    def run(self, launch: Launch, values: Values) -> Results:
+        loop, program = self.loop, self.program
+        consts = zip(loop.consts, program.consts, strict=False)
+        carries = zip(loop.carries, program.carries, strict=False)
+        xs = zip(loop.xs, program.xs, strict=True)
+        results = launch(
+            self,
+            *(jnp.reshape(values[var], port.shape) for var, port in consts),
+            *(jnp.arange(program.rows[each]) == 0 for each in self.firsts),
+            *(self._in_first_rows(var, port, values[var]) for var, port in carries),
+            *(
+                jnp.zeros(port.shape, port.node.dtype)
+                for port in program.carries[len(loop.carries) :]
+            ),
+            *(jnp.reshape(values[var], (loop.length, *port.shape)) for var, port in xs),
+        )
+
+        def whole(var: Var, array: Array, times: tuple[int, ...], dtype: np.dtype) -> Array:
+            if partial := self.axes.partial(var):
+                array = array.sum(range(len(times), len(times) + len(partial)), array.dtype)
+            return array.reshape((*times, *shape_of(var))).astype(dtype)
+
+        remaining = iter(results)
+        last = [whole(each, next(remaining), (), dtype_of(each)) for each in loop.carries]
+        sums = [whole(each, next(remaining), (), wide_dtype(dtype_of(each))) for each in loop.sums]
+        ys = [whole(each, next(remaining), (loop.length,), dtype_of(each)) for each in loop.ys]
+        return results_of(loop, [*last, *ys, *sums])
+
+    def _in_first_rows(self, var: Var, port: Port, value: Any) -> Array:
+        count = len(self.axes.partial(var))
+        array = jnp.asarray(value, port.node.dtype).reshape((1,) * count + port.shape[count:])
+        padding = [(0, size - has, 0) for size, has in zip(port.shape, array.shape, strict=True)]
+        return lax.pad(array, jnp.zeros((), array.dtype), padding) if count else array
+
+    def mesh_axes(self) -> dict[int, Any]:
+        """For each parallel axis that the values' types say is sharded, the mesh axes."""
+        found = {}
+        for var in self.loop.inputs:
+            factors = list(self.axes.factors(var)[len(self.axes.partial(var)) :])
+            for size, entry in zip(shape_of(var), aval_of(var).sharding.spec, strict=False):
+                if entry and size > 1 and (axis := factors[0].parallel) is not None:
+                    found.setdefault(axis, entry)
+                while size > 1:
+                    size //= factors.pop(0).size
+        return found
+
+
+def build(loop: Loop, axes: Axes) -> Rows:
+    translator = _Translator(axes)
+    b, known = translator.builder, translator.known
+    for var in loop.inputs:
+        is_wide = bool(axes.partial(var)) or (loop.is_backward and var in loop.carries)
+        known[var] = Node("input", (), translator.dtype(var, is_wide), axes.local_shape(var))
+    consts, carries, xs = (
+        [Port(known[each], axes.factors(each)) for each in part]
+        for part in (loop.consts, loop.carries, loop.xs)
+    )
+    translator.translate(loop.ops)
+    nexts = [translator.passed(after, each, known[each]) for each, after in loop.carries.items()]
+    for var in loop.sums:
+        total = Node("input", (), wide_dtype(dtype_of(var)), axes.local_shape(var))
+        carries.append(Port(total, axes.factors(var)))
+        nexts.append(b.map("add", total, b.widened(known[var])))
+    ys = [
+        Port(
+            b.convert(known[each], translator.dtype(each, bool(axes.partial(each)))),
+            axes.factors(each),
+        )
+        for each in loop.ys
+    ]
+    consts += [
+        Port(node, (Factor(axes.rows[axis], axis),)) for axis, node in translator.firsts.items()
+    ]
+    nodes = live(b.nodes, [*nexts, *(each.node for each in ys)])
+    program = Program(
+        axes.rows, tuple(consts), tuple(carries), tuple(xs), nodes, tuple(nexts), tuple(ys)
+    )
+    return Rows(loop, axes, program, list(translator.firsts))
+
+
+class _Translator:
+    """Partial values and what descends from cotangents stay in float32: their nodes are wide."""
+
+    def __init__(self, axes: Axes) -> None:
+        self.axes, self.builder = axes, Builder()
+        self.known: dict[Var, Node] = {}
+        self.firsts: dict[int, Node] = {}
+
+    def dtype(self, var: Var, is_wide: bool) -> np.dtype:
+        return wide_dtype(dtype_of(var)) if is_wide else dtype_of(var)
+
+    def translate(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            results = self._inner_loop(op) if op.name == "inner_loop" else self._apply(op)
+            self.known.update(zip(op.outvars, results, strict=True))
+
+    def passed(self, source: Var, to: Var, like: Node) -> Node:
+        return self.builder.convert(self._as_partial(source, self.axes.partial(to)), like.dtype)
+
+    def _as_partial(self, var: Var, partial: frozenset[int]) -> Node:
+        """What all rows along an axis hold whole, only the first may count."""
+        node = self.known[var]
+        for axis in sorted(partial - self.axes.partial(var)):
+            is_first = self.firsts.setdefault(axis, Node("input", (), BOOL, ()))
+            node = self.builder.map("select", is_first, node, 0)
+        return node
+
+    def _apply(self, op: Op) -> Sequence[Node]:
+        rule, args = RULES[op.name], [self.known[each] for each in op.invars]
+        partial = frozenset[int]().union(*map(self.axes.partial, op.invars))
+        for i in range(len(args))[rule.adds] if partial else ():
+            args[i] = self._as_partial(op.invars[i], partial)
+        is_wide = any(
+            node.dtype != dtype_of(var) for node, var in zip(args, op.invars, strict=True)
+        )
+        if is_wide := is_wide or bool(self.axes.partial(op.outvars[0])):
+            args = list(map(self.builder.widened, args))
+        shapes = list(map(self.axes.local_shape, op.outvars))
+        results = rule.build(
+            self.builder, Site(op, args, shapes, self.dtype(op.outvars[0], is_wide))
+        )
+        return [results] if isinstance(results, Node) else results
+
+    def _inner_loop(self, op: Op) -> Sequence[Node]:
+        inner: Loop = op.params["loop"]
+        b, known, given = self.builder, self.known, dict(zip(inner.inputs, op.invars, strict=True))
+        known.update((each, known[given[each]]) for each in inner.consts)
+        init = []
+        for each in inner.carries:
+            start = self._as_partial(given[each], self.axes.partial(each))
+            init.append(b.widened(start) if self.axes.partial(each) else start)
+
+        def at(var: Var, time: Node) -> tuple[Node, Reach]:
+            shape = self.axes.local_shape(var)
+            size = math.prod(shape)
+            reach = Reach(np.arange(size).reshape(shape), np.arange(inner.length) * size)
+            return b.broadcast(b.map("mul", time, size), shape), reach
+
+        def step(time: Node, carries: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+            known.update(zip(inner.carries, carries, strict=True))
+            known.update((each, b.take(known[given[each]], *at(each, time))) for each in inner.xs)
+            self.translate(inner.ops)
+            nexts = [self.passed(after, each, known[each]) for each, after in inner.carries.items()]
+            return nexts, [b.convert(known[each], dtype) for each, dtype in dtypes.items()]
+
+        dtypes = {each: self.dtype(each, bool(self.axes.partial(each))) for each in inner.ys}
+        times = range(inner.length)[:: -1 if inner.reverse else 1]
+        if inner.length * len(inner.ops) <= _MOST_UNROLLED:
+            outputs = {}
+            for time in times:
+                init, outputs[time] = step(b.constant(time, INT32), init)
+            by_output = zip(*(outputs[time] for time in sorted(times)), strict=True)
+            stacks = [b.move(lambda *parts: np.stack(parts), *each) for each in by_output]
+            return [*init, *(stacks or self._empty_stacks(inner, dtypes))]
+
+        def counted_step(state: list[Node]) -> list[Node]:
+            time, *rest = state
+            nexts, ys = step(time, rest[: len(init)])
+            stacks = zip(inner.ys, rest[len(init) :], ys, strict=True)
+            filled = [put(b, stack, y, *at(var, time)) for var, stack, y in stacks]
+            return [b.map("add", time, times.step), *nexts, *filled]
+
+        state = [b.constant(times[0], INT32), *init, *self._empty_stacks(inner, dtypes)]
+        return b.loop(inner.length, state, counted_step)[1:]
+
+    def _empty_stacks(self, inner: Loop, dtypes: dict[Var, np.dtype]) -> list[Node]:
+        return [
+            self.builder.constant(np.zeros((inner.length, *self.axes.local_shape(each))), dtype)
+            for each, dtype in dtypes.items()
+        ]

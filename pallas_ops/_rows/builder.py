@@ -1,0 +1,117 @@
+"""Makes the nodes of a row program, and folds those that are constant."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .ir import Inner, Node, Reach, Reduction, Shape, live
+from .maps import BOOL, FLOAT32, FLOATS, HALVES, INT32, MAPS, identity
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def _add(self, op: str, args: Sequence[Node], dtype: Any, shape: Shape, detail: Any) -> Node:
+        self.nodes.append(Node(op, tuple(args), np.dtype(dtype), tuple(shape), detail))
+        return self.nodes[-1]
+
+    def constant(self, value: Any, dtype: Any) -> Node:
+        array = np.asarray(value).astype(dtype)
+        return self._add("constant", (), dtype, array.shape, array)
+
+    def map(self, name: str, *args: Any, dtype: Any = None) -> Node:
+        """Broadcasts its arguments. A number takes the dtype of the node before it."""
+        function, nodes = MAPS[name], list[Node]()
+        for each in args:
+            nodes.append(each if isinstance(each, Node) else self.constant(each, nodes[-1].dtype))
+        shape = np.broadcast_shapes(*(each.shape for each in nodes))
+        dtype = np.dtype(dtype or (BOOL if function.kind == "comparison" else nodes[-1].dtype))
+        nodes = [self.broadcast(each, shape) for each in nodes]
+        if name == "select" and nodes[0].op == "constant":
+            return self.move(lambda *cases: np.where(nodes[0].detail, *cases), *nodes[1:])
+        if function.fold and all(each.op == "constant" for each in nodes):
+            with np.errstate(all="ignore"):
+                more = [dtype] * (function.kind == "cast")
+                return self.constant(function.fold(*(each.detail for each in nodes), *more), dtype)
+        return self._add("map", nodes, dtype, shape, name)
+
+    def convert(self, node: Node, dtype: Any) -> Node:
+        """As `astype`, but a float must be within an integer's range."""
+        if node.dtype == dtype:
+            return node
+        if FLOAT32 not in (node.dtype, dtype) and (node.dtype in HALVES or dtype in HALVES):
+            return self.convert(self.convert(node, FLOAT32), dtype)
+        if dtype == BOOL:
+            return self.map("ne", node, 0)
+        if node.dtype == BOOL:
+            return self.map("select", node, self.constant(1, dtype), 0)
+        return self.map("convert", node, dtype=dtype)
+
+    def widened(self, node: Node) -> Node:
+        return self.convert(node, FLOAT32) if node.dtype in HALVES else node
+
+    def move(self, arrange: Callable[..., Any], *args: Node) -> Node:
+        """`arrange` does to arrays of the arguments' shapes what is to be done to them."""
+        ends = np.cumsum([0, *(each.size for each in args)])
+        numbers = [
+            np.arange(start, start + each.size).reshape(each.shape)
+            for start, each in zip(ends, args, strict=False)
+        ]
+        table = np.asarray(arrange(*numbers))
+        owners = np.searchsorted(ends, table, "right") - 1
+        used = np.unique(owners)
+        if len(used) < len(args):
+            kept = np.cumsum([0, *(each.size * (i in used) for i, each in enumerate(args))])
+            table = np.asarray(table - ends[owners] + kept[owners])
+        dtype, args = args[0].dtype, tuple(args[i] for i in used)
+        if all(each.op == "constant" for each in args):
+            elements = np.concatenate([np.zeros(0, dtype), *(each.detail.ravel() for each in args)])
+            return self.constant(elements[table], dtype)
+        if len(args) == 1 and table.shape == args[0].shape and is_in_order(table):
+            return args[0]
+        return self._add("move", args, dtype, table.shape, table)
+
+    def broadcast(self, node: Node, shape: Shape) -> Node:
+        return node if node.shape == shape else self.move(lambda x: np.broadcast_to(x, shape), node)
+
+    def reshape(self, node: Node, shape: Shape) -> Node:
+        return node if node.shape == shape else self.move(lambda x: x.reshape(shape), node)
+
+    def reduce(self, combiner: str, node: Node, axes: Sequence[int]) -> Node:
+        shape = tuple(size for axis, size in enumerate(node.shape) if axis not in axes)
+        if not node.size:
+            return self.constant(np.full(shape, identity(combiner, node.dtype)), node.dtype)
+        if all(node.shape[axis] == 1 for axis in axes):
+            return self.reshape(node, shape)
+        if node.op == "constant" and node.dtype not in FLOATS:
+            fold: Any = MAPS[combiner].fold
+            return self.constant(fold.reduce(node.detail, tuple(axes)), node.dtype)
+        return self._add("reduce", [node], node.dtype, shape, Reduction(combiner, tuple(axes)))
+
+    def take(self, table: Node, index: Node, reach: Reach) -> Node:
+        if index.op == "constant" or len(reach.offsets) == 1:
+            offsets = index.detail if index.op == "constant" else reach.offsets[0]
+            return self.move(lambda x: x.ravel()[reach.base + offsets], table)
+        index = self.broadcast(self.convert(index, INT32), reach.base.shape)
+        return self._add("take", [table, index], table.dtype, index.shape, reach)
+
+    def loop(
+        self, length: int, init: Sequence[Node], step: Callable[[list[Node]], Sequence[Node]]
+    ) -> list[Node]:
+        carries = [Node("input", (), each.dtype, each.shape) for each in init]
+        outer, self.nodes = self.nodes, []
+        nexts = tuple(step(carries))
+        nodes, self.nodes = live(self.nodes, nexts), outer
+        own = {*carries, *nodes}
+        read = dict.fromkeys([*(each for node in nodes for each in node.args), *nexts])
+        args = [*init, *(each for each in read if each not in own)]
+        loop = self._add("loop", args, BOOL, (), Inner(tuple(carries), nodes, nexts, length))
+        return [
+            self._add("result", [loop], each.dtype, each.shape, i) for i, each in enumerate(init)
+        ]
+
+
+def is_in_order(table: np.ndarray) -> bool:
+    return np.array_equal(table.ravel(), np.arange(table.size))

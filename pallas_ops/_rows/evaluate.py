@@ -1,0 +1,92 @@
+"""What a row program means, in `jnp`. It builds no kernel, so it is a cheap oracle."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .ir import Node, Port, Program
+from .maps import MAPS, identity
+
+
+def evaluate(program: Program, length: int, reverse: bool, *arrays: Array) -> list[Array]:
+    """Takes and returns the arrays of the program's ports."""
+
+    def one_row(*arrays: Array) -> list[Array]:
+        given = dict(zip((each.node for each in program.inputs), arrays, strict=True))
+        consts = {node: given[node].reshape(node.shape) for node, _ in program.consts}
+        moving = [each.node for each in (*program.carries, *program.xs)]
+
+        def step(carries: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
+            known = _run(program.nodes, consts | dict(zip(moving, [*carries, *xs], strict=True)))
+            return [known[each] for each in program.nexts], [known[node] for node, _ in program.ys]
+
+        init = [given[node].reshape(node.shape) for node, _ in program.carries]
+        xs = [given[node].reshape(length, *node.shape) for node, _ in program.xs]
+        last, ys = lax.scan(step, init, xs, length, reverse)
+        return [
+            *(each.reshape(_local(port)) for each, port in zip(last, program.carries, strict=True)),
+            *(
+                each.reshape(length, *_local(port))
+                for each, port in zip(ys, program.ys, strict=True)
+            ),
+        ]
+
+    function = one_row
+    for axis in reversed(range(len(program.rows))):
+        function = functools.partial(_over, program, axis, function)
+    return function(*arrays)
+
+
+def _over(program: Program, axis: int, function: Any, *arrays: Array) -> list[Array]:
+    """Maps over one parallel axis, once those before it are gone."""
+
+    def position(port: Port, is_stream: bool) -> int | None:
+        left = [each for each in port.axes if each is None or each >= axis]
+        return is_stream + left.index(axis) if axis in left else None
+
+    held = [position(each, False) for each in (*program.consts, *program.carries)]
+    results = jax.vmap(function, (*held, *(position(each, True) for each in program.xs)))(*arrays)
+    places = [*held[len(program.consts) :], *(position(each, True) for each in program.ys)]
+    return [
+        each[0] if place is None else jnp.moveaxis(each, 0, place)
+        for each, place in zip(results, places, strict=True)
+    ]
+
+
+def _local(port: Port) -> list[int]:
+    return [size for size, axis in port.factors if axis is None]
+
+
+def _run(nodes: Sequence[Node], known: dict[Node, Any]) -> dict[Node, Any]:
+    for node in nodes:
+        known[node] = _value(node, [known[each] for each in node.args], known)
+    return known
+
+
+def _value(node: Node, args: list[Any], known: dict[Node, Any]) -> Any:
+    detail = node.detail
+    match node.op:
+        case "constant":
+            return jnp.asarray(detail)
+        case "map":
+            return MAPS[detail].meaning(*args, *[node.dtype] * (MAPS[detail].kind == "cast"))
+        case "move":
+            elements = lax.concatenate([each.ravel() for each in args], 0)
+            return elements.at[detail].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        case "reduce":
+            start, combine = identity(detail.combiner, node.dtype), MAPS[detail.combiner].meaning
+            return lax.reduce(args[0], start, combine, detail.axes)
+        case "take":
+            return args[0].ravel()[detail.base + args[1]]
+        case "loop":
+
+            def step(_: Array, carries: list[Array]) -> list[Array]:
+                inner = _run(detail.nodes, known | dict(zip(detail.carries, carries, strict=True)))
+                return [inner[each] for each in detail.nexts]
+
+            return lax.fori_loop(0, detail.length, step, args[: len(detail.carries)])
+    return args[0][detail]

@@ -1,0 +1,237 @@
+"""The row program: what one row of a loop computes at one step.
+
+Rows never meet. An array's axes are parallel, with one row for each index, or local to a row, and
+a node has the local shape alone. These are all of its operations:
+
+    input      a port's value, or the carry of an inner loop
+    constant   `detail`, an array
+    map        the function of `maps.MAPS` that `detail` names, on each element
+    move       element i is number `detail[i]` among its arguments' elements, laid end to end
+    reduce     a `Reduction`
+    take       element i is number `detail.base[i] + index[i]` of a table; see `Reach`
+    loop       an `Inner` loop from its first arguments. The others are what its body reads
+    result     carry number `detail` of a loop
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .maps import MAPS
+
+type Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: str
+    args: tuple["Node", ...]
+    dtype: np.dtype
+    shape: Shape
+    detail: Any = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Reduction(NamedTuple):
+    combiner: str  # a map
+    axes: tuple[int, ...]
+
+
+class Reach(NamedTuple):
+    base: np.ndarray
+    offsets: np.ndarray  # every value that the index may have, ascending
+
+
+class Inner(NamedTuple):
+    carries: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+    nexts: tuple[Node, ...]
+    length: int
+
+
+class Factor(NamedTuple):
+    """An axis of a port's array."""
+
+    size: int
+    parallel: int | None  # which parallel axis it is, or None if it is local
+
+
+class Port(NamedTuple):
+    """A node, and the array that holds it for all rows. A stream has a time axis before these."""
+
+    node: Node
+    factors: tuple[Factor, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(each.size for each in self.factors)
+
+    @property
+    def axes(self) -> list[int | None]:
+        return [each.parallel for each in self.factors]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Takes an array for each const, carry and x, and returns one for each carry and y."""
+
+    rows: Shape  # the sizes of the parallel axes
+    consts: tuple[Port, ...]
+    carries: tuple[Port, ...]
+    xs: tuple[Port, ...]
+    nodes: tuple[Node, ...]
+    nexts: tuple[Node, ...]
+    ys: tuple[Port, ...]
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self.consts + self.carries + self.xs
+
+    @property
+    def results(self) -> tuple[Port, ...]:
+        return self.carries + self.ys
+
+    def with_rows(self, rows: Shape) -> "Program":
+        """For one device's share of them."""
+
+        def resized(ports: Sequence[Port]) -> tuple[Port, ...]:
+            return tuple(
+                Port(node, tuple(Factor(size if i is None else rows[i], i) for size, i in factors))
+                for node, factors in ports
+            )
+
+        if rows == self.rows:
+            return self
+        consts, carries, xs, ys = map(resized, (self.consts, self.carries, self.xs, self.ys))
+        return Program(rows, consts, carries, xs, self.nodes, self.nexts, ys)
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self))
+
+
+def live(nodes: Sequence[Node], roots: Iterable[Node]) -> tuple[Node, ...]:
+    wanted = set(roots)
+    for node in reversed(nodes):
+        if node in wanted:
+            wanted.update(node.args)
+    return tuple(each for each in nodes if each in wanted)
+
+
+def nested(nodes: Sequence[Node]) -> Iterator[Node]:
+    """With those of inner loops."""
+    for node in nodes:
+        if node.op == "loop":
+            yield from nested(node.detail.nodes)
+        yield node
+
+
+def _lines(program: Program) -> Iterator[str]:
+    numbers: dict[Node, int] = {}
+
+    def name(node: Node) -> str:
+        return f"%{numbers.setdefault(node, len(numbers))}"
+
+    def typed(node: Node) -> str:
+        return f"{name(node)}: {node.dtype}{list(node.shape)}"
+
+    def port(kind: str, each: Port) -> str:
+        axes = (f"{size}{'' if axis is None else f'@{axis}'}" for size, axis in each.factors)
+        return f"{kind} {typed(each.node)} in ({', '.join(axes)})"
+
+    def body(nodes: Sequence[Node], nexts: Sequence[Node], indent: str) -> Iterator[str]:
+        for node in nodes:
+            args, detail = " ".join(map(name, node.args)), node.detail
+            if node.op == "loop":
+                carries = ", ".join(map(typed, detail.carries))
+                yield f"{indent}{name(node)} = loop {detail.length} of {carries} from {args}"
+                yield from body(detail.nodes, detail.nexts, f"{indent}  ")
+                continue
+            detail = detail.offsets if node.op == "take" else detail
+            if isinstance(detail, np.ndarray):
+                detail = np.array2string(detail.ravel(), 10**6, threshold=8)
+            yield f"{indent}{typed(node)} = {node.op} {detail} {args}".rstrip()
+        yield f"{indent}next {' '.join(map(name, nexts))}"
+
+    yield f"rows {list(program.rows)}"
+    for kind, ports in ("const", program.consts), ("carry", program.carries), ("x", program.xs):
+        yield from (port(kind, each) for each in ports)
+    yield from body(program.nodes, program.nexts, "  ")
+    yield from (port("y", each) for each in program.ys)
+
+
+def check(program: Program) -> None:
+    """Raises a TypeError for a program that breaks a rule of the representation."""
+    for port in (*program.inputs, *program.ys):
+        axes = [each for each in port.axes if each is not None]
+        local = math.prod(size for size, axis in port.factors if axis is None)
+        sized = all(axis is None or size == program.rows[axis] for size, axis in port.factors)
+        _require(sized and local == port.node.size, port.node, "does not match its array")
+        _require(len(set(axes)) == len(axes), port.node, "holds a parallel axis twice")
+    varies = {each.node: frozenset(each.axes) - {None} for each in program.inputs}
+    _check_body(program.nodes, [each.node for each in program.carries], program.nexts, varies)
+    for port in program.ys:
+        _require(varies[port.node] <= set(port.axes), port.node, "varies more than its array")
+
+
+def _check_body(
+    nodes: Sequence[Node], carries: Sequence[Node], nexts: Sequence[Node], varies: dict[Node, Any]
+) -> None:
+    for node in nodes:
+        _require(all(each in varies for each in node.args), node, "reads an undefined value")
+        varies[node] = frozenset().union(*(varies[each] for each in node.args))
+        if node.op == "loop":
+            inner = node.detail
+            _require(
+                _types(inner.carries) == _types(node.args[: len(inner.carries)]), node, "starts"
+            )
+            scope = {each: varies[each] for each in node.args}
+            scope |= dict.fromkeys(inner.carries, varies[node])
+            _check_body(inner.nodes, inner.carries, inner.nexts, scope)
+        else:
+            _require(_is_well_typed(node), node, "has the wrong type")
+    for carry, after in zip(carries, nexts, strict=True):
+        _require(after in varies and _types([carry]) == _types([after]), carry, "changes its type")
+
+
+def _is_well_typed(node: Node) -> bool:
+    args, detail = node.args, node.detail
+    match node.op:
+        case "constant":
+            return (detail.dtype, detail.shape) == (node.dtype, node.shape)
+        case "map":
+            shaped = all(each.shape == node.shape for each in args)
+            return shaped and MAPS[detail].accepts([each.dtype for each in args], node.dtype)
+        case "move":
+            inside = ((detail >= 0) & (detail < sum(each.size for each in args))).all()
+            return (
+                inside
+                and detail.shape == node.shape
+                and {each.dtype for each in args} == {node.dtype}
+            )
+        case "reduce":
+            kept = tuple(size for i, size in enumerate(args[0].shape) if i not in detail.axes)
+            return kept == node.shape and MAPS[detail.combiner].accepts(
+                [args[0].dtype] * 2, node.dtype
+            )
+        case "take":
+            inside = detail.base.max() + detail.offsets[-1] < args[0].size
+            shaped = detail.base.shape == args[1].shape == node.shape
+            return inside and shaped and (args[0].dtype, args[1].dtype) == (node.dtype, np.int32)
+        case "result":
+            return _types([args[0].detail.carries[detail]]) == _types([node])
+    return False
+
+
+def _types(nodes: Sequence[Node]) -> list[tuple[np.dtype, Shape]]:
+    return [(each.dtype, each.shape) for each in nodes]
+
+
+def _require(holds: bool, node: Node, problem: str) -> None:
+    if not holds:
+        raise TypeError(f"{node.op} of {node.dtype}{list(node.shape)} {problem}")

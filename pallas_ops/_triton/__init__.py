@@ -1,0 +1,1 @@
+"""Writes and launches a row program as a Triton kernel."""
