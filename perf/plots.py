@@ -43,10 +43,11 @@ def _bars(axes: Axes, rows: Sequence[_Bar]) -> None:
     names = [f"{row.table.split()[0]} {row.name}" for row in rows]
     tables = list(dict.fromkeys(row.table for row in rows))
     colors = [f"C{tables.index(row.table)}" for row in rows]
-    bars = axes.barh(names, [row.speed_up for row in rows], color=colors)
-    axes.bar_label(bars, fmt="%.1f", padding=4, size=7)
+    bars = axes.barh(names, [row.speed_up - 1 for row in rows], left=1, color=colors)
+    axes.bar_label(bars, [f"{row.speed_up:.1f}" for row in rows], padding=4, size=7)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_xscale("log")  # loops gain a hundred times, and GEMMs a few percent
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel=_LABEL, ylim=(len(rows) - 0.5, -0.5))
     axes.tick_params(labelsize=7)
 
