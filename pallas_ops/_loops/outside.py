@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Var
 
-from .._rows.rules import RULES
+from .._rows.rules import RULES, linear_in
 from . import windows
 from .loop import Kind, Loop, ObstacleError, wide_dtype
 from .ops import Op, Values, dtype_of, needed, shape_of
@@ -118,20 +118,13 @@ def _widened(array: Array) -> Array:
 
 def linear_operands(loop: Loop, op: Op) -> Sequence[int]:
     """The operands whose totals give the total of its results, if there are such."""
-    positions, is_fixed = range(len(op.invars)), lambda i: loop.kinds[op.invars[i]] == Kind.FIXED
     if op.name == "psum":
-        return positions
-    if op.name not in RULES:
-        return ()
+        return range(len(op.invars))
     if op.name in _ADDING_WRITES:
         return [0] if op.name == "scatter-add" or _is_zeros(loop, op.invars[0]) else ()
-    rule, moving = RULES[op.name], [i for i in positions if not is_fixed(i)]
-    linear = (
-        moving if len(moving) == 1 and moving[0] in positions[rule.scales] else positions[rule.adds]
-    )
-    dtypes = {dtype_of(each) for each in (*op.outvars, *(op.invars[i] for i in linear))}
-    is_real = all(jnp.issubdtype(each, jnp.floating) for each in dtypes)
-    return linear if is_real and set(moving) <= set(linear) else ()
+    if op.name not in RULES or not jnp.issubdtype(dtype_of(op.outvars[0]), jnp.floating):
+        return ()
+    return linear_in(op, [i for i, each in enumerate(op.invars) if loop.kinds[each] != Kind.FIXED])
 
 
 def _is_zeros(loop: Loop, var: Var) -> bool:

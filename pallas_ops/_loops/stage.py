@@ -74,7 +74,11 @@ def inside_of(loop: Loop) -> Loop:
         costs.outside,
         costs.inside,
     )
-    return _part(loop, needed(kept.ops, kept.outputs, cut), kept.ys, kept.sums)
+    ops = needed(kept.ops, kept.outputs, cut)
+    # An output that the loop computes anyway, such as a random draw, is not computed twice.
+    made = {each for op in ops for each in op.outvars if loop.kinds[each] == Kind.STEPPED}
+    shared = [each for each in loop.ys if each in made and each not in cut]
+    return _part(loop, ops, [*kept.ys, *shared], kept.sums)
 
 
 def _part(loop: Loop, ops: Sequence[Op], ys: Sequence[Var], sums: Sequence[Var]) -> Loop:

@@ -16,7 +16,7 @@ from jax.extend.core import Var
 from .._loops.loop import Loop
 from .._loops.ops import Op, dtype_of, shape_of
 from .ir import Factor, Shape
-from .rules import RULES
+from .rules import RULES, linear_in
 
 _SMALL_STATE = 160  # elements of a row that an optional local axis may bring it to
 _LONE_AXIS = 1024  # or the size of its only one
@@ -72,6 +72,10 @@ def _unify(left: Sequence[_Axis], right: Sequence[_Axis], op: Op | None = None) 
             i, j = (each.index(common) + 1 for each in ends)
             _couple([*left[:i], *right[:j]], op)
             left, right = left[i:], right[j:]
+
+
+def _is_float(var: Var) -> bool:
+    return jnp.issubdtype(dtype_of(var), jnp.floating)
 
 
 def state_fits(before: Sequence[int], after: Sequence[int]) -> bool:
@@ -214,17 +218,15 @@ class Axes:
         return False
 
     def _is_linear(self, op: Op) -> bool:
-        rule, positions = RULES[op.name], range(len(op.invars))
-        partial = [i for i in positions if self._partial[op.invars[i]]]
-        dtypes = {dtype_of(each) for each in (*op.outvars, *(op.invars[i] for i in partial))}
-        if not all(jnp.issubdtype(each, jnp.floating) for each in dtypes):
-            return len(dtypes) == 1 and set(partial) <= set(positions[rule.adds])
-        if len(partial) == 1 and partial[0] in positions[rule.scales]:
-            # A part times infinity can be NaN where the whole is not.
-            factor = self._makers.get(op.invars[1 - partial[0]])
-            value = factor.params["value"] if factor and factor.name == "constant" else np.inf
-            return self._loop.is_backward or bool(np.all(np.isfinite(value) & (value != 0)))
-        return set(partial) <= set(positions[rule.adds])
+        partial = [i for i, each in enumerate(op.invars) if self._partial[each]]
+        if not linear_in(op, partial):
+            return False
+        if self._loop.is_backward or RULES[op.name].scales == slice(0):
+            return True
+        # A part times infinity can be NaN where the whole is not.
+        factor = self._makers.get(op.invars[1 - partial[0]])
+        value = factor.params["value"] if factor and factor.name == "constant" else np.inf
+        return bool(np.all(np.isfinite(value) & (value != 0))) and _is_float(op.outvars[0])
 
     def _take_in_a_summed_axis(self) -> bool:
         """A small sum that is an output at every step is better taken within a row."""

@@ -153,7 +153,8 @@ def put(
 
 
 RULES: dict[str, Rule] = {name: Rule(_signature, _write) for name in _COMBINERS} | {
-    "gather": Rule(_signature, _read),
+    "gather": Rule(_signature, _read, adds=slice(1)),
+    "scatter": Rule(_signature, _write, adds=slice(0, 3, 2)),
     "dynamic_slice": Rule(_signature, _read, adds=slice(1)),
     "dynamic_update_slice": Rule(_signature, _write, adds=slice(2)),
     "scatter-add": Rule(_signature, _write, adds=slice(0, 3, 2)),

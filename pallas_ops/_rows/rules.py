@@ -1,7 +1,7 @@
 """The one table of primitives that a row program takes. All others are decomposed into these."""
 
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -208,6 +208,19 @@ RULES: dict[str, Rule] = {
         _stack_signature, lambda site, x: np.moveaxis(x, site.params["axis"], 0), is_plural=True
     ),
 }
+
+
+def linear_in(op: Op, operands: Collection[int]) -> Sequence[int]:
+    """If it is linear in these operands, all that it is then linear in. Otherwise none."""
+    rule, positions = RULES[op.name], range(len(op.invars))
+    is_scaled = len(operands) == 1 and set(operands) <= set(positions[rule.scales])
+    linear = list(operands) if is_scaled else positions[rule.adds]
+    dtypes = {dtype_of(each) for each in (*op.outvars, *(op.invars[i] for i in linear))}
+    is_exact = len(dtypes) == 1 or all(jnp.issubdtype(each, jnp.floating) for each in dtypes)
+    fill = op.params.get("fill_value")
+    is_affine = op.name == "gather" and not (fill is None or fill == 0 or fill != fill)
+    is_whole = is_exact and not is_affine and BOOL not in dtypes and not obstacles(op)
+    return linear if is_whole and set(operands) <= set(linear) else ()
 
 
 def obstacles(op: Op) -> list[str]:
