@@ -203,6 +203,12 @@ def test_a_custom_function_that_captures_a_tracer(backend):
     check(gradient, W, np.float32(1), backend=backend)
 
 
+@each_kernel
+def test_a_gradient_leaks_no_tracer(backend):
+    with jax.checking_leaks():
+        check(with_gradients(through_weights(lambda w: w)), W, H0, XS, backend=backend)
+
+
 def _on_host(x):
     return jax.pure_callback(np.sin, like(*x.shape), x)
 
@@ -427,6 +433,18 @@ def test_functions_at_special_values_and_in_their_tails(backend):
     actual, expected = in_a_kernel(every, backend, SPECIAL)
     for name in actual:
         assert_like_xla(actual[name], expected[name], 0 if name in EXACT else 1e-5, name)
+
+
+@pytest.mark.quick
+@pytest.mark.uninterpreted
+@each_kernel
+def test_rewrites_lower(backend):
+    def step(w, h, x):
+        z, powers = h @ w, h**x + lax.pow(h, x.astype(jnp.int32))
+        return sum(each(z) for each in (EXACT | CLOSE).values()) + powers, None
+
+    text = lower_for_cuda(functools.partial(scanned(step), backend=backend), W, H0, XS)
+    assert lowered_kernels(text, backend) == 1
 
 
 @each_kernel

@@ -128,7 +128,7 @@ def apply_self_adjoint(
 
     def transpose(known: Sparse, cotangents: Sparse, sums: Sums) -> Sparse:
         of_x = tuple(each[:1] for each in sums)
-        return [*run(cotangents[0], known[1:], of_x), *[None] * len(fixed)]
+        return [*run(cotangents[0], known[1:], of_x), *[None] * len(known[1:])]
 
     x, *rest = _vary_alike([x, *fixed])
     return run(x, rest)[0]

@@ -47,13 +47,13 @@ def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results[Array]:
     arrays = arrays._replace(carries=carries, constants=constants)
 
     operands, tree = jax.tree.flatten(arrays)
-    plain = compile_forward(loop.cell, loop.signature)
+    plain, count = compile_forward(loop.cell, loop.signature), len(carries)
 
     def forward(step: Step, *operands: Array) -> list[Array]:
         return jax.tree.leaves(_launch(choice, loop, step, jax.tree.unflatten(tree, operands)))
 
     def backward(pullback: transforms.Pullback) -> list[Array]:
-        given, stored = jax.tree.unflatten(tree, pullback.operands), pullback.saved[len(carries) :]
+        given, stored = jax.tree.unflatten(tree, pullback.operands), pullback.saved[count:]
         return _backward(choice, loop, given, stored, pullback.cotangents, pullback.used)
 
     def residuals() -> transforms.Residuals:
@@ -72,12 +72,12 @@ def run(choice: Choice, loop: Loop, arrays: Arrays) -> Results[Array]:
         functools.partial(forward, plain),
         backward,
         operand_batch=tuple(axis for part, axis in axes for _ in jax.tree.leaves(part)),
-        result_batch=(*[0] * len(carries), *[1] * len(plain.outputs)),
+        result_batch=(*[0] * count, *[1] * len(plain.outputs)),
         residuals=residuals,
         why_no_backward=functools.partial(limits.why_no_backward, choice.backend.name, loop),
     )
     results = transforms.apply(choice, kernels, *operands)
-    return Results(results[: len(carries)], results[len(carries) :])
+    return Results(results[:count], results[count:])
 
 
 def _for_step(step: Step, arrays: Arrays) -> Arrays:

@@ -71,10 +71,11 @@ def run(loop: Loop, step: Step, arrays: Arrays, groups: int) -> Results[Array]:
     )
     operands, operand_tree = jax.tree.flatten(padded)
     flat_types, result_tree = jax.tree.flatten(result_types)
+    count = len(operands)
 
     def recurrence(*refs: Any, **buffers: Any) -> None:
-        given = jax.tree.unflatten(operand_tree, refs[: len(operands)])
-        results = jax.tree.unflatten(result_tree, refs[len(operands) :])
+        given = jax.tree.unflatten(operand_tree, refs[:count])
+        results = jax.tree.unflatten(result_tree, refs[count:])
         Kernel(loop, step, plan, given, results, **buffers).run()
 
     units = groups * rows // layout.rows

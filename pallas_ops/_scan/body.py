@@ -73,7 +73,7 @@ class Operation:
     def params(self) -> dict[str, Any]:
         return self.equation.params
 
-    @property
+    @functools.cached_property
     def place(self) -> str:
         return source_info_util.summarize(self.source_info)
 

@@ -40,7 +40,8 @@ class Tiles(NamedTuple):
         return Tiles(tuple(map(roles.get, range(rank))), terms)
 
     def raised(self, rank: int) -> "Tiles":
-        return self.placed(range(rank - len(self.roles), rank), rank)
+        new = (None,) * (rank - len(self.roles))
+        return Tiles(new + self.roles, self.terms[*new, ...]) if new else self
 
 
 def tiles_of(roles: Sequence[Role], terms: np.ndarray) -> Tiles:

@@ -1,8 +1,10 @@
 """Follows a step's operations on tiles, under one guess at the layout."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -169,9 +171,7 @@ class Tiling:
         place = operation.place if operation.name in CUSTOM_CALLS else ""  # slow to find
         function = elementwise.function_of(operation.equation, place)
         if operation.name in CUSTOM_CALLS:
-            jax.eval_shape(
-                function, *(jax.ShapeDtypeStruct((), each.dtype) for each in operation.inputs)
-            )
+            _check_on_scalars(operation.equation, place)
             shapes = [each.shape for each in (*operation.inputs, *operation.outputs)]
             if {np.broadcast_shapes(*shapes)} != {each.shape for each in operation.outputs}:
                 raise MisfitError("has results of several shapes")
@@ -291,6 +291,13 @@ class Tiling:
         counts = self.layout.counts(roles, value.shape)
         terms = [Given(Source(value, roles), i) for i in range(math.prod(counts))]
         return tiles_of(roles, grid(counts, terms))
+
+
+@functools.lru_cache(maxsize=256)
+def _check_on_scalars(equation: Any, place: str) -> None:
+    """Traces a custom function's body, once for all layouts. Its rule is left for later."""
+    scalars = [jax.ShapeDtypeStruct((), each.aval.dtype) for each in equation.invars]
+    jax.eval_shape(elementwise.function_of(equation, place), *scalars)
 
 
 def _of_carry(carry: Value, error: MisfitError) -> MisfitError:
