@@ -203,10 +203,12 @@ def test_a_custom_function_that_captures_a_tracer(backend):
     check(gradient, W, np.float32(1), backend=backend)
 
 
+@pytest.mark.uninterpreted
 @each_kernel
 def test_a_gradient_leaks_no_tracer(backend):
+    function = functools.partial(with_gradients(through_weights(lambda w: w)), backend=backend)
     with jax.checking_leaks():
-        check(with_gradients(through_weights(lambda w: w)), W, H0, XS, backend=backend)
+        assert lowered_kernels(lower_for_cuda(function, W, H0, XS), backend) == 2
 
 
 def _on_host(x):
