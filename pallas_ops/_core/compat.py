@@ -58,6 +58,7 @@ def kernel_tracing() -> Iterator[None]:
     """Shields a kernel's own JAX code from the caller's checks, which are done by now."""
     with (
         config._check_vma(False),
+        config.check_tracer_leaks(False),
         config.numpy_rank_promotion("allow"),
         config.numpy_dtype_promotion("standard"),
     ):
