@@ -44,6 +44,7 @@ __all__ = ["transforms"]  # importing it registers the primitive's rules
 ROWS, PIECES = "rows", "in pieces"
 # What may be done before differentiation.
 _SIMPLIFYING = [carries.unchanged, carries.counters, carries.buffers]
+_MOST_BLOCKS = 24  # of weights, each as wide and high as a tile
 _DRAWS_BY_CALL = ("rng_uniform", "rng_bit_generator")
 
 
@@ -104,7 +105,16 @@ class Scan:
 
     @functools.cached_property
     def backends(self) -> Sequence[Backend["Scan"]]:
-        return _backends(has_weights(self.loop))
+        return _backends(self.is_for_tiles)
+
+    @functools.cached_property
+    def is_for_tiles(self) -> bool:
+        """A chain of many narrow products would take minutes to compile there."""
+        if not has_weights(self.loop):
+            return False
+        matrices = () if isinstance(self.fusion, str) else self.fusion.loop.signature.matrices
+        blocks = sum(each.results * each.operands for each in matrices)
+        return blocks <= _MOST_BLOCKS or _cells(self.loop) > 1
 
     @property
     def unroll(self) -> int:
@@ -305,10 +315,6 @@ def _is_narrowed(fusion: Any) -> bool:
 def _why_not_rows(scan: Scan | None, device: Device) -> str | None:
     if (reason := devices.why_no_triton(device)) or scan is None:
         return reason
-    if has_weights(scan.loop):
-        tiles = _TILES["triton"]
-        if not (_why_not_whole(tiles, scan, device) and _why_not_pieces(tiles, scan, device)):
-            return "its weights are for tensor cores"
     found = scan.by_rows(device)
     return str(found) if isinstance(found, ObstacleError) else None
 
@@ -328,8 +334,8 @@ def _why_not_whole(tiles: Backend[Any], scan: Scan | None, device: Device) -> st
 
 def _why_whole_is_slow(tiles: Backend[Any], scan: Scan, device: Device) -> str | None:
     assert not isinstance(scan.fusion, str)
-    if not has_weights(scan.loop) and isinstance(scan.by_rows(device), Compiled):
-        return "tiles are for large weights"
+    if not scan.is_for_tiles and (has_weights(scan.loop) or not _why_not_rows(scan, device)):
+        return "tiles are for a few large products"
     return tiles.too_slow(scan.fusion.loop, device)
 
 
@@ -356,7 +362,7 @@ def _why_pieces_are_slow(tiles: Backend[Any], scan: Scan, device: Device) -> str
 
 
 @functools.cache
-def _backends(is_for_weights: bool) -> tuple[Backend[Scan], ...]:
+def _backends(is_for_tiles: bool) -> tuple[Backend[Scan], ...]:
     """Fastest first."""
     records = [
         Backend[Scan](
@@ -369,10 +375,10 @@ def _backends(is_for_weights: bool) -> tuple[Backend[Scan], ...]:
             ("", (_why_not_whole, _why_whole_is_slow)),
         ):
             unsupported, too_slow = (functools.partial(each, tiles) for each in checks)
-            is_late = tiles.decides_late and is_for_weights and not variant
+            is_late = tiles.decides_late and is_for_tiles and not variant
             records.append(
                 Backend[Scan](
                     tiles.name, Scan.run, unsupported, too_slow, variant, tiles.exportable, is_late
                 )
             )
-    return tuple(records)
+    return (*records[1:], records[0]) if is_for_tiles else tuple(records)

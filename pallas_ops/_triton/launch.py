@@ -12,7 +12,7 @@ from .._core import compat, device, tuning
 from .._core.sizes import ceil_div
 from .._rows.costs import Plan
 from .._rows.ir import Port, Program
-from .._rows.lanes import WARP
+from .._rows.lanes import WARP, best_axis
 from .._rows.scalarise import scalarise, strides_of
 from .source import Schedule, Source
 
@@ -23,7 +23,9 @@ def run(program: Program, plan: Plan, length: int, reverse: bool, *arrays: Array
     streams = [*[False] * (len(program.inputs) - len(program.xs)), *[True] * len(program.xs)]
     streams += [*[False] * len(program.carries), *[True] * len(program.ys)]
     orders = [
-        _order(port, len(program.rows) - 1, is_stream and plan.lanes == 1, settings["most_strided"])
+        _order(port, len(program.rows) - 1, plan.lanes, settings["most_strided"])
+        if is_stream
+        else list(range(len(port.factors)))
         for port, is_stream in zip(ports, streams, strict=True)
     ]
     strides = list(map(strides_of, ports, orders))
@@ -56,13 +58,15 @@ def run(program: Program, plan: Plan, length: int, reverse: bool, *arrays: Array
     return [each.transpose(np.argsort(axes(i))) for i, each in zip(numbers, results, strict=True)]
 
 
-def _order(port: Port, innermost: int, may_move: bool, most_strided: int) -> list[int]:
-    """Where a warp's accesses would be far apart, the rows go last.
+def _order(port: Port, innermost: int, lanes: int, most_strided: int) -> list[int]:
+    """Puts last what neighbouring threads differ in, where their accesses would be far apart.
 
     XLA transposes at full speed, and not at all between two kernels that agree.
     """
     order = list(range(len(port.factors)))
-    if may_move and innermost in port.axes:
+    if lanes > most_strided and best_axis(port.node.shape, lanes) is not None:
+        return sorted(order, key=lambda each: port.axes[each] is None)
+    if lanes == 1 and innermost in port.axes:
         last = port.axes.index(innermost)
         if math.prod(port.shape[last + 1 :]) > most_strided:
             order.append(order.pop(last))
