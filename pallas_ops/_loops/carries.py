@@ -128,7 +128,7 @@ def _terms(loop: Loop, carry: Var, may_be_read: bool = False) -> list[Term]:
                 if not (side and op.name == "sub"):
                     yield op.outvars[0], [*terms, Term(op.invars[1 - side], op.name == "sub")]
 
-    if dtype_of(carry) == bool:
+    if dtype_of(carry) == jnp.bool:
         return []
     pending: list[tuple[Var, list[Term]]] = [(carry, [])]
     seen = set()

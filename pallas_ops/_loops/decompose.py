@@ -35,8 +35,8 @@ from .ops import (
 
 # These change a value's derivative, sharding or schedule, and nothing else.
 _IDENTITIES = frozenset(
-    "copy stop_gradient name pvary reshard sharding_constraint optimization_barrier mesh_cast "
-    "layout_constraint pallas_ops_note".split()
+    {"copy", "stop_gradient", "name", "optimization_barrier", "pallas_ops_note"}
+    | {"pvary", "reshard", "sharding_constraint", "mesh_cast", "layout_constraint"}
 )
 _SHARDING_PARAMS = ("sharding", "out_sharding")
 

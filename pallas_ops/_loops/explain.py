@@ -127,6 +127,6 @@ def _of_rows(eqn: Any, device: Device) -> Record:
         return notes.of_xla(request.source, layout.length, unroll, error.args)
     choice = request.choice
     with tuning.using(choice.backward_tactic if layout.is_backward else choice.tactic):
-        strategy = notes.strategy_of(compiled, device, tuning.lookup(__package__, "rows")["lanes"])
+        strategy = notes.strategy_of(compiled, device)
     backend = choice.backend.name if compiled.kernels else "reference"
     return Record(request.source, layout.length, backend, strategy, compiled.held)

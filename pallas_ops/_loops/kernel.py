@@ -20,6 +20,7 @@ from .._rows.axes import Axes
 from .._rows.build import Rows, build
 from .._rows.costs import Plan, plans
 from .._rows.ir import Port, Program, check
+from .._rows.lanes import Team
 from .loop import Loop, ObstacleError
 from .ops import aval_of, type_name
 
@@ -58,12 +59,22 @@ def plans_for(program: Program, device: Device, shards: int = 1) -> list[Plan]:
     return [each for each in found if each.scalars <= _MOST_SCALARS]
 
 
-def best_plan(program: Program, device: Device, shards: int = 1, lanes: int = 0) -> Plan:
-    """The fastest that compiles soon enough, or the nearest to a tactic's number of lanes."""
+def best_plan(program: Program, device: Device, shards: int = 1, team: Team | None = None) -> Plan:
+    """The fastest that compiles soon enough, or the nearest to a tactic's team."""
     found, most = plans_for(program, device, shards), most_scalars()
-    if lanes:
-        return min(found, key=lambda each: abs(math.log(each.lanes / lanes)))
+    if team:
+        return min(found, key=lambda plan: _distance(plan.team, team))
     return min(found, key=lambda each: max(each.scalars, most))
+
+
+def _distance(team: Team, wanted: Team) -> tuple[float, float]:
+    stripes = abs(team.stripe - wanted.stripe) if wanted.stripe else 0
+    return abs(math.log(team.lanes / wanted.lanes)), stripes
+
+
+def wanted_team() -> Team | None:
+    settings = tuning.lookup(__package__, "rows")
+    return Team(settings["lanes"], settings["stripe"]) if settings["lanes"] else None
 
 
 def most_scalars() -> int:
@@ -94,7 +105,7 @@ def _result_types(*_: Any, rows: Rows) -> list[Any]:
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, rows: Rows) -> Any:
     program, loop, device = rows.program, rows.loop, devices.target()
-    lanes = tuning.lookup(__package__, "rows")["lanes"]
+    team = wanted_team()
 
     def labels(ports: Sequence[Port], is_stream: bool) -> list[sharding.Labels]:
         own = [[None if axis is None else f"rows{axis}" for axis in each.axes] for each in ports]
@@ -108,7 +119,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, rows: Rows) -> Any:
         }
         share = program.with_rows(tuple(sizes[f"rows{i}"] for i in range(len(program.rows))))
         with compat.kernel_tracing():
-            plan = best_plan(share, device, lanes=lanes)
+            plan = best_plan(share, device, team=team)
             return _run_triton(share, plan, loop.length, loop.reverse, *arrays)
 
     partition = sharding.Partition(
@@ -116,7 +127,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, rows: Rows) -> Any:
         [*labels(program.carries, False), *labels(program.ys, True)],
         on_shard,
     )
-    mesh, split = _mesh_of(rows), {f"rows{i}": each for i, each in rows.mesh_axes().items()}
+    mesh = _mesh_of(rows)
+    split: dict[str | None, Any] = {f"rows{i}": each for i, each in rows.mesh_axes().items()}
 
     def sharded(types: Sequence[Any], labelled: list[sharding.Labels]) -> list[Any]:
         """The passes work on types with no sharding, so the kernel's get theirs back."""

@@ -13,7 +13,18 @@ from jax import lax
 from jax.extend.core import Var
 
 from .._core import compat
-from .ops import Op, Values, dtype_of, evaluate, free_variables, inline, like, needed, shape_of
+from .ops import (
+    Op,
+    Values,
+    aval_of,
+    dtype_of,
+    evaluate,
+    free_variables,
+    inline,
+    like,
+    needed,
+    shape_of,
+)
 
 # Hoisted, a `custom_vjp`'s rule would act once on the sum of all steps' cotangents.
 _ACT_AT_EVERY_STEP = frozenset({"custom_vjp_call", "rng_uniform"})
@@ -177,7 +188,7 @@ def arrays_of(loop: Loop, results: Results) -> list[Any]:
 
 
 def operand_types(loop: Loop, sharded: bool = False) -> list[Any]:
-    types = [each.aval for each in (*loop.consts, *loop.carries)]
+    types = list(map(aval_of, (*loop.consts, *loop.carries)))
     types += [compat.stacked_type(loop.length, each.aval) for each in loop.xs]
     return types if sharded else [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
 

@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from .._core.backends import Choice
+from .._core.backends import Backend, Choice
 from .._core.device import Device
 from .._recurrence import engine
 from .._recurrence.loop import Loop
@@ -44,9 +44,9 @@ def noted[Tree](results: Tree, describe: Callable[[int], Record]) -> Tree:
     return jax.tree.unflatten(tree, note_p.bind(*leaves, describe=describe, copies=1))
 
 
-def strategy_of(compiled: Compiled, device: Device, lanes: int = 0) -> str:
+def strategy_of(compiled: Compiled, device: Device) -> str:
     plans = [
-        kernel.best_plan(each.program, device, kernel.explicit_shards(each), lanes)
+        kernel.best_plan(each.program, device, kernel.explicit_shards(each), kernel.wanted_team())
         for each in compiled.kernels
     ]
     return " + ".join(each.strategy for each in plans) or "no loop"
@@ -60,7 +60,8 @@ def of_xla(source: str, length: int, unroll: int, reasons: Sequence[str]) -> Rec
 def of_tiles(
     source: str, choice: Choice, loop: Loop, held: int, unroll: int, copies: int
 ) -> Record:
-    backend, reasons = choice.backend, list[str]()
+    backend: Backend[Loop] | None = choice.backend
+    reasons: list[str] = []
     if choice.provisional:
         backend, reasons = engine.cheapest(choice, replace(loop, batch=copies * loop.batch))
     if backend is None:

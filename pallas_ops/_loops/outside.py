@@ -109,7 +109,8 @@ class Outside:
         )
         numbers = ([0, *contracted[0]], [0, *contracted[1]]), (batched[0], batched[1])
         precision = dot.params["precision"] or lax.Precision.DEFAULT
-        return lax.dot_general(*map(self.value, dot.invars), numbers, precision, dtype)
+        left, right = map(self.value, dot.invars)
+        return lax.dot_general(left, right, numbers, precision, dtype)
 
 
 def _widened(array: Array) -> Array:

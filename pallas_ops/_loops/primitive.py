@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, mlir
@@ -21,7 +20,7 @@ from .._core.backends import Choice
 from .._core.device import Device
 from . import tiled, xla
 from .loop import Ends, Loop, ObstacleError, Results, loop_of, results_of
-from .ops import Values, aval_of, dtype_of
+from .ops import Values
 from .passes import Compiled, compile_loop
 
 loop_p = Primitive("pallas_ops_loop")
@@ -140,7 +139,8 @@ def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
 
 def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     request: Request = params["request"]
-    choice, types = request.choice, [*ctx.avals_in, *ctx.avals_out]
+    choice = request.choice
+    types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     if backends.has_symbolic_shape(types):
         return _fall_back(backends.SYMBOLIC_SHAPES, ctx, *operands, **params)
     if not choice.named and compat.is_for_export(ctx):
@@ -157,7 +157,7 @@ def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
         outputs = jaxpr_as_fun(compiled.jaxpr)(*(given[each] for each in loop.inputs))
         return ends.leaves(results_of(loop, outputs))
 
-    plain = [jax.core.ShapedArray(each.shape, each.dtype) for each in ctx.avals_in]
+    plain = [jax.core.ShapedArray(each.shape, each.dtype) for each in types[: len(operands)]]
     tactic = choice.backward_tactic if loop.is_backward else choice.tactic
     with compat.kernel_tracing(), sharding.without_explicit_axes(), tuning.using(tactic):
         return mlir.lower_fun(run)(ctx.replace(avals_in=plain), *operands)

@@ -275,7 +275,7 @@ def has_weights(loop: Loop) -> bool:
 
 
 def _keeps_a_carry(loop: Loop) -> bool:
-    kept = []
+    kept: list[core.Var] = []
 
     def record(loop: Loop, values: Values) -> Results:
         kept.extend(loop.carries)

@@ -1,7 +1,5 @@
 """Runs a loop on tensor-core tiles, which have derivatives of their own."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax

@@ -1,6 +1,5 @@
 """How JAX transforms the loop primitive. Every result is more loops, which are compiled alike."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend import core
 from jax.extend.core import Var
 from jax.interpreters import ad, batching, partial_eval
 
@@ -138,7 +136,9 @@ def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request
     return [next(later if is_late else early) for is_late in late]
 
 
-def _rematerialised(saveable: Any, unknown: Flags, at_hand: Flags, eqn: Any) -> tuple:
+def _rematerialised(
+    saveable: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any
+) -> tuple:
     """Under `jax.checkpoint`, the known part runs now, and the whole loop again later."""
     params = eqn.params | {"request": replace(eqn.params["request"], streamed=0)}
     (known, _), unknown, late = _unzipped(params["jaxpr"], params["layout"], list(unknown))

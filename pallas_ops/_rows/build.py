@@ -68,7 +68,7 @@ class Rows:
 
     def mesh_axes(self) -> dict[int, Any]:
         """For each parallel axis that the values' types say is sharded, the mesh axes."""
-        found = {}
+        found: dict[int, Any] = {}
         for var in self.loop.inputs:
             factors = list(self.axes.factors(var)[len(self.axes.partial(var)) :])
             for size, entry in zip(shape_of(var), aval_of(var).sharding.spec, strict=False):

@@ -1,15 +1,18 @@
 """Estimates what a row program takes with some number of lanes for each row, and picks one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from .._core.device import Device
 from .._core.sizes import ceil_div, next_power_of_2
 from .._loops.ops import Op
 from .builder import is_in_order
 from .ir import Node, Program, nested
-from .lanes import WARP, best_axis
+from .lanes import LEAST_SPREAD, WARP, Team, best_axis
 from .maps import MAPS
 from .rules import RULES
 from .scalarise import reduced_axes
@@ -19,7 +22,10 @@ MOST_LANES = 1024
 _SCHEDULERS, _REGISTERS = 4, 64 * 1024  # of a multiprocessor
 _DEPENDENT = 4  # cycles from an instruction to one that uses its result
 _SHUFFLE, _WARP_EXCHANGE, _BLOCK_EXCHANGE, _MEMORY = 30, 45, 90, 600  # cycles
+_ACCESS, _RELOAD = 3, 50  # cycles for a stream's element, and for a const that is read every step
+_LOADS_IN_FLIGHT = 16
 _SPARE_REGISTERS = 24
+_LONGEST_STRIPE = 32
 _SHARED_CELLS = 12 * 1024
 
 
@@ -34,7 +40,7 @@ def instructions(op: Op) -> float:
 
 @dataclass(frozen=True)
 class Plan:
-    lanes: int
+    team: Team
     reloaded: frozenset[int]  # consts that take no registers
     scalars: int  # operations in the step's code
     latency: float  # cycles from one step to the next, in a warp that runs alone
@@ -42,73 +48,103 @@ class Plan:
     free_registers: int  # beside the carries and consts
 
     @property
+    def lanes(self) -> int:
+        return self.team.lanes
+
+    @property
     def strategy(self) -> str:
         return "thread" if self.lanes == 1 else "warp" if self.lanes <= WARP else "block"
 
 
+class _Cost(NamedTuple):
+    issued: float  # instructions
+    latency: float  # cycles until the result
+
+
 def plans(program: Program, rows: int, device: Device) -> list[Plan]:
     """All whose carries fit in registers, fastest first."""
-    nodes = [*nested(program.nodes), *(each.node for each in program.carries)]
-    longest = max((size for node in nodes for size in node.shape), default=1)
-    most = min(next_power_of_2(longest), MOST_LANES) if best_axis((longest,), 2) == 0 else 1
-    found = (_Estimate(program, 1 << i).plan(rows, device) for i in range(most.bit_length()))
-    return sorted((each for each in found if each), key=lambda each: each.seconds)
+    found = (_Estimate(program, team).plan(rows, device) for team in _teams(program))
+    return sorted(filter(None, found), key=lambda plan: plan.seconds)
+
+
+def _teams(program: Program) -> Iterator[Team]:
+    carries = [port.node for port in program.carries]
+    longest = max((n for node in (*nested(program.nodes), *carries) for n in node.shape), default=1)
+    state = max((size for node in carries for size in node.shape), default=1)
+    yield Team(1)
+    most = min(next_power_of_2(longest), MOST_LANES) if longest >= LEAST_SPREAD else 1
+    for lanes in (1 << i for i in range(1, most.bit_length())):
+        yield Team(lanes)
+        if 1 < (stripe := ceil_div(state, lanes)) <= _LONGEST_STRIPE:
+            yield Team(lanes, stripe)
 
 
 class _Estimate:
-    def __init__(self, program: Program, lanes: int) -> None:
-        self.program, self.lanes, self.avoided = program, lanes, reduced_axes(program)
+    def __init__(self, program: Program, team: Team) -> None:
+        self.program, self.team, self.lanes = program, team, team.lanes
+        self.avoided = reduced_axes(program)
+        self.exchange = _WARP_EXCHANGE if self.lanes <= WARP else _BLOCK_EXCHANGE
         self.scalars = self.cells = 0
-        self.stored = {each.node for each in (*program.consts, *program.xs)}
+        self.stored = {port.node for port in (*program.consts, *program.xs)}
         # When each value that depends on a carry is ready.
-        self.ready = {each.node: 0.0 for each in program.carries}
+        self.ready = {port.node: 0.0 for port in program.carries}
 
     def plan(self, rows: int, device: Device) -> Plan | None:
         program, lanes = self.program, self.lanes
         issued = self._follow(program.nodes)
-        state = sum(self._registers(each.node) for each in program.carries)
-        free = min(_REGISTERS // lanes, 255) - _SPARE_REGISTERS - state
+        state, loads, stores = (
+            sum(self._registers(port.node) for port in ports)
+            for ports in (program.carries, program.xs, program.ys)
+        )
+        most = min(_REGISTERS // lanes, 255)
+        free = most - _SPARE_REGISTERS - state
         if free < 0 or self.cells * max(WARP // lanes, 1) > _SHARED_CELLS:
             return None
 
-        reloaded, taken = (
-            set(),
-            {node.args[0] for node in nested(program.nodes) if node.op == "take"},
-        )
+        reloaded, free = self._place_consts(free)
+        issued += _RELOAD * sum(self._registers(program.consts[i].node) for i in reloaded)
+        # A stripe's accesses are strided, so each takes several turns.
+        issued += _ACCESS * (loads + stores) * (2 * self.team.stripe - 1)
+        latency = max((self.ready.get(node, 0) for node in program.nexts), default=0)
+        if 2 * loads > free:  # with no room to load ahead, the step waits for its inputs
+            latency += _MEMORY * ceil_div(loads, _LOADS_IN_FLIGHT)
+
+        warps = ceil_div(rows * lanes, WARP)
+        together = max(warps / (device.cores * _SCHEDULERS), lanes / (WARP * _SCHEDULERS), 1)
+        resident = _REGISTERS / (WARP * _SCHEDULERS) // min(most - free + 2 * loads, most)
+        alone = max(latency, issued) + min(latency, issued) / 2
+        seconds = CYCLE_SECONDS * max(alone * math.ceil(together / resident), issued * together)
+        scalars = self.scalars + loads + stores + state
+        return Plan(self.team, reloaded, scalars, alone, seconds, free)
+
+    def _place_consts(self, free: int) -> tuple[frozenset[int], int]:
+        """The smallest get registers. Returns the others, and the registers left."""
+        program, reloaded = self.program, set()
+        tables = {node.args[0] for node in nested(program.nodes) if node.op == "take"}
         for number, port in sorted(enumerate(program.consts), key=lambda it: it[1].node.size):
-            size = 0 if port.node in taken else self._registers(port.node)
+            size = 0 if port.node in tables else self._registers(port.node)
             self.scalars += size
             if size <= free - _SPARE_REGISTERS:
                 free -= size
             else:
                 reloaded.add(number)
-                issued += 4 * size
-        loads, stores = (
-            sum(self._registers(each.node) for each in side) for side in (program.xs, program.ys)
-        )
-        issued += 3 * (loads + stores)
-        latency = max((self.ready.get(each, 0) for each in program.nexts), default=0)
-        latency += _MEMORY * (2 * loads > free) * ceil_div(loads, max(free, 8))
+        return frozenset(reloaded), free
 
-        warps = ceil_div(rows * lanes, WARP)
-        together = max(warps / (device.cores * _SCHEDULERS), lanes / (WARP * _SCHEDULERS), 1)
-        alone = max(latency, issued) + min(latency, issued) / 2
-        seconds = CYCLE_SECONDS * max(alone, issued * together)
-        scalars = self.scalars + loads + stores + state
-        return Plan(lanes, frozenset(reloaded), scalars, alone, seconds, free)
+    def _axis(self, node: Node) -> int | None:
+        return best_axis(node.shape, self.lanes, self.avoided[node])
 
     def _count(self, node: Node) -> int:
         """The scalars that it takes in each lane."""
-        axis = best_axis(node.shape, self.lanes, self.avoided[node])
+        axis = self._axis(node)
         if axis is None or not node.size:
             return node.size
-        return node.size // node.shape[axis] * ceil_div(node.shape[axis], self.lanes)
+        return node.size // node.shape[axis] * self.team.scalars(node.shape[axis])
 
     def _registers(self, node: Node) -> int:
         return self._count(node) * ceil_div(node.dtype.itemsize, 4)
 
     def _is_spread(self, node: Node) -> bool:
-        return node not in self.stored and best_axis(node.shape, self.lanes) is not None
+        return node not in self.stored and self._axis(node) is not None
 
     def _follow(self, nodes: Sequence[Node]) -> float:
         total = 0.0
@@ -118,55 +154,63 @@ class _Estimate:
                 continue
             issued, latency = self._cost(node)
             total += issued
-            if waits := [self.ready[each] for each in node.args if each in self.ready]:
+            if waits := [self.ready[arg] for arg in node.args if arg in self.ready]:
                 self.ready[node] = max(waits) + latency
         return total
 
-    def _cost(self, node: Node) -> tuple[float, float]:
-        """Instructions, and cycles until its result."""
-        exchange = _WARP_EXCHANGE if self.lanes <= WARP else _BLOCK_EXCHANGE
+    def _cost(self, node: Node) -> _Cost:
         count = self._count(node)
         match node.op:
             case "map":
                 self.scalars += count
-                each = MAPS[node.detail].instructions * (
-                    2 if node.args[-1].dtype.itemsize == 8 else 1
-                )
-                return count * each, each * _DEPENDENT
+                each = MAPS[node.detail].instructions * ceil_div(node.args[-1].dtype.itemsize, 4)
+                return _Cost(count * each, each * _DEPENDENT)
             case "move" if any(map(self._is_spread, node.args)) and not is_in_order(node.detail):
-                count = min(count, sum(each.size for each in node.args))
+                share = self._share_exchanged(node) if self.team.stripe > 1 else 1
+                count = math.ceil(share * min(count, sum(arg.size for arg in node.args)))
                 self.scalars += 2 * count
-                self.cells += sum(self._count(each) for each in node.args) * self.lanes // 2
-                return 3 * count, exchange
+                self.cells += math.ceil(share * sum(map(self._count, node.args))) * self.lanes // 2
+                return _Cost(3 * count, self.exchange)
             case "reduce":
-                terms, (source,) = self._count(node.args[0]), node.args
-                self.scalars += terms
-                latency = _DEPENDENT * (terms / max(count, 1) / 4 + 2)
-                if (
-                    best_axis(source.shape, self.lanes, self.avoided[source])
-                    not in node.detail.axes
-                ):
-                    return terms / 2, latency
-                turns = math.log2(min(self.lanes, WARP))
-                shuffles = node.size * (turns if node.size < 5 else 2) + count * (
-                    self.lanes // WARP
-                )
-                self.scalars += int(2 * shuffles)
-                return terms / 2 + 3 * shuffles, latency + turns * _SHUFFLE + exchange * (
-                    self.lanes > WARP
-                )
+                return self._reduction(node, count)
             case "take":
                 is_selected = self.lanes == 1 and len(node.detail.offsets) <= 32
                 count *= 2 * len(node.detail.offsets) if is_selected else 4
                 self.scalars += count
-                return count, exchange
+                return _Cost(count, self.exchange)
             case "loop":
-                inner = node.detail
-                self.ready |= dict.fromkeys(inner.carries, 0)
-                outer = {each: self.ready.pop(each) for each in node.args if each in self.ready}
-                issued = self._follow(inner.nodes)
-                self.ready |= outer
-                return inner.length * issued, inner.length * max(
-                    self.ready.get(each, 0) for each in inner.nexts
-                )
-        return 0, 0
+                return self._inner_loop(node)
+        return _Cost(0, 0)
+
+    def _share_exchanged(self, move: Node) -> float:
+        """The share of its elements that leave their stripe, if it shifts along the last axis."""
+        if any(self._axis(node) != len(node.shape) - 1 for node in move.args if node.size > 4):
+            return 1
+        if self._axis(move) != len(move.shape) - 1:
+            return 1
+        places = [np.arange(arg.size) % max(arg.shape[-1:], default=1) for arg in move.args]
+        moved = np.abs(np.concatenate(places)[move.detail] - np.arange(move.shape[-1]))
+        return float(np.minimum(np.median(moved) / self.team.stripe, 1))
+
+    def _reduction(self, node: Node, count: int) -> _Cost:
+        (source,) = node.args
+        terms = self._count(source)
+        self.scalars += terms
+        latency = _DEPENDENT * (terms / max(count, 1) / 4 + 2)
+        if self._axis(source) not in node.detail.axes:
+            return _Cost(terms / 2, latency)
+        turns = math.log2(min(self.lanes, WARP))
+        shuffles = node.size * (turns if node.size < LEAST_SPREAD else 2)
+        shuffles += count * (self.lanes // WARP)
+        self.scalars += int(2 * shuffles)
+        latency += turns * _SHUFFLE + self.exchange * (self.lanes > WARP)
+        return _Cost(terms / 2 + 3 * shuffles, latency)
+
+    def _inner_loop(self, node: Node) -> _Cost:
+        inner = node.detail
+        self.ready |= dict.fromkeys(inner.carries, 0)
+        outer = {arg: self.ready.pop(arg) for arg in node.args if arg in self.ready}
+        issued = self._follow(inner.nodes)
+        self.ready |= outer
+        latency = max(self.ready.get(after, 0) for after in inner.nexts)
+        return _Cost(inner.length * issued, inner.length * latency)

@@ -51,9 +51,16 @@ def _view(b: Builder, x: Node, kind: str) -> Node:
     return b.convert(x, dtype) if x.dtype in INTEGERS else b.map("bitcast", x, dtype=dtype)
 
 
+def _has_exact_inverse(values: np.ndarray) -> bool:
+    fractions, exponents = np.frexp(values)
+    return bool(((abs(fractions) == 0.5) & (abs(exponents) < 100)).all())
+
+
 def _divide(name: str) -> Function:
     def divide(b: Builder, x: Node, y: Node) -> Node:
         if x.dtype in FLOATS:
+            if name == "div" and y.op == "constant" and _has_exact_inverse(y.detail):
+                return b.map("mul", x, b.constant(1 / y.detail, x.dtype))
             return b.map(name, x, y)
         by_zero = unsafe = b.map("eq", y, 0)
         if x.dtype.kind == "i":  # the least integer over -1 overflows

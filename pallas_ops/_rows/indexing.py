@@ -1,5 +1,6 @@
 """Gathers, scatters and dynamic slices: windows of an array, at fixed or computed places."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from .builder import Builder
 from .elementwise import combine
 from .ir import Node, Reach, Shape
 from .maps import INT32
-from .rule import Rule, Signature, Site
+from .rule import Labels, Rule, Signature, Site
 
 _COMBINERS = {
     "scatter": None,
@@ -63,6 +64,7 @@ def _signature(op: Op) -> Signature:
     labels = dict(zip(windows.across, batch, strict=True))
     labels |= {axis: operand[own] for axis, own in windows.along.items()}
     window = [labels[axis] for axis in range(len(shape))]
+    operands: list[Labels]
     if op.name.startswith("dynamic"):
         operands = [operand, *[window] * (not is_read), *[()] * len(whole)]
     else:
@@ -144,7 +146,7 @@ def put(
         source[places[turns == turn]] = which[turns == turn]
         awaited[places[turns == turn]] = offsets[turns == turn]
         update, given = (
-            b.move(lambda x, at=source: x.ravel()[at].reshape(target.shape), each)
+            b.move(functools.partial(np.take, indices=source.reshape(target.shape)), each)
             for each in (updates, index)
         )
         update = combine(b, combiner, target, update) if combiner else update

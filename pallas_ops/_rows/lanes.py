@@ -8,6 +8,7 @@ result is used. With one lane, every element is a scalar of its own, and nothing
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def best_axis(shape: Shape, lanes: int, avoided: Container[int] = ()) -> int | N
     )
 
 
-def spread_axis(codes: Codes) -> int | None:
+def spread_axis(codes: Codes, stripe: int) -> int | None:
     """The axis along which lanes hold its elements, if they hold most of them so already."""
     places = codes & _PLACE
     held = places < _EVERY_LANE
@@ -59,15 +60,36 @@ def spread_axis(codes: Codes) -> int | None:
     changes = [
         np.count_nonzero(np.diff(places, axis=axis)) / codes.size for axis in range(codes.ndim)
     ]
-    return max(range(codes.ndim), key=lambda axis: (changes[axis] > 0.4, codes.shape[axis], axis))
+    return max(
+        range(codes.ndim), key=lambda axis: (changes[axis] > 0.4 / stripe, codes.shape[axis], axis)
+    )
+
+
+class Team(NamedTuple):
+    """The threads that share a row, and how an axis is dealt out to them."""
+
+    lanes: int
+    stripe: int = 1  # neighbouring elements that go to one lane, so that a shift stays within it
+
+    def scalars(self, size: int) -> int:
+        """How many an axis takes in each lane."""
+        turns, rest = divmod(size, self.lanes * self.stripe)
+        return turns * self.stripe + min(rest, self.stripe)
+
+    def deal(self, size: int) -> np.ndarray:
+        """For each scalar that an axis takes, which of its elements is in each lane."""
+        turn = self.lanes * self.stripe
+        elements = np.pad(np.arange(size), (0, -size % turn), constant_values=NOWHERE)
+        dealt = elements.reshape(-1, self.lanes, self.stripe).swapaxes(1, 2).reshape(-1, self.lanes)
+        return dealt[dealt[:, 0] != NOWHERE]
 
 
 class Lanes:
     def __init__(
-        self, scalars: Scalars, count: int, load: Callable[[int, np.ndarray], int]
+        self, scalars: Scalars, team: Team, load: Callable[[int, np.ndarray], int]
     ) -> None:
         """`load(port, elements)` gives a scalar with one of a port's elements in each lane."""
-        self.scalars, self.count, self._load = scalars, count, load
+        self.scalars, self.team, self.count, self._load = scalars, team, team.lanes, load
         self.cells = 0  # of shared memory, for each row
         self._published: dict[int, tuple[int, list[int]]] = {}
         self._shuffles = Counter[int]()
@@ -79,8 +101,8 @@ class Lanes:
         if axis is None:
             return flat[:, None]
         rows = np.moveaxis(flat.reshape(shape), axis, -1).reshape(-1, shape[axis])
-        padding = (0, 0), (0, -shape[axis] % self.count)
-        return np.pad(rows, padding, constant_values=NOWHERE).reshape(-1, self.count)
+        dealt = self.team.deal(shape[axis])
+        return np.where(dealt == NOWHERE, NOWHERE, rows[:, dealt]).reshape(-1, self.count)
 
     def fetch(self, codes: Codes, positions: np.ndarray, padding: int = NOWHERE) -> list[int]:
         rows = np.where(positions < 0, padding, codes.ravel()[positions])
@@ -177,7 +199,7 @@ class Lanes:
 
     def lookup(self, table: Codes) -> Callable[[int], int]:
         """Puts a table in shared memory. Returns a function from an index to its element."""
-        s, scalars = self.scalars, self.fetch(table, self.positions((table.size,), 0))
+        s, scalars = self.scalars, self.fetch(table, Team(self.count).deal(table.size))
         first, dtype = self.cells, s.dtype(scalars[0])
         awaited = [write for each in scalars for write in self._publish(each)[1]]
 

@@ -132,7 +132,7 @@ def _dot(b: Builder, site: Site) -> Node:
 
     def aligned(labels: Labels, x: np.ndarray) -> np.ndarray:
         x = x.transpose([labels.index(each) for each in order if each in labels])
-        return np.expand_dims(x, [i for i, each in enumerate(order) if each not in labels])
+        return np.expand_dims(x, tuple(i for i, each in enumerate(order) if each not in labels))
 
     dtype = site.dtype
     if jnp.issubdtype(dtype, jnp.floating):

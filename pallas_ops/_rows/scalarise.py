@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .ir import Node, Port, Program, nested
-from .lanes import Codes, Lanes, best_axis, in_memory, spread_axis, uniform, whole_port
+from .lanes import Codes, Lanes, Team, best_axis, in_memory, spread_axis, uniform, whole_port
 from .maps import INT32
 from .scalars import BEFORE, STEP, ScalarLoop, Scalars
 
@@ -37,13 +37,13 @@ class Threads:
 
 
 def scalarise(
-    program: Program, lanes: int, strides: Sequence[Sequence[int]], reloaded: Collection[int] = ()
+    program: Program, team: Team, strides: Sequence[Sequence[int]], reloaded: Collection[int] = ()
 ) -> Threads:
     """`strides` are those of each input's factors, then each result's.
 
     The consts in `reloaded` are read from memory at each step, so as to take no registers.
     """
-    return _Scalariser(program, lanes, strides, reloaded).run()
+    return _Scalariser(program, team, strides, reloaded).run()
 
 
 def reduced_axes(program: Program) -> dict[Node, set[int]]:
@@ -61,14 +61,14 @@ class _Scalariser:
     def __init__(
         self,
         program: Program,
-        lanes: int,
+        team: Team,
         strides: Sequence[Sequence[int]],
         reloaded: Collection[int],
     ) -> None:
         self.program, self.strides, self.reloaded = program, strides, reloaded
         self.ports = [*program.inputs, *program.results]
         self.scalars = Scalars()
-        self.lanes = Lanes(self.scalars, lanes, self._load)
+        self.lanes = Lanes(self.scalars, team, self._load)
         self.avoided = reduced_axes(program)
         self.codes: dict[Node, Codes] = {}
         self.results: dict[Node, list[Codes]] = {}
@@ -83,16 +83,17 @@ class _Scalariser:
         carried = self._carry(carries, layouts)
         self._follow(program.nodes)
         nexts = self._fetch_all(program.nexts, layouts)
-        stores = [self._store(count + i, each.node) for i, each in enumerate(program.ys)]
-        last = [self._store(i, each) for i, each in enumerate(carries)]
+        ys = [each.node for each in program.ys]
+        stores = self._stores(count, ys, [self._positions(each, self.codes[each]) for each in ys])
+        last = self._stores(0, carries, layouts)
         loop = ScalarLoop(carried, tuple(self.scalars.blocks[STEP]), nexts, 0)
-        return Threads(self.scalars, loop, init, sum(stores, []), sum(last, []), self.lanes.cells)
+        return Threads(self.scalars, loop, init, stores, last, self.lanes.cells)
 
     def _axis(self, node: Node, *operands: Codes) -> int | None:
         """An array stays spread as its operands are."""
         if self.lanes.count > 1:
-            for axis in map(spread_axis, operands):
-                if axis is not None:
+            for each in operands:
+                if (axis := spread_axis(each, self.lanes.team.stripe)) is not None:
                     return axis
         return best_axis(node.shape, self.lanes.count, self.avoided[node])
 
@@ -217,7 +218,7 @@ class _Scalariser:
         ]
 
     def _local_runs(self, port: int) -> list[tuple[int, int]]:
-        """The sizes and strides of a port's local axes, innermost first and merged if they can be."""
+        """The sizes and strides of a port's local axes, innermost first, merged if adjacent."""
         runs = [(1, 1)]
         for (size, axis), stride in reversed(
             list(zip(self.ports[port].factors, self.strides[port], strict=True))
@@ -253,14 +254,16 @@ class _Scalariser:
         dtype = self.ports[port].node.dtype
         return self.scalars.add("load", (lane_offset,), dtype, (port, offset), depth)
 
-    def _store(self, result: int, node: Node) -> list[Store]:
-        codes, lanes, stores = self.codes[node], self.lanes, []
-        at = self._positions(node, codes)
-        for value, positions in zip(lanes.fetch(codes, at), at, strict=True):
-            is_live = positions >= 0 if len(positions) > 1 else np.arange(lanes.count) == 0
-            elements = np.where(positions < 0, positions[0], positions)
-            offsets = self._offsets(len(self.program.inputs) + result, elements)
-            stores.append(Store(result, *offsets, value, lanes.per_lane(is_live)))
+    def _stores(
+        self, first: int, nodes: Sequence[Node], layouts: Sequence[np.ndarray]
+    ) -> list[Store]:
+        lanes, stores = self.lanes, []
+        for result, (node, at) in enumerate(zip(nodes, layouts, strict=True), first):
+            for value, positions in zip(lanes.fetch(self.codes[node], at), at, strict=True):
+                is_live = positions >= 0 if len(positions) > 1 else np.arange(lanes.count) == 0
+                elements = np.where(positions < 0, positions[0], positions)
+                offsets = self._offsets(len(self.program.inputs) + result, elements)
+                stores.append(Store(result, *offsets, value, lanes.per_lane(is_live)))
         return stores
 
 

@@ -99,9 +99,10 @@ class Scalars:
             if known[0] is not None and known[0] == neutral:
                 return args[1]
             args = tuple(sorted(args))
-        if name == "convert" and (source := self.values[args[0]]).op == "convert":
-            if dtype in HALVES and source.dtype == FLOAT32 and self.dtype(source.args[0]) == dtype:
-                return source.args[0]
+        source = self.values[args[0]]
+        is_narrowed = name == source.op == "convert" and dtype in HALVES and source.dtype == FLOAT32
+        if is_narrowed and self.dtype(source.args[0]) == dtype:
+            return source.args[0]
         return self.add(name, args, dtype)
 
     def needed(self, roots: Iterable[int]) -> set[int]:

@@ -44,7 +44,8 @@ def expression(value: Scalar, args: list[str], threads: int) -> str:
 
 
 def _constant(value: Scalar, threads: int) -> str:
-    bits = f"tl.full(({threads},), {int.from_bytes(value.detail, 'little')}, tl.uint{8 * len(value.detail)})"
+    number, width = int.from_bytes(value.detail, "little"), 8 * len(value.detail)
+    bits = f"tl.full(({threads},), {number}, tl.uint{width})"
     return (
         f"{bits} != 0" if value.dtype == BOOL else f"{bits}.to({_dtype(value.dtype)}, bitcast=True)"
     )
@@ -56,5 +57,5 @@ def _dtype(dtype: np.dtype) -> str:
 
 def assembly(text: str, *args: str) -> str:
     """Inline PTX on 32-bit words. Triton's own exchanges would each take two barriers."""
-    constraints = ",".join(["=r", *"r" * len(args)])
-    return f'tl.inline_asm_elementwise("{text}", "{constraints}", [{", ".join(args)}], tl.int32, False, 1)'
+    constraints, operands = ",".join(["=r", *"r" * len(args)]), ", ".join(args)
+    return f'tl.inline_asm_elementwise("{text}", "{constraints}", [{operands}], tl.int32, False, 1)'

@@ -29,7 +29,7 @@ def run(program: Program, plan: Plan, length: int, reverse: bool, *arrays: Array
         for port, is_stream in zip(ports, streams, strict=True)
     ]
     strides = list(map(strides_of, ports, orders))
-    source = Source(program, scalarise(program, plan.lanes, strides, plan.reloaded), strides)
+    source = Source(program, scalarise(program, plan.team, strides, plan.reloaded), strides)
 
     total = math.prod(program.rows) * plan.lanes
     is_crowded = total > settings["lone_warps"] * WARP * device.target().cores

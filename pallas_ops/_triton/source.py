@@ -60,6 +60,9 @@ class _Writer:
     def __init__(self, source: Source, schedule: Schedule) -> None:
         self.source, self.schedule, self.values = source, schedule, source.values
         self.unawaited: set[int] = set()  # words published since the last barrier
+        self.phase = 0  # how many barriers there have been
+        self.written_in: dict[int, int] = {}  # for each published word, the phase
+        self.read_in: dict[int, int] = {}
         self.publications: dict[int, list[int]] = {}
         for number in sorted(source.live):
             if self.values[number].op == "publish":
@@ -133,7 +136,8 @@ class _Writer:
 
         def fetch(kind: str, start: str, count: int) -> Iterator[str]:
             for turn in range(count if inputs else 0):
-                yield f"{_tuple(names(kind, turn))} = fetch({start} + {turn}, {', '.join(for_fetch)})"
+                args = [f"{start} + {turn}", *for_fetch]
+                yield f"{_tuple(names(kind, turn))} = fetch({', '.join(args)})"
 
         def run(kind: str, count: int) -> Iterator[str]:
             for turn in range(count):
@@ -174,14 +178,22 @@ class _Writer:
         for result, offset, lane_offset, value, mask in stores:
             port = len(self.source.program.inputs) + result
             lanes = "" if self.source.threads.scalars.known(mask) else f" & v{mask}"
-            yield f"tl.store({self._address(port, offset, lane_offset)}, v{value}, stores{port}{lanes})"
+            address = self._address(port, offset, lane_offset)
+            yield f"tl.store({address}, v{value}, stores{port}{lanes})"
 
     def _body(self, loop: ScalarLoop, ends: Iterable[str], skipped: set[int]) -> Iterator[str]:
         yield from self._block(loop.body, skipped)
         yield from ends
-        # No lane may overwrite a cell that another has yet to read.
-        if any(each in self.publications for each in loop.body):
+        if self._may_overwrite(loop):
             yield from self._barrier(always=True)
+
+    def _may_overwrite(self, loop: ScalarLoop) -> bool:
+        """Whether the next step can write a cell before a barrier that follows its last read."""
+        own = {each for number in loop.body for each in self.publications.get(number, ())}
+        is_nested = any(self.values[each].op == "loop" for each in loop.body)
+        first = min((self.written_in[each] for each in own), default=0)
+        early = {each for each in own if self.written_in[each] == first}
+        return bool(own) and (is_nested or any(self.read_in[each] == self.phase for each in early))
 
     def _block(self, numbers: Sequence[int], skipped: Iterable[int] = ()) -> Iterator[str]:
         for number in numbers:
@@ -194,14 +206,18 @@ class _Writer:
             elif value.op != "carried" and number not in skipped:
                 if not self.unawaited.isdisjoint(value.args):
                     yield from self._barrier()
+                if value.op == "read":
+                    self.read_in |= dict.fromkeys(value.args[1:], self.phase)
                 yield self._assignment(number)
             for each in self.publications.get(number, ()):
                 self.unawaited.add(each)
+                self.written_in[each] = self.phase
                 offset = 4 * self.values[each].detail
                 yield assembly(f"st.shared.b32 [$1 + {offset}], $2;", "own_cell", f"v{number}")
 
     def _barrier(self, always: bool = False) -> Iterator[str]:
         if self.unawaited or always:
+            self.phase += 1
             is_warp = self.schedule.lanes <= WARP
             yield assembly("bar.warp.sync -1;" if is_warp else "bar.sync 0;", "thread")
         self.unawaited.clear()

@@ -1,9 +1,9 @@
 """Finds the decomposition of an equation on whole arrays."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
 from . import bits, control, elementwise, linalg, ordering, reductions, special, windows
 from .rule import Rule, result_type
@@ -20,7 +20,7 @@ RULES: dict[str, Rule] = {
 }
 
 
-def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Array]] | None:
+def expansion(eqn: Any) -> Callable[..., Sequence[Array]] | None:
     """A function from the equation's operands to the list of its results, if there is one."""
     rule = RULES.get(eqn.primitive.name)
     if rule is None or not rule.applies(eqn) or rule.why_too_large(eqn):
@@ -35,7 +35,7 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Array]] | None:
     return expand
 
 
-def why_too_large(eqn: JaxprEqn) -> str | None:
+def why_too_large(eqn: Any) -> str | None:
     """Where only its size denies an equation an expansion, a phrase to follow its name."""
     rule = RULES.get(eqn.primitive.name)
     return rule.why_too_large(eqn) if rule and rule.applies(eqn) else None

@@ -48,7 +48,7 @@ def join(parts: Parts, dtype: Any) -> Array:
     return lax.complex(*parts) if len(parts) == 2 else parts[0]
 
 
-def on_parts(eqn: JaxprEqn) -> Callable[..., Sequence[Parts]] | None:
+def on_parts(eqn: Any) -> Callable[..., Sequence[Parts]] | None:
     """For an equation with a two-part operand or result, the same as a function of parts."""
     name = eqn.primitive.name
     dtypes = [getattr(var.aval, "dtype", None) for var in (*eqn.invars, *eqn.outvars)]
