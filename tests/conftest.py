@@ -64,6 +64,13 @@ def pretend_gpu(monkeypatch):
 
 
 @pytest.fixture
+def any_gpu(pretend_gpu):
+    """So that "auto" chooses kernels."""
+    if not ON_GPU:
+        pretend_gpu(90)
+
+
+@pytest.fixture
 def log(caplog):
     caplog.set_level(logging.DEBUG, "pallas_ops")
     return lambda: [each.getMessage() for each in caplog.records if each.name == "pallas_ops"]

@@ -57,8 +57,22 @@ def _lstm(rows, weights, backend):
 
 
 def _leaky_rnn(rows, weights, backend):
-    x = rows.swapaxes(0, 1)
-    return po.leaky_rnn(x, *weights, weights[0, 0], backend=backend)[0].swapaxes(0, 1)
+    # Wide enough for tiles.
+    w_ih, w_hh = jnp.tile(weights[0], (9, 1)), jnp.tile(weights[1], (9, 9)) / 16
+    x, decay = rows.swapaxes(0, 1), jnp.tile(weights[0, 0], 9)
+    outputs, _ = po.leaky_rnn(x, w_ih, w_hh, decay, backend=backend)
+    return outputs[..., :2].swapaxes(0, 1)
+
+
+def _hidden_markov(rows, weights, backend):
+    def step(carry, x):
+        belief, total = carry
+        belief = jax.nn.logsumexp(belief[:, :, None] + weights[None], 1) / 2 + x
+        return (belief, total + belief.mean(1)), belief
+
+    start = rows[:, 0], rows[:, 0, 0]
+    (_, total), beliefs = po.scan(step, start, rows.swapaxes(0, 1), backend=backend)
+    return (beliefs.swapaxes(0, 1) + total[:, None, None]) / 4
 
 
 def _mm_bf16(rows, weights, backend):
@@ -78,11 +92,14 @@ MM = Subject("mm_bf16", _mm_bf16, (8,), (8, 8), tolerance=2e-2)
 BMM = Subject("bmm_bf16", _bmm_bf16, (3, 3), (2, 3), 2e-2, is_primary=False)
 RNN_RELU = Subject("rnn_relu", _rnn_relu, (3, 2), (2, 2, 2))
 LSTM = Subject("lstm", _lstm, (2, 2), (2, 8, 2), 1e-2, is_primary=False)
-LEAKY_RNN = Subject("leaky_rnn", _leaky_rnn, (2, 2), (2, 2, 2), tolerance=1e-2)  # through po.scan
+LEAKY_RNN = Subject("leaky_rnn", _leaky_rnn, (2, 2), (2, 2, 2), tolerance=1e-2)  # on tiles
+SCAN = Subject("scan", _hidden_markov, (2, 3), (3, 3), tolerance=1e-4)  # by rows
 
-SUBJECTS = [KRON, RNN_RELU, KRON_MATMUL, FEATURE_DROPOUT, MM, BMM, LSTM, LEAKY_RNN]
+SUBJECTS = [KRON, RNN_RELU, KRON_MATMUL, FEATURE_DROPOUT, MM, BMM, LSTM, LEAKY_RNN, SCAN]
 # Between them these take every path through the core, so a CPU gives the others fewer cases.
-THOROUGH = [each for each in SUBJECTS if each.is_primary] if ON_GPU else [RNN_RELU, FEATURE_DROPOUT]
+THOROUGH = (
+    [each for each in SUBJECTS if each.is_primary] if ON_GPU else [RNN_RELU, FEATURE_DROPOUT, SCAN]
+)
 TRITON_KERNELS = [pytest.param(each, "triton", id=f"{each.name}-triton") for each in SUBJECTS]
 KERNELS = [
     *TRITON_KERNELS,

@@ -102,7 +102,8 @@ def assert_close(actual, expected, tolerance):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert got.shape == want.shape
-        got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+        wide = np.complex128 if np.iscomplexobj(want) else np.float64
+        got, want = np.asarray(got, wide), np.asarray(want, wide)
         bound = tolerance * np.abs(want).max(initial=0)
         np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False)
 

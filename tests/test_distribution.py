@@ -36,6 +36,7 @@ def test_public_names():
     assert set(po.__all__) == operators | {
         "UnsupportedError",
         "autotune",
+        "explain",
         "reference",
         "rnn_params",
     }

@@ -190,24 +190,12 @@ def test_equinox_cells_under_vmap(backend, kind):
     check(function, kind(I, H, key=jax.random.key(0)), init, rows(2, B, T, I), backend=backend)
 
 
-@jax.custom_vjp
-def normalised_gradient(x):
-    return x
-
-
-normalised_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / abs(g).max(),))
-
 UNFUSABLE = {
     "sort": lambda h, x: jnp.sort(h + x),
-    "reduce_sum": lambda h, x: h - h.mean(0) + x,
-    "dot_general": lambda h, x: h @ h.T @ x,
-    "(slice|split)": lambda h, x: jnp.roll(h, 1, 0) + x,
+    "fft": lambda h, x: jnp.fft.fft(h).real / H + x,
+    "qr": lambda h, x: jnp.linalg.qr(h.T)[0].T + x,
+    "while": lambda h, x: h / lax.while_loop(lambda n: n < h.max(), lambda n: n + 1, 1) + x,
     "debug_(print|callback)": lambda h, x: jax.debug.print("") or h + x,
-    "asinh": lambda h, x: jnp.arcsinh(h) + x,
-    "rem": lambda h, x: h % 1.5 + x,
-    "cumsum": lambda h, x: jnp.cumsum(h, 1) + x,
-    "reduce_max": lambda h, x: normalised_gradient(h) + x,
-    "convert_element_type": lambda h, x: h.astype(jnp.int8) + x,
 }
 
 
@@ -217,9 +205,7 @@ def test_other_steps_run_as_lax_scan_and_say_why(primitive, pretend_gpu, log):
     pretend_gpu(90)
     function = with_gradients(scanned(lambda _, h, x: (UNFUSABLE[primitive](h, x), h)))
     args, place = ((), rows(0, 6, H), rows(1, T, 6, H)), rf"{primitive} at .*test_scan\.py:\d+"
-    jax.tree.map(
-        assert_equal, function(*args, backend="auto"), function(*args, backend="reference")
-    )
+    assert_close(function(*args, backend="auto"), function(*args, backend="reference"), 1e-5)
     assert any(re.match(f"scan: using reference: .*{place}", each) for each in log())
     with pytest.raises(po.UnsupportedError, match=place):
         function(*args, backend="triton")

@@ -67,14 +67,23 @@ FUSING = {
         r(3, 8),
         STEPS,
     ),
+    "rows that meet": (lambda h, x: (h.T + x, h), r(8, 8), r(3, 8, 8)),
+    "weights on both sides": (lambda h, x: (W @ h @ W, h), r(8, 8), STEPS),
+    "product of integers": (
+        lambda h, x: (h @ np.tri(8, dtype=int), h),
+        np.ones((2, 8), int),
+        STEPS,
+    ),
+    "key alone": (
+        lambda key, x: (jax.random.split(key)[0], x * jax.random.normal(key)),
+        jax.random.PRNGKey(0),
+        STEPS,
+    ),
+    "complex carry": (lambda h, x: (0.5j * h + x, h.real), r(8) + 0j, STEPS),
 }
 REFUSED = {
-    "add at .* mixes rows": (lambda h, x: (h.T + x, h), r(8, 8), r(3, 8, 8)),
-    "dot_general at .* mixes rows": (lambda h, x: (W @ h @ W, h), r(8, 8), STEPS),
-    "multiplies int32": (lambda h, x: (h @ np.eye(8, dtype=int), h), np.ones((2, 8), int), STEPS),
-    "a carry needs key": (lambda key, x: (jax.random.split(key)[0], x), KEYS[0], STEPS),
-    "a carry needs complex64": (lambda h, x: (0.5j * h + x, h), r(8) + 0j, STEPS),
-    "no carry changes": (lambda h, x: (h, 2 * x), None, STEPS),
+    "fft at .* has no kernel": (lambda h, x: (jnp.fft.fft(h) + x, h), r(8) + 0j, STEPS),
+    "needs float8": (lambda h, x: (-h, h), r(8).astype(jnp.float8_e4m3fn), STEPS),
     "xs holds a jax.Ref": (lambda h, ref: (h + ref[...], h), r(8), jax.new_ref(r(3, 8))),
 }
 
@@ -86,6 +95,12 @@ def test_fuses(name):
     actual, expected = (run(function, *args, backend=each) for each in ("triton", "reference"))
     assert_same_types(actual, expected)
     assert_close(actual, expected, 1e-2)
+
+
+def test_a_step_with_no_carry_needs_no_loop():
+    function = jax.jit(lambda xs: po.scan(lambda h, x: (h, 2 * x), None, xs, backend="triton")[1])
+    assert "while" not in function.lower(STEPS).as_text()
+    assert_close(function(STEPS), 2 * STEPS, 0)
 
 
 @pytest.mark.parametrize("reason", REFUSED)

@@ -41,7 +41,7 @@ FUSABLE = {
     "joined": lambda a, b, s: jnp.concatenate([b, a], -1) @ s["w"].reshape(-1, a.shape[-1]) / 2,
     "split": lambda a, b, s: jnp.subtract(*jnp.split(a @ jnp.hstack(list(s["w"])), 2, -1)) / 2,
 }
-UNFUSABLE = {
+NOT_FOR_TILES = {
     "sort": lambda a, b, s: (
         jnp.sort(a + 9.0 * jnp.arange(a.shape[-1])) - 9.0 * jnp.arange(a.shape[-1])
     ),
@@ -55,7 +55,7 @@ def programs(draw):
     """Every line reads the one before, so each of them feeds the carry."""
     names = draw(st.lists(st.sampled_from(list(FUSABLE)), min_size=1, max_size=4))
     if draw(st.integers(0, 3)) == 3:
-        names.insert(draw(st.integers(0, len(names))), draw(st.sampled_from(list(UNFUSABLE))))
+        names.insert(draw(st.integers(0, len(names))), draw(st.sampled_from(list(NOT_FOR_TILES))))
     lines = [(name, draw(st.integers(0, 2 + i))) for i, name in enumerate(names)]
     batch = draw(st.sampled_from([(), (3,), (9,), (2, 5)]))
     hidden = draw(st.integers(2, 128 if ON_GPU else 40))
@@ -72,7 +72,9 @@ def test_generated_steps(backend, program):
         def step(carry, now):
             values = [now["x"], *carry]
             for name, other in lines:
-                values.append((FUSABLE | UNFUSABLE)[name](values[-1], values[other], params | now))
+                values.append(
+                    (FUSABLE | NOT_FOR_TILES)[name](values[-1], values[other], params | now)
+                )
             return (carry[1], jnp.tanh(values[-1])), values[-2]
 
         scan = lax.scan if backend == "reference" else functools.partial(po.scan, backend=backend)
@@ -89,9 +91,9 @@ def test_generated_steps(backend, program):
         {"x": normal(4, shape), "mask": normal(5, shape[:-1]) > 0},
     )
     expected = run(with_gradients(function), *args, backend="reference")
-    if any(name in UNFUSABLE for name, _ in lines):
+    if any(name in NOT_FOR_TILES for name, _ in lines):
         with pytest.raises(po.UnsupportedError, match=r" at .*test_scan_properties\.py"):
-            function(*args, backend)
+            function(*args, "mosaic")
         actual = jax.jit(functools.partial(with_gradients(function), backend="auto"))(*args)
     else:
         actual = run(with_gradients(function), *args, backend=backend, kernels=2)

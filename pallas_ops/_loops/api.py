@@ -135,7 +135,11 @@ def _scan(
         operands = list(jaxpr.consts), jax.tree.leaves(start), jax.tree.leaves(arrays)
         if has_symbolic_shape(operands):
             return plain(SYMBOLIC_SHAPES)
-        traced, source = Traced.of(jaxpr, len(sizes)), notes.caller()
+        # The same loop on another line is not compiled again.
+        traced, source = (
+            Traced.of(jaxpr, len(sizes)),
+            notes.caller() if devices.explained.value else "",
+        )
         unroll = max(int(steps), 1) if unroll is True else 1 if unroll is False else unroll
         call = routes.Call(operator.name, traced, int(steps), bool(reverse), unroll, source)
         if has_no_gpu:

@@ -21,6 +21,7 @@ from .._rows.build import Rows, build
 from .._rows.costs import Plan, plans
 from .._rows.ir import Port, Program, check
 from .._rows.lanes import Team
+from .._rows.scalarise import fits_shared_memory
 from .loop import Loop, ObstacleError
 from .ops import aval_of, type_name
 
@@ -40,7 +41,7 @@ def rows_of(loop: Loop, device: Device) -> Rows:
     ports = (*rows.program.inputs, *rows.program.ys)
     if any(map(needs_64_bits, (math.prod(axes.rows), *(math.prod(each.shape) for each in ports)))):
         raise ObstacleError(f"a step with carries of {state} has an array of 2^31 elements")
-    if not plans_for(rows.program, device):
+    if not best_plan(rows.program, device, 1, None):
         mixing = [
             op.describe(f"mixes the {size} elements along an axis")
             for carry in loop.carries
@@ -54,17 +55,25 @@ def rows_of(loop: Loop, device: Device) -> Rows:
 
 
 @functools.lru_cache(maxsize=64)
-def plans_for(program: Program, device: Device, shards: int = 1) -> list[Plan]:
-    found = plans(program, math.prod(program.rows) // shards, device)
-    return [each for each in found if each.scalars <= _MOST_SCALARS]
-
-
-def best_plan(program: Program, device: Device, shards: int = 1, team: Team | None = None) -> Plan:
+def best_plan(program: Program, device: Device, shards: int, team: Team | None) -> Plan | None:
     """The fastest that compiles soon enough, or the nearest to a tactic's team."""
-    found, most = plans_for(program, device, shards), most_scalars()
-    if team:
-        return min(found, key=lambda plan: _distance(plan.team, team))
-    return min(found, key=lambda each: max(each.scalars, most))
+    found, most = plans(program, math.prod(program.rows) // shards, device), most_scalars()
+    found = [plan for plan in found if plan.scalars <= _MOST_SCALARS]
+    found.sort(
+        key=lambda plan: _distance(plan.team, team) if team else (max(plan.scalars, most), 0)
+    )
+    return next(filter(functools.partial(_fits, program), found), None)
+
+
+def _fits(program: Program, plan: Plan) -> bool:
+    return plan.lanes == 1 or fits_shared_memory(program, plan.team, plan.reloaded)
+
+
+def plan_of(rows: Rows, device: Device) -> Plan:
+    """For one device's share, as far as the types of its values tell."""
+    plan = best_plan(rows.program, device, explicit_shards(rows), wanted_team())
+    assert plan  # `rows_of` found one
+    return plan
 
 
 def _distance(team: Team, wanted: Team) -> tuple[float, float]:
@@ -119,7 +128,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, rows: Rows) -> Any:
         }
         share = program.with_rows(tuple(sizes[f"rows{i}"] for i in range(len(program.rows))))
         with compat.kernel_tracing():
-            plan = best_plan(share, device, team=team)
+            plan = best_plan(share, device, 1, team)
             return _run_triton(share, plan, loop.length, loop.reverse, *arrays)
 
     partition = sharding.Partition(

@@ -45,11 +45,8 @@ def noted[Tree](results: Tree, describe: Callable[[int], Record]) -> Tree:
 
 
 def strategy_of(compiled: Compiled, device: Device) -> str:
-    plans = [
-        kernel.best_plan(each.program, device, kernel.explicit_shards(each), kernel.wanted_team())
-        for each in compiled.kernels
-    ]
-    return " + ".join(each.strategy for each in plans) or "no loop"
+    plans = [kernel.plan_of(rows, device) for rows in compiled.kernels]
+    return " + ".join(plan.strategy for plan in plans) or "no loop"
 
 
 def of_xla(source: str, length: int, unroll: int, reasons: Sequence[str]) -> Record:

@@ -20,7 +20,7 @@ from .._core.backends import Choice
 from .._core.device import Device
 from . import tiled, xla
 from .loop import Ends, Loop, ObstacleError, Results, loop_of, results_of
-from .ops import Values
+from .ops import Values, aval_of
 from .passes import Compiled, compile_loop
 
 loop_p = Primitive("pallas_ops_loop")
@@ -103,7 +103,8 @@ def plan(
 ) -> tuple[Loop, Ends, Compiled]:
     """Raises an ObstacleError if the loop is to be left to XLA."""
     loop, ends = layout.loop(jaxpr)
-    compiled = compile_loop(loop, device, request.streamed, request.choice.named)
+    needs_kernel = request.choice.named and all(aval_of(each).size for each in loop.carries)
+    compiled = compile_loop(loop, device, request.streamed, needs_kernel)
     if request.choice.provisional and (reason := xla.why_slower(loop, compiled, device)):
         raise ObstacleError(reason)
     return loop, ends, compiled

@@ -165,6 +165,8 @@ class Scan:
             try:
                 types = operand_types(self.loop, sharded=True)
                 jax.eval_shape(trial, *types)
+                if [len(piece.carries) for piece in found] == [len(self.loop.carries)]:
+                    raise ObstacleError("its carries all depend on each other")
                 self._pieces[tiles.name, device] = found
             except ObstacleError as error:
                 self._pieces[tiles.name, device] = error
@@ -180,10 +182,10 @@ class Scan:
     def obstacles(self, device: Device) -> list[str]:
         """Why no kernel takes it, or why none pays."""
         found = self.by_rows(device)
-        reasons = list(found.args) if isinstance(found, ObstacleError) else []
+        reasons: list[str | None] = list(found.args) if isinstance(found, ObstacleError) else []
+        apt = {ROWS: not reasons, "": has_weights(self.loop)}
         for each in self.backends:
-            is_apt = each.variant == ROWS or (has_weights(self.loop) and not each.variant)
-            if is_apt and not (each.variant == ROWS and reasons):
+            if apt.get(each.variant):
                 reasons.append(each.unsupported(self, device) or each.too_slow(self, device))
         return list(dict.fromkeys(filter(None, reasons)))
 
@@ -366,7 +368,13 @@ def _backends(is_for_tiles: bool) -> tuple[Backend[Scan], ...]:
     """Fastest first."""
     records = [
         Backend[Scan](
-            "triton", Scan.run, _why_not_rows, _why_rows_are_slow, ROWS, package=__package__
+            "triton",
+            Scan.run,
+            _why_not_rows,
+            _why_rows_are_slow,
+            ROWS,
+            decides_late=not is_for_tiles,
+            package=__package__,
         )
     ]
     for tiles in engine.BACKENDS:

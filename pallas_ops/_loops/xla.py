@@ -39,10 +39,7 @@ def unroll_for(loop: Loop) -> int:
 def why_slower(loop: Loop, compiled: Compiled, device: Device) -> str | None:
     settings = tuning.lookup(__package__, "xla")
     shards = [kernel.explicit_shards(each) for each in compiled.kernels]
-    plans = [
-        kernel.best_plan(each.program, device, count)
-        for each, count in zip(compiled.kernels, shards, strict=True)
-    ]
+    plans = [kernel.plan_of(rows, device) for rows in compiled.kernels]
     if (scalars := sum(each.scalars for each in plans)) > kernel.most_scalars():
         return f"a step of {scalars} scalar operations would take too long to compile"
     bandwidth = settings["bytes_per_second"] * max(shards, default=1)

@@ -35,7 +35,10 @@ def _run_explained(
         reasons = ["named by the caller"] if backend == "reference" else reasons
         return notes.of_xla(source, loop.length, UNROLL, list(filter(None, reasons)))
 
-    return notes.noted(layer.run_stack(loop, None, stack), describe)
+    results = layer.run_stack(loop, None, stack)
+    for _ in stack.layers:
+        results = notes.noted(results, describe)
+    return results
 
 
 def _define(name: str, cell: Cell, summary: str) -> Public[..., tuple[Array, Any]]:

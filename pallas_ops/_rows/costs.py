@@ -26,7 +26,6 @@ _ACCESS, _RELOAD = 3, 50  # cycles for a stream's element, and for a const that 
 _LOADS_IN_FLIGHT = 16
 _SPARE_REGISTERS = 24
 _LONGEST_STRIPE = 32
-_SHARED_CELLS = 12 * 1024
 
 
 def instructions(op: Op) -> float:
@@ -84,7 +83,7 @@ class _Estimate:
         self.program, self.team, self.lanes = program, team, team.lanes
         self.avoided = reduced_axes(program)
         self.exchange = _WARP_EXCHANGE if self.lanes <= WARP else _BLOCK_EXCHANGE
-        self.scalars = self.cells = 0
+        self.scalars = 0
         self.stored = {port.node for port in (*program.consts, *program.xs)}
         # When each value that depends on a carry is ready.
         self.ready = {port.node: 0.0 for port in program.carries}
@@ -98,7 +97,7 @@ class _Estimate:
         )
         most = min(_REGISTERS // lanes, 255)
         free = most - _SPARE_REGISTERS - state
-        if free < 0 or self.cells * max(WARP // lanes, 1) > _SHARED_CELLS:
+        if free < 0:
             return None
 
         reloaded, free = self._place_consts(free)
@@ -169,7 +168,6 @@ class _Estimate:
                 share = self._share_exchanged(node) if self.team.stripe > 1 else 1
                 count = math.ceil(share * min(count, sum(arg.size for arg in node.args)))
                 self.scalars += 2 * count
-                self.cells += math.ceil(share * sum(map(self._count, node.args))) * self.lanes // 2
                 return _Cost(3 * count, self.exchange)
             case "reduce":
                 return self._reduction(node, count)

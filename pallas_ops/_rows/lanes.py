@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .cells import Cells, TooManyCellsError
 from .ir import Shape
 from .maps import BOOL, FLOAT32, HALVES, INT32, identity
 from .scalars import Scalars
@@ -90,8 +91,8 @@ class Lanes:
     ) -> None:
         """`load(port, elements)` gives a scalar with one of a port's elements in each lane."""
         self.scalars, self.team, self.count, self._load = scalars, team, team.lanes, load
-        self.cells = 0  # of shared memory, for each row
-        self._published: dict[int, tuple[int, list[int]]] = {}
+        self.cells = Cells(scalars, self.count, max(WARP // self.count, 1))
+        self._published: dict[int, list[int]] = {}
         self._shuffles = Counter[int]()
         self._gathered: dict[bytes, int] = {}
 
@@ -177,31 +178,30 @@ class Lanes:
                 return self._by_words(
                     scalars[0], lambda word: s.add("shuffle", (word, source), INT32)
                 )
-        for each in scalars:
-            if each not in self._published:
-                self._published[each] = self._publish(each)
-        cells = np.array([self._published[each][0] for each in owners.tolist()]) + lanes
-        awaited = [write for each in scalars for write in self._published[each][1]]
-        first = int(cells.min())
+        writes = self._publish(scalars)
+        cells = np.array([self.cells.cell_of(writes[each][0]) for each in owners.tolist()]) + lanes
+        awaited, first = [write for each in scalars for write in writes[each]], int(cells.min())
         return self._read(self.per_lane(cells - first), first, awaited, s.dtype(scalars[0]))
 
-    def _publish(self, scalar: int) -> tuple[int, list[int]]:
-        first, writes = self.cells, []
-        for word in self._words(scalar):
-            writes.append(self.scalars.add("publish", (word,), INT32, self.cells))
-            self.cells += self.count
-        return first, writes
+    def _publish(self, scalars: Sequence[int]) -> dict[int, list[int]]:
+        """Has all of them in shared memory at once, though each may overwrite another."""
+        for _ in range(3):
+            for each in scalars:
+                if not self.cells.holds(self._published.get(each, ())):
+                    self._published[each] = self.cells.publish(self._words(each))
+            if all(self.cells.holds(self._published[each]) for each in scalars):
+                return self._published
+        raise TooManyCellsError
 
     def _read(self, address: int, first: int, awaited: Sequence[int], dtype: np.dtype) -> int:
         planes = range(first, first + _word_count(dtype) * self.count, self.count)
-        words = [self.scalars.add("read", (address, *awaited), INT32, each) for each in planes]
-        return self._from_words(words, dtype)
+        return self._from_words([self.cells.read(address, each, awaited) for each in planes], dtype)
 
     def lookup(self, table: Codes) -> Callable[[int], int]:
         """Puts a table in shared memory. Returns a function from an index to its element."""
         s, scalars = self.scalars, self.fetch(table, Team(self.count).deal(table.size))
-        first, dtype = self.cells, s.dtype(scalars[0])
-        awaited = [write for each in scalars for write in self._publish(each)[1]]
+        awaited = self.cells.publish([word for each in scalars for word in self._words(each)])
+        first, dtype = self.cells.cell_of(awaited[0]), s.dtype(scalars[0])
 
         def element(index: int) -> int:
             if _word_count(dtype) > 1:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .cells import TooManyCellsError
 from .ir import Node, Port, Program, nested
 from .lanes import Codes, Lanes, Team, best_axis, in_memory, spread_axis, uniform, whole_port
 from .maps import INT32
@@ -33,7 +34,7 @@ class Threads:
     init: Sequence[int]
     stores: Sequence[Store]  # at each step
     last_stores: Sequence[Store]
-    cells: int  # of shared memory, for each row
+    cells: range  # of shared memory, for each row
 
 
 def scalarise(
@@ -44,6 +45,17 @@ def scalarise(
     The consts in `reloaded` are read from memory at each step, so as to take no registers.
     """
     return _Scalariser(program, team, strides, reloaded).run()
+
+
+def fits_shared_memory(program: Program, team: Team, reloaded: Collection[int]) -> bool:
+    ports = *program.inputs, *program.results
+    try:
+        scalarise(
+            program, team, [strides_of(port, range(len(port.shape))) for port in ports], reloaded
+        )
+    except TooManyCellsError:
+        return False
+    return True
 
 
 def reduced_axes(program: Program) -> dict[Node, set[int]]:
@@ -87,7 +99,8 @@ class _Scalariser:
         stores = self._stores(count, ys, [self._positions(each, self.codes[each]) for each in ys])
         last = self._stores(0, carries, layouts)
         loop = ScalarLoop(carried, tuple(self.scalars.blocks[STEP]), nexts, 0)
-        return Threads(self.scalars, loop, init, stores, last, self.lanes.cells)
+        cells = range(-self.lanes.cells.below, self.lanes.cells.above)
+        return Threads(self.scalars, loop, init, stores, last, cells)
 
     def _axis(self, node: Node, *operands: Codes) -> int | None:
         """An array stays spread as its operands are."""

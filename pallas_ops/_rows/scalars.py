@@ -9,7 +9,7 @@ Besides the maps, its operations are these.
     carried    a carry of a loop
     butterfly  a word of the thread whose number differs by the bits of `detail`, in one warp
     shuffle    a word of the lane that its second argument names, in one warp
-    publish    writes a word to the row's shared cell `detail + lane`
+    publish    writes a word to the row's shared cell `detail.cell + lane`
     read       the shared cell `detail` plus its first argument. The others are what it awaits
     lone_add   an addition that is never fused with a product
     loop       a `ScalarLoop` from its arguments

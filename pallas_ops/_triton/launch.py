@@ -10,6 +10,7 @@ from jax import Array
 
 from .._core import compat, device, tuning
 from .._core.sizes import ceil_div
+from .._rows.cells import BLOCK_CELLS
 from .._rows.costs import Plan
 from .._rows.ir import Port, Program
 from .._rows.lanes import WARP, best_axis
@@ -34,7 +35,7 @@ def run(program: Program, plan: Plan, length: int, reverse: bool, *arrays: Array
     total = math.prod(program.rows) * plan.lanes
     is_crowded = total > settings["lone_warps"] * WARP * device.target().cores
     threads = max(plan.lanes, settings["crowded_threads"] if is_crowded else WARP)
-    if source.threads.cells * threads // plan.lanes > settings["cells"]:
+    if (len(source.threads.cells) + WARP) * threads // plan.lanes > BLOCK_CELLS:
         threads = max(plan.lanes, WARP)
     ahead = _steps_ahead(source, plan, length, settings)
     text = source.write(Schedule(length, reverse, plan.lanes, threads, ahead))

@@ -11,6 +11,7 @@ from .._rows.lanes import WARP
 from .._rows.maps import BOOL
 from .._rows.scalarise import Store, Threads
 from .._rows.scalars import BEFORE, ScalarLoop
+from .barriers import Barriers
 from .expressions import assembly, expression
 
 
@@ -59,18 +60,19 @@ class _Writer:
 
     def __init__(self, source: Source, schedule: Schedule) -> None:
         self.source, self.schedule, self.values = source, schedule, source.values
-        self.unawaited: set[int] = set()  # words published since the last barrier
-        self.phase = 0  # how many barriers there have been
-        self.written_in: dict[int, int] = {}  # for each published word, the phase
-        self.read_in: dict[int, int] = {}
+        self.barriers = Barriers()
+        # By the scalar that they follow: their word, or the last read of their cell.
         self.publications: dict[int, list[int]] = {}
         for number in sorted(source.live):
-            if self.values[number].op == "publish":
-                self.publications.setdefault(self.values[number].args[0], []).append(number)
+            if (value := self.values[number]).op == "publish":
+                self.publications.setdefault(max(*value.args, value.detail.after), []).append(
+                    number
+                )
 
     def lines(self) -> Iterator[str]:
         source, threads = self.source, self.source.threads
-        before = [*self._places(), *self._block(threads.scalars.blocks[BEFORE]), *self._barrier()]
+        before = [*self._places(), *self._block(threads.scalars.blocks[BEFORE])]
+        before += self._barrier(self.barriers.has_writes())
         fetched = source.fetched if self.schedule.ahead else []
         ends = self._stores(threads.stores)
         step = [*self._at_time(), *self._body(threads.loop, ends, skipped=set(fetched))]
@@ -116,7 +118,7 @@ class _Writer:
             if number >= len(source.program.inputs):  # rows that hold the same value store it once
                 firsts = [f"(i{axis} == 0)" for axis in range(len(rows)) if axis not in port.axes]
                 yield f"stores{number} = {' & '.join(['exists', *firsts])}"
-        if cells := source.threads.cells:
+        if cells := len(source.threads.cells):
             cells += (lanes - cells) % WARP  # rows of one warp start in different banks
             space = f".shared .align 16 .b32 cells[{cells * threads // lanes}];"
             yield f"cells = {assembly(f'{{ {space} mov.u32 $0, cells; }}', 'thread')}"
@@ -182,45 +184,41 @@ class _Writer:
             yield f"tl.store({address}, v{value}, stores{port}{lanes})"
 
     def _body(self, loop: ScalarLoop, ends: Iterable[str], skipped: set[int]) -> Iterator[str]:
+        start = self.barriers.mark()
         yield from self._block(loop.body, skipped)
         yield from ends
-        if self._may_overwrite(loop):
-            yield from self._barrier(always=True)
-
-    def _may_overwrite(self, loop: ScalarLoop) -> bool:
-        """Whether the next step can write a cell before a barrier that follows its last read."""
-        own = {each for number in loop.body for each in self.publications.get(number, ())}
-        is_nested = any(self.values[each].op == "loop" for each in loop.body)
-        first = min((self.written_in[each] for each in own), default=0)
-        early = {each for each in own if self.written_in[each] == first}
-        return bool(own) and (is_nested or any(self.read_in[each] == self.phase for each in early))
+        yield from self._barrier(self.barriers.may_not_repeat(start))
 
     def _block(self, numbers: Sequence[int], skipped: Iterable[int] = ()) -> Iterator[str]:
         for number in numbers:
-            value = self.values[number]
-            if number not in self.source.live or value.op == "publish":
-                continue
-            if value.op == "loop":
-                yield from self._barrier()
+            value, is_live = self.values[number], number in self.source.live
+            if is_live and value.op == "loop":
+                yield from self._barrier(self.barriers.has_writes())
                 yield from self._inner_loop(number)
-            elif value.op != "carried" and number not in skipped:
-                if not self.unawaited.isdisjoint(value.args):
-                    yield from self._barrier()
+            elif is_live and value.op not in ("carried", "publish") and number not in skipped:
                 if value.op == "read":
-                    self.read_in |= dict.fromkeys(value.args[1:], self.phase)
+                    cells = {self.values[each].detail.cell for each in value.args[1:]}
+                    yield from self._barrier(self.barriers.must_wait(cells, is_write=False))
+                    self.barriers.note(cells, is_write=False)
                 yield self._assignment(number)
-            for each in self.publications.get(number, ()):
-                self.unawaited.add(each)
-                self.written_in[each] = self.phase
-                offset = 4 * self.values[each].detail
-                yield assembly(f"st.shared.b32 [$1 + {offset}], $2;", "own_cell", f"v{number}")
+            for write in map(self.values.__getitem__, self.publications.get(number, ())):
+                cell = write.detail.cell
+                yield from self._barrier(self.barriers.must_wait({cell}, is_write=True))
+                self.barriers.note({cell}, is_write=True)
+                yield assembly(
+                    f"st.shared.b32 [$1 + {self._bytes_to(cell)}], $2;",
+                    "own_cell",
+                    f"v{write.args[0]}",
+                )
 
-    def _barrier(self, always: bool = False) -> Iterator[str]:
-        if self.unawaited or always:
-            self.phase += 1
+    def _bytes_to(self, cell: int) -> int:
+        return 4 * (cell - self.source.threads.cells.start)
+
+    def _barrier(self, is_needed: bool) -> Iterator[str]:
+        if is_needed:
+            self.barriers.add()
             is_warp = self.schedule.lanes <= WARP
             yield assembly("bar.warp.sync -1;" if is_warp else "bar.sync 0;", "thread")
-        self.unawaited.clear()
 
     def _inner_loop(self, number: int) -> Iterator[str]:
         loop, init = self.values[number].detail, self.values[number].args
@@ -241,7 +239,8 @@ class _Writer:
                 text = f"tl.load(TABLES + {start} + lane)"
             case "read":
                 text = assembly(
-                    f"ld.shared.b32 $0, [$1 + {4 * value.detail}];", f"cells + {args[0]} * 4"
+                    f"ld.shared.b32 $0, [$1 + {self._bytes_to(value.detail)}];",
+                    f"cells + {args[0]} * 4",
                 )
             case "butterfly":
                 text = assembly(f"shfl.sync.bfly.b32 $0, $1, {value.detail}, 31, -1;", *args)

@@ -1,0 +1,158 @@
+import functools
+import inspect
+import re
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import pallas_ops as po
+from pallas_ops.layers import equinox as layers
+
+from .rows_support import like
+
+pytestmark = pytest.mark.uninterpreted
+H, XS = like(32, 3), like(100, 32, 3)
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return f"test_explain.py:{first + next(i for i, line in enumerate(lines) if text in line)}:"
+
+
+def smooth(h, xs, **options):
+    return po.scan(lambda h, x: (jnp.tanh(h + x), h), h, xs, **options)[1]
+
+
+def awkward(h, xs):
+    def step(h, x):
+        h = jnp.fft.fft(h).real
+        h = lax.while_loop(lambda h: h.sum() > 1, lambda h: h / 2, h)
+        return h + x, h
+
+    return po.scan(step, h, xs)
+
+
+@pytest.mark.quick
+def test_a_record():
+    (record,) = report = po.explain(smooth)(H, XS)
+    assert line_of(smooth, "po.scan") in record.source
+    assert (record.length, record.backend, record.strategy) == (100, "triton", "thread")
+    assert (record.bytes, record.reasons) == (0, ())
+    heading, row = str(report).splitlines()
+    assert heading.split() == ["source", "length", "backend", "strategy", "bytes"]
+    assert row.split() == [record.source, "100", "triton", "thread", "0"]
+
+
+def test_every_obstacle_with_its_line_and_shapes(any_gpu, log):
+    (record,) = report = po.explain(awkward)(H, XS)
+    assert record.backend == "reference"
+    fft, loop = record.reasons
+    assert re.match(rf"fft at .*{line_of(awkward, 'fft')}.*\[32,3\]", fft)
+    assert re.match(rf"while at .*{line_of(awkward, 'while_loop')}.*float32\[32,3\]", loop)
+    jax.eval_shape(awkward, H, XS)
+    assert all(each in str(report) and each in log()[-1] for each in record.reasons)
+
+
+def test_an_effect_does_not_hide_other_obstacles():
+    def function(h):
+        return po.scan(lambda h, _: (jax.debug.print("") or jnp.fft.fft(h).real, h), h, length=9)
+
+    reasons = po.explain(function)(H)[0].reasons
+    assert [each.split()[0].partition("_")[0] for each in reasons] == ["debug", "fft"]
+
+
+def test_a_refusal_names_the_callers_sizes():
+    def function(w, h):
+        def step(h, _):
+            low, high = jnp.split(h @ w, 2, -1)
+            return jnp.tanh(jnp.concatenate([high, low], -1)), None
+
+        return po.scan(step, h, length=99)
+
+    reasons = po.explain(function)(like(4096, 4096), like(8, 4096))[0].reasons
+    assert all("4096" in each for each in reasons)
+    assert any(line_of(function, "h @ w") in each for each in reasons)
+
+
+def test_it_runs_nothing_and_takes_any_arguments():
+    def function(h, xs, *, name, scale):
+        jax.debug.callback(lambda: pytest.fail("it ran"))
+        return smooth(h * scale, xs) if name == "smooth" else None, name
+
+    assert len(po.explain(function)(H, xs=like(10**6, 32, 3), name="smooth", scale=2)) == 1
+    assert str(po.explain(function)(H, XS, name="", scale=2)) == "no po.scan or recurrent layer"
+
+
+def test_a_gradient_is_one_more_loop():
+    forward, backward = po.explain(jax.grad(lambda *args: smooth(*args).sum()))(H, XS)
+    assert forward.source == backward.source
+    assert forward.backend == backward.backend == "triton"
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jax.jit,
+        jax.checkpoint,
+        lambda f: lambda h, xs: lax.cond(h[0, 0] > 0, f, lambda h, xs: xs, h, xs),
+        lambda f: lambda h, xs: lax.map(functools.partial(f, h), jnp.stack([xs, xs])),
+        lambda f: jax.vmap(f, (0, 1)),
+    ],
+)
+def test_it_looks_inside_other_functions(wrap):
+    assert [each.strategy for each in po.explain(wrap(smooth))(H, XS)] == ["thread"]
+
+
+def test_bytes_count_what_is_held_for_all_steps():
+    def function(w, h, xs):
+        return po.scan(lambda h, x: (jnp.tanh(h + x @ w), None), h, xs)[0]
+
+    (record,) = po.explain(function)(like(64, 128), like(32, 128), like(100, 32, 64))
+    assert record.bytes == 100 * 32 * 128 * 4
+
+
+@pytest.mark.parametrize(
+    ("cc", "backend"), [(None, "mosaic"), (90, "mosaic"), (80, "triton"), (70, "reference")]
+)
+def test_layers_on_other_gpus(cc, backend):
+    if cc is None and jax.default_backend() == "gpu" and not po.lstm.is_backend_supported("mosaic"):
+        pytest.skip("needs Hopper, or no GPU")
+    layer = eqx.filter_eval_shape(layers.LSTM, 16, 64, 2, key=jax.random.key(0))
+    report = po.explain(lambda layer, x: layer(x), cc=cc)(layer, like(100, 8, 16))
+    assert [(each.length, each.backend) for each in report] == [(100, backend)] * 2
+    assert all("test_explain.py" in each.source for each in report)
+    assert all(bool(each.reasons) == (backend == "reference") for each in report)
+
+
+def test_the_callers_choices():
+    (record,) = po.explain(functools.partial(smooth, backend="reference"))(H, XS)
+    assert (record.backend, record.reasons) == ("reference", ("named by the caller",))
+    assert po.explain(functools.partial(smooth, backend="mosaic"))(H, XS)[0].backend == "mosaic"
+
+
+def test_it_leaves_no_trace_in_later_calls():
+    function = jax.jit(smooth)
+    po.explain(function)(H, XS)
+    assert function(jnp.ones(H.shape), jnp.ones(XS.shape)).shape == XS.shape
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_it_says_when_it_assumes_unsharded_sizes(kind):
+    mesh = jax.make_mesh((4,), ("rows",), (kind,))
+    h = jax.ShapeDtypeStruct(
+        (32, 3), "float32", sharding=NamedSharding(mesh, PartitionSpec("rows"))
+    )
+    with jax.set_mesh(mesh):
+        report = po.explain(smooth)(h, XS)
+    assert ("Assumes unsharded" in str(report)) == (kind == AxisType.Auto)
+
+
+@pytest.mark.parametrize(("args", "options"), [((None,), {}), ((smooth,), {"cc": "9.0"})])
+def test_bad_arguments(args, options):
+    with pytest.raises(TypeError, match="must be"):
+        po.explain(*args, **options)
