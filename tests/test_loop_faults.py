@@ -159,6 +159,17 @@ def test_a_wide_readout_is_not_held_for_all_steps(any_gpu, wrap):
     assert largest_array(text) <= 256 * MB  # and not 8 GB
 
 
+@pytest.mark.uninterpreted
+def test_a_mapped_cell_projects_its_inputs_in_chunks(any_gpu):
+    def encode(w_ih, w_hh, xs):
+        return po.scan(lambda h, x: (jnp.tanh(x @ w_ih + h @ w_hh), None), jnp.zeros(128), xs)[0]
+
+    args = like(2, 128), like(128, 128), like(512, 8000, 2)
+    text = lower_for_cuda(jax.vmap(encode, (None, None, 0)), *args)
+    assert lowered_kernels(text, "mosaic") + lowered_kernels(text, "triton")
+    assert largest_array(text) <= 256 * MB  # and not 2 GB
+
+
 @pytest.mark.parametrize(("length", "reverse"), [(12, False), (11, False), (11, True)])
 def test_chunks_of_time(monkeypatch, length, reverse):
     def function(scan, head, h, xs):

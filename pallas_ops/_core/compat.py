@@ -8,11 +8,11 @@ import linecache
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import checkify, config, core, dispatch
-from jax._src.interpreters import batching, partial_eval
+from jax._src.interpreters import ad, batching, partial_eval
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -57,6 +57,22 @@ def without_consts(jaxpr: Any) -> Any:
 
 def stacked_type(length: int, aval: Any) -> Any:
     return core.unmapped_leading_aval(length, aval)
+
+
+class Surroundings(NamedTuple):
+    copies: int  # that `vmap` is making of the running function
+    is_differentiated: bool
+
+
+def surroundings() -> Surroundings:
+    """A hint alone, since what is traced now may be transformed again later."""
+    copies, is_differentiated, trace = 1, False, core.trace_ctx.trace
+    while trace is not None:
+        if isinstance(trace, batching.BatchTrace) and isinstance(trace.axis_data.size, int):
+            copies *= trace.axis_data.size
+        is_differentiated |= isinstance(trace, ad.LinearizeTrace)
+        trace = getattr(trace, "parent_trace", None)
+    return Surroundings(copies, is_differentiated)
 
 
 def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:

@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.typing import ArrayLike
 
+from .._core import compat
 from .._core import device as devices
 from .._core.backends import SYMBOLIC_SHAPES, has_symbolic_shape, log_choice, logger
 from .._core.operator import Operator, check_name
@@ -117,6 +118,7 @@ def _scan(
     if has_no_gpu and not logger.isEnabledFor(logging.DEBUG):
         return plain()
 
+    around = compat.surroundings()
     with jax.disable_jit(False):
         # This raises whatever `lax.scan` would, and settles the dtypes of a weakly typed carry.
         types = jax.eval_shape(lambda: plain())
@@ -141,7 +143,7 @@ def _scan(
             notes.caller() if devices.explained.value else "",
         )
         unroll = max(int(steps), 1) if unroll is True else 1 if unroll is False else unroll
-        call = routes.Call(operator.name, traced, int(steps), bool(reverse), unroll, source)
+        call = routes.Call(operator.name, traced, int(steps), bool(reverse), unroll, source, around)
         if has_no_gpu:
             reasons = ["there is no CUDA GPU", *call.obstacles(devices.target())]
             log_choice(operator.name, "reference", "; ".join(reasons))

@@ -14,6 +14,7 @@ import jax
 from jax import Array, lax
 from jax.extend import core
 
+from .._core import compat
 from .._core import device as devices
 from .._core.backends import Backend, Choice
 from .._core.device import Device
@@ -58,6 +59,7 @@ class Call:
     reverse: bool
     unroll: int | None
     source: str
+    around: compat.Surroundings
 
     def run(
         self, backend: str, consts: list[Array], init: list[Array], xs: list[Array]
@@ -204,15 +206,22 @@ class Scan:
             return self.ends.leaves(run(self.loop, self.ends.values(flat)))
         choice = replace(choice, backend=_TILES[choice.backend.name])
         if variant != PIECES:
-            return tiled.run(choice, call.traced, self.loop, self.streamed, self.unroll, *operands)
+            steps = self._chunk_length(tiled.held_bytes(call.traced, call.length))
+            return tiled.run(choice, call.traced, self.loop, steps, self.unroll, *operands)
 
         pieces = self.pieces(choice.backend, devices.target())
         assert isinstance(pieces, list)
-        steps = chunks.chunk_length(call.length, self._between(pieces), self.streamed)
+        steps = self._chunk_length(self._between(pieces))
         run = self._in_pieces(
             choice.backend, devices.target(), functools.partial(self._run_piece, choice)
         )
         return self.ends.leaves(chunks.in_chunks(steps, self.loop, self.ends.values(flat), run))
+
+    def _chunk_length(self, held: int) -> int:
+        """Tiles are laid out before JAX transforms them, so this must look at what it will do."""
+        length, (copies, is_differentiated) = self.call.length, self.call.around
+        saved = is_differentiated * length * sum(map(bytes_of, self.loop.carries))
+        return chunks.chunk_length(length, copies * held, copies * (self.streamed + saved))
 
     def _as_scan(self, operands: Sequence[Array]) -> list[Array]:
         counts = len(self.call.traced.constvars), self.call.traced.carries
@@ -259,7 +268,7 @@ class Scan:
         if choice:
             assert not isinstance(self.fusion, str)
             held = tiled.held_bytes(call.traced, call.length)
-            held = held * chunks.chunk_length(call.length, held, self.streamed) // call.length
+            held = held * self._chunk_length(held) // call.length
             tiles = replace(choice, backend=_TILES[choice.backend.name])
             return notes.of_tiles(call.source, tiles, self.fusion.loop, held, self.unroll, copies)
         return notes.of_xla(call.source, call.length, self.unroll, self.obstacles(device))

@@ -12,10 +12,11 @@ from .._rows.rules import obstacles
 from . import windows
 from .cut import cheapest_cut
 from .loop import Kind, Loop, ObstacleError, Results, Run
-from .ops import Op, Values, aval_of, bytes_of, free_variables, needed
+from .ops import Op, Values, aval_of, bytes_of, dtype_of, free_variables, needed
 from .outside import Outside, is_gemm, terms_of
 
 _BYTES_PER_SECOND, _LAUNCH_SECONDS, _THREADS = 2.5e12, 2e-6, 132 * 128
+_BYTES_PER_CYCLE = 32  # that reach one multiprocessor, and so one row
 _STREAM_INSTRUCTIONS = 8  # an element's address, access and registers are worth about this
 _SMALL_VALUE, _SMALL_TABLE = 256, 64  # elements of a row
 _LARGEST_VALUE = 128 * 128 * 4
@@ -138,6 +139,8 @@ def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
     if op.name == "iota":  # along rows, it is read like any other array
         axis, shape = op.params["dimension"], axes.local_shape(op.outvars[0])
         return shape[axis] < op.params["shape"][axis] or math.prod(shape) > largest
+    if loop.kind_of(op) == Kind.FIXED and instructions(op):  # as code, it would be long
+        return _largest(op, axes) > _SMALL_VALUE
     if op.name in ("gather", "dynamic_slice") and loop.kinds[op.invars[0]] != Kind.LOOPED:
         # With its indices known beforehand, a lookup is better as a stream, which loads ahead.
         is_known = loop.kind_of(op) != Kind.LOOPED
@@ -186,7 +189,9 @@ class _Costs:
 
     def __init__(self, loop: Loop, axes: Axes) -> None:
         self.loop, self.axes = loop, axes
-        lanes = 32 if max(map(axes.local_size, loop.carries), default=1) > 16 else 1
+        largest = max((_largest(op, axes) for op in loop.core), default=1)
+        state = max(map(axes.local_size, loop.carries), default=1)
+        lanes = 1 if state <= 16 else 128 if state > 64 and largest > _SMALL_VALUE else 32
         waves = max(math.prod(axes.rows) * lanes / _THREADS, 1)
         # Work off the recurrent path partly fills the time in which that path waits.
         self.instruction = CYCLE_SECONDS * (waves - 0.5) / lanes
@@ -196,6 +201,8 @@ class _Costs:
         access = _STREAM_INSTRUCTIONS * self.instruction * self.axes.local_size(var)
         if self.loop.kinds[var] == Kind.FIXED:
             return access / _STREAM_INSTRUCTIONS + (passes - 1) * self.launch
+        local_bytes = self.axes.local_size(var) * dtype_of(var).itemsize
+        access = max(access, CYCLE_SECONDS * local_bytes / _BYTES_PER_CYCLE)
         copies = math.prod(self.axes.rows[each] for each in self.axes.partial(var))
         passes = 2 if copies > 1 else passes
         moved = passes * copies * bytes_of(var) / _BYTES_PER_SECOND

@@ -25,9 +25,12 @@ def traced_step(loop: Loop) -> tuple[Traced, list[Any]]:
 
 
 def run(
-    choice: Choice, traced: Traced, loop: Loop, streamed: int, unroll: int, *operands: list[Array]
+    choice: Choice, traced: Traced, loop: Loop, steps: int, unroll: int, *operands: list[Array]
 ) -> list[Array]:
-    """Takes consts, carries and xs, and returns carries and ys, all in the order of `traced`."""
+    """Takes consts, carries and xs, and returns carries and ys, all in the order of `traced`.
+
+    It runs in chunks of `steps`.
+    """
     consts, init, xs = operands
 
     def advance(length: int, init: list[Array], xs: list[Array]) -> list[Array]:
@@ -35,7 +38,6 @@ def run(
         assert not isinstance(fusion, str)
         return fused.run(fusion, loop.reverse, unroll, choice, consts, init, xs)
 
-    steps = chunks.chunk_length(loop.length, held_bytes(traced, loop.length), streamed)
     return chunks.run(steps, loop.length, loop.reverse, advance, init, xs)
 
 
@@ -53,7 +55,8 @@ def on_mosaic(operator: str, loop: Loop, streamed: int) -> Run | None:
     def on_tiles(loop: Loop, values: Values) -> Results:
         parts = [[values[each] for each in part] for part in (loop.consts, loop.carries, loop.xs)]
         choice = Choice(operator, mosaic, named=False)
-        arrays = run(choice, traced, loop, streamed, 1, [*consts, *parts[0]], *parts[1:])
+        steps = chunks.chunk_length(loop.length, held_bytes(traced, loop.length), streamed)
+        arrays = run(choice, traced, loop, steps, 1, [*consts, *parts[0]], *parts[1:])
         return results_of(loop, arrays)
 
     return on_tiles

@@ -1,5 +1,6 @@
 """How JAX transforms the loop primitive. Every result is more loops, which are compiled alike."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from jax.interpreters import ad, batching, partial_eval
 
 from .._core import compat
 from . import residuals
+from .hoist import hoist
 from .loop import Loop
 from .ops import Op, inline, like, needed
 from .primitive import Layout, Request, bind, loop_p
@@ -77,7 +79,8 @@ def _jvp(
     ys = [each for side, _, outs in sides for each in outs[side.carries :]]
     loop = Loop(ops, dict(carries), xs, ys, layout.length, layout.reverse, (), layout.is_backward)
     given = [*primals, *map(ad.instantiate_zeros, _select(tangents, moving))]
-    last, stacked, _ = bind(request, loop.but(), dict(zip(inputs, given, strict=True)))
+    values = dict(zip(inputs, given, strict=True))
+    last, stacked, _ = hoist(loop.but(), values, functools.partial(bind, request))
     results, changes = (
         [
             *map(last.__getitem__, side.parts(ins)[1]),

@@ -52,7 +52,9 @@ def why_slower(loop: Loop, compiled: Compiled, device: Device) -> str | None:
 
 
 def _step_seconds(loop: Loop, settings: dict[str, float], bandwidth: float) -> float:
-    seconds = settings["launch_seconds"] + 2 * sum(map(bytes_of, loop.carries)) / bandwidth
+    streamed = [*loop.carries, *loop.carries, *loop.xs, *loop.ys]
+    seconds = settings["launch_seconds"] * (1 + len(loop.ys) / 2)
+    seconds += sum(map(bytes_of, streamed)) / bandwidth
     for op in loop.ops:
         if loop.kind_of(op) == Kind.FIXED:
             continue
@@ -62,6 +64,8 @@ def _step_seconds(loop: Loop, settings: dict[str, float], bandwidth: float) -> f
         elif op.name.startswith((*_LAUNCHES, *_LOOPS)):
             moved = sum(map(bytes_of, (*op.invars, *op.outvars)))
             seconds += settings["launch_seconds"] + moved / bandwidth
+        elif op.name in ("concatenate", "pad"):  # XLA stores some, so as not to repeat their work
+            seconds += settings["launch_seconds"] / 4
         if op.name == "dot_general":
             summed = op.params["dimension_numbers"][0][0]
             depth = math.prod(shape_of(op.invars[0])[axis] for axis in summed)

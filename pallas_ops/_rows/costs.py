@@ -12,17 +12,19 @@ from .._core.sizes import ceil_div, next_power_of_2
 from .._loops.ops import Op
 from .builder import is_in_order
 from .ir import Node, Program, nested
-from .lanes import LEAST_SPREAD, WARP, Team, best_axis
+from .lanes import WARP, Team
 from .maps import MAPS
 from .rules import RULES
-from .scalarise import reduced_axes
+from .scalarise import MOST_SELECTED
+from .spreads import LEAST_SPREAD, best_axis, reduced_axes
 
 CYCLE_SECONDS = 0.57e-9
 MOST_LANES = 1024
 _SCHEDULERS, _REGISTERS = 4, 64 * 1024  # of a multiprocessor
 _DEPENDENT = 4  # cycles from an instruction to one that uses its result
 _SHUFFLE, _WARP_EXCHANGE, _BLOCK_EXCHANGE, _MEMORY = 30, 45, 90, 600  # cycles
-_ACCESS, _RELOAD = 3, 50  # cycles for a stream's element, and for a const that is read every step
+_ACCESS = 3  # cycles for a stream's element
+_CACHED_RELOAD, _RELOAD, _CACHED_BYTES = 8, 50, 96 * 1024  # for a const that is read at every step
 _LOADS_IN_FLIGHT = 16
 _SPARE_REGISTERS = 24
 _LONGEST_STRIPE = 32
@@ -68,7 +70,8 @@ def plans(program: Program, rows: int, device: Device) -> list[Plan]:
 
 def _teams(program: Program) -> Iterator[Team]:
     carries = [port.node for port in program.carries]
-    longest = max((n for node in (*nested(program.nodes), *carries) for n in node.shape), default=1)
+    nodes = [*nested(program.nodes), *carries, *(port.node for port in program.xs)]
+    longest = max((size for node in nodes for size in node.shape), default=1)
     state = max((size for node in carries for size in node.shape), default=1)
     yield Team(1)
     most = min(next_power_of_2(longest), MOST_LANES) if longest >= LEAST_SPREAD else 1
@@ -85,15 +88,17 @@ class _Estimate:
         self.exchange = _WARP_EXCHANGE if self.lanes <= WARP else _BLOCK_EXCHANGE
         self.scalars = 0
         self.stored = {port.node for port in (*program.consts, *program.xs)}
+        self.tables = {node.args[0] for node in nested(program.nodes) if node.op == "take"}
         # When each value that depends on a carry is ready.
         self.ready = {port.node: 0.0 for port in program.carries}
 
     def plan(self, rows: int, device: Device) -> Plan | None:
         program, lanes = self.program, self.lanes
         issued = self._follow(program.nodes)
+        xs = [port for port in program.xs if not self._is_read_in_place(port.node)]
         state, loads, stores = (
             sum(self._registers(port.node) for port in ports)
-            for ports in (program.carries, program.xs, program.ys)
+            for ports in (program.carries, xs, program.ys)
         )
         most = min(_REGISTERS // lanes, 255)
         free = most - _SPARE_REGISTERS - state
@@ -101,7 +106,9 @@ class _Estimate:
             return None
 
         reloaded, free = self._place_consts(free)
-        issued += _RELOAD * sum(self._registers(program.consts[i].node) for i in reloaded)
+        again = [program.consts[number].node for number in reloaded]
+        is_cached = sum(node.size * node.dtype.itemsize for node in again) <= _CACHED_BYTES
+        issued += (_CACHED_RELOAD if is_cached else _RELOAD) * sum(map(self._registers, again))
         # A stripe's accesses are strided, so each takes several turns.
         issued += _ACCESS * (loads + stores) * (2 * self.team.stripe - 1)
         latency = max((self.ready.get(node, 0) for node in program.nexts), default=0)
@@ -119,15 +126,17 @@ class _Estimate:
     def _place_consts(self, free: int) -> tuple[frozenset[int], int]:
         """The smallest get registers. Returns the others, and the registers left."""
         program, reloaded = self.program, set()
-        tables = {node.args[0] for node in nested(program.nodes) if node.op == "take"}
         for number, port in sorted(enumerate(program.consts), key=lambda it: it[1].node.size):
-            size = 0 if port.node in tables else self._registers(port.node)
+            size = 0 if port.node in self.tables else self._registers(port.node)
             self.scalars += size
             if size <= free - _SPARE_REGISTERS:
                 free -= size
             else:
                 reloaded.add(number)
         return frozenset(reloaded), free
+
+    def _is_read_in_place(self, node: Node) -> bool:
+        return node in self.tables and node.size > MOST_SELECTED * self.lanes
 
     def _axis(self, node: Node) -> int | None:
         return best_axis(node.shape, self.lanes, self.avoided[node])
@@ -171,8 +180,11 @@ class _Estimate:
                 return _Cost(3 * count, self.exchange)
             case "reduce":
                 return self._reduction(node, count)
+            case "take" if node.args[0] in self.stored and self._is_read_in_place(node.args[0]):
+                self.scalars += 4 * count
+                return _Cost(4 * count, _MEMORY)
             case "take":
-                is_selected = self.lanes == 1 and len(node.detail.offsets) <= 32
+                is_selected = self.lanes == 1
                 count *= 2 * len(node.detail.offsets) if is_selected else 4
                 self.scalars += count
                 return _Cost(count, self.exchange)

@@ -7,7 +7,7 @@ result is used. With one lane, every element is a scalar of its own, and nothing
 
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,9 @@ from .cells import Cells, TooManyCellsError
 from .ir import Shape
 from .maps import BOOL, FLOAT32, HALVES, INT32, identity
 from .scalars import Scalars
+from .spreads import LEAST_SPREAD
 
 WARP = 32
-LEAST_SPREAD = 5  # all lanes repeat the work on a shorter axis, and need no exchange
 NOWHERE = -1  # the code of a padding lane, whose value nothing may depend on
 _EVERY_LANE, _IN_MEMORY, _PLACE = 2**31 - 1, 2**31, 2**32 - 1
 _MOST_SHUFFLES = 4  # of one scalar. Shared memory serves more readers with fewer instructions
@@ -39,17 +39,6 @@ def whole_port(codes: Codes) -> int | None:
     """The port whose first elements these are, in order and all still in memory."""
     port = int(codes.flat[0] >> 32)
     return port if np.array_equal(codes, in_memory(port, codes.shape)) else None
-
-
-def best_axis(shape: Shape, lanes: int, avoided: Container[int] = ()) -> int | None:
-    """The axis to spread over the lanes: one that fills them, and that nothing reduces."""
-    filled = {axis: min(size, lanes) for axis, size in enumerate(shape) if size >= LEAST_SPREAD}
-    if lanes == 1 or not filled:
-        return None
-    ample = max(filled.values()) / 2
-    return max(
-        filled, key=lambda axis: (axis not in avoided and filled[axis] >= ample, filled[axis], axis)
-    )
 
 
 def spread_axis(codes: Codes, stripe: int) -> int | None:

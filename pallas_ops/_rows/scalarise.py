@@ -1,7 +1,7 @@
 """Unrolls a row program into scalars, for a row that some number of lanes share."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .cells import TooManyCellsError
-from .ir import Node, Port, Program, nested
-from .lanes import Codes, Lanes, Team, best_axis, in_memory, spread_axis, uniform, whole_port
+from .ir import Node, Port, Program
+from .lanes import Codes, Lanes, Team, in_memory, spread_axis, uniform, whole_port
 from .maps import INT32
 from .scalars import BEFORE, STEP, ScalarLoop, Scalars
+from .spreads import best_axis, reduced_axes
 
-_MOST_SELECTED = 32  # elements of a table in each lane. A larger one is read where it is stored
+MOST_SELECTED = 32  # elements of a table in each lane. A larger one is read where it is stored
 
 
 class Store(NamedTuple):
@@ -35,6 +36,7 @@ class Threads:
     stores: Sequence[Store]  # at each step
     last_stores: Sequence[Store]
     cells: range  # of shared memory, for each row
+    gaps: dict[int, Counter[int]]  # by port, the strides at which neighbouring lanes access it
 
 
 def scalarise(
@@ -58,17 +60,6 @@ def fits_shared_memory(program: Program, team: Team, reloaded: Collection[int]) 
     return True
 
 
-def reduced_axes(program: Program) -> dict[Node, set[int]]:
-    """Those that a later reduction takes away. Spread over lanes, they would need exchanges."""
-    axes = defaultdict[Node, set[int]](set)
-    for node in reversed(list(nested(program.nodes))):
-        if node.op == "reduce":
-            axes[node.args[0]] |= set(node.detail.axes)
-        for each in node.args if node.op == "map" else ():
-            axes[each] |= axes[node]
-    return axes
-
-
 class _Scalariser:
     def __init__(
         self,
@@ -83,6 +74,7 @@ class _Scalariser:
         self.lanes = Lanes(self.scalars, team, self._load)
         self.avoided = reduced_axes(program)
         self.codes: dict[Node, Codes] = {}
+        self.gaps = defaultdict[int, Counter[int]](Counter)
         self.results: dict[Node, list[Codes]] = {}
 
     def run(self) -> Threads:
@@ -100,7 +92,7 @@ class _Scalariser:
         last = self._stores(0, carries, layouts)
         loop = ScalarLoop(carried, tuple(self.scalars.blocks[STEP]), nexts, 0)
         cells = range(-self.lanes.cells.below, self.lanes.cells.above)
-        return Threads(self.scalars, loop, init, stores, last, cells)
+        return Threads(self.scalars, loop, init, stores, last, cells, self.gaps)
 
     def _axis(self, node: Node, *operands: Codes) -> int | None:
         """An array stays spread as its operands are."""
@@ -176,7 +168,7 @@ class _Scalariser:
         at, port = self._positions(node, index), whole_port(table)
         indices = lanes.fetch(index, at)
         is_stored = port is not None and (
-            table.size > _MOST_SELECTED * lanes.count
+            table.size > MOST_SELECTED * lanes.count
             or (port < len(self.program.consts) and len(offsets) > 4)
         )
         if not is_stored and (lanes.count == 1 or len(offsets) <= 4):
@@ -248,6 +240,7 @@ class _Scalariser:
         for size, stride in self._local_runs(port):
             elements, position = np.divmod(elements, size)
             offsets += position * stride
+        self.gaps[port].update(np.ediff1d(offsets[:2] // self.lanes.team.stripe).tolist())
         return int(offsets.min()), self.lanes.per_lane(offsets - offsets.min())
 
     def _unravelled(self, port: int, element: int) -> int:

@@ -30,7 +30,7 @@ def bytes_per_step(
     """`streams` enter or leave the kernel, each in so many tiles. `outside` runs for all steps."""
     held = {value for value, _ in streams}
     for operation in outside:
-        if operation.name not in _FUSED_BY_XLA:
+        if operation.name not in _FUSED_BY_XLA and not _is_outer_product(operation):
             held.update(operation.inputs, operation.outputs)
     held -= {*body.xs, *body.ys}
     total = sum(size_of(each) for each in held if each.kind != Kind.FIXED)
@@ -38,6 +38,13 @@ def bytes_per_step(
         padded = tiles * _tile_elements(loop) * stored_dtype(value.dtype).itemsize
         total += padded if padded != size_of(value) else 0
     return total + 4 * loop.signature.flags * round_up(loop.batch, LEAST_ROWS)
+
+
+def _is_outer_product(operation: Operation) -> bool:
+    if operation.name != "dot_general":
+        return False
+    summed = operation.params["dimension_numbers"][0][0]
+    return all(operation.inputs[0].shape[axis] == 1 for axis in summed)
 
 
 def _tile_elements(loop: Loop) -> int:

@@ -1,7 +1,9 @@
 """Launches a row program on one device's arrays."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,8 +15,9 @@ from .._core.sizes import ceil_div
 from .._rows.cells import BLOCK_CELLS
 from .._rows.costs import Plan
 from .._rows.ir import Port, Program
-from .._rows.lanes import WARP, best_axis
+from .._rows.lanes import WARP
 from .._rows.scalarise import scalarise, strides_of
+from .._rows.spreads import best_axis
 from .source import Schedule, Source
 
 
@@ -29,8 +32,17 @@ def run(program: Program, plan: Plan, length: int, reverse: bool, *arrays: Array
         else list(range(len(port.factors)))
         for port, is_stream in zip(ports, streams, strict=True)
     ]
-    strides = list(map(strides_of, ports, orders))
-    source = Source(program, scalarise(program, plan.team, strides, plan.reloaded), strides)
+
+    def unrolled() -> Source:
+        strides = list(map(strides_of, ports, orders))
+        return Source(program, scalarise(program, plan.team, strides, plan.reloaded), strides)
+
+    source = unrolled()
+    busy = [*plan.reloaded, *itertools.compress(range(len(ports)), streams)]
+    if scattered := _scattered_factors(source, busy, settings["most_strided"]):
+        for number, factor in scattered.items():
+            orders[number].sort(key=factor.__eq__)
+        source = unrolled()
 
     total = math.prod(program.rows) * plan.lanes
     is_crowded = total > settings["lone_warps"] * WARP * device.target().cores
@@ -72,6 +84,18 @@ def _order(port: Port, innermost: int, lanes: int, most_strided: int) -> list[in
         if math.prod(port.shape[last + 1 :]) > most_strided:
             order.append(order.pop(last))
     return order
+
+
+def _scattered_factors(source: Source, ports: Sequence[int], most_strided: int) -> dict[int, int]:
+    """By port, the local factor that the lanes turned out to share, if it is far from last."""
+    found = {}
+    for number in ports:
+        factors = zip(source.ports[number].factors, source.strides[number], strict=True)
+        gaps = [gap for gap, _ in source.threads.gaps[number].most_common(1) if gap > most_strided]
+        for position, ((size, axis), stride) in enumerate(factors):
+            if axis is None and size > most_strided and stride in gaps:
+                found[number] = position
+    return found
 
 
 def _steps_ahead(source: Source, plan: Plan, length: int, settings: dict[str, Any]) -> int:
