@@ -9,7 +9,10 @@ import pytest
 from jax import lax
 from jax.scipy import linalg
 
-from .rows_support import assert_matches, by_lax, check, on_rows, on_triton, trained
+import pallas_ops as po
+from pallas_ops._loops import residuals
+
+from .rows_support import assert_matches, by_lax, check, compiled, like, on_rows, on_triton, trained
 from .support import ON_GPU, assert_equal, lower_for_cuda, lowered_kernels, normal
 
 _SIZES = [0, 1e-30, 1e-6, 0.1, 0.25, 0.49999997, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 4, 7, 9, 30, 89, 100]
@@ -295,6 +298,38 @@ def test_a_matrix_state_that_is_read_along_both_axes(size):
 
     keys, values = (normal(n, (4, 2, n), scale=n**-0.5) for n in size)
     check(trained(function), keys, values, kernels=2)
+
+
+def delta_rule(scan, queries, keys, values, reverse=False):
+    def step(state, inputs):
+        query, key, value = inputs
+        error = value - jnp.einsum("bk,bkv->bv", key, state)
+        state += key[:, :, None] * error[:, None]
+        return state, (jnp.einsum("bk,bkv->bv", query, state), jnp.log(0 * error))
+
+    _, rows, size = keys.shape
+    last, (outputs, _) = scan(
+        step, jnp.zeros((rows, size, size)), (queries, keys, values), reverse=reverse
+    )
+    return last, outputs
+
+
+@pytest.mark.parametrize(("length", "reverse"), [(8, False), (11, True)])
+def test_a_matrix_state_is_saved_only_now_and_then(monkeypatch, length, reverse):
+    monkeypatch.setattr(residuals, "_CHECKPOINTS", 2)
+    monkeypatch.setattr(residuals, "_LEAST_CHECKPOINTED", 0)
+    args = [normal(seed, (length, 2, 16), scale=0.2) for seed in range(3)]
+    check(trained(functools.partial(delta_rule, reverse=reverse)), *args, kernels=3, lanes=16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [24, 128])
+def test_training_a_matrix_state_takes_no_more_memory_than_lax_scan(size):
+    ours, theirs = (
+        compiled(trained(delta_rule), scan, *[like(512, 32, size)] * 3).memory_analysis()
+        for scan in (po.scan, lax.scan)
+    )
+    assert ours.temp_size_in_bytes <= theirs.temp_size_in_bytes
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,11 @@ def chunk_length(length: int, held: int, streamed: int) -> int:
     spare = _ALWAYS_SPARE + min(4 * streamed, _MOST_SPARE)
     if held <= spare:
         return length
-    most = max(length * spare // held, 1)
-    # Equal chunks need one kernel, and no copy to join them.
+    return equal_chunks(length, max(length * spare // held, 1))
+
+
+def equal_chunks(length: int, most: int) -> int:
+    """They need one kernel, and no copy to join them. But they may not be much shorter."""
     return next((n for n in range(most, most // 2, -1) if length % n == 0), most)
 
 

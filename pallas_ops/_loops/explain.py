@@ -14,7 +14,7 @@ from .._core import device as devices
 from .._core import sharding, tuning
 from .._core.device import Device
 from .._core.operator import check_cc
-from . import notes, primitive, xla
+from . import chunks, notes, primitive
 from .loop import ObstacleError
 from .notes import Record
 
@@ -115,18 +115,16 @@ def _records(jaxpr: Any, device: Device) -> Iterator[Record]:
 
 def _of_rows(eqn: Any, device: Device) -> Record:
     request, layout = eqn.params["request"], eqn.params["layout"]
+    choice, (loop, _) = request.choice, layout.loop(eqn.params["jaxpr"])
+    mesh = sharding.mesh_of([each.aval for each in eqn.invars])
     try:
-        if not request.choice.named and sharding.has_hidden_split(
-            sharding.mesh_of([each.aval for each in eqn.invars])
-        ):
+        if not choice.named and sharding.has_hidden_split(mesh):
             raise ObstacleError(sharding.HIDDEN_SPLIT)
         *_, compiled = primitive.plan(**eqn.params, device=device)
     except ObstacleError as error:
-        unroll = request.unroll
-        unroll = xla.unroll_for(layout.loop(eqn.params["jaxpr"])[0]) if unroll is None else unroll
-        return notes.of_xla(request.source, layout.length, unroll, error.args)
-    choice = request.choice
+        return notes.of_xla(request.source, request.length, request.unroll_for(loop), error.args)
     with tuning.using(choice.backward_tactic if layout.is_backward else choice.tactic):
         strategy = notes.strategy_of(compiled, device)
     backend = choice.backend.name if compiled.kernels else "reference"
-    return Record(request.source, layout.length, backend, strategy, compiled.held)
+    saved = 0 if layout.is_backward else max(chunks.streamed_bytes(loop) - request.streamed, 0)
+    return Record(request.source, request.length, backend, strategy, compiled.held + saved)

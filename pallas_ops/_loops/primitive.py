@@ -53,6 +53,10 @@ class Request:
     unroll: int | None
     streamed: int  # bytes of the caller's xs and ys; 0 where memory is being saved
     source: str
+    length: int
+
+    def unroll_for(self, loop: Loop) -> int:
+        return xla.unroll_for(loop) if self.unroll is None else self.unroll
 
 
 def bind(
@@ -83,8 +87,7 @@ def bind(
 
 
 def as_scan(*operands: Array, jaxpr: Any, layout: Layout, request: Request) -> list[Array]:
-    unroll = xla.unroll_for(layout.loop(jaxpr)[0]) if request.unroll is None else request.unroll
-    return scan_of(jaxpr, layout, unroll, operands)
+    return scan_of(jaxpr, layout, request.unroll_for(layout.loop(jaxpr)[0]), operands)
 
 
 def scan_of(jaxpr: Any, layout: Layout, unroll: int, operands: Sequence[Array]) -> list[Array]:

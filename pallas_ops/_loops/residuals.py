@@ -5,15 +5,18 @@ from collections.abc import Sequence
 
 from jax.extend.core import Var
 
+from .._core import compat
 from .._rows import decompositions
 from .._rows.costs import instructions
 from .._rows.rules import RULES
+from .chunks import equal_chunks
 from .cut import cheapest_cut
 from .loop import Kind, Loop
 from .ops import CUSTOM_CALLS, Op, aval_of, bytes_of, called_jaxpr, inline, needed, shape_of
 
 _INSTRUCTION_BYTES = 0.05  # written and read back in the time of one instruction
 _DECOMPOSED = {"random_bits": 80, "threefry2x32": 80, "erf_inv": 40}  # instructions
+_CHECKPOINTS, _LEAST_CHECKPOINTED = 8, 32 * 2**20  # chunks, and bytes of all states
 _FREE = frozenset({"copy", "stop_gradient", "name", "pvary", "reshard"})
 
 
@@ -32,6 +35,22 @@ def choose(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var]) -> list[Var]:
     repeatable = [op for op, cost in costs.items() if cost < math.inf]
     cut = cheapest_cut(repeatable, wanted, saving, late=lambda op: _INSTRUCTION_BYTES * costs[op])
     return [each for each, kind in loop.kinds.items() if each in cut and kind != Kind.FIXED]
+
+
+def checkpoint_interval(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var], streamed: int) -> int:
+    """The steps between the saved copies of a matrix state, or 0 to save at every step.
+
+    Its inputs' gradients pass through arrays as large as all its states. So saving those states
+    too would take more than `lax.scan`, which keeps `wanted`. `streamed` is 0 in a checkpoint.
+    """
+    state = sum(map(bytes_of, loop.carries))
+    streams = sum(map(bytes_of, [*loop.xs, *ys]))
+    kept = sum(bytes_of(var) for var in set(wanted) if loop.kinds[var] == Kind.LOOPED)
+    is_matrix = streamed and loop.xs and 3 * streams <= state <= kept <= 4 * state
+    is_large = compat.surroundings().copies * loop.length * state >= _LEAST_CHECKPOINTED
+    if not (is_matrix and is_large and loop.length >= _CHECKPOINTS**2):
+        return 0
+    return equal_chunks(loop.length, loop.length // _CHECKPOINTS)
 
 
 def _work(op: Op) -> float:

@@ -199,7 +199,9 @@ class Scan:
         if choice is None:
             return self._as_scan(flat)
         if variant == ROWS:
-            request = primitive.Request(choice, call.unroll, self.streamed, call.source)
+            request = primitive.Request(
+                choice, call.unroll, self.streamed, call.source, call.length
+            )
             run = chain(_SIMPLIFYING, functools.partial(primitive.bind, request))
             if choice.named and not _keeps_a_carry(self.loop):
                 run = functools.partial(primitive.bind, request)

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend import core
 from jax.extend.core import Var
 from jax.interpreters import ad, batching, partial_eval
 
 from .._core import compat
-from . import residuals
+from . import chunks, residuals
 from .hoist import hoist
 from .loop import Loop
 from .ops import Op, inline, like, needed
@@ -112,6 +113,9 @@ def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request
     values = ends.values(each.pval.get_known() for each in _select(tracers, unknown, False))
     count = late[layout.carries :].count(False)
     ys, wanted = ends.ys[:count], ends.ys[count:]
+    if steps := residuals.checkpoint_interval(first, ys, wanted, request.streamed):
+        with core.set_current_trace(trace):
+            return _checkpointed(steps, tracers, jaxpr, layout, request)
     saved = residuals.choose(first, ys, wanted)
     stored = [each for each in saved if each not in first.xs]
     results = bind(request, first.but(ys=[*ys, *stored]), values)
@@ -137,6 +141,20 @@ def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request
     last, stacked, _ = bind(request, second, values, stage)
     later = iter([*map(last.get, carries), *map(stacked.get, outputs[side.carries :])])
     return [next(later if is_late else early) for is_late in late]
+
+
+def _checkpointed(
+    steps: int, operands: Sequence[Any], jaxpr: Any, layout: Layout, request: Request
+) -> list[Array]:
+    """Keeps the carries between chunks of time alone, and runs each chunk again."""
+    consts, init, xs = layout.parts(operands)
+
+    @functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+    def advance(length: int, init: list[Array], xs: list[Array]) -> list[Array]:
+        part = layout._replace(length=length)
+        return loop_p.bind(*consts, *init, *xs, jaxpr=jaxpr, layout=part, request=request)
+
+    return chunks.run(steps, layout.length, layout.reverse, advance, init, xs)
 
 
 def _rematerialised(

@@ -43,7 +43,8 @@ def why_slower(loop: Loop, compiled: Compiled, device: Device) -> str | None:
     if (scalars := sum(each.scalars for each in plans)) > kernel.most_scalars():
         return f"a step of {scalars} scalar operations would take too long to compile"
     bandwidth = settings["bytes_per_second"] * max(shards, default=1)
-    ours = loop.length * sum(each.seconds for each in plans)
+    moving = sum(map(bytes_of, [*loop.xs, *loop.ys])) / bandwidth
+    ours = loop.length * max(sum(each.seconds for each in plans), moving)
     ours += compiled.chunks * (settings["fused_loop_seconds"] + 2 * compiled.held / bandwidth)
     theirs = loop.length * _step_seconds(loop, settings, bandwidth)
     if theirs < ours:

@@ -13,18 +13,20 @@ from .._loops.ops import Op
 from .builder import is_in_order
 from .ir import Node, Program, nested
 from .lanes import WARP, Team
-from .maps import MAPS
+from .maps import BRANCHING, MAPS
 from .rules import RULES
 from .scalarise import MOST_SELECTED
 from .spreads import LEAST_SPREAD, best_axis, reduced_axes
 
 CYCLE_SECONDS = 0.57e-9
 MOST_LANES = 1024
+FETCHED_REGISTERS = 128  # the most that hold the inputs of this step and later ones
 _SCHEDULERS, _REGISTERS = 4, 64 * 1024  # of a multiprocessor
 _DEPENDENT = 4  # cycles from an instruction to one that uses its result
 _SHUFFLE, _WARP_EXCHANGE, _BLOCK_EXCHANGE, _MEMORY = 30, 45, 90, 600  # cycles
 _ACCESS = 3  # cycles for a stream's element
 _CACHED_RELOAD, _RELOAD, _CACHED_BYTES = 8, 50, 96 * 1024  # for a const that is read at every step
+_BUSY_MEMORY = 1000  # cycles for a load that no cache serves
 _LOADS_IN_FLIGHT = 16
 _SPARE_REGISTERS = 24
 _LONGEST_STRIPE = 32
@@ -63,9 +65,9 @@ class _Cost(NamedTuple):
 
 
 def plans(program: Program, rows: int, device: Device) -> list[Plan]:
-    """All whose carries fit in registers, fastest first."""
+    """All whose carries fit in registers, best first. Long code spills, and misses its cache."""
     found = (_Estimate(program, team).plan(rows, device) for team in _teams(program))
-    return sorted(filter(None, found), key=lambda plan: plan.seconds)
+    return sorted(filter(None, found), key=lambda plan: plan.seconds * (1 + plan.scalars / 10_000))
 
 
 def _teams(program: Program) -> Iterator[Team]:
@@ -87,6 +89,7 @@ class _Estimate:
         self.avoided = reduced_axes(program)
         self.exchange = _WARP_EXCHANGE if self.lanes <= WARP else _BLOCK_EXCHANGE
         self.scalars = 0
+        self.unoverlapped = 0.0  # cycles
         self.stored = {port.node for port in (*program.consts, *program.xs)}
         self.tables = {node.args[0] for node in nested(program.nodes) if node.op == "take"}
         # When each value that depends on a carry is ready.
@@ -112,14 +115,16 @@ class _Estimate:
         # A stripe's accesses are strided, so each takes several turns.
         issued += _ACCESS * (loads + stores) * (2 * self.team.stripe - 1)
         latency = max((self.ready.get(node, 0) for node in program.nexts), default=0)
-        if 2 * loads > free:  # with no room to load ahead, the step waits for its inputs
-            latency += _MEMORY * ceil_div(loads, _LOADS_IN_FLIGHT)
+        latency = max(latency, self.unoverlapped)
+        ahead = min(free, FETCHED_REGISTERS) // max(2 * loads, 1)
+        latency += 0 if ahead else _MEMORY * ceil_div(loads, _LOADS_IN_FLIGHT)
 
         warps = ceil_div(rows * lanes, WARP)
         together = max(warps / (device.cores * _SCHEDULERS), lanes / (WARP * _SCHEDULERS), 1)
         resident = _REGISTERS / (WARP * _SCHEDULERS) // min(most - free + 2 * loads, most)
         alone = max(latency, issued) + min(latency, issued) / 2
-        seconds = CYCLE_SECONDS * max(alone * math.ceil(together / resident), issued * together)
+        fed = max(alone, _BUSY_MEMORY / max(ahead, 1) * bool(loads))
+        seconds = CYCLE_SECONDS * max(fed * math.ceil(together / resident), issued * together)
         scalars = self.scalars + loads + stores + state
         return Plan(self.team, reloaded, scalars, alone, seconds, free)
 
@@ -172,12 +177,13 @@ class _Estimate:
             case "map":
                 self.scalars += count
                 each = MAPS[node.detail].instructions * ceil_div(node.args[-1].dtype.itemsize, 4)
+                self.unoverlapped += count * each * _DEPENDENT * (node.detail in BRANCHING)
                 return _Cost(count * each, each * _DEPENDENT)
             case "move" if any(map(self._is_spread, node.args)) and not is_in_order(node.detail):
                 share = self._share_exchanged(node) if self.team.stripe > 1 else 1
                 count = math.ceil(share * min(count, sum(arg.size for arg in node.args)))
                 self.scalars += 2 * count
-                return _Cost(3 * count, self.exchange)
+                return _Cost((3 if self.team.stripe == 1 else 8) * count, self.exchange)
             case "reduce":
                 return self._reduction(node, count)
             case "take" if node.args[0] in self.stored and self._is_read_in_place(node.args[0]):

@@ -53,6 +53,9 @@ _FUNCTIONS = {
     80: "pow lgamma",
 }
 
+# These have a branch for hard arguments, so one must finish before the next starts.
+BRANCHING = frozenset({"sin", "cos", "tan", "rem", "lgamma"})
+
 # Integers are never divided by 0, nor shifted by their width, nor made of floats out of range.
 MAPS: dict[str, Map] = {
     "add": Map(lax.add, _NUMBERS, 1, np.add),

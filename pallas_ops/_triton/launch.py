@@ -13,7 +13,7 @@ from jax import Array
 from .._core import compat, device, tuning
 from .._core.sizes import ceil_div
 from .._rows.cells import BLOCK_CELLS
-from .._rows.costs import Plan
+from .._rows.costs import FETCHED_REGISTERS, Plan
 from .._rows.ir import Port, Program
 from .._rows.lanes import WARP
 from .._rows.scalarise import scalarise, strides_of
@@ -106,7 +106,7 @@ def _steps_ahead(source: Source, plan: Plan, length: int, settings: dict[str, An
     code = len(source.live.intersection(source.threads.loop.body)) + len(source.threads.stores)
     most = min(
         math.ceil(settings["latency_cycles"] / max(plan.latency, 1)),
-        min(plan.free_registers, settings["fetched_registers"]) // max(2 * registers, 1),
+        min(plan.free_registers, FETCHED_REGISTERS) // max(2 * registers, 1),
         settings["unrolled_scalars"] // max(code, 1),
         settings["ahead"] if registers else settings["unroll"],
         length,
