@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Thousands of small programs compile far sooner without tuning. Subprocesses keep XLA's defaults.
-_hasty = "--xla_backend_optimization_level=0"
+_hasty = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if os.path.exists("/dev/nvidiactl"):
     _hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 

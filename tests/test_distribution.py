@@ -88,6 +88,14 @@ def test_example_learns(name):
     assert ("using reference" not in printed) == ON_GPU
 
 
+def test_kalman_filter_forecasts_better_than_yesterday():
+    printed = output_of(sys.executable, "examples/kalman.py")
+    print(printed)
+    ours, naive = re.search(r"ahead: (\S+) C, repeating yesterday (\S+) C", printed).groups()
+    assert float(ours) < float(naive)
+    assert ("using triton" in printed) == ON_GPU
+
+
 def test_pretrained_model_pronounces_as_numpy_does():
     printed = output_of(sys.executable, "examples/pronounce.py")
     print(printed)

@@ -199,6 +199,23 @@ def test_a_callback_runs_at_every_step(any_gpu):
     assert_matches(actual, by_lax(function, H0, XS))
 
 
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_branch_that_is_not_taken_does_not_run(any_gpu, has_weights):
+    def on_host(x):
+        assert x > 0
+        return np.log(x)
+
+    def logarithm(x):
+        return jax.pure_callback(on_host, like(), x, vmap_method="sequential")
+
+    def step(h, x):
+        h = jnp.tanh((h @ jnp.eye(32) if has_weights else h) + x)
+        return h, lax.cond(h[0, 0] > 0, logarithm, jnp.negative, h[0, 0])
+
+    args = normal(0, (8, 32)), normal(1, (64, 8, 32))
+    assert_matches(under_auto(looped(step), *args), by_lax(looped(step), *args))
+
+
 @pytest.mark.parametrize("on", ["carry", "input"])
 def test_a_long_chain(on):
     def step(h, x):

@@ -56,7 +56,7 @@ def fused(program):
 def test_every_pass_keeps_the_result(seed, wide):
     program, seen = random_step(seed, wide), set()
     want, step = expected(program), jax.make_jaxpr(fused(program))(*program.args)
-    runs = [loop.chain(PASSES[:count], loop.scan) for count in range(1, len(PASSES) + 1)]
+    runs = [loop.chain(PASSES[:count], loop.scan) for count in range(1, len(PASSES))]
     for run in [*runs, loop.chain(PASSES, by_evaluator)]:
         planned = []
         function = functools.partial(jax.core.eval_jaxpr, step, step.consts)

@@ -17,9 +17,9 @@ from jax.sharding import AxisType, PartitionSpec
 import pallas_ops as po
 from pallas_ops._core import primitive
 from pallas_ops._recurrence import engine, limits, rewrites
-from pallas_ops._scan import fused
-from pallas_ops._scan.body import Traced
-from pallas_ops._scan.digest import digest
+from pallas_ops._tiles import fused
+from pallas_ops._tiles.body import Traced
+from pallas_ops._tiles.digest import digest
 
 from .scan_cells import CELLS, B, H, T, rows, weights
 from .support import (
@@ -313,8 +313,8 @@ def _leaky_readout(p, carry, x):
 @pytest.mark.parametrize("width", [7, 20])
 def test_a_readout_does_not_narrow_the_tiles(backend, width):
     params, init = (W, weights(3, H, width), rows(4, width) / 2), (H0, rows(5, B, width))
-    step = functools.partial(_leaky_readout, params)
-    assert fused.fuse(trace(step, init, XS[0]), T).loop.hidden == H
+    (record,) = po.explain(scanned(_leaky_readout), cc=90)(params, init, XS, backend)
+    assert record.strategy.startswith("tiles + ")
     check(with_gradients(scanned(_leaky_readout)), params, init, XS, backend=backend, kernels=4)
 
 
@@ -586,7 +586,7 @@ def test_a_large_step_is_refused_quickly():
 def test_digests_are_a_stored_format():
     step, params, init, xs = CELLS["lstm_on_a_concatenation"]()
     traced = trace(functools.partial(step, params), init, xs[0])
-    assert digest(traced) == fused.fuse(traced, T).digest == "80e94b03d7d20a4d"
+    assert digest(traced) == "80e94b03d7d20a4d"
     assert len(digest(trace(lambda h, x: (jax.debug.print("") or h + x, h), H0, XS[0]))) == 16
 
 

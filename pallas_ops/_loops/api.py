@@ -16,9 +16,10 @@ from .._core import compat
 from .._core import device as devices
 from .._core.backends import SYMBOLIC_SHAPES, has_symbolic_shape, log_choice, logger
 from .._core.operator import Operator, check_name
-from .._scan.body import Traced
+from .._tiles.body import Traced
 from ..reference import _scan as definition
 from . import notes, routes
+from .call import Analysis, Call
 
 _SCAN, _LEAKY_RNN = map(routes.operator, ("scan", "leaky_rnn"))
 # So that reasons name the caller's lines, and not this package's.
@@ -91,7 +92,7 @@ def leaky_rnn(
 
 
 def _scan(
-    operator: Operator[routes.Scan],
+    operator: Operator[Analysis],
     backend: str,
     f: Callable[..., Any],
     init: Any,
@@ -143,12 +144,12 @@ def _scan(
             notes.caller() if devices.explained.value else "",
         )
         unroll = max(int(steps), 1) if unroll is True else 1 if unroll is False else unroll
-        call = routes.Call(operator.name, traced, int(steps), bool(reverse), unroll, source, around)
+        call = Call(operator.name, traced, int(steps), bool(reverse), unroll, source, around)
         if has_no_gpu:
-            reasons = ["there is no CUDA GPU", *call.obstacles(devices.target())]
+            reasons = ["there is no CUDA GPU", *routes.obstacles(call, devices.target())]
             log_choice(operator.name, "reference", "; ".join(reasons))
             return plain()
-        return jax.tree.unflatten(jax.tree.structure(types), call.run(backend, *operands))
+        return jax.tree.unflatten(jax.tree.structure(types), routes.run(call, backend, *operands))
 
 
 def _length(xs: Any, length: int | None) -> Any:

@@ -1,6 +1,6 @@
 """Passes that take out the carries that need no loop. All of them preserve derivatives."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from . import windows
-from .loop import Kind, Loop, Results, Run, wide_dtype
+from .loop import Kind, Loop, Pass, Results, Run, wide_dtype
 from .ops import Op, Values, apply, dtype_of, evaluate, like, shape_of
 
 _ADDITIONS = ("add", "add_any", "sub")
@@ -93,6 +93,10 @@ def buffers(loop: Loop, values: Values, run: Run) -> Results:
         streams = [each[::-1] if loop.reverse else each for each in streams]
         results.last[carry] = windows.write_all(op, values[carry], streams)
     return results
+
+
+# What is worth doing before a loop is differentiated.
+SIMPLIFYING: Sequence[Pass] = unchanged, counters, buffers
 
 
 def running_sums(loop: Loop, values: Values, run: Run) -> Results:

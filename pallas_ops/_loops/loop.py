@@ -64,6 +64,10 @@ class Loop:
         return [*self.consts, *self.carries, *self.xs]
 
     @property
+    def parts(self) -> tuple[Sequence[Var], ...]:
+        return self.consts, list(self.carries), self.xs
+
+    @property
     def outputs(self) -> list[Var]:
         return [*self.carries.values(), *self.ys, *self.sums]
 
@@ -153,6 +157,21 @@ def chain(passes: Sequence[Pass], run: Run) -> Run:
     for each in reversed(passes):
         run = functools.partial(_through, each, run)
     return run
+
+
+def loops_from(passes: Sequence[Pass], loop: Loop) -> list[Loop]:
+    """Those that the passes would hand on."""
+    found = []
+
+    def record(loop: Loop, values: Values) -> Results:
+        found.append(loop)
+        return scan(loop, values)
+
+    def trial(*operands: Any) -> None:
+        chain(passes, record)(loop, dict(zip(loop.inputs, operands, strict=True)))
+
+    jax.eval_shape(trial, *operand_types(loop, sharded=True))
+    return found
 
 
 def _through(rewrite: Pass, run: Run, loop: Loop, values: Values) -> Results:

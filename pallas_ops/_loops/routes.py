@@ -1,403 +1,236 @@
 """The ways to run a caller's loop, and which of them take it.
 
 By rows, the loop becomes a primitive that is compiled after JAX has transformed it. On tiles, it
-goes to the recurrence engine as it is, or in pieces with one cell each.
+goes to the recurrence engine whole, or in pieces with one cell each.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax import Array, lax
-from jax.extend import core
 
-from .._core import compat
 from .._core import device as devices
 from .._core.backends import Backend, Choice
 from .._core.device import Device
 from .._core.operator import Operator
 from .._recurrence import engine
-from .._scan import fused
-from .._scan.body import Traced, nested
-from .._scan.digest import digest
-from . import carries, chunks, notes, primitive, split, tiled, transforms, xla
-from .loop import (
-    Kind,
-    Loop,
-    ObstacleError,
-    Results,
-    Run,
-    chain,
-    loop_of,
-    operand_types,
-    results_of,
-    scan,
-)
-from .ops import CUSTOM_CALLS, Op, Values, bytes_of
-from .outside import is_gemm
+from .._tiles.fused import Fusion
+from . import carries, chunks, notes, pieces, primitive, tiled, xla
+from . import transforms as transforms  # importing it registers the primitive's rules
+from .call import Analysis, Call, analyse, count_cells, has_weights
+from .loop import Loop, ObstacleError, Results, chain, loops_from, results_of
+from .ops import Values
 from .passes import Compiled, compile_loop
 
-__all__ = ["transforms"]  # importing it registers the primitive's rules
 
-ROWS, PIECES = "rows", "in pieces"
-# What may be done before differentiation.
-_SIMPLIFYING = [carries.unchanged, carries.counters, carries.buffers]
-_MOST_BLOCKS = 24  # of weights, each as wide and high as a tile
-_DRAWS_BY_CALL = ("rng_uniform", "rng_bit_generator")
+def operator(name: str, is_for_tiles: bool = True) -> Operator[Analysis]:
+    return Operator(name, _backends(is_for_tiles), engine.__package__)
+
+
+def run(call: Call, backend: str, *operands: list[Array]) -> list[Array]:
+    """From the leaves of consts, carries and xs, to those of the last carries and the ys."""
+    scan = analyse(call)
+    # A custom rule may capture a tracer of the `jit` around it, which an inner one cannot take.
+    is_inline = scan.has_rules and isinstance(lax.iota("int32", 1), jax.core.Tracer)
+    function = functools.partial(_run_chosen if is_inline else _run_jitted, scan)
+    return operator(call.operator, scan.is_for_tiles).run(
+        backend, scan, function, *operands, step=scan.digest, length=call.length
+    )
+
+
+def obstacles(call: Call, device: Device) -> list[str]:
+    """Why no kernel can take it, if none can."""
+    scan = analyse(call)
+    is_taken = any(not each.unsupported(scan, device) for each in _backends(scan.is_for_tiles))
+    return [] if is_taken else _objections(scan, device)
+
+
+def _objections(scan: Analysis, device: Device) -> list[str]:
+    """Why each route that suits the loop cannot take it, or does not pay."""
+    found = scan.by_rows(device)
+    reasons: list[str | None] = list(found.args) if isinstance(found, ObstacleError) else []
+    routes: list[_ByRows | _OnTiles] = [] if reasons else [_ByRows()]
+    routes += map(_OnTiles, engine.BACKENDS) if has_weights(scan.loop) else []
+    for route in routes:
+        reasons.append(route.unsupported(scan, device) or route.too_slow(scan, device))
+    return list(dict.fromkeys(filter(None, reasons)))
+
+
+def _run_chosen(scan: Analysis, choice: Choice | None, *operands: list[Array]) -> list[Array]:
+    if choice:
+        return choice.backend.run(scan, choice, jax.tree.leaves(operands))
+    results = _as_scan(scan, jax.tree.leaves(operands))
+    if not devices.explained.value:
+        return results
+    reasons = _objections(scan, devices.target())
+    record = notes.of_xla(scan.call.source, scan.call.length, scan.unroll, reasons)
+    return notes.noted(results, lambda copies: record)
+
+
+_run_jitted = jax.jit(_run_chosen, static_argnums=(0, 1))
+
+
+def _layout(call: Call) -> primitive.Layout:
+    counts = len(call.traced.constvars), call.traced.carries
+    return primitive.Layout(*counts, call.length, call.reverse, is_backward=False)
+
+
+def _as_scan(scan: Analysis, operands: Sequence[Array]) -> list[Array]:
+    return primitive.scan_of(scan.jaxpr, _layout(scan.call), scan.unroll, operands)
+
+
+class _ByRows:
+    def unsupported(self, scan: Analysis | None, device: Device) -> str | None:
+        if (reason := devices.why_no_triton(device)) or scan is None:
+            return reason
+        found = scan.by_rows(device)
+        return str(found) if isinstance(found, ObstacleError) else None
+
+    def too_slow(self, scan: Analysis, device: Device) -> str | None:
+        found = scan.by_rows(device)
+        assert isinstance(found, Compiled)
+        return xla.why_slower(scan.loop, found, device)
+
+    def run(self, scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Array]:
+        call, passes = scan.call, carries.SIMPLIFYING
+        if choice.named and not any(loop.carries for loop in loops_from(passes, scan.loop)):
+            passes = []  # a backend that was named launches a kernel, even for a counter
+        request = primitive.Request(choice, call.unroll, scan.streamed, call.source, call.length)
+        bind = chain(passes, functools.partial(primitive.bind, request))
+        return scan.ends.leaves(bind(scan.loop, scan.ends.values(operands)))
 
 
 @dataclass(frozen=True)
-class Call:
-    """One scan, without the values of its arrays."""
+class _OnTiles:
+    tiles: Backend[Any]  # the engine's record
+    variant: ClassVar[str] = ""
 
-    operator: str
-    traced: Traced
-    length: int
-    reverse: bool
-    unroll: int | None
-    source: str
-    around: compat.Surroundings
+    def unsupported(self, scan: Analysis | None, device: Device) -> str | None:
+        if (reason := self.tiles.unsupported(None, device)) or scan is None:
+            return reason
+        fusion = scan.on_tiles
+        return fusion if isinstance(fusion, str) else self.tiles.unsupported(fusion.loop, device)
 
-    def run(
-        self, backend: str, consts: list[Array], init: list[Array], xs: list[Array]
-    ) -> list[Array]:
-        """Returns the leaves of the last carry and of the outputs."""
-        scan, operands = _analysed(self), (consts, init, xs)
-        # A custom rule may capture a tracer of the `jit` around it, which an inner one cannot take.
-        is_inline = scan.has_rules and isinstance(lax.iota("int32", 1), jax.core.Tracer)
-        function = functools.partial(Scan.run if is_inline else _run_jitted, scan)
-        chosen = replace(operator(self.operator), backends=scan.backends)
-        return chosen.run(backend, scan, function, *operands, step=scan.digest, length=self.length)
+    def too_slow(self, scan: Analysis, device: Device) -> str | None:
+        if scan.impurities:
+            return scan.impurities[0]
+        is_by_rows = has_weights(scan.loop) or not _ByRows().unsupported(scan, device)
+        if is_by_rows and not scan.is_for_tiles:
+            return "tiles are for a few large products"
+        return self.tiles.too_slow(_fused(scan.on_tiles).loop, device)
 
-    def obstacles(self, device: Device) -> list[str]:
-        scan = _analysed(self)
-        is_taken = any(not each.unsupported(scan, device) for each in scan.backends)
-        return [] if is_taken else scan.obstacles(device)
-
-
-def operator(name: str) -> Operator["Scan"]:
-    return Operator(name, _backends(True), engine.__package__)
-
-
-class Scan:
-    """What is known of a call. Each part is worked out when it is first asked for."""
-
-    def __init__(self, call: Call) -> None:
-        self.call, traced = call, call.traced
-        self.jaxpr = core.Jaxpr(
-            (),
-            [*traced.constvars, *traced.invars],
-            traced.outvars,
-            traced.eqns,
-            debug_info=traced.debug_info,
+    def run(self, scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Array]:
+        choice = replace(choice, backend=self.tiles)
+        if not devices.explained.value:
+            return self._launch(scan, choice, operands)
+        return notes.noted(
+            _as_scan(scan, operands), functools.partial(self._describe, scan, choice)
         )
-        fields = {"length": call.length, "reverse": call.reverse}
-        self.loop, self.ends = loop_of(self.jaxpr, len(traced.constvars), traced.carries, **fields)
-        self.has_rules = any(each.primitive.name in CUSTOM_CALLS for each in nested(traced.eqns))
-        self.streamed = chunks.streamed_bytes(self.loop)
-        self._by_rows: dict[Device, Compiled | ObstacleError] = {}
-        self._pieces: dict[tuple[str, Device], list[Loop] | ObstacleError] = {}
 
-    @functools.cached_property
-    def digest(self) -> str:
-        return digest(self.call.traced)
+    def _launch(self, scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Array]:
+        call = scan.call
+        steps = scan.chunk_length(tiled.held_bytes(scan.on_tiles))
+        parts = _layout(call).parts(operands)
+        return tiled.run(choice, call.traced, scan.loop, steps, scan.unroll, *parts)
 
-    @functools.cached_property
-    def backends(self) -> Sequence[Backend["Scan"]]:
-        return _backends(self.is_for_tiles)
+    def _describe(self, scan: Analysis, choice: Choice, copies: int) -> notes.Record:
+        held = tiled.held_bytes(scan.on_tiles)
+        held = held * scan.chunk_length(held) // scan.call.length
+        cell = _fused(scan.on_tiles).loop
+        return notes.of_tiles(scan.call.source, choice, cell, held, scan.unroll, copies)
 
-    @functools.cached_property
-    def is_for_tiles(self) -> bool:
-        """A chain of many narrow products would take minutes to compile there."""
-        if not has_weights(self.loop):
-            return False
-        matrices = () if isinstance(self.fusion, str) else self.fusion.loop.signature.matrices
-        blocks = sum(each.results * each.operands for each in matrices)
-        return blocks <= _MOST_BLOCKS or _cells(self.loop) > 1
 
-    @property
-    def unroll(self) -> int:
-        return xla.unroll_for(self.loop) if self.call.unroll is None else self.call.unroll
+class _InPieces(_OnTiles):
+    variant = "in pieces"
 
-    @property
-    def fusion(self) -> "fused.Fusion | str":
-        return fused.fuse(self.call.traced, self.call.length)
+    def unsupported(self, scan: Analysis | None, device: Device) -> str | None:
+        why_not_whole = super().unsupported(scan, device)
+        if scan is None or self.tiles.unsupported(None, device):
+            return why_not_whole
+        if scan.impurities or not has_weights(scan.loop):
+            return why_not_whole or "it has no cell"
+        is_narrowed = not why_not_whole and pieces.is_narrowed(_fused(scan.on_tiles))
+        if not (why_not_whole or is_narrowed or count_cells(scan.loop) > 1):
+            return "it need not be split"
+        found = pieces.pieces_of(scan.loop, self.tiles, device)
+        return str(found) if isinstance(found, ObstacleError) else None
 
-    @functools.cached_property
-    def impurities(self) -> list[str]:
-        """What must happen once at each step, in order."""
-        found = []
-        for each in nested(self.call.traced.eqns):
-            op = Op(each.primitive, each.invars, each.outvars, source_info=each.source_info)
-            if any(core.jaxprs_in_params(each.params)):
-                continue
-            if each.effects:
-                found.append(op.describe("has an effect"))
-            elif op.name in _DRAWS_BY_CALL or any("rbg" in str(x.aval) for x in each.invars):
-                found.append(op.describe("would draw other numbers outside XLA's loop"))
+    def too_slow(self, scan: Analysis, device: Device) -> str | None:
+        cells = map(tiled.fusion_of, filter(has_weights, self._pieces(scan, device)))
+        reasons = (self.tiles.too_slow(_fused(cell).loop, device) for cell in cells)
+        return next(filter(None, reasons), None)
+
+    def _pieces(self, scan: Analysis, device: Device) -> list[Loop]:
+        found = pieces.pieces_of(scan.loop, self.tiles, device)
+        assert isinstance(found, list)
         return found
 
-    def by_rows(self, device: Device) -> Compiled | ObstacleError:
-        if device not in self._by_rows:
-            try:
-                found: Any = compile_loop(self.loop, device, self.streamed, needs_kernel=False)
-            except ObstacleError as error:
-                found = error
-            if self.impurities:
-                found = ObstacleError(*self.impurities, *getattr(found, "args", ()))
-            self._by_rows[device] = found
-        return self._by_rows[device]
+    def _launch(self, scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Array]:
+        loop, device = scan.loop, devices.target()
+        steps = scan.chunk_length(pieces.bytes_between(loop, self._pieces(scan, device)))
+        run_piece = functools.partial(self._run_piece, scan.call, choice)
+        in_turn = chain(pieces.passes(self.tiles, device), run_piece)
+        return scan.ends.leaves(chunks.in_chunks(steps, loop, scan.ends.values(operands), in_turn))
 
-    def pieces(self, tiles: Backend[Any], device: Device) -> list[Loop] | ObstacleError:
-        """The loops that it splits into, if one of them is a cell for these tiles."""
-        if (tiles.name, device) not in self._pieces:
-            found: list[Loop] = []
-
-            def record(loop: Loop, values: Values) -> Results:
-                found.append(loop)
-                return scan(loop, values)
-
-            def trial(*operands: Array) -> Any:
-                given = dict(zip(self.loop.inputs, operands, strict=True))
-                self._in_pieces(tiles, device, record)(self.loop, given)
-
-            try:
-                types = operand_types(self.loop, sharded=True)
-                jax.eval_shape(trial, *types)
-                if [len(piece.carries) for piece in found] == [len(self.loop.carries)]:
-                    raise ObstacleError("its carries all depend on each other")
-                self._pieces[tiles.name, device] = found
-            except ObstacleError as error:
-                self._pieces[tiles.name, device] = error
-            except Exception as error:  # the step is valid, and `lax.scan` can still run it
-                self._pieces[tiles.name, device] = ObstacleError(f"it cannot be split: {error!r}")
-        return self._pieces[tiles.name, device]
-
-    def _in_pieces(self, tiles: Backend[Any], device: Device, run: Run) -> Run:
-        check = functools.partial(_check_piece, tiles, device)
-        summing = [carries.running_sums, carries.sums_as_outputs]
-        return chain([*_SIMPLIFYING, *summing, functools.partial(split.split, check)], run)
-
-    def obstacles(self, device: Device) -> list[str]:
-        """Why no kernel takes it, or why none pays."""
-        found = self.by_rows(device)
-        reasons: list[str | None] = list(found.args) if isinstance(found, ObstacleError) else []
-        apt = {ROWS: not reasons, "": has_weights(self.loop)}
-        for each in self.backends:
-            if apt.get(each.variant):
-                reasons.append(each.unsupported(self, device) or each.too_slow(self, device))
-        return list(dict.fromkeys(filter(None, reasons)))
-
-    def run(self, choice: Choice | None, *operands: list[Array]) -> list[Array]:
-        call, variant = self.call, choice and choice.backend.variant
-        flat = jax.tree.leaves(operands)
-        if devices.explained.value and variant != ROWS:
-            return notes.noted(self._as_scan(flat), functools.partial(self._describe, choice))
-        if choice is None:
-            return self._as_scan(flat)
-        if variant == ROWS:
-            request = primitive.Request(
-                choice, call.unroll, self.streamed, call.source, call.length
-            )
-            run = chain(_SIMPLIFYING, functools.partial(primitive.bind, request))
-            if choice.named and not _keeps_a_carry(self.loop):
-                run = functools.partial(primitive.bind, request)
-            return self.ends.leaves(run(self.loop, self.ends.values(flat)))
-        choice = replace(choice, backend=_TILES[choice.backend.name])
-        if variant != PIECES:
-            steps = self._chunk_length(tiled.held_bytes(call.traced, call.length))
-            return tiled.run(choice, call.traced, self.loop, steps, self.unroll, *operands)
-
-        pieces = self.pieces(choice.backend, devices.target())
-        assert isinstance(pieces, list)
-        steps = self._chunk_length(self._between(pieces))
-        run = self._in_pieces(
-            choice.backend, devices.target(), functools.partial(self._run_piece, choice)
+    def _run_piece(self, whole: Call, choice: Choice, loop: Loop, values: Values) -> Results:
+        """Each is a call of its own. Mosaic has no kernel for a key chain or the like."""
+        traced, captured = tiled.traced_step(loop)
+        call, name = replace(whole, traced=traced, length=loop.length), self.tiles.name
+        is_named = choice.named and (
+            name == "triton" or not super().unsupported(analyse(call), devices.target())
         )
-        return self.ends.leaves(chunks.in_chunks(steps, self.loop, self.ends.values(flat), run))
-
-    def _chunk_length(self, held: int) -> int:
-        """Tiles are laid out before JAX transforms them, so this must look at what it will do."""
-        length, (copies, is_differentiated) = self.call.length, self.call.around
-        saved = is_differentiated * length * sum(map(bytes_of, self.loop.carries))
-        return chunks.chunk_length(length, copies * held, copies * (self.streamed + saved))
-
-    def _as_scan(self, operands: Sequence[Array]) -> list[Array]:
-        counts = len(self.call.traced.constvars), self.call.traced.carries
-        layout = primitive.Layout(*counts, self.call.length, self.call.reverse, False)
-        return primitive.scan_of(self.jaxpr, layout, self.unroll, operands)
-
-    def _between(self, pieces: Sequence[Loop]) -> int:
-        streams = {each for piece in pieces for each in piece.ys} - set(self.loop.ys)
-        return self.call.length * sum(map(bytes_of, streams))
-
-    def _piece_call(self, choice: Choice, loop: Loop) -> tuple[Call, str, list[Array]]:
-        """And its backend. Only Triton runs a key chain or the like beside a cell."""
-        traced, consts = tiled.traced_step(loop)
-        is_named = choice.named and (has_weights(loop) or choice.backend.name == "triton")
-        call = replace(self.call, traced=traced, length=loop.length)
-        return call, choice.backend.name if is_named else "auto", consts
-
-    def _run_piece(self, choice: Choice, loop: Loop, values: Values) -> Results:
-        call, backend, consts = self._piece_call(choice, loop)
-        given, init, xs = (
-            [values[each] for each in part] for part in (loop.consts, loop.carries, loop.xs)
+        consts, init, xs = ([values[var] for var in part] for part in loop.parts)
+        return results_of(
+            loop, run(call, name if is_named else "auto", captured + consts, init, xs)
         )
-        return results_of(loop, call.run(backend, [*consts, *given], init, xs))
 
-    def _describe(self, choice: Choice | None, copies: int) -> notes.Record:
-        call, device = self.call, devices.target()
-        if choice and choice.backend.variant == PIECES:
-            pieces = self.pieces(_TILES[choice.backend.name], device)
-            assert isinstance(pieces, list)
-            strategies = [
-                "tiles"
-                if has_weights(each)
-                else notes.strategy_of(compile_loop(each, device, self.streamed, False), device)
-                for each in pieces
-            ]
-            held = self._between(pieces) + sum(
-                tiled.held_bytes(tiled.traced_step(each)[0], call.length)
-                for each in pieces
-                if has_weights(each)
-            )
-            return notes.Record(
-                call.source, call.length, choice.backend.name, " + ".join(strategies), copies * held
-            )
-        if choice:
-            assert not isinstance(self.fusion, str)
-            held = tiled.held_bytes(call.traced, call.length)
-            held = held * self._chunk_length(held) // call.length
-            tiles = replace(choice, backend=_TILES[choice.backend.name])
-            return notes.of_tiles(call.source, tiles, self.fusion.loop, held, self.unroll, copies)
-        return notes.of_xla(call.source, call.length, self.unroll, self.obstacles(device))
+    def _describe(self, scan: Analysis, choice: Choice, copies: int) -> notes.Record:
+        device, strategies = devices.target(), []
+        held = pieces.bytes_between(scan.loop, self._pieces(scan, device))
+        for piece in self._pieces(scan, device):
+            if has_weights(piece):
+                strategies.append("tiles")
+                held += tiled.held_bytes(tiled.fusion_of(piece))
+            else:
+                compiled = compile_loop(piece, device, scan.streamed, needs_kernel=False)
+                strategies.append(notes.strategy_of(compiled, device))
+        source, length = scan.call.source, scan.call.length
+        return notes.Record(source, length, self.tiles.name, " + ".join(strategies), copies * held)
 
 
-_analysed = functools.lru_cache(maxsize=64)(Scan)
-_run_jitted = jax.jit(Scan.run, static_argnums=(0, 1))
-_TILES = {each.name: each for each in engine.BACKENDS}
-
-
-def has_weights(loop: Loop) -> bool:
-    """Whether its recurrence multiplies by weights that are large enough for tensor cores."""
-    fixed = [op for op in loop.core if Kind.FIXED in map(loop.kinds.get, op.invars)]
-    return any(is_gemm(loop, op) for op in fixed)
-
-
-def _keeps_a_carry(loop: Loop) -> bool:
-    kept: list[core.Var] = []
-
-    def record(loop: Loop, values: Values) -> Results:
-        kept.extend(loop.carries)
-        return scan(loop, values)
-
-    run = chain(_SIMPLIFYING, record)
-    types = operand_types(loop, sharded=True)
-    jax.eval_shape(
-        lambda *given: run(loop, dict(zip(loop.inputs, given, strict=True))) and None, *types
-    )
-    return bool(kept)
-
-
-def _cells(loop: Loop) -> int:
-    return sum(map(has_weights, split.separated(loop, split.components(loop))))
-
-
-def _check_piece(tiles: Backend[Any], device: Device, loop: Loop) -> None:
-    if not has_weights(loop):
-        compile_loop(loop, device, chunks.streamed_bytes(loop), needs_kernel=False)
-        return
-    if _cells(loop) != 1:
-        raise ObstacleError("stacked cells are faster with a GEMM between them")
-    fusion = fused.fuse(tiled.traced_step(loop)[0], loop.length)
-    if reason := fusion if isinstance(fusion, str) else tiles.unsupported(fusion.loop, device):
-        raise ObstacleError(reason)
-    if len(split.components(loop)) > 1 and _is_narrowed(fusion):
-        raise ObstacleError("another carry would narrow the cell's tiles")
-
-
-def _is_narrowed(fusion: Any) -> bool:
-    return fusion.layout.hidden not in max(
-        (each.shape for each in fusion.body.carries), key=math.prod
-    )
-
-
-def _why_not_rows(scan: Scan | None, device: Device) -> str | None:
-    if (reason := devices.why_no_triton(device)) or scan is None:
-        return reason
-    found = scan.by_rows(device)
-    return str(found) if isinstance(found, ObstacleError) else None
-
-
-def _why_rows_are_slow(scan: Scan, device: Device) -> str | None:
-    found = scan.by_rows(device)
-    assert isinstance(found, Compiled)
-    return xla.why_slower(scan.loop, found, device)
-
-
-def _why_not_whole(tiles: Backend[Any], scan: Scan | None, device: Device) -> str | None:
-    if (reason := tiles.unsupported(None, device)) or scan is None:
-        return reason
-    fusion = scan.fusion
-    return fusion if isinstance(fusion, str) else tiles.unsupported(fusion.loop, device)
-
-
-def _why_whole_is_slow(tiles: Backend[Any], scan: Scan, device: Device) -> str | None:
-    assert not isinstance(scan.fusion, str)
-    if not scan.is_for_tiles and (has_weights(scan.loop) or not _why_not_rows(scan, device)):
-        return "tiles are for a few large products"
-    return tiles.too_slow(scan.fusion.loop, device)
-
-
-def _why_not_pieces(tiles: Backend[Any], scan: Scan | None, device: Device) -> str | None:
-    if (reason := tiles.unsupported(None, device)) or scan is None:
-        return reason
-    is_whole = not _why_not_whole(tiles, scan, device)
-    is_good = is_whole and not _is_narrowed(scan.fusion) and _cells(scan.loop) < 2
-    if is_good or scan.impurities or not has_weights(scan.loop):
-        return _why_not_whole(tiles, scan, device) or "it need not be split"
-    pieces = scan.pieces(tiles, device)
-    return str(pieces) if isinstance(pieces, ObstacleError) else None
-
-
-def _why_pieces_are_slow(tiles: Backend[Any], scan: Scan, device: Device) -> str | None:
-    pieces = scan.pieces(tiles, device)
-    assert isinstance(pieces, list)
-    for each in filter(has_weights, pieces):
-        fusion = fused.fuse(tiled.traced_step(each)[0], each.length)
-        assert not isinstance(fusion, str)
-        if reason := tiles.too_slow(fusion.loop, device):
-            return reason
-    return None
+def _fused(fusion: Fusion | str) -> Fusion:
+    """For a route that supports the call."""
+    assert isinstance(fusion, Fusion)
+    return fusion
 
 
 @functools.cache
-def _backends(is_for_tiles: bool) -> tuple[Backend[Scan], ...]:
+def _backends(is_for_tiles: bool) -> tuple[Backend[Analysis], ...]:
     """Fastest first."""
-    records = [
-        Backend[Scan](
-            "triton",
-            Scan.run,
-            _why_not_rows,
-            _why_rows_are_slow,
-            ROWS,
-            decides_late=not is_for_tiles,
-            package=__package__,
+    rows = _ByRows()
+    by_rows = Backend[Analysis](
+        "triton",
+        rows.run,
+        rows.unsupported,
+        rows.too_slow,
+        "rows",
+        decides_late=not is_for_tiles,
+        package=__package__,
+    )
+    on_tiles = [
+        Backend[Analysis](
+            tiles.name,
+            route.run,
+            route.unsupported,
+            route.too_slow,
+            route.variant,
+            tiles.exportable,
+            decides_late=tiles.decides_late and is_for_tiles and not route.variant,
         )
+        for tiles in engine.BACKENDS
+        for route in (_InPieces(tiles), _OnTiles(tiles))
     ]
-    for tiles in engine.BACKENDS:
-        for variant, checks in (
-            (PIECES, (_why_not_pieces, _why_pieces_are_slow)),
-            ("", (_why_not_whole, _why_whole_is_slow)),
-        ):
-            unsupported, too_slow = (functools.partial(each, tiles) for each in checks)
-            is_late = tiles.decides_late and is_for_tiles and not variant
-            records.append(
-                Backend[Scan](
-                    tiles.name, Scan.run, unsupported, too_slow, variant, tiles.exportable, is_late
-                )
-            )
-    return (*records[1:], records[0]) if is_for_tiles else tuple(records)
+    return (*on_tiles, by_rows) if is_for_tiles else (by_rows, *on_tiles)

@@ -9,8 +9,8 @@ from .._core import compat
 from .._core import device as devices
 from .._core.backends import Choice
 from .._recurrence import engine
-from .._scan import fused
-from .._scan.body import Traced
+from .._tiles import fused
+from .._tiles.body import Traced
 from . import chunks
 from .loop import Loop, Results, Run, results_of
 from .ops import Values
@@ -41,9 +41,12 @@ def run(
     return chunks.run(steps, loop.length, loop.reverse, advance, init, xs)
 
 
-def held_bytes(traced: Traced, length: int) -> int:
-    fusion = fused.fuse(traced, length)
-    return 0 if isinstance(fusion, str) else length * fusion.bytes_per_step
+def fusion_of(loop: Loop) -> fused.Fusion | str:
+    return fused.fuse(traced_step(loop)[0], loop.length)
+
+
+def held_bytes(fusion: fused.Fusion | str) -> int:
+    return 0 if isinstance(fusion, str) else fusion.loop.length * fusion.bytes_per_step
 
 
 def on_mosaic(operator: str, loop: Loop, streamed: int) -> Run | None:
@@ -53,9 +56,9 @@ def on_mosaic(operator: str, loop: Loop, streamed: int) -> Run | None:
         return None
 
     def on_tiles(loop: Loop, values: Values) -> Results:
-        parts = [[values[each] for each in part] for part in (loop.consts, loop.carries, loop.xs)]
+        parts = [[values[var] for var in part] for part in loop.parts]
         choice = Choice(operator, mosaic, named=False)
-        steps = chunks.chunk_length(loop.length, held_bytes(traced, loop.length), streamed)
+        steps = chunks.chunk_length(loop.length, held_bytes(fusion), streamed)
         arrays = run(choice, traced, loop, steps, 1, [*consts, *parts[0]], *parts[1:])
         return results_of(loop, arrays)
 

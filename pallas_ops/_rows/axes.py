@@ -33,8 +33,8 @@ class _Axis:
     def leaves(self) -> list["_Axis"]:
         root = self
         while root.parent:
+            root.parent = root.parent.parent or root.parent  # or long chains take quadratic time
             root = root.parent
-        self.parent = None if root is self else root
         if root.parts:
             return [leaf for part in root.parts for leaf in part.leaves()]
         return [root] if root.size != 1 else []

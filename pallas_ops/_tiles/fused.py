@@ -16,13 +16,11 @@ from .._core.backends import Choice
 from .._recurrence import engine, limits
 from .._recurrence.graph import BOOL, CUSTOM_CALLS, UnsupportedCellError
 from .._recurrence.loop import Arrays, Loop, Matrix, Signature, Stream
-from .._recurrence.step import compile_forward
 from . import footprint, outside
 from .arrays import cut, join
 from .body import Body, Kind, Traced, Value, bind
-from .digest import digest, precision_of
+from .digest import precision_of
 from .layout import FEATURES, Layout, MisfitError, first_guesses
-from .readout import Readout, split_readout
 from .terms import Cell, Given, Product, Source, in_order, stored_dtype
 from .tiling import Tiling, has_rule, why_no_tile
 
@@ -37,35 +35,16 @@ def fuse(traced: Traced, length: int) -> "Fusion | str":
         outside.check_pure(body)
         opens_conds = any(each.name == "cond" for each in body.recurrent())
         body = Body(traced, opens_conds=True) if opens_conds else body
-        fusion = _widest(traced, body, length)
+        fusion = _fit(traced, body, length)
         if isinstance(fusion, str) and any(map(outside.is_rule_on_fixed, body.operations)):
             # Weights must stay the same. The rule is checked if a derivative is asked for.
             body = Body(traced, hoists_rules=True, opens_conds=opens_conds)
-            fusion = _widest(traced, body, length)
+            fusion = _fit(traced, body, length)
         return fusion
     except UnsupportedCellError as error:
         return str(error)
     except Exception as error:  # the step is valid, and `lax.scan` can still run it
         return f"the step cannot be cut into tiles: {type(error).__name__}: {error}"
-
-
-def _widest(traced: Traced, body: Body, length: int) -> "Fusion | str":
-    """A readout gets a loop of its own, if it would narrow the cell's tiles or stop its fusing."""
-    whole = _fit(traced, body, length)
-    if not isinstance(whole, str) and whole.layout.hidden in _largest_carry(body):
-        return whole
-    if not (parts := split_readout(body)):
-        return whole
-    cell = _fit(traced, parts[0], length)
-    if isinstance(cell, str) or not cell.products:
-        return whole
-    if not isinstance(whole, str) and whole.layout.hidden >= cell.layout.hidden:
-        return whole
-    after = fuse(parts[1].trace(), length)
-    if isinstance(after, str) or after.products:
-        return whole
-    compile_forward(after.loop.cell, after.loop.signature)  # backends are asked only about the cell
-    return _WithReadout(cell, after, body, parts[1])
 
 
 def _largest_carry(body: Body) -> tuple[int, ...]:
@@ -156,10 +135,6 @@ class Fusion:
         self.bytes_per_step = footprint.bytes_per_step(body, self.loop, streams, [*before, *after])
         self.has_rules = any(each.names & CUSTOM_CALLS for each in body.operations)
 
-    @functools.cached_property
-    def digest(self) -> str:
-        return digest(self.traced)
-
     def why_no_backward(self, backend: str) -> str | None:
         return outside.why_not_hoisted(self.body) or limits.why_no_backward(backend, self.loop)
 
@@ -224,32 +199,6 @@ class Fusion:
         return last + [
             lax.broadcast(y, [length]) if value.kind == Kind.FIXED else y for value, y in ys
         ]
-
-
-class _WithReadout(Fusion):
-    """The cell's loop, and after it a loop with no products over the carries that only read it."""
-
-    def __init__(self, cell: Fusion, after: Fusion, body: Body, readout: Readout) -> None:
-        self.cell, self.after, self.readout = cell, after, readout
-        self.traced, self.body, self.layout = cell.traced, body, cell.layout
-        self.loop, self.products, self.has_rules = cell.loop, cell.products, cell.has_rules
-        between = sum(map(footprint.size_of, readout.inputs))
-        self.bytes_per_step = cell.bytes_per_step + between + after.bytes_per_step
-
-    def why_no_backward(self, backend: str) -> str | None:
-        return self.cell.why_no_backward(backend) or self.after.why_no_backward(backend)
-
-    def run(self, choice: Choice, reverse: bool, consts: list, init: list, xs: list) -> list[Array]:
-        body, readout, cell = self.body, self.readout, self.cell.body
-        known = dict(zip([*body.consts, *body.carries], [*consts, *init], strict=True))
-        results = self.cell.run(choice, reverse, consts, [known[each] for each in cell.carries], xs)
-        last = dict(zip(cell.carries, results, strict=False))
-        ys = dict(zip(cell.ys, results[len(last) :], strict=True))
-        start = body.evaluate([*readout.fixed, *readout.carries], known, self.loop.length)
-        results = self.after.run(choice, reverse, [], start, [ys[each] for each in readout.inputs])
-        last |= zip(readout.carries, results[len(readout.fixed) :], strict=False)
-        ys |= zip(readout.ys, results[len(start) :], strict=True)
-        return [last[each] for each in body.carries] + [ys[each] for each in body.ys]
 
 
 def _sharded_axis(sources: Sequence[Source]) -> int:

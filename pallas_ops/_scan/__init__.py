@@ -1,1 +1,0 @@
-"""A drop-in `lax.scan` that describes its step to the recurrence engine."""
