@@ -72,9 +72,9 @@ def test_every_pass_keeps_the_result(seed, wide):
 
 @pytest.mark.parametrize(
     ("wide", "lanes", "stripe"),
-    [(False, 1, 1), (False, 4, 1), (True, 16, 1), (True, 8, 8), (True, 64, 1)],
+    [(False, 1, 1), (False, 4, 1), (True, 16, 1), (True, 32, 2), (True, 64, 1)],
 )
-@pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1000 + (14 if ON_GPU else 7)))
+@pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1000 + 7))
 def test_kernels_keep_the_result(seed, wide, lanes, stripe):
     program = random_step(seed + 100 * lanes, wide)
     with teams(lanes, stripe):

@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy import linalg
 
 import pallas_ops as po
-from pallas_ops._loops import residuals
+from pallas_ops._loops import residuals, sums
 
 from .rows_support import assert_matches, by_lax, check, compiled, like, on_rows, on_triton, trained
 from .support import ON_GPU, assert_equal, lower_for_cuda, lowered_kernels, normal
@@ -285,7 +285,7 @@ def test_padding_lanes_reach_no_value_or_gradient(strategy, least):
     assert all(np.isfinite(each).all() for each in gradients)
 
 
-@pytest.mark.parametrize("size", [(5, 7), (33, 20), *[(128, 128)] * ON_GPU])
+@pytest.mark.parametrize("size", [(5, 7), (33, 20), (128, 128)])
 def test_a_matrix_state_that_is_read_along_both_axes(size):
     def function(scan, keys, values):
         def step(state, inputs):
@@ -296,7 +296,7 @@ def test_a_matrix_state_that_is_read_along_both_axes(size):
 
         return scan(step, jnp.zeros((2, *size)), (keys, values))
 
-    keys, values = (normal(n, (4, 2, n), scale=n**-0.5) for n in size)
+    keys, values = (normal(n, (3, 2, n), scale=n**-0.5) for n in size)
     check(trained(function), keys, values, kernels=2)
 
 
@@ -349,6 +349,23 @@ def test_every_width_of_type_crosses_lanes(dtype, strategy):
         h = (h * (1 + 2j) if "complex" in dtype else h).astype(jnp.dtype(dtype))
         actual = on_rows(function, h, strategy=strategy)
         assert_matches(actual, by_lax(function, h), 0)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [("float32", 2e-7), ("float64", 1e-15)])
+def test_a_tables_gradient_is_exact_in_any_order(dtype, rtol):
+    def total(places, terms):
+        numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+        return sums.scatter_add(jnp.zeros((6, 3), dtype), places[:, None], terms, numbers, "drop")
+
+    places = np.arange(3000) % 5 * 3 // 2  # so one place gets nothing, and one is out of range
+    terms = abs(normal(0, (3000, 3), dtype)) * np.array([1e-30, 1, 1e30], dtype)
+    terms[[0, 1, 2, 7], 1] = np.inf, np.nan, np.inf, -np.inf
+    expected = np.zeros((7, 3), np.longdouble)
+    with jax.enable_x64(dtype == "float64"), np.errstate(invalid="ignore"):
+        np.add.at(expected, places, terms)
+        actual = jax.jit(total)(places, terms)
+        assert_equal(jax.jit(total)(places[::-1], terms[::-1]), actual)
+    np.testing.assert_allclose(actual, np.float64(expected[:6]), rtol)
 
 
 def test_gradients_of_shared_parameters_are_the_same_at_every_run():

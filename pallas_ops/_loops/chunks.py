@@ -18,9 +18,13 @@ def streamed_bytes(loop: Loop) -> int:
     return loop.length * sum(map(bytes_of, [*loop.xs, *loop.ys]))
 
 
+def spare_bytes(streamed: int) -> int:
+    return _ALWAYS_SPARE + min(4 * streamed, _MOST_SPARE)
+
+
 def chunk_length(length: int, held: int, streamed: int) -> int:
     """For a loop that would hold `held` bytes beside xs and ys of `streamed` bytes."""
-    spare = _ALWAYS_SPARE + min(4 * streamed, _MOST_SPARE)
+    spare = spare_bytes(streamed)
     if held <= spare:
         return length
     return equal_chunks(length, max(length * spare // held, 1))

@@ -9,7 +9,7 @@ from .._core import compat
 from .._rows import decompositions
 from .._rows.costs import instructions
 from .._rows.rules import RULES
-from .chunks import equal_chunks
+from . import chunks
 from .cut import cheapest_cut
 from .loop import Kind, Loop
 from .ops import CUSTOM_CALLS, Op, aval_of, bytes_of, called_jaxpr, inline, needed, shape_of
@@ -41,16 +41,20 @@ def checkpoint_interval(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var], st
     """The steps between the saved copies of a matrix state, or 0 to save at every step.
 
     Its inputs' gradients pass through arrays as large as all its states. So saving those states
-    too would take more than `lax.scan`, which keeps `wanted`. `streamed` is 0 in a checkpoint.
+    too may take more than `lax.scan`, which keeps `wanted`. `streamed` is 0 in a checkpoint.
     """
-    state = sum(map(bytes_of, loop.carries))
-    streams = sum(map(bytes_of, [*loop.xs, *ys]))
-    kept = sum(bytes_of(var) for var in set(wanted) if loop.kinds[var] == Kind.LOOPED)
-    is_matrix = streamed and loop.xs and 3 * streams <= state <= kept <= 4 * state
-    is_large = compat.surroundings().copies * loop.length * state >= _LEAST_CHECKPOINTED
-    if not (is_matrix and is_large and loop.length >= _CHECKPOINTS**2):
+    if not (streamed and loop.xs and loop.length >= _CHECKPOINTS**2):
         return 0
-    return equal_chunks(loop.length, loop.length // _CHECKPOINTS)
+    copies = compat.surroundings().copies * loop.length
+    kept = [var for var in set(wanted) - set(loop.xs) if loop.kinds[var] != Kind.FIXED]
+    states, streams, theirs = (
+        copies * sum(map(bytes_of, part)) for part in (loop.carries, [*loop.xs, *ys], kept)
+    )
+    ours = states + min(len(loop.xs) * states, chunks.spare_bytes(streams))
+    is_matrix = states >= max(3 * streams, _LEAST_CHECKPOINTED)
+    if is_matrix and states <= theirs < min(ours, 3 * states):
+        return chunks.equal_chunks(loop.length, loop.length // _CHECKPOINTS)
+    return 0
 
 
 def _work(op: Op) -> float:

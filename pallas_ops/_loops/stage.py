@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 
+import jax.numpy as jnp
 from jax.extend.core import Var
 
 from .._rows.axes import Axes, state_fits
@@ -139,7 +140,8 @@ def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
     if op.name == "iota":  # along rows, it is read like any other array
         axis, shape = op.params["dimension"], axes.local_shape(op.outvars[0])
         return shape[axis] < op.params["shape"][axis] or math.prod(shape) > largest
-    if loop.kind_of(op) == Kind.FIXED and instructions(op):  # as code, it would be long
+    is_float = jnp.issubdtype(dtype_of(op.outvars[0]), jnp.floating)  # masks fold to constants
+    if loop.kind_of(op) == Kind.FIXED and is_float and instructions(op):  # its code would be long
         return _largest(op, axes) > _SMALL_VALUE
     if op.name in ("gather", "dynamic_slice") and loop.kinds[op.invars[0]] != Kind.LOOPED:
         # With its indices known beforehand, a lookup is better as a stream, which loads ahead.

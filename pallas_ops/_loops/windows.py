@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from . import sums
 from .ops import Op, shape_of
 
 _COMBINING = {
@@ -46,9 +47,13 @@ def write_all(write: Op, buffer: Array, streams: Sequence[Array]) -> Array:
 
 
 def add_all(write: Op, total: Array, streams: Sequence[Array]) -> Array:
-    """Adds what each step wrote."""
+    """Adds what each step wrote, as for a table's gradient, to the same bits at every run."""
     indices, updates, numbers, mode = _as_scatter(write, streams)
-    return lax.scatter_add(total, indices, updates.astype(total.dtype), numbers, mode=mode)
+    # One write a step, among as many places as steps, is taken to be by a counter, and meets no other.
+    is_lone = math.prod(indices.shape[:-1]) == len(indices) <= span(write)
+    is_exact = is_lone or not jnp.issubdtype(total.dtype, jnp.floating) or not updates.size
+    scatter_add = lax.scatter_add if is_exact else sums.scatter_add
+    return scatter_add(total, indices, updates.astype(total.dtype), numbers, mode=mode)
 
 
 def _as_scatter(

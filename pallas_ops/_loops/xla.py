@@ -10,19 +10,8 @@ from .ops import aval_of, bytes_of, shape_of
 from .passes import Compiled
 
 # Each of these is a launch of its own, or ends a fused one.
-_LAUNCHES = (
-    "dot",
-    "conv",
-    "reduce",
-    "arg",
-    "sort",
-    "scatter",
-    "cum",
-    "cholesky",
-    "lu",
-    "tri",
-    "custom_linear",
-)
+_SOLVES = ("cholesky", "lu", "tri", "custom_linear")
+_LAUNCHES = ("dot", "conv_", "reduce", "arg", "sort", "scatter", "cum", *_SOLVES)
 _LOOPS = ("scan", "while", "cond", "pallas_ops")
 
 
@@ -64,7 +53,8 @@ def _step_seconds(loop: Loop, settings: dict[str, float], bandwidth: float) -> f
             seconds += settings["launch_seconds"] * length
         elif op.name.startswith((*_LAUNCHES, *_LOOPS)):
             moved = sum(map(bytes_of, (*op.invars, *op.outvars)))
-            seconds += settings["launch_seconds"] + moved / bandwidth
+            launches = 3 if op.name.startswith(("cum", *_SOLVES)) else 1
+            seconds += launches * settings["launch_seconds"] + moved / bandwidth
         elif op.name in ("concatenate", "pad"):  # XLA stores some, so as not to repeat their work
             seconds += settings["launch_seconds"] / 4
         if op.name == "dot_general":

@@ -16,7 +16,7 @@ from .lanes import WARP, Team
 from .maps import BRANCHING, MAPS
 from .rules import RULES
 from .scalarise import MOST_SELECTED
-from .spreads import LEAST_SPREAD, best_axis, reduced_axes
+from .spreads import LEAST_SPREAD, avoided_axes, best_axis
 
 CYCLE_SECONDS = 0.57e-9
 MOST_LANES = 1024
@@ -49,6 +49,7 @@ class Plan:
     latency: float  # cycles from one step to the next, in a warp that runs alone
     seconds: float  # for a step of all rows
     free_registers: int  # beside the carries and consts
+    idle_registers: int  # of those, how many it can take before some rows must wait for others
 
     @property
     def lanes(self) -> int:
@@ -86,7 +87,7 @@ def _teams(program: Program) -> Iterator[Team]:
 class _Estimate:
     def __init__(self, program: Program, team: Team) -> None:
         self.program, self.team, self.lanes = program, team, team.lanes
-        self.avoided = reduced_axes(program)
+        self.avoided = avoided_axes(program)
         self.exchange = _WARP_EXCHANGE if self.lanes <= WARP else _BLOCK_EXCHANGE
         self.scalars = 0
         self.unoverlapped = 0.0  # cycles
@@ -125,8 +126,9 @@ class _Estimate:
         alone = max(latency, issued) + min(latency, issued) / 2
         fed = max(alone, _BUSY_MEMORY / max(ahead, 1) * bool(loads))
         seconds = CYCLE_SECONDS * max(fed * math.ceil(together / resident), issued * together)
+        idle = _REGISTERS * device.cores // max(rows * lanes, 1) - (most - free)
         scalars = self.scalars + loads + stores + state
-        return Plan(self.team, reloaded, scalars, alone, seconds, free)
+        return Plan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free))
 
     def _place_consts(self, free: int) -> tuple[frozenset[int], int]:
         """The smallest get registers. Returns the others, and the registers left."""

@@ -13,7 +13,7 @@ from .ir import Node, Port, Program
 from .lanes import Codes, Lanes, Team, in_memory, spread_axis, uniform, whole_port
 from .maps import INT32
 from .scalars import BEFORE, STEP, ScalarLoop, Scalars
-from .spreads import best_axis, reduced_axes
+from .spreads import avoided_axes, best_axis
 
 MOST_SELECTED = 32  # elements of a table in each lane. A larger one is read where it is stored
 
@@ -72,7 +72,7 @@ class _Scalariser:
         self.ports = [*program.inputs, *program.results]
         self.scalars = Scalars()
         self.lanes = Lanes(self.scalars, team, self._load)
-        self.avoided = reduced_axes(program)
+        self.avoided = avoided_axes(program)
         self.codes: dict[Node, Codes] = {}
         self.gaps = defaultdict[int, Counter[int]](Counter)
         self.results: dict[Node, list[Codes]] = {}

@@ -107,6 +107,7 @@ def _steps_ahead(source: Source, plan: Plan, length: int, settings: dict[str, An
     most = min(
         math.ceil(settings["latency_cycles"] / max(plan.latency, 1)),
         min(plan.free_registers, FETCHED_REGISTERS) // max(2 * registers, 1),
+        max(plan.idle_registers // max(2 * registers, 1), settings["unroll"]),
         settings["unrolled_scalars"] // max(code, 1),
         settings["ahead"] if registers else settings["unroll"],
         length,

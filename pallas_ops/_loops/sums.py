@@ -1,0 +1,32 @@
+"""A scatter that adds floats to the same bits in whatever order the GPU takes them."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_SPARE_BITS = 8  # kept below the last place of the largest term
+
+
+def scatter_add(total: Array, indices: Array, updates: Array, numbers: Any, mode: Any) -> Array:
+    """Adds the terms as integers, a few bits at a time, in units of the largest for each place."""
+
+    def combined(scatter: Any, terms: Array) -> Array:
+        return scatter(jnp.zeros_like(total, terms.dtype), indices, terms, numbers, mode=mode)
+
+    add = functools.partial(combined, lax.scatter_add)
+    largest = combined(lax.scatter_max, jnp.where(jnp.isnan(updates), jnp.inf, abs(updates)))
+    (units,) = jax.linear_transpose(add, updates)(largest)  # which gathers
+    rest, exponents = jnp.ldexp(updates, -jnp.frexp(units)[1]), jnp.frexp(largest)[1]
+    bits = max(30 - math.prod(indices.shape[:-1]).bit_length(), 1)  # so that no sum overflows
+    digits = []
+    for _ in range(math.ceil((jnp.finfo(total.dtype).nmant + _SPARE_BITS) / bits)):
+        whole = jnp.round(rest * 2.0**bits)
+        rest = rest * 2.0**bits - whole
+        digits.append(add(whole.astype(jnp.int32)).astype(total.dtype))
+    exact = functools.reduce(lambda low, high: high + low / 2.0**bits, digits[::-1]) / 2.0**bits
+    # Infinities and NaNs add up alike in any order.
+    return total + jnp.where(jnp.isfinite(largest), jnp.ldexp(exact, exponents), add(updates))
