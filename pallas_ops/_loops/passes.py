@@ -20,7 +20,7 @@ from .stage import inside_of, stage
 
 # XLA writes these to memory, and what they read. All else fuses with its neighbours.
 _ALIASES = frozenset({"reshape", "squeeze"})
-_MATERIALISING = ("dot", "conv", "gather", "scatter", "sort", "cum", "scan", "while", "pallas_ops")
+_MATERIALISING = ("dot", "conv_", "gather", "scatter", "sort", "cum", "scan", "while", "pallas_ops")
 
 
 def passes(device: Device, keeps_carries: bool = False) -> list[Pass]:

@@ -49,7 +49,7 @@ def write_all(write: Op, buffer: Array, streams: Sequence[Array]) -> Array:
 def add_all(write: Op, total: Array, streams: Sequence[Array]) -> Array:
     """Adds what each step wrote, as for a table's gradient, to the same bits at every run."""
     indices, updates, numbers, mode = _as_scatter(write, streams)
-    # One write a step, among as many places as steps, is taken to be by a counter, and meets no other.
+    # One write a step, among as many places as steps, is taken for a counter's, which meets none.
     is_lone = math.prod(indices.shape[:-1]) == len(indices) <= span(write)
     is_exact = is_lone or not jnp.issubdtype(total.dtype, jnp.floating) or not updates.size
     scatter_add = lax.scatter_add if is_exact else sums.scatter_add
