@@ -128,6 +128,23 @@ def test_layers_on_other_gpus(cc, backend):
     assert all(bool(each.reasons) == (backend == "reference") for each in report)
 
 
+@pytest.mark.parametrize("hidden", [32, 128, 256])
+def test_weights_that_ride_in_the_carry_keep_their_tiles(hidden):
+    def stacked(w, h, xs):
+        def step(carry, x):
+            w, low, high = carry
+            low = jnp.tanh(low @ w[0] + x)
+            return (w, low, jnp.tanh(high @ w[1] + low @ w[2])), high
+
+        return po.scan(step, (w, h, h), xs)
+
+    w, xs = like(hidden, hidden), like(1024, 64, hidden)
+    (leaky,) = po.explain(po.leaky_rnn, cc=90)(xs, w, w, 0.9)
+    assert (leaky.backend, leaky.strategy) == ("mosaic", "tiles")
+    (both,) = po.explain(stacked, cc=90)([w] * 3, like(64, hidden), xs)
+    assert (both.backend, both.strategy) == ("mosaic", "tiles + tiles")
+
+
 def test_the_callers_choices():
     (record,) = po.explain(functools.partial(smooth, backend="reference"))(H, XS)
     assert (record.backend, record.reasons) == ("reference", ("named by the caller",))

@@ -12,6 +12,7 @@ from .._tiles import fused
 from .._tiles.body import Traced, nested
 from .._tiles.digest import digest
 from . import chunks, split, xla
+from .carries import without_unchanged
 from .loop import Kind, Loop, ObstacleError, loop_of
 from .ops import CUSTOM_CALLS, Op, bytes_of
 from .outside import is_gemm
@@ -52,6 +53,7 @@ class Analysis:
             reverse=call.reverse,
         )
         self.has_rules = any(eqn.primitive.name in CUSTOM_CALLS for eqn in nested(traced.eqns))
+        self.has_weights = has_weights(self.loop)
         self.streamed = chunks.streamed_bytes(self.loop)
         self._by_rows: dict[Device, Compiled | ObstacleError] = {}
 
@@ -87,7 +89,7 @@ class Analysis:
     @functools.cached_property
     def is_for_tiles(self) -> bool:
         """A chain of many narrow products is not, since it would compile for minutes there."""
-        if not has_weights(self.loop):
+        if not self.has_weights:
             return False
         matrices = () if isinstance(self.on_tiles, str) else self.on_tiles.loop.signature.matrices
         blocks = sum(matrix.results * matrix.operands for matrix in matrices)
@@ -120,9 +122,11 @@ def _impurities(traced: Traced) -> Iterator[str]:
 
 def has_weights(loop: Loop) -> bool:
     """Whether its recurrence multiplies by weights that are large enough for tensor cores."""
+    loop = without_unchanged(loop)  # weights may ride in the carry
     fixed = [op for op in loop.core if Kind.FIXED in map(loop.kinds.get, op.invars)]
     return any(is_gemm(loop, op) for op in fixed)
 
 
 def count_cells(loop: Loop) -> int:
+    loop = without_unchanged(loop)
     return sum(map(has_weights, split.separated(loop, split.components(loop))))

@@ -23,9 +23,12 @@ class Term(NamedTuple):
 
 def unchanged(loop: Loop, values: Values, run: Run) -> Results:
     """A carry that is passed on as it came is a const."""
-    moving = {each: after for each, after in loop.carries.items() if each is not after}
-    results = run(loop.but(carries=moving), values)
+    results = run(without_unchanged(loop), values)
     return results._replace(last={each: values[each] for each in loop.carries} | results.last)
+
+
+def without_unchanged(loop: Loop) -> Loop:
+    return loop.but(carries={var: after for var, after in loop.carries.items() if var is not after})
 
 
 def counters(loop: Loop, values: Values, run: Run) -> Results:

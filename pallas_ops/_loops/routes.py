@@ -53,7 +53,7 @@ def _objections(scan: Analysis, device: Device) -> list[str]:
     found = scan.by_rows(device)
     reasons: list[str | None] = list(found.args) if isinstance(found, ObstacleError) else []
     routes: list[_ByRows | _OnTiles] = [] if reasons else [_ByRows()]
-    routes += map(_OnTiles, engine.BACKENDS) if has_weights(scan.loop) else []
+    routes += map(_OnTiles, engine.BACKENDS) if scan.has_weights else []
     for route in routes:
         reasons.append(route.unsupported(scan, device) or route.too_slow(scan, device))
     return list(dict.fromkeys(filter(None, reasons)))
@@ -92,7 +92,7 @@ class _ByRows:
     def too_slow(self, scan: Analysis, device: Device) -> str | None:
         found = scan.by_rows(device)
         assert isinstance(found, Compiled)
-        return xla.why_slower(scan.loop, found, device)
+        return xla.why_slower(carries.without_unchanged(scan.loop), found, device)
 
     def run(self, scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Array]:
         call, passes = scan.call, carries.SIMPLIFYING
@@ -117,7 +117,7 @@ class _OnTiles:
     def too_slow(self, scan: Analysis, device: Device) -> str | None:
         if scan.impurities:
             return scan.impurities[0]
-        is_by_rows = has_weights(scan.loop) or not _ByRows().unsupported(scan, device)
+        is_by_rows = scan.has_weights or not _ByRows().unsupported(scan, device)
         if is_by_rows and not scan.is_for_tiles:
             return "tiles are for a few large products"
         return self.tiles.too_slow(_fused(scan.on_tiles).loop, device)
@@ -150,7 +150,7 @@ class _InPieces(_OnTiles):
         why_not_whole = super().unsupported(scan, device)
         if scan is None or self.tiles.unsupported(None, device):
             return why_not_whole
-        if scan.impurities or not has_weights(scan.loop):
+        if scan.impurities or not scan.has_weights:
             return why_not_whole or "it has no cell"
         is_narrowed = not why_not_whole and pieces.is_narrowed(_fused(scan.on_tiles))
         if not (why_not_whole or is_narrowed or count_cells(scan.loop) > 1):
