@@ -15,7 +15,8 @@ import pallas_ops as po
 from pallas_ops._core import autotuning, cache, device, tuning
 from pallas_ops._kron import triton_forward
 
-from .operators import SUBJECTS
+from .operators import LEAKY_RNN, SCAN, SUBJECTS
+from .rows_support import teams
 from .support import ON_GPU, assert_close, assert_equal, normal
 
 A, B = normal(0, (2, 3)), normal(1, (3, 2))
@@ -93,6 +94,22 @@ def test_the_winning_tactic_reaches_the_kernel(folder, timings, monkeypatch):
     tuned()
     assert len(timings) == count
     assert seen[0].items() >= winner["tactic"]["forward"].items()
+
+
+def test_a_scan_is_timed_with_each_strategy_and_keeps_the_winner(folder, timings):
+    def function(h, xs):
+        return po.scan(lambda h, x: (jnp.roll(h, 1) / 2 + x, None), h, xs, backend="triton")[0]
+
+    args = normal(0, 70), normal(1, (2, 70))
+    with po.autotune(), teams() as timed:
+        jax.eval_shape(function, *args)
+    assert {plan.strategy for plan in timed} == {"thread", "warp", "block"}
+    as_a_new_process()
+    with teams() as launched:
+        function(*args)
+    assert [plan.lanes for plan in launched] == [
+        entry(folder)[1]["winner"]["tactic"]["rows"]["lanes"]
+    ]
 
 
 @pytest.mark.parametrize("fault", [lambda result: result + 1, lambda result: 1 / 0])
@@ -198,15 +215,26 @@ def test_shipped_winners_are_still_tactics():
         )
 
 
+def stored_scans():
+    x, w = jnp.ones((2, 8, 2)), jnp.ones((2, 2))
+    po.leaky_rnn(x, w, w, w[0])
+    po.scan(lambda h, x: (0.9 * h + jnp.tanh(x * h), h), x[0], x)
+    po.scan(
+        lambda h, x: (jnp.tanh(h @ jnp.eye(32) + x), h), jnp.ones((8, 32)), jnp.ones((9, 8, 32))
+    )
+
+
 def test_format_1_opens_in_every_release(folder, log, monkeypatch):
     stored = Path(__file__).with_name("tuning_cache_format_1")
     monkeypatch.setenv("PALLAS_OPS_CACHE_DIR", str(stored))
     monkeypatch.setattr(cache, "libraries", lambda: {"jax": "0.11.2"})
     monkeypatch.setattr(device, "local_gpu", lambda: device.Device(90, kind="stored"))
     with warnings.catch_warnings(action="error"):
-        for subject in SUBJECTS:
+        for subject in (each for each in SUBJECTS if each not in (LEAKY_RNN, SCAN)):
             jax.eval_shape(functools.partial(subject.function, backend="auto"), *subject.arrays())
-    assert [message.endswith("tuning cache") for message in log()] == [True] * len(SUBJECTS)
+        jax.eval_shape(stored_scans)
+    entries = len(list(stored.iterdir()))
+    assert [message.endswith("tuning cache") for message in log()] == [True] * entries
 
 
 @pytest.mark.uninterpreted
