@@ -267,6 +267,19 @@ def test_stacked_carry_with_the_batch_on_an_explicit_mesh():
         assert_matches(on_rows(function, init, xs, kernels=2), expected)
 
 
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_lanes_that_exchange_on_a_mesh(kind):
+    def step(h, x):
+        return jnp.roll(h, 5, 1) * jnp.sin(h[:, ::-1]) + x, h
+
+    function, init, xs = trained(looped(step)), normal(0, (8, 21)), normal(1, (3, 8, 21))
+    expected = by_lax(function, init, xs)
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",), (kind,))):
+        init, xs = jax.device_put((init, xs), (PartitionSpec("rows"), PartitionSpec(None, "rows")))
+        assert_matches(on_rows(function, init, xs, strategy="warp", kernels=2), expected)
+
+
 def test_inference_traces_no_rule():
     squash = jax.custom_jvp(lambda x: jnp.tanh(x))
     squash.defjvp(lambda *_: pytest.fail("the rule was traced"))

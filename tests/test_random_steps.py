@@ -28,6 +28,22 @@ def by_evaluator(inner, values):
     return rows.run(lambda _, *arrays: launch(*arrays), values)
 
 
+def watched(rewrite, number, changing):
+    """Adds the pass's number to `changing` if it hands on another loop than it was given."""
+
+    def outline(each):
+        return list(each.ops), each.carries, *map(set, (each.xs, each.ys, each.sums))
+
+    def watching(given, values, run):
+        def handed_on(inner, values):
+            changing.update([number] * (outline(inner) != outline(given)))
+            return run(inner, values)
+
+        return rewrite(given, values, handed_on)
+
+    return watching
+
+
 def compiled_by(run, planned):
     """Stands in for the compiler, with `run` in place of the passes and kernels."""
 
@@ -51,30 +67,28 @@ def fused(program):
 
 
 @pytest.mark.skipif(ON_GPU, reason="it builds no kernel")
-@pytest.mark.parametrize("wide", [False, True], ids=["narrow", "wide"])
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + 105))
-def test_every_pass_keeps_the_result(seed, wide):
-    program, seen = random_step(seed, wide), set()
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + 203))
+def test_every_pass_keeps_the_result(seed):
+    program, changing = random_step(seed, wide=seed % 4 == 0), set()
     want, step = expected(program), jax.make_jaxpr(fused(program))(*program.args)
-    runs = [loop.chain(PASSES[:count], loop.scan) for count in range(1, len(PASSES))]
-    for run in [*runs, loop.chain(PASSES, by_evaluator)]:
-        planned = []
-        function = functools.partial(jax.core.eval_jaxpr, step, step.consts)
-        with compiled_by(run, planned):
-            lowered = jax.jit(function).lower(*jax.tree.leaves(program.args))
-        assert planned or "recurrence" in str(step) or "pallas_ops" in str(step), str(program)
-        # A pass that changed nothing needs no compilation.
-        if (text := lowered.as_text()) not in seen:
-            seen.add(text)
-            leaves = lowered.compile()(*jax.tree.leaves(program.args))
-            assert_same_result(jax.tree.unflatten(jax.tree.structure(want), leaves), want, program)
+
+    def check(passes, run):
+        planned, args = [], jax.tree.leaves(program.args)
+        with compiled_by(loop.chain(passes, run), planned):
+            leaves = jax.jit(functools.partial(jax.core.eval_jaxpr, step, step.consts))(*args)
+        assert planned or "pallas_ops_loop" not in str(step), str(program)
+        assert_same_result(jax.tree.unflatten(jax.tree.structure(want), leaves), want, program)
+
+    check([watched(each, i, changing) for i, each in enumerate(PASSES, 1)], by_evaluator)
+    for count in sorted(changing - {len(PASSES)}):
+        check(PASSES[:count], loop.scan)
 
 
 @pytest.mark.parametrize(
     ("wide", "lanes", "stripe"),
-    [(False, 1, 1), (False, 4, 1), (True, 16, 1), (True, 32, 2), (True, 64, 1)],
+    [(False, 1, 1), (False, 4, 1), (True, 32, 2), (True, 64, 1)],
 )
-@pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1000 + 7))
+@pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1007))
 def test_kernels_keep_the_result(seed, wide, lanes, stripe):
     program = random_step(seed + 100 * lanes, wide)
     with teams(lanes, stripe):

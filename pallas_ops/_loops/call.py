@@ -122,11 +122,20 @@ def _impurities(traced: Traced) -> Iterator[str]:
 
 def has_weights(loop: Loop) -> bool:
     """Whether its recurrence multiplies by weights that are large enough for tensor cores."""
-    loop = without_unchanged(loop)  # weights may ride in the carry
+    loop = _with_fixed_weights(loop)
     fixed = [op for op in loop.core if Kind.FIXED in map(loop.kinds.get, op.invars)]
     return any(is_gemm(loop, op) for op in fixed)
 
 
 def count_cells(loop: Loop) -> int:
-    loop = without_unchanged(loop)
+    loop = _with_fixed_weights(loop)
     return sum(map(has_weights, split.separated(loop, split.components(loop))))
+
+
+def _with_fixed_weights(loop: Loop) -> Loop:
+    """They may ride in the carry, or pass through a `custom_vjp`, which acts at every step."""
+    loop = without_unchanged(loop)
+    moving = {*loop.carries, *loop.xs}
+    for op in loop.ops:
+        moving.update(() if moving.isdisjoint(op.invars) else op.outvars)
+    return loop.but(ops=[op for op in loop.ops if op.outvars[0] in moving])

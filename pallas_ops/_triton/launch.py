@@ -62,13 +62,18 @@ def run(program: Program, plan: Plan, length: int, reverse: bool, *arrays: Array
     numbers = range(len(arrays), len(ports))
     results = compat.triton_call(
         *(each.transpose(axes(i)) for i, each in enumerate(arrays)),
-        *([np.array(source.tables, np.int32)] if source.tables else []),
+        *([_constant(source.tables)] if source.tables else []),
         kernel=_kernel(text),
         out_type=list(map(stored_type, numbers)),
         grid=ceil_div(total, threads),
         num_warps=threads // WARP,
     )
     return [each.transpose(np.argsort(axes(i))) for i, each in zip(numbers, results, strict=True)]
+
+
+def _constant(tables: Sequence[Sequence[int]]) -> Array:
+    """In a function of its own, since one that XLA partitions may capture no array."""
+    return jax.jit(lambda: np.array(tables, np.int32))()
 
 
 def _order(port: Port, innermost: int, lanes: int, most_strided: int) -> list[int]:
