@@ -73,6 +73,26 @@ def test_a_custom_rule_acts_at_every_step(call, on):
     np.testing.assert_allclose(on_rows(function, jnp.zeros(H), kernels=0), 0.3, rtol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_an_effect_in_a_custom_rule_happens_at_every_step(any_gpu, kind):
+    seen = []
+
+    def watch(value):
+        jax.debug.callback(seen.append, value)
+        return value
+
+    watched = jax.custom_jvp(lambda x: x) if kind == "jvp" else with_rule(watch)
+    if kind == "jvp":
+        watched.defjvp(lambda x, dx: (watch(x[0]), dx[0]))
+    function = trained(looped(lambda h, x: (jnp.tanh(watched(h) + x), h)))
+    actual = under_auto(function, H0, XS)
+    jax.effects_barrier()
+    assert len(seen) == T
+    assert_matches(actual, by_lax(function, H0, XS))
+    with pytest.raises(po.UnsupportedError, match="effect"):
+        compiled(function, on_triton, H0, XS)
+
+
 def test_a_pair_that_is_broadcast_along_the_features():
     def function(scan, w, a, b):
         def step(carry, _):
@@ -349,6 +369,13 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_other_spellings_fuse(name):
     check(trained(SPELLINGS[name]), H0, XS, kernels=2, tolerance=1e-4)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("is_partitionable", [False, True])
+def test_keys_give_the_bits_of_the_setting_at_trace_time(is_partitionable):
+    with jax.threefry_partitionable(is_partitionable):
+        check(SPELLINGS["typed key"], H0, XS[:2])
 
 
 def test_a_float_counter_rounds_at_every_step():

@@ -39,6 +39,16 @@ def check_in_place_of(primitive: Primitive, stand_in: Callable[..., Any]) -> Non
     checkify.error_checks[primitive] = rule
 
 
+def prune_by(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """`rule(used, equation)` removes dead code. JAX 0.12 would also say which Refs are live."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def has_side_effects(jaxpr: Any) -> bool:
+    """JAX also counts the use of a mesh's axis as an effect."""
+    return any(not isinstance(each, core.NamedAxisEffect) for each in jaxpr.effects)
+
+
 def scan_layout(equation: Any) -> tuple[int, int, int, bool]:
     """The consts, carries, length and direction of a `scan` equation."""
     consts, carries, _ = equation.params["ft_in"].unpack()

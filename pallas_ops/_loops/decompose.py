@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Var
 
-from .._core import compat
+from .._core import compat, compat_math
 from .._rows import decompositions
 from .._rows.decompositions import join, part_dtypes, separate
 from .loop import Loop, Results, Run, arrays_of, loop_of, scan, wide_dtype
@@ -214,7 +214,7 @@ class _Context(NamedTuple):
 
     @classmethod
     def of(cls, op: Op) -> "_Context":
-        return cls(op.ctx.threefry_partitionable if op.ctx else jax.threefry_partitionable.value)
+        return cls(compat_math.is_threefry_partitionable(op))
 
     @property
     def manager(self) -> Any:

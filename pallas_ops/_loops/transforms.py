@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,12 @@ from jax.extend.core import Var
 from jax.interpreters import ad, batching, partial_eval
 
 from .._core import compat
+from .._core.transforms import without_backward
 from . import chunks, residuals
 from .hoist import hoist
 from .loop import Loop
 from .ops import Op, inline, like, needed
-from .primitive import Layout, Request, bind, loop_p
+from .primitive import Layout, Request, as_scan, bind, loop_p
 
 type Flags = list[bool]
 
@@ -68,6 +69,12 @@ def _jvp(
         [not isinstance(each, ad.Zero) for each in tangents],
         lambda flags, carries: ad.jvp_jaxpr(jaxpr, flags, _forced(jaxpr, carries)),
     )
+    if compat.has_side_effects(joint):
+        plain = _left_to_xla(map(jax.typeof, primals), jaxpr, layout, request)
+        derivative, moved = ad.jvp_jaxpr(plain, moving, False)
+        seeds = map(ad.instantiate_zeros, _select(tangents, moving))
+        arrays = core.jaxpr_as_fun(derivative)(*primals, *seeds)
+        return _with_zeros(arrays[: len(moved)], arrays[len(moved) :], moved)
     ops, inputs, outputs = _opened(joint)
     sides = [
         (layout, inputs[: len(primals)], outputs[: len(moved)]),
@@ -89,11 +96,22 @@ def _jvp(
         ]
         for side, ins, outs in sides
     )
+    return _with_zeros(results, changes, moved)
+
+
+def _with_zeros(results: list[Array], changes: Sequence[Array], moved: Flags) -> tuple[list, list]:
     remaining = iter(changes)
     return results, [
         next(remaining) if is_moved else ad.Zero(jax.typeof(each).to_tangent_aval())
         for each, is_moved in zip(results, moved, strict=True)
     ]
+
+
+def _left_to_xla(types: Iterable[Any], jaxpr: Any, layout: Layout, request: Request) -> Any:
+    """The loop as the jaxpr of a `lax.scan`."""
+    without_backward(request.choice, "a custom rule has an effect")
+    function = functools.partial(as_scan, jaxpr=jaxpr, layout=layout, request=request)
+    return jax.make_jaxpr(function)(*types)
 
 
 def _unzipped(jaxpr: Any, layout: Layout, unknown: Flags) -> tuple[tuple[Any, Any], Flags, Flags]:
@@ -203,6 +221,12 @@ def _transpose(
         return list(map(ad.instantiate_zeros, _select(found, reached)))
 
     pulled = jax.make_jaxpr(pull)(_select(jaxpr.in_avals, linear, False), _select(types, used))
+    if compat.has_side_effects(pulled):
+        avals = (
+            each.aval if ad.is_undefined_primal(each) else jax.typeof(each) for each in operands
+        )
+        plain = _left_to_xla(avals, jaxpr, layout, request)
+        return ad.backward_pass(plain, False, plain.consts, operands, cotangents)
     ops, inputs, outputs = _opened(pulled)
     count = linear.count(False)
     sums, nexts, ys = _part(layout, reached, True).parts(outputs)
@@ -290,4 +314,4 @@ ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch
 partial_eval.custom_partial_eval_rules[loop_p] = _partial_eval
 partial_eval.partial_eval_jaxpr_custom_rules[loop_p] = _rematerialised
-partial_eval.dce_rules[loop_p] = _without_dead_code
+compat.prune_by(loop_p, _without_dead_code)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
-from . import _jax
+from ..._core import compat_math
 from .arrays import (
     as_unsigned,
     broadcast_together,
@@ -86,5 +86,5 @@ RULES = {
     "bitcast_convert_type": Rule(bitcast_between_widths, _changes_width),
     "mulhi": Rule(mulhi),
     "reduce_precision": Rule(reduce_precision),
-    **{name: Rule(functools.partial(_hash, rounds)) for name, rounds in _jax.HASHES.items()},
+    **{name: Rule(functools.partial(_hash, rounds)) for name, rounds in compat_math.HASHES.items()},
 }

@@ -9,7 +9,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 from jax.typing import DTypeLike
 
-from . import _jax
+from ..._core import compat_math
 from .rule import Rule
 
 # The platforms of each branch, with None for the default branch.
@@ -74,7 +74,7 @@ def empty(*, dtype: DTypeLike, shape: Sequence[int] = (), **_: Any) -> Array:
 
 
 RULES = {
-    "call_hi_primitive": Rule(_jax.expand_high_level, _is_pure_on_arrays),
+    "call_hi_primitive": Rule(compat_math.expand_high_level, _is_pure_on_arrays),
     "composite": Rule(composite),
     "cond": Rule(cond, _can_expand_cond),
     "custom_linear_solve": Rule(custom_linear_solve),

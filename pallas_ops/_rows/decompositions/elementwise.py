@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from . import _jax
+from ..._core import compat_math
 from .arrays import as_unsigned, cast, elementwise, horner, is_complex
 from .rule import Rule, operand_type
 
@@ -70,5 +70,5 @@ RULES = {
     "polynomial": Rule(elementwise(lambda x, *terms, unroll=None: horner(x, terms))),
     "pow": Rule(lambda x, y: lax.pow(x, cast(y, x.dtype)), _has_integer_exponent),
     "square": Rule(lambda x: lax.mul(x, x)),
-    **{name: Rule(elementwise(function)) for name, function in _jax.NEWER_FUNCTIONS.items()},
+    **{name: Rule(elementwise(function)) for name, function in compat_math.NEWER_FUNCTIONS.items()},
 }

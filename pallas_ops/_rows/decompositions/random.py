@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry2x32_p
 
-from . import _jax
+from ..._core import compat_math
 from .arrays import broadcast_to, broadcast_together, cast, where, width
 
 type Words = Sequence[Array]
@@ -90,7 +90,7 @@ def _two_words(key: Words, shape: Sequence[int], partitionable: bool) -> Words:
 def random_bits(eqn: JaxprEqn, key: Words) -> list[Words]:
     bit_width, shape = eqn.params["bit_width"], eqn.params["shape"]
     streams = eqn.params.get("num_streams", 1)  # JAX 0.12 can draw several arrays at once
-    partitionable = _jax.is_threefry_partitionable(eqn)
+    partitionable = compat_math.is_threefry_partitionable(eqn)
     if streams == 1 and not partitionable:
         return [[_stream_bits(key, bit_width, shape)]]
     needed = streams * (2 if bit_width == 64 else 1)
@@ -104,12 +104,12 @@ def random_bits(eqn: JaxprEqn, key: Words) -> list[Words]:
 
 
 def raw_bits(eqn: JaxprEqn, key: Words) -> list[Words]:
-    words = _two_words(key, eqn.params["shape"], _jax.is_threefry_partitionable(eqn))
+    words = _two_words(key, eqn.params["shape"], compat_math.is_threefry_partitionable(eqn))
     return [[word] for word in words]
 
 
 def random_split(eqn: JaxprEqn, key: Words) -> list[Words]:
-    return [_split(key, eqn.params["shape"], _jax.is_threefry_partitionable(eqn))]
+    return [_split(key, eqn.params["shape"], compat_math.is_threefry_partitionable(eqn))]
 
 
 def random_fold_in(eqn: JaxprEqn, key: Words, data: Sequence[Array]) -> list[Words]:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from jax import Array, lax
 
-from . import _jax
+from ..._core import compat_math
 from .arrays import copysign, elementwise, horner, where
 from .rule import Rule
 
@@ -112,9 +112,9 @@ RULES = {
     "bessel_i0e": Rule(elementwise(functools.partial(scaled_bessel, 0))),
     "bessel_i1e": Rule(elementwise(functools.partial(scaled_bessel, 1))),
     "digamma": Rule(
-        elementwise(digamma_with_signed_pole if _jax.DIGAMMA_HAS_SIGNED_POLE else digamma)
+        elementwise(digamma_with_signed_pole if compat_math.DIGAMMA_HAS_SIGNED_POLE else digamma)
     ),
-    "erf_inv": Rule(elementwise(_jax.erf_inv)),
+    "erf_inv": Rule(elementwise(compat_math.erf_inv)),
     "polygamma": Rule(elementwise(polygamma)),
     "zeta": Rule(elementwise(zeta)),
 }

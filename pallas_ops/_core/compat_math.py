@@ -1,5 +1,6 @@
-"""The decompositions that JAX already has, and every other private import of this package."""
+"""The decompositions that JAX already has, which are private and differ by version."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,6 @@ from jax._src import lax as _lax_modules
 from jax._src.lax import special
 from jax._src.pallas import utils as pallas_utils
 from jax._src.random import philox2x32, philox4x32, threefry2x32, threefry4x32
-from jax.extend.core import JaxprEqn
 
 HASHES: dict[str, Callable[..., Sequence[Array]]] = {
     "threefry2x32": functools.partial(threefry2x32._threefry2x32_lowering, use_rolled_loops=False),
@@ -46,7 +46,7 @@ def expand_high_level(*operands: Array, **params: Any) -> Sequence[Array]:
     return hijax.call_hi_primitive_p.to_lojax(*operands, **params)
 
 
-def is_threefry_partitionable(eqn: JaxprEqn) -> bool:
+def is_threefry_partitionable(eqn: Any) -> bool:
     """The setting under which the equation was traced, which is the one that JAX lowers it by."""
-    with eqn.ctx.manager:
+    with eqn.ctx.manager if eqn.ctx else contextlib.nullcontext():
         return jax.config.jax_threefry_partitionable
