@@ -169,6 +169,18 @@ def test_it_says_when_it_assumes_unsharded_sizes(kind):
     assert ("Assumes unsharded" in str(report)) == (kind == AxisType.Auto)
 
 
+def test_a_gradient_inside_shard_map():
+    @jax.shard_map(
+        in_specs=(PartitionSpec(), PartitionSpec(None, "rows")), out_specs=PartitionSpec()
+    )
+    def loss(w, xs):
+        return lax.psum(po.scan(lambda h, x: (h * w + x, h), xs[0], xs)[1].sum(), "rows")
+
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("rows",), (AxisType.Auto,))):
+        report = po.explain(jax.grad(loss))(like(3), XS)
+    assert [each.backend for each in report] == ["triton"] * 2
+
+
 @pytest.mark.parametrize(("args", "options"), [((None,), {}), ((smooth,), {"cc": "9.0"})])
 def test_bad_arguments(args, options):
     with pytest.raises(TypeError, match="must be"):

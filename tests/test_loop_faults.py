@@ -300,6 +300,24 @@ def test_lanes_that_exchange_on_a_mesh(kind):
         assert_matches(on_rows(function, init, xs, strategy="warp", kernels=2), expected)
 
 
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_a_tables_gradient_gathers_no_rows():
+    def gradient(scan, table, h, tokens):
+        def loss(table):
+            return scan(lambda h, token: (jnp.tanh(h + table[token]), None), h, tokens)[0].sum()
+
+        return jax.grad(loss)(table)
+
+    args = normal(0, (7, H)), normal(1, (8, H)), np.arange(40).reshape(5, 8) % 7
+    expected = by_lax(gradient, *args)
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",), (AxisType.Auto,))):
+        specs = PartitionSpec(), PartitionSpec("rows"), PartitionSpec(None, "rows")
+        args = jax.device_put(args, specs)
+        program = compiled(gradient, on_triton, *args)
+    assert "all-gather" not in program.as_text()
+    assert_matches(program(*args), expected)
+
+
 def test_inference_traces_no_rule():
     squash = jax.custom_jvp(lambda x: jnp.tanh(x))
     squash.defjvp(lambda *_: pytest.fail("the rule was traced"))

@@ -49,6 +49,12 @@ def has_side_effects(jaxpr: Any) -> bool:
     return any(not isinstance(each, core.NamedAxisEffect) for each in jaxpr.effects)
 
 
+def inside_of(equation: Any) -> contextlib.AbstractContextManager:
+    """Binds the names of the axes that a `shard_map` gives its function."""
+    axes = equation.params["mesh"].shape if equation.primitive.name == "shard_map" else {}
+    return core.extend_axis_env_nd(axes.items())
+
+
 def scan_layout(equation: Any) -> tuple[int, int, int, bool]:
     """The consts, carries, length and direction of a `scan` equation."""
     consts, carries, _ = equation.params["ft_in"].unpack()

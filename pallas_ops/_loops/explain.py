@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from .._core import compat, sharding, tuning
 from .._core import device as devices
-from .._core import sharding, tuning
 from .._core.device import Device
 from .._core.operator import check_cc
 from . import chunks, notes, primitive
@@ -109,8 +109,9 @@ def _records(jaxpr: Any, device: Device) -> Iterator[Record]:
             yield record
             if record.backend != "reference":
                 continue
-        for each in core.jaxprs_in_params(eqn.params):
-            yield from _records(each, device)
+        with compat.inside_of(eqn):
+            for each in core.jaxprs_in_params(eqn.params):
+                yield from _records(each, device)
 
 
 def _of_rows(eqn: Any, device: Device) -> Record:
