@@ -6,6 +6,7 @@ import functools
 import hashlib
 import linecache
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -130,6 +131,7 @@ def _jax_triton() -> Any:
     vars(driver).setdefault("TMA_TF32", 11)
     import jax_triton
 
+    _start_without_torch()
     # jax-triton's rule has the wrong signature for JAX 0.12, and JAX's default rule is right.
     partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
     compile_ttir = jax_triton.triton_lib.compile_ttir_to_ptx_inplace
@@ -141,6 +143,19 @@ def _jax_triton() -> Any:
 
     jax_triton.triton_lib.compile_ttir_to_ptx_inplace = compile_safely
     return jax_triton
+
+
+def _start_without_torch() -> None:
+    """Triton 3.6 spends seconds importing PyTorch at its first kernel, for a shortcut alone."""
+    import triton
+    from triton._C.libtriton import native_specialize_impl
+
+    if triton.__version__.startswith("3.6.") and "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            native_specialize_impl(None, None, False, False, False)
+        finally:
+            del sys.modules["torch"]
 
 
 class _PlainBackend:

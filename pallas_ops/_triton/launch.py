@@ -118,7 +118,7 @@ def _steps_ahead(source: Source, plan: Plan, length: int, settings: dict[str, An
         length,
     )
     # With no steps left over, the step is compiled once less.
-    return next((n for n in range(most, most * 2 // 3, -1) if length % n == 0), max(most, 1))
+    return next((n for n in range(most, most // 2, -1) if length % n == 0), max(most, 1))
 
 
 @functools.lru_cache(maxsize=256)
