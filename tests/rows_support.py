@@ -23,6 +23,16 @@ def like(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def with_rule(rule):
+    """The identity, whose cotangent becomes `rule(x, cotangent)`."""
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, x), lambda x, g: (rule(x, g),))
+    return identity
+
+
+clip_gradient = with_rule(lambda _, g: jnp.clip(g, -0.1, 0.1))
+
+
 def strategies(report):
     return [part for record in report for part in record.strategy.split(" + ")]
 

@@ -16,21 +16,23 @@ import pallas_ops as po
 from pallas_ops._loops import chunks
 from pallas_ops._loops.loop import ObstacleError
 
-from .rows_support import assert_matches, by_lax, check, compiled, like, on_rows, on_triton, trained
+from .rows_support import (
+    assert_matches,
+    by_lax,
+    check,
+    clip_gradient,
+    compiled,
+    like,
+    on_rows,
+    on_triton,
+    trained,
+    with_rule,
+)
 from .support import launches, lower_for_cuda, lowered_kernels, normal
 
 T, B, H = 12, 3, 6
 H0, XS = normal(0, (B, H)), normal(1, (T, B, H))
 MB = 2**20
-
-
-def with_rule(rule):
-    identity = jax.custom_vjp(lambda x: x)
-    identity.defvjp(lambda x: (x, None), lambda _, g: (rule(g),))
-    return identity
-
-
-clip_gradient = with_rule(lambda g: jnp.clip(g, -0.1, 0.1))
 
 
 def looped(step):
@@ -81,7 +83,7 @@ def test_an_effect_in_a_custom_rule_happens_at_every_step(any_gpu, kind):
         jax.debug.callback(seen.append, value)
         return value
 
-    watched = jax.custom_jvp(lambda x: x) if kind == "jvp" else with_rule(watch)
+    watched = jax.custom_jvp(lambda x: x) if kind == "jvp" else with_rule(lambda _, g: watch(g))
     if kind == "jvp":
         watched.defjvp(lambda x, dx: (watch(x[0]), dx[0]))
     function = trained(looped(lambda h, x: (jnp.tanh(watched(h) + x), h)))
@@ -325,7 +327,7 @@ def test_inference_traces_no_rule():
 
 
 def test_inference_runs_where_the_derivative_has_no_kernel(any_gpu):
-    blurred = with_rule(lambda g: jnp.fft.fft(g).real / H)
+    blurred = with_rule(lambda _, g: jnp.fft.fft(g).real / H)
     function, xs = looped(lambda h, x: (blurred(h) / 2 + x, h)), normal(1, (64, B, H))
     check(function, H0, xs, scan=po.scan)
     assert_matches(under_auto(trained(function), H0, xs), by_lax(trained(function), H0, xs))

@@ -21,6 +21,7 @@ from pallas_ops._tiles import fused
 from pallas_ops._tiles.body import Traced
 from pallas_ops._tiles.digest import digest
 
+from .rows_support import clip_gradient, like, with_rule
 from .scan_cells import CELLS, B, H, T, rows, weights
 from .support import (
     MOSAIC,
@@ -55,17 +56,6 @@ def trace(step, init, x):
     return Traced.of(jax.make_jaxpr(step)(init, x), len(jax.tree.leaves(init)))
 
 
-def like(*shape, dtype="float32"):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def with_rule(rule):
-    identity = jax.custom_vjp(lambda x: x)
-    identity.defvjp(lambda x: (x, x), lambda x, g: (rule(x, g),))
-    return identity
-
-
-clip_gradient = with_rule(lambda _, g: jnp.clip(g, -0.1, 0.1))
 normalise_gradient = with_rule(lambda _, g: g / abs(g).max())
 
 

@@ -8,13 +8,14 @@ from jax.extend import core
 
 from .._core import compat
 from .._core.device import Device
+from .._recurrence.graph import CUSTOM_CALLS
 from .._tiles import fused
 from .._tiles.body import Traced, nested
 from .._tiles.digest import digest
 from . import chunks, split, xla
 from .carries import without_unchanged
 from .loop import Kind, Loop, ObstacleError, loop_of
-from .ops import CUSTOM_CALLS, Op, bytes_of
+from .ops import Op, bytes_of
 from .outside import is_gemm
 from .passes import Compiled, compile_loop
 

@@ -15,17 +15,16 @@ from jax import lax
 from jax.extend.core import Var
 
 from .._core import compat, compat_math
+from .._recurrence.graph import CUSTOM_CALLS, called_jaxpr
 from .._rows import decompositions
 from .._rows.decompositions import join, part_dtypes, separate
 from .loop import Loop, Results, Run, arrays_of, loop_of, scan, wide_dtype
 from .ops import (
     CONSTANT,
-    CUSTOM_CALLS,
     Op,
     Pseudo,
     Values,
     aval_of,
-    called_jaxpr,
     dtype_of,
     inline,
     like,

@@ -12,11 +12,11 @@ from jax.extend import core, source_info_util
 from jax.extend.core import Var
 
 from .._core import compat
+from .._recurrence.graph import called_jaxpr
 
 type Values = dict[Var, Any]
 
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "checkpoint", "remat2"})
-CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 class Pseudo(NamedTuple):
@@ -93,10 +93,6 @@ def plain_type(var: Var) -> jax.ShapeDtypeStruct:
 
 def type_name(var: Var) -> str:
     return f"{dtype_of(var)}[{','.join(map(str, shape_of(var)))}]"
-
-
-def called_jaxpr(equation: Any) -> Any:
-    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
 def inline(

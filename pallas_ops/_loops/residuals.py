@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from jax.extend.core import Var
 
 from .._core import compat
+from .._recurrence.graph import CUSTOM_CALLS, called_jaxpr
 from .._rows import decompositions
 from .._rows.costs import instructions
 from .._rows.rules import RULES
 from . import chunks
 from .cut import cheapest_cut
 from .loop import Kind, Loop
-from .ops import CUSTOM_CALLS, Op, aval_of, bytes_of, called_jaxpr, inline, needed, shape_of
+from .ops import Op, aval_of, bytes_of, inline, needed, shape_of
 
 _INSTRUCTION_BYTES = 0.05  # written and read back in the time of one instruction
 _DECOMPOSED = {"random_bits": 80, "threefry2x32": 80, "erf_inv": 40}  # instructions

@@ -218,7 +218,7 @@ def run(
     fusion: Fusion,
     reverse: bool,
     unroll: int,
-    choice: Choice | None,
+    choice: Choice,
     consts: list,
     init: list,
     xs: list,
@@ -230,15 +230,12 @@ def run(
 
 
 def _run(
-    fusion: Fusion, reverse: bool, unroll: int, choice: Choice | None, *operands: list
+    fusion: Fusion, reverse: bool, unroll: int, choice: Choice, *operands: list
 ) -> list[Array]:
     flat, tree = jax.tree.flatten(operands)
 
     def plain(*flat: Array) -> list[Array]:
         return _as_lax_scan(fusion, reverse, unroll, *jax.tree.unflatten(tree, flat))
-
-    if choice is None:
-        return plain(*flat)
 
     def kernel(*flat: Array) -> list[Array]:
         return fusion.run(choice, reverse, *jax.tree.unflatten(tree, flat))
