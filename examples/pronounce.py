@@ -39,7 +39,7 @@ def spell(word):
     return [FIRST_LETTER + string.ascii_lowercase.index(each) for each in word] + [END_OF_WORD]
 
 
-def fused_gru(x, h, params, lengths=None):
+def fused_gru(x, h, params, lengths):
     return po.gru(x, h[None], params, lengths=lengths)[1][0]
 
 
@@ -50,26 +50,27 @@ def gru_cell(xp, projected, h, params):
     return (1 - update) * xp.tanh(x[2] + reset * z[2]) + update * h
 
 
-def plain_gru(x, h, params, lengths=None):
+def plain_gru(x, h, params, lengths):
     def step(h, now):
         new = gru_cell(jnp, now[1], h, params)
-        return new if lengths is None else jnp.where(now[0] < lengths[:, None], new, h), None
+        return jnp.where(now[0] < lengths[:, None], new, h), None
 
     return jax.lax.scan(step, h, (jnp.arange(len(x)), x @ params[0].T + params[2]), unroll=8)[0]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def pronounce(gru, model, letters, lengths):
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def pronounce(gru, scan, model, letters, lengths):
     """(words, LONGEST) phonemes, decoded greedily."""
     zeros = jnp.zeros((len(lengths), model["fc_w"].shape[1]))
     h = gru(model["enc_emb"][letters], zeros, model["enc"], lengths)
 
     def decode(carry, _):
-        h = gru(model["dec_emb"][carry[1]][None], carry[0], model["dec"])
+        (h, last), decoder = carry, model["dec"]
+        h = gru_cell(jnp, model["dec_emb"][last] @ decoder[0].T + decoder[2], h, decoder)
         best = (h @ model["fc_w"].T + model["fc_b"]).argmax(-1)
         return (h, best), best
 
-    return jax.lax.scan(decode, (h, jnp.full(len(lengths), START)), length=LONGEST, unroll=4)[1].T
+    return scan(decode, (h, jnp.full(len(lengths), START)), length=LONGEST, unroll=4)[1].T
 
 
 def pronounce_in_numpy(weights, word):
@@ -93,11 +94,11 @@ def until_end(numbers):
     return " ".join(PHONEMES[each] for each in numbers[: numbers.index(END)])
 
 
-def words_per_second(gru, model, letters, lengths):
+def words_per_second(gru, scan, model, letters, lengths):
     times = []
     for _ in range(30 if jax.default_backend() == "gpu" else 3):
         start = time.perf_counter()
-        pronounce(gru, model, letters, lengths).block_until_ready()
+        pronounce(gru, scan, model, letters, lengths).block_until_ready()
         times.append(time.perf_counter() - start)
     return len(lengths) / statistics.median(times)
 
@@ -114,16 +115,17 @@ def main():
     letters = jnp.array([spell(word) + [0] * (longest - len(word)) for word in words]).T
 
     print(f"device: {jax.devices()[0].device_kind}")
-    ours = list(map(until_end, pronounce(fused_gru, model, letters, lengths).tolist()))
+    ours = list(map(until_end, pronounce(fused_gru, po.scan, model, letters, lengths).tolist()))
     for word, phonemes in list(zip(words, ours, strict=True))[::80]:
         print(f"{word:14}{phonemes}")
     expected = [pronounce_in_numpy(weights, word) for word in words]
     misses = [margin for got, (want, margin) in zip(ours, expected, strict=True) if got != want]
     print(f"agrees with NumPy on {len(words) - len(misses)} of {len(words)} words")
-    fused, plain = (
-        words_per_second(gru, model, letters, lengths) for gru in (fused_gru, plain_gru)
+    fused = words_per_second(fused_gru, po.scan, model, letters, lengths)
+    plain = words_per_second(plain_gru, jax.lax.scan, model, letters, lengths)
+    print(
+        f"words per second: pallas_ops {fused:,.0f}, lax.scan {plain:,.0f} ({fused / plain:.2f}x)"
     )
-    print(f"words per second: po.gru {fused:,.0f}, lax.scan {plain:,.0f} ({fused / plain:.2f}x)")
     # TF32 may tip a near tie, and nothing else.
     return 1 if max(misses, default=0) > 0.02 else 0
 

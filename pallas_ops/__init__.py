@@ -7,9 +7,10 @@ from ._dropout.api import feature_dropout, feature_dropout_
 from ._gemm.api import bmm_bf16, mm_bf16
 from ._kron.api import kron
 from ._kron_matmul.api import kron_matmul
-from ._loops.api import leaky_rnn, scan
+from ._loops.api import scan
 from ._loops.explain import explain
 from ._rnn.api import gru, lstm, rnn_relu, rnn_tanh
+from ._rnn.leaky import leaky_rnn
 from ._rnn.params import rnn_params
 
 __all__ = [

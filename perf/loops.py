@@ -52,6 +52,12 @@ TARGETS: dict[str, dict[str, tuple[float | None, ...]]] = {
         "cfc": (5.5, 6.5),
         "rl_gru_resets": (4, 7),
         "eqx_gru_classifier": (9, 8),
+        "mlp_dynamics": (2.5, 2.5),
+        "softmax_memory": (2.5, 2.5),
+        "block_gru": (2.5, 2.5),
+        "neural_cde": (2.5, 2.5),
+        "sampled_decode": (2.5, 2.5),
+        "deep_kalman": (2.5, 2.5),
     },
     "Loops with wide states": {
         "echo_state": (1.5, 3),

@@ -60,24 +60,27 @@ class Layer(NamedTuple):
 
 def step(
     cell: Cell,
-    multiply: Callable[[Array], Sequence[Array]],
-    state: State,
-    projected: Sequence[Array],
+    w_hh: Array,
     biases: Sequence[Array],
+    precision: lax.Precision,
+    state: State,
+    projected: Array,
     valid: Array | None,
     reset: Array | None,
 ) -> tuple[list[Array], Array]:
-    """The next state and the output. `multiply(h)` and `projected` have one array for each gate."""
+    """The next state and the output. `projected` is `x[t] @ w_ih.T`, and the flags are (B,)."""
     if reset is not None:
-        state = [jnp.where(reset, 0, each) for each in state]
-    z = list(multiply(state[0]))
-    x = [each.astype(z[0].dtype) for each in projected]
+        state = [jnp.where(reset[:, None], 0, each) for each in state]
+    wide = jnp.promote_types(projected.dtype, jnp.float32)
+    product = jnp.dot(state[0], w_hh.T, precision=precision, preferred_element_type=wide)
+    x, z = (jnp.split(each, cell.gates, 1) for each in (projected.astype(wide), product))
     if biases:
         x = [each + bias for each, bias in zip(x, biases, strict=False)]
         z[-1] = z[-1] + biases[-1] if cell.gated_bias else z[-1]
     new = list(cell.update(state, x, z))
     if valid is None:
         return new, new[0]
+    valid = valid[:, None]
     kept = [jnp.where(valid, after, before) for after, before in zip(new, state, strict=True)]
     return kept, jnp.where(valid, new[0], 0)
 
@@ -97,30 +100,23 @@ def scan_layer(layer: Layer) -> list[tuple[Array, State]]:
 
 
 def _scan_direction(layer: Layer, direction: int) -> tuple[Array, State]:
-    cell, weights = layer.cell, layer.weights[direction]
-    dot = functools.partial(jnp.dot, precision=layer.precision)
-    wide, biases = jnp.promote_types(layer.x.dtype, jnp.float32), biases_of(cell, weights)
+    weights, precision = layer.weights[direction], layer.precision
+    biases = biases_of(layer.cell, weights)
 
-    def multiply(h: Array) -> list[Array]:
-        return jnp.split(dot(h, weights.w_hh.T, preferred_element_type=wide), cell.gates, 1)
+    def advance(state: State, now: tuple) -> tuple[State, Array]:
+        return step(layer.cell, weights.w_hh, biases, precision, state, *now)
 
-    def advance(state: State, now: tuple[Array, Any]) -> tuple[State, Array]:
-        return step(cell, multiply, state, jnp.split(now[0], cell.gates, 1), biases, *now[1])
-
-    flags = jax.tree.map(lambda each: each[..., None], (layer.valid, layer.resets))
-    inputs = dot(layer.x, weights.w_ih.T), flags
-    state, outputs = scan_from(advance, layer.states[direction], inputs, reverse=direction == 1)
+    xs = jnp.dot(layer.x, weights.w_ih.T, precision=precision), layer.valid, layer.resets
+    init = typed_as_next(advance, layer.states[direction], xs)
+    state, outputs = lax.scan(advance, init, xs, reverse=direction == 1, unroll=UNROLL)
     return outputs, state
 
 
-def scan_from[Carry, X, Y](
-    step: Callable[[Carry, X], tuple[Carry, Y]], init: Carry, xs: X, **options: Any
-) -> tuple[Carry, Y]:
-    """`lax.scan`, for an `init` that may be replicated where the other operands are sharded."""
+def typed_as_next(step: Callable[[State, Any], tuple[State, Array]], init: State, xs: Any) -> State:
+    """`init` may be replicated where the other operands are sharded, and a carry may not."""
     # Only the type of this trial step is used.
     typical, _ = step(init, jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), xs))
-    init = jax.tree.map(lambda start, like: start + jnp.zeros_like(like), init, typical)
-    return lax.scan(step, init, xs, unroll=UNROLL, **options)
+    return jax.tree.map(lambda start, like: start + jnp.zeros_like(like), init, typical)
 
 
 @functools.partial(jax.jit, static_argnames="run_layer")

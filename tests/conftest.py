@@ -19,7 +19,7 @@ if os.path.exists("/dev/nvidiactl"):
     _hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
 from pallas_ops._core import device
-from pallas_ops.reference import _rnn, _scan
+from pallas_ops.reference import _leaky, _rnn
 
 from . import interpreters
 
@@ -30,7 +30,7 @@ with mock.patch.dict(os.environ, XLA_FLAGS=_hasty):
 from .support import ON_GPU
 
 gc.set_threshold(100_000)  # tracing makes so many objects that collecting them is much of its time
-_rnn.UNROLL = _scan.UNROLL = 1  # it changes no result, and multiplies compile time
+_rnn.UNROLL = _leaky.UNROLL = 1  # it changes no result, and multiplies compile time
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 # Each example is a compilation, so shrinking a failure would take longer than any timeout.

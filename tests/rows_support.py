@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 
 import pallas_ops as po
-from pallas_ops._loops import kernel, routes
-from pallas_ops._rows.lanes import Team
+from pallas_ops._core import tuning
+from pallas_ops._loops import backends, kernel, primitive
+from pallas_ops.reference._rnn import run_stack
 
 from .support import assert_same_types, launches
 
@@ -48,30 +49,34 @@ def by_lax(function, *args):
 
 
 @contextlib.contextmanager
-def teams(lanes=None, stripe=0):
-    """Asks for this team, if any, and yields a list of the plans that are launched."""
-    launch, launched = kernel._run_triton, []
+def plans(**wishes):
+    """Asks for a plan as a tactic would, and yields a list of those that are launched."""
+    launch, launched = kernel.launch, []
 
-    def record(program, plan, *rest):
+    def record(target, program, plan, *rest):
         launched.append(plan)
-        return launch(program, plan, *rest)
+        return launch(target, program, plan, *rest)
+
+    def target_for(backend, device, _, may_decline):
+        return kernel.target_for(backend, device, tuning.as_tactic({"wishes": wishes}), may_decline)
 
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(kernel, "_run_triton", record))
-        if lanes:
-            patches.enter_context(
-                mock.patch.object(kernel, "wanted_team", lambda: Team(lanes, stripe))
-            )
-        routes._run_jitted.clear_cache()
+        patches.enter_context(mock.patch.object(kernel, "launch", record))
+        if any(wishes.values()):
+            patches.enter_context(mock.patch.object(primitive, "target_for", target_for))
+        for cached in backends._run_jitted, run_stack:
+            cached.clear_cache()
+            patches.callback(cached.clear_cache)
         yield launched
 
 
-def on_rows(function, *args, strategy=None, lanes=None, stripe=0, scan=on_triton, kernels=1):
+def on_rows(
+    function, *args, strategy=None, lanes=0, stripe=0, scan=None, kernels=1, backend="triton"
+):
     """Proves that every loop ran by rows, in that many kernels or more, and on this strategy."""
-    lanes = lanes or LANES.get(strategy)
-    with teams(lanes, stripe) as launched:
-        program = compiled(function, scan, *args)
-    assert launches(program, "triton") >= kernels
+    with plans(lanes=lanes or LANES.get(strategy, 0), stripe=stripe) as launched:
+        program = compiled(function, scan or functools.partial(po.scan, backend=backend), *args)
+    assert launches(program, backend) >= kernels
     assert len(launched) >= min(kernels, 1)
     assert strategy is None or strategy in [plan.strategy for plan in launched]
     assert not stripe or stripe in [plan.team.stripe for plan in launched]

@@ -16,7 +16,7 @@ from pallas_ops._core import autotuning, cache, device, tuning
 from pallas_ops._kron import triton_forward
 
 from .operators import LEAKY_RNN, SCAN, SUBJECTS
-from .rows_support import teams
+from .rows_support import plans
 from .support import ON_GPU, assert_close, assert_equal, normal
 
 A, B = normal(0, (2, 3)), normal(1, (3, 2))
@@ -101,14 +101,14 @@ def test_a_scan_is_timed_with_each_strategy_and_keeps_the_winner(folder, timings
         return po.scan(lambda h, x: (jnp.roll(h, 1) / 2 + x, None), h, xs, backend="triton")[0]
 
     args = normal(0, 70), normal(1, (2, 70))
-    with po.autotune(), teams() as timed:
+    with po.autotune(), plans() as timed:
         jax.eval_shape(function, *args)
     assert {plan.strategy for plan in timed} == {"thread", "warp", "block"}
     as_a_new_process()
-    with teams() as launched:
+    with plans() as launched:
         function(*args)
     assert [plan.lanes for plan in launched] == [
-        entry(folder)[1]["winner"]["tactic"]["rows"]["lanes"]
+        entry(folder)[1]["winner"]["tactic"]["wishes"]["lanes"]
     ]
 
 

@@ -58,6 +58,16 @@ ON_TILES = [
     "cfc",
     "rl_gru_resets",
     "eqx_gru_classifier",
+    "slstm",
+    "layernorm_lstm",
+    "lstm_projection",
+    "greedy_decode",
+    "mlp_dynamics",
+    "softmax_memory",
+    "block_gru",
+    "neural_cde",
+    "sampled_decode",
+    "deep_kalman",
 ]
 # Even at the small size, these have an axis that lanes can share.
 WITH_LANES = [
@@ -113,9 +123,10 @@ def test_runs_by_rows_at_full_size(name):
 @pytest.mark.parametrize("name", ON_TILES)
 def test_cells_keep_the_tiles_at_full_size(name):
     run, args = full_size(name)
-    for report in explained(run, args), explained(trained(run), args):
+    for passes, function in enumerate([run, trained(run)], 1):
+        report = explained(function, args)
         assert {each.backend for each in report} == {"mosaic"}, report
-        assert strategies(report).count("tiles") == (2 if name == "stacked_lstm" else 1)
+        assert strategies(report).count("tiles") == passes * (2 if name == "stacked_lstm" else 1)
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {*BY_ROWS, *ON_TILES}))

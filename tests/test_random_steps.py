@@ -10,20 +10,21 @@ from jax import lax
 
 import pallas_ops as po
 from pallas_ops._core import device
-from pallas_ops._loops import kernel, loop, passes, primitive
+from pallas_ops._loops import kernel, loop, passes, primitive, strategy
 from pallas_ops._rows.evaluate import evaluate
 
 from .random_steps import assert_same_result, random_step
-from .rows_support import teams
+from .rows_support import plans
 from .support import ON_GPU, launches
 
 # A soak run starts elsewhere, as in RANDOM_STEPS_FROM=5000.
 FIRST = int(os.environ.get("RANDOM_STEPS_FROM", 0))
-PASSES = passes.passes(device.target())
+TARGET = kernel.target_for("triton", device.target())
+PASSES = passes.passes(TARGET)
 
 
 def by_evaluator(inner, values):
-    rows = kernel.rows_of(inner, device.target())
+    rows = strategy.rows_of(inner, TARGET)
     launch = functools.partial(evaluate, rows.program, inner.length, inner.reverse)
     return rows.run(lambda _, *arrays: launch(*arrays), values)
 
@@ -91,7 +92,7 @@ def test_every_pass_keeps_the_result(seed):
 @pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1007))
 def test_kernels_keep_the_result(seed, wide, lanes, stripe):
     program = random_step(seed + 100 * lanes, wide)
-    with teams(lanes, stripe):
+    with plans(lanes=lanes, stripe=stripe):
         compiled = jax.jit(fused(program)).lower(*program.args).compile()
     assert launches(compiled, "triton"), str(program)
     assert_same_result(compiled(*program.args), expected(program), program)

@@ -8,10 +8,6 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from pallas_ops._recurrence import step
-from pallas_ops._rnn import layer
-from pallas_ops.reference import _cells
-from pallas_ops.reference._rnn_arguments import check
 
 from .rnn_support import Call
 from .support import (
@@ -187,24 +183,15 @@ def test_lstm_state_must_be_a_pair():
     ("cell", "saved"), [("rnn_relu", 0), ("rnn_tanh", 2), ("gru", 8), ("lstm", 12)]
 )
 def test_bytes_saved_for_each_output(cell, saved):
-    x, _, params, *_ = Call(cell=cell, dtype="bfloat16").arrays()
-    stack = check(
-        getattr(_cells, cell.removeprefix("rnn_").upper()),
-        x,
-        None,
-        params,
-        True,
-        1,
-        0,
-        True,
-        False,
-        False,
-        *[None] * 4,
-    )
-    loop = layer.describe(stack)
-    training = step.compile_training(loop.cell, loop.signature)
-    assert sum(each.dtype.itemsize for each in training.forward.output_streams[1:]) == saved
-    assert training.inputs_read == ()
+    def kept(length):
+        x, _, params, *_ = Call(length, hidden=64, cell=cell, dtype="bfloat16").arrays()
+        layer = lambda x, params: getattr(po, cell)(x, None, params, backend="mosaic")[0]  # noqa: E731
+        output, pull = jax.eval_shape(functools.partial(jax.vjp, layer), x, params)
+        held = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(pull))
+        return np.array([held - x.nbytes - 2 * output.size, output.size])
+
+    more_bytes, more_outputs = kept(20) - kept(10)
+    assert more_bytes == saved * more_outputs
 
 
 @every_backend

@@ -8,20 +8,18 @@ import pytest
 from hypothesis import given, settings
 
 from .rnn_support import GATES, Call, calls, numpy_rnn
+from .rows_support import plans
 from .support import (
-    MOSAIC,
     ON_GPU,
     RECURRENT_KERNELS,
     assert_close,
     assert_same_types,
-    forced,
     run,
     tolerance,
     with_gradients,
 )
 
-# Mosaic's interpreter takes seconds for each launch, and cannot run a cluster's exchange.
-kernel_calls = calls() if ON_GPU else calls(longest=6, widest=64)
+kernel_calls = calls() if ON_GPU else calls(longest=8)
 few = settings(max_examples=settings().max_examples // 2)
 each_cell = pytest.mark.parametrize("cell", GATES)
 
@@ -29,7 +27,8 @@ each_cell = pytest.mark.parametrize("cell", GATES)
 def check(call, backend, gradients, **options):
     function = with_gradients(call.function(**options)) if gradients else call.function(**options)
     kernels = call.layers * (1 + gradients)
-    actual = run(function, *call.arrays(), backend=backend, kernels=kernels)
+    with plans(rows=8 * (call.seed % 2 == 0)):  # or short calls would all be left to teams
+        actual = run(function, *call.arrays(), backend=backend, kernels=kernels)
     expected = run(function, *call.arrays(), backend="reference")
     assert_same_types(actual, expected)
     if gradients:
@@ -106,21 +105,6 @@ def test_gradients(backend, call):
 )
 def test_chosen_calls(backend, call):
     check(replace(call, integers=True), backend, gradients=True)
-
-
-@pytest.mark.parametrize("backend", [MOSAIC])
-@pytest.mark.parametrize(
-    ("call", "layout"),
-    [
-        (Call(length=2, hidden=256, lengths=True), {"warpgroups": 2}),  # beyond the registers
-        (Call(length=3, hidden=128, dtype="bfloat16"), {"helper": True}),
-        (Call(length=2, batch=19, hidden=70, cell="lstm", dtype="float16"), {"rows": 16}),
-    ],
-    ids=repr,
-)
-def test_each_arrangement_of_one_block(backend, call, layout):
-    with forced({"mosaic": {"prefer": {"blocks": 1, **layout}}}):
-        check(replace(call, integers=True), backend, gradients=True)
 
 
 @pytest.mark.parametrize("backend", RECURRENT_KERNELS)

@@ -1,4 +1,4 @@
-"""Layers whose weights span a cluster. Only a GPU runs those; a CPU plans and lowers them."""
+"""Layers whose weights span a cluster, or are read from L2 at every step."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +12,12 @@ import pallas_ops as po
 from pallas_ops._core.autotuning import relative_error
 
 from .rnn_support import GATES, Call
+from .rows_support import plans
 from .support import (
     MOSAIC,
+    ON_GPU,
     RECURRENT_KERNELS,
     assert_close,
-    forced,
     lower_for_cuda,
     lowered_kernels,
     run,
@@ -29,6 +30,7 @@ WIDEST = {
     for cell, gates in GATES.items()
     for dtype in ("bfloat16", "float32")
 }
+LENGTH = 21 if ON_GPU else 3
 on_mosaic = pytest.mark.parametrize("backend", [MOSAIC])
 
 
@@ -47,8 +49,8 @@ def shapes(call):
 @pytest.mark.parametrize(("cell", "dtype"), WIDEST)
 def test_every_width_up_to_the_limit_has_a_plan(cell, dtype, pretend_gpu, log):
     pretend_gpu(90)
-    for hidden in range(WIDEST[cell, dtype], 0, -63):
-        call = Call(hidden=hidden, cell=cell, dtype=dtype)
+    for hidden in range(WIDEST[cell, dtype], 0, -127):
+        call = Call(100, hidden=hidden, cell=cell, dtype=dtype)
         stack = shapes(call)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("pallas_ops._rnn.layer.run_stack", lambda *_: None)
@@ -82,17 +84,25 @@ def check(function, arrays, backend, dtype):
     assert relative_error(actual[1], expected[1]) < 0.06
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("backend", RECURRENT_KERNELS)
 @pytest.mark.parametrize(
     "call",
     [
-        Call(21, 11, hidden=1024, dtype="bfloat16", lengths=True, resets=True),
-        Call(21, 300, hidden=601, cell="rnn_tanh", dtype="float16", bidirectional=True),
-        Call(21, 3, hidden=512, cell="rnn_tanh", lengths=True),
-        Call(21, 9, hidden=512, cell="lstm", dtype="bfloat16", lengths=True, bidirectional=True),
-        Call(21, 9, hidden=256, cell="lstm", resets=True),
-        Call(21, 70, hidden=333, cell="gru", dtype="float16", lengths=True),
+        Call(LENGTH, 11, hidden=1024, dtype="bfloat16", lengths=True, resets=True),
+        Call(
+            LENGTH,
+            300 if ON_GPU else 9,
+            hidden=601,
+            cell="rnn_tanh",
+            dtype="float16",
+            bidirectional=True,
+        ),
+        Call(LENGTH, 3, hidden=512, cell="rnn_tanh", lengths=True),
+        Call(
+            LENGTH, 9, hidden=512, cell="lstm", dtype="bfloat16", lengths=True, bidirectional=True
+        ),
+        Call(LENGTH, 9, hidden=256, cell="lstm", resets=True),
+        Call(LENGTH, 70 if ON_GPU else 9, hidden=333, cell="gru", dtype="float16", lengths=True),
     ],
     ids=repr,
 )
@@ -100,22 +110,15 @@ def test_wide_layers(backend, call):
     check(with_gradients(call.function()), call.arrays(), backend, call.dtype)
 
 
-@pytest.mark.gpu
 @on_mosaic
 @pytest.mark.parametrize(
-    "layout",
-    [
-        {"blocks": 4, "helper": False},
-        {"blocks": 4, "helper": True, "rows": 16},
-        {"blocks": 2, "warpgroups": 2, "rows": 32},
-        {"blocks": 2, "share": 2},
-    ],
-    ids=repr,
+    ("blocks", "warps", "rows"), [(1, 8, 8), (1, 16, 16), (2, 4, 32), (4, 8, 16), (8, 4, 8)]
 )
-def test_each_arrangement_of_a_cluster(backend, layout):
-    call = Call(37, 41, hidden=250, cell="rnn_tanh", dtype="bfloat16", lengths=True)
-    with forced({"mosaic": {"prefer": layout}}):
+def test_each_arrangement_of_a_cluster(backend, blocks, warps, rows):
+    call = Call(LENGTH, 41, hidden=250, cell="gru", dtype="bfloat16", lengths=True)
+    with plans(blocks=blocks, warps=warps, rows=rows) as launched:
         check(with_gradients(call.function()), call.arrays(), backend, call.dtype)
+    assert {plan.arrangement for plan in launched} == {(blocks, warps, rows // 8)}
 
 
 @pytest.mark.gpu

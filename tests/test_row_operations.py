@@ -13,7 +13,14 @@ import pallas_ops as po
 from pallas_ops._loops import residuals, sums
 
 from .rows_support import assert_matches, by_lax, check, compiled, like, on_rows, on_triton, trained
-from .support import ON_GPU, assert_equal, lower_for_cuda, lowered_kernels, normal
+from .support import (
+    ON_GPU,
+    RECURRENT_KERNELS,
+    assert_equal,
+    lower_for_cuda,
+    lowered_kernels,
+    normal,
+)
 
 _SIZES = [0, 1e-30, 1e-6, 0.1, 0.25, 0.49999997, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 4, 7, 9, 30, 89, 100]
 _SIZES += [2**23 - 0.5, 2**23 + 1, 2**31, 1e30, np.inf]
@@ -47,8 +54,13 @@ def in_a_loop(function):
     return looped
 
 
-def both_ways(function, *arrays):
-    return on_rows(in_a_loop(function), *arrays)[1], jax.jit(function)(*arrays)
+@pytest.fixture(params=RECURRENT_KERNELS)
+def both_ways(request):
+    def run(function, *arrays):
+        actual = on_rows(in_a_loop(function), *arrays, backend=request.param)[1]
+        return actual, jax.jit(function)(*arrays)
+
+    return run
 
 
 def named(names):
@@ -70,7 +82,7 @@ def assert_like_xla(actual, expected, rtol):
     ("dtype", "rtol"),
     [("float32", 4e-6), ("float64", 1e-13), ("bfloat16", 8e-3), ("float16", 1e-3)],
 )
-def test_functions_at_special_values_and_in_their_tails(dtype, rtol):
+def test_functions_at_special_values_and_in_their_tails(both_ways, dtype, rtol):
     with jax.enable_x64(dtype == "float64"), np.errstate(over="ignore"):
         x = SPECIAL.astype(jnp.dtype(dtype))
         assert_like_xla(*both_ways(named(EXACT), x), 0)
@@ -82,7 +94,7 @@ def test_functions_at_special_values_and_in_their_tails(dtype, rtol):
         assert_like_xla(*both_ways(named(["mul", "div", "rem", "atan2", "pow"]), *pairs(x)), rtol)
 
 
-def test_values_that_cheap_formulas_miss():
+def test_values_that_cheap_formulas_miss(both_ways):
     def function(x):
         return jnp.floor(7.0 ** (x * 3)), jnp.cosh(89 * x), jnp.log(lax.erfc(4 * x))
 
@@ -92,7 +104,7 @@ def test_values_that_cheap_formulas_miss():
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_integers(dtype):
+def test_integers(both_ways, dtype):
     limits = np.iinfo(dtype)
     ends = [0, 1, 2, 7, limits.bits - 1, limits.bits, 100, limits.max - 1, limits.max, limits.min]
     x = np.array([*ends, *[-1, -7, -100] * (limits.min < 0)], dtype)
@@ -107,7 +119,7 @@ def test_integers(dtype):
         jax.tree.map(assert_equal, *both_ways(function, *pairs(x)))
 
 
-def test_floats_saturate_as_integers():
+def test_floats_saturate_as_integers(both_ways):
     def function(x):
         return {name: x.astype(name) for name in ["bool", "float16", "bfloat16", *INTEGERS]}
 
@@ -118,7 +130,8 @@ def test_floats_saturate_as_integers():
 @pytest.mark.quick
 @pytest.mark.uninterpreted
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
-def test_every_function_lowers(dtype):
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+def test_every_function_lowers(backend, dtype):
     def function(x):
         integers = named(ON_BITS)(x.astype("int16"), x.astype("int16") + 1)
         return (
@@ -129,9 +142,10 @@ def test_every_function_lowers(dtype):
 
     with jax.enable_x64(dtype == "float64"):
         lowered = lower_for_cuda(
-            functools.partial(in_a_loop(function), on_triton), jnp.ones(4, dtype)
+            functools.partial(in_a_loop(function), functools.partial(po.scan, backend=backend)),
+            jnp.ones(4, dtype),
         )
-    assert lowered_kernels(lowered, "triton") == 1
+    assert lowered_kernels(lowered, backend) == 1
 
 
 def _positive(m):

@@ -9,11 +9,9 @@ import pytest
 from jax import lax
 
 import pallas_ops as po
-from pallas_ops._recurrence import graph
 
 from .scan_cells import CELLS, B, H, I, T, rows, spike, weights
 from .support import (
-    MOSAIC,
     ON_GPU,
     RECURRENT_KERNELS,
     assert_close,
@@ -43,17 +41,8 @@ def check(function, *args, backend, tolerance=5e-3):
     assert_close(actual, expected, tolerance)
 
 
-# A CPU gives Mosaic's slow interpreter only the cells that differ in what its kernel does.
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [
-        *((name, "triton") for name in CELLS),
-        *(
-            pytest.param(name, "mosaic", marks=MOSAIC.marks)
-            for name in list(CELLS)[: None if ON_GPU else 6]
-        ),
-    ],
-)
+@each_kernel
+@pytest.mark.parametrize("name", CELLS)
 def test_cell_fuses_and_matches_lax_scan(backend, name):
     step, *args = CELLS[name]()
     function = scanned(step, reverse=len(name) % 2)
@@ -139,12 +128,6 @@ def test_every_function_lowers(backend):
 
     function = functools.partial(scanned(step), backend=backend)
     assert lowered_kernels(lower_for_cuda(function, (), rows(0), rows(1, T, B, H)), backend) == 1
-
-
-def test_triton_has_every_operation():
-    from pallas_ops._recurrence import triton_source
-
-    assert triton_source._TEMPLATES.keys() == graph.OPERATIONS
 
 
 @pytest.mark.parametrize("backend", [*RECURRENT_KERNELS, "reference"])

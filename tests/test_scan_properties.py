@@ -12,6 +12,7 @@ from jax import lax
 
 import pallas_ops as po
 
+from .rows_support import plans
 from .scan_cells import spike
 from .support import (
     FLOATS,
@@ -41,11 +42,10 @@ FUSABLE = {
     "joined": lambda a, b, s: jnp.concatenate([b, a], -1) @ s["w"].reshape(-1, a.shape[-1]) / 2,
     "split": lambda a, b, s: jnp.subtract(*jnp.split(a @ jnp.hstack(list(s["w"])), 2, -1)) / 2,
 }
-NOT_FOR_TILES = {
-    "sort": lambda a, b, s: (
-        jnp.sort(a + 9.0 * jnp.arange(a.shape[-1])) - 9.0 * jnp.arange(a.shape[-1])
-    ),
-    "mean": lambda a, b, s: a - a.mean(0) / 2,
+ACROSS_FEATURES = {
+    "norm": lambda a, b, s: a * lax.rsqrt(1 + a.var(-1, keepdims=True)) - a.mean(-1, keepdims=True),
+    "softmax": lambda a, b, s: jax.nn.softmax(a) * 2 + b / 2,
+    "roll": lambda a, b, s: jnp.roll(a, 1, -1) @ s["w"][0] + b[..., ::-1] / 2,
     "cumsum": lambda a, b, s: jnp.cumsum(a, -1) / a.shape[-1],
 }
 
@@ -54,11 +54,11 @@ NOT_FOR_TILES = {
 def programs(draw):
     """Every line reads the one before, so each of them feeds the carry."""
     names = draw(st.lists(st.sampled_from(list(FUSABLE)), min_size=1, max_size=4))
-    if draw(st.integers(0, 3)) == 3:
-        names.insert(draw(st.integers(0, len(names))), draw(st.sampled_from(list(NOT_FOR_TILES))))
+    if draw(st.booleans()):
+        names.insert(draw(st.integers(0, len(names))), draw(st.sampled_from(list(ACROSS_FEATURES))))
     lines = [(name, draw(st.integers(0, 2 + i))) for i, name in enumerate(names)]
     batch = draw(st.sampled_from([(), (3,), (9,), (2, 5)]))
-    hidden = draw(st.integers(2, 128 if ON_GPU else 40))
+    hidden = draw(st.integers(2, 200 if ON_GPU else 100))
     return lines, (draw(st.integers(1, 20 if ON_GPU else 3)), *batch, hidden), draw(st.booleans())
 
 
@@ -73,7 +73,7 @@ def test_generated_steps(backend, program):
             values = [now["x"], *carry]
             for name, other in lines:
                 values.append(
-                    (FUSABLE | NOT_FOR_TILES)[name](values[-1], values[other], params | now)
+                    (FUSABLE | ACROSS_FEATURES)[name](values[-1], values[other], params | now)
                 )
             return (carry[1], jnp.tanh(values[-1])), values[-2]
 
@@ -91,12 +91,8 @@ def test_generated_steps(backend, program):
         {"x": normal(4, shape), "mask": normal(5, shape[:-1]) > 0},
     )
     expected = run(with_gradients(function), *args, backend="reference")
-    if any(name in NOT_FOR_TILES for name, _ in lines):
-        with pytest.raises(po.UnsupportedError, match=r" at .*test_scan_properties\.py"):
-            function(*args, "mosaic")
-        actual = jax.jit(functools.partial(with_gradients(function), backend="auto"))(*args)
-    else:
-        actual = run(with_gradients(function), *args, backend=backend, kernels=2)
+    with plans(rows=8):
+        actual = run(with_gradients(function), *args, backend=backend)
     assert_same_types(actual, expected)
     # One scale for all, since a scalar's gradient is a sum that may cancel.
     for got, want in zip(actual, expected, strict=True):
@@ -109,7 +105,7 @@ def test_generated_steps(backend, program):
 @st.composite
 def leaky_calls(draw):
     length, batch = draw(st.integers(1, 20 if ON_GPU else 4)), draw(st.integers(1, 10))
-    hidden, dtype = draw(st.integers(1, 256 if ON_GPU else 64)), draw(st.sampled_from(FLOATS))
+    hidden, dtype = draw(st.integers(1, 256)), draw(st.sampled_from(FLOATS))
     arrays = [
         normal(0, (length, batch, 3), dtype),
         normal(1, (hidden, 3), dtype, 0.5),

@@ -1,10 +1,9 @@
-"""Loops that the tiles and the engine could get wrong in silence, or crash on."""
+"""Loops that the tiles could get wrong in silence, or crash on."""
 
 import functools
 import itertools
-import re
 import time
-from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +14,10 @@ from jax.experimental import checkify
 from jax.sharding import AxisType, PartitionSpec
 
 import pallas_ops as po
-from pallas_ops._core import primitive
-from pallas_ops._recurrence import engine, limits, rewrites
-from pallas_ops._tiles import fused
-from pallas_ops._tiles.body import Traced
-from pallas_ops._tiles.digest import digest
+from pallas_ops._loops import primitive, xla
+from pallas_ops._loops.call import Call, analyse
 
-from .rows_support import clip_gradient, like, with_rule
+from .rows_support import clip_gradient, like, plans, with_rule
 from .scan_cells import CELLS, B, H, T, rows, weights
 from .support import (
     MOSAIC,
@@ -41,7 +37,9 @@ W, H0, XS = weights(0, H, H), rows(1), rows(2, T, B, H)
 
 
 def check(function, *args, backend, kernels=2, tolerance=5e-3):
-    actual = run(function, *args, backend=backend, kernels=kernels)
+    with plans(rows=8) as launched:
+        actual = run(function, *args, backend=backend, kernels=kernels)
+    assert "tiles" in [plan.strategy for plan in launched]
     assert_close(actual, run(function, *args, backend="reference"), tolerance)
     return actual
 
@@ -53,10 +51,7 @@ def scanned(step):
 
 
 def trace(step, init, x):
-    return Traced.of(jax.make_jaxpr(step)(init, x), len(jax.tree.leaves(init)))
-
-
-normalise_gradient = with_rule(lambda _, g: g / abs(g).max())
+    return analyse(Call.of("scan", step, init, x[None], 1)[0])
 
 
 @pytest.fixture
@@ -122,43 +117,26 @@ def test_a_linear_rule_on_weights_keeps_its_kernels(backend):
 
 @each_kernel
 @pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (through_weights(clip_gradient), "may not be linear"),
-        (through_weights(with_rule(lambda w, g: g + w)), "may not be linear"),
-        (scanned(lambda w, h, x: (normalise_gradient(h @ w) + x, h)), "reduce_max"),
-    ],
-)
-def test_inference_runs_where_the_derivative_cannot(backend, function, reason):
-    check(function, W, H0, XS, backend=backend, kernels=1)
-    with pytest.raises(po.UnsupportedError, match=f"derivative.*{reason}"):
-        with_gradients(function)(W, H0, XS, backend=backend)
-
-
-@pytest.mark.parametrize(
     "function",
     [
         through_weights(clip_gradient),
-        scanned(lambda w, h, x: (normalise_gradient(h @ w) + x, h)),
+        through_weights(with_rule(lambda w, g: g + w)),
+        scanned(lambda w, h, x: (with_rule(lambda _, g: g / abs(g).max(1)[:, None])(h @ w) + x, h)),
     ],
 )
-def test_auto_then_takes_the_references_gradient(auto_has_kernels, function):
-    actual = jax.jit(functools.partial(with_gradients(function), backend="auto"))(W, H0, XS)
-    assert_close(actual, run(with_gradients(function), W, H0, XS, backend="reference"), 5e-3)
+def test_a_rule_that_is_not_linear_acts_at_every_step(backend, function):
+    check(with_gradients(function), W, H0, XS, backend=backend)
 
 
 @pytest.mark.uninterpreted
-def test_a_backward_step_that_does_not_fit(auto_has_kernels, monkeypatch):
-    def plan(step, *sizes):
-        return None if len(step.signature.inputs) > 1 else fitted(step, *sizes)
-
-    fitted = limits._mosaic_plan
-    monkeypatch.setattr(limits, "_mosaic_plan", plan)
-    function, args = through_weights(lambda w: w), (W, H0, like(64, B, H))
+def test_a_backward_step_that_does_not_fit(auto_has_kernels):
+    spectral = with_rule(lambda _, g: jnp.fft.fft(g).real)
+    function = scanned(lambda w, h, x: (spectral(h @ w) + x, h))
+    args = W, H0, like(64, B, H)
     lower = lambda f, backend: lower_for_cuda(functools.partial(f, backend=backend), *args)  # noqa: E731
     assert lowered_kernels(lower(function, "mosaic"), "mosaic") == 1
-    assert "custom_call" not in lower(with_gradients(function), "auto")
-    with pytest.raises(po.UnsupportedError, match=r"derivative.*does not fit"):
+    assert lowered_kernels(lower(with_gradients(function), "auto"), "mosaic") == 1
+    with pytest.raises(po.UnsupportedError, match="fft at"):
         lower(with_gradients(function), "mosaic")
 
 
@@ -177,9 +155,8 @@ def test_a_rule_that_captures_a_tracer(auto_has_kernels):
         return jax.grad(lambda w: function(w, H0, XS, backend)[1].sum())(w)
 
     compiled = jax.jit(gradient, static_argnums=2)
-    assert_close(compiled(W, 0.5, "auto"), compiled(W, 0.5, "reference"), 5e-3)
-    with pytest.raises(po.UnsupportedError, match="captures an array"):
-        compiled(W, 0.5, "mosaic")
+    for backend in "auto", "mosaic":
+        assert_close(compiled(W, 0.5, backend), compiled(W, 0.5, "reference"), 5e-3)
 
 
 @each_kernel
@@ -208,13 +185,16 @@ def _on_host(x):
 @pytest.mark.parametrize(
     ("extra", "reason"),
     [
-        (lambda x: lax.rng_uniform(0.0, 1.0, x.shape), "rng_uniform at .* hidden state"),
-        (lambda x: lax.map(lambda x: lax.rng_uniform(x, x + 1, ()), x[:, 0])[:, None], "hidden"),
+        (lambda x: lax.rng_uniform(0.0, 1.0, x.shape), "rng_uniform at .* other numbers"),
+        (
+            lambda x: lax.map(lambda x: lax.rng_uniform(x, x + 1, ()), x[:, 0])[:, None],
+            "other numbers",
+        ),
         (
             lambda x: lax.rng_bit_generator(x[0, :4].astype("uint32"), x.shape)[1] * 1.0,
-            "other numbers under vmap",
+            "other numbers",
         ),
-        (_on_host, r"pure_callback at .*test_tile_faults\.py.* under vmap"),
+        (_on_host, r"pure_callback at .*test_tile_faults\.py.* all steps at once"),
     ],
 )
 def test_what_cannot_run_for_all_steps_at_once_is_refused(extra, reason):
@@ -289,8 +269,9 @@ def test_a_dot_algorithm_is_a_precision():
     with jax.default_matmul_precision("highest"):  # XLA has no such algorithm on a CPU
         expected = run(with_gradients(through_weights(lambda w: w)), W, H0, XS, backend="reference")
     assert_close(actual, expected, 1e-5)
+    wide = like(512, 512), like(B, 512), like(T, B, 512)
     with pytest.raises(po.UnsupportedError, match="TF32"):
-        scanned(_algorithm)(W, H0, XS, "mosaic")
+        jax.eval_shape(functools.partial(scanned(_algorithm), backend="mosaic"), *wide)
 
 
 def _leaky_readout(p, carry, x):
@@ -303,7 +284,8 @@ def _leaky_readout(p, carry, x):
 @pytest.mark.parametrize("width", [7, 20])
 def test_a_readout_does_not_narrow_the_tiles(backend, width):
     params, init = (W, weights(3, H, width), rows(4, width) / 2), (H0, rows(5, B, width))
-    (record,) = po.explain(scanned(_leaky_readout), cc=90)(params, init, XS, backend)
+    with plans(rows=8):
+        (record,) = po.explain(scanned(_leaky_readout), cc=90)(params, init, XS, backend)
     assert record.strategy.startswith("tiles + ")
     check(with_gradients(scanned(_leaky_readout)), params, init, XS, backend=backend, kernels=4)
 
@@ -398,12 +380,18 @@ def in_a_kernel(function, backend, *arrays):
     def apply(arrays, backend):
         def step(carry, _):
             h, given, _ = carry
-            return (h @ W, [-each for each in given], function(*given)), None
+            results, never = function(*given), h == 7
+            h = functools.reduce(
+                lambda h, y: jnp.where(never, y, h), jax.tree.leaves(results), h @ W
+            )
+            return (h, [jnp.where(never, h, each) for each in given], results), None
 
         init = jnp.ones_like(arrays[0]), arrays, jax.tree.map(jnp.zeros_like, function(*arrays))
         return po.scan(step, init, length=1, backend=backend)[0][2]
 
-    results = run(apply, arrays, backend=backend, kernels=1), jax.jit(function)(*arrays)
+    with plans(rows=8) as launched:
+        results = run(apply, arrays, backend=backend, kernels=1), jax.jit(function)(*arrays)
+    assert [plan.strategy for plan in launched] == ["tiles"]
     return jax.tree.map(lambda x: np.asarray(x).ravel()[:size], results)
 
 
@@ -411,10 +399,6 @@ def assert_like_xla(actual, expected, rtol, name=""):
     # Results that float32 holds only as subnormals may be 0.
     np.testing.assert_allclose(actual, expected, rtol, 3e-38 * bool(rtol), err_msg=name)
     assert_equal(*(np.signbit(each) & ~np.isnan(each) for each in (actual, expected)))
-
-
-def test_every_rewrite_is_checked():
-    assert rewrites.REWRITES.keys() - {*EXACT, *CLOSE} == {"add_any", "one_minus_square", "pow"}
 
 
 @each_kernel
@@ -425,18 +409,6 @@ def test_functions_at_special_values_and_in_their_tails(backend):
     actual, expected = in_a_kernel(every, backend, SPECIAL)
     for name in actual:
         assert_like_xla(actual[name], expected[name], 0 if name in EXACT else 1e-5, name)
-
-
-@pytest.mark.quick
-@pytest.mark.uninterpreted
-@each_kernel
-def test_rewrites_lower(backend):
-    def step(w, h, x):
-        z, powers = h @ w, h**x + lax.pow(h, x.astype(jnp.int32))
-        return sum(each(z) for each in (EXACT | CLOSE).values()) + powers, None
-
-    text = lower_for_cuda(functools.partial(scanned(step), backend=backend), W, H0, XS)
-    assert lowered_kernels(text, backend) == 1
 
 
 @each_kernel
@@ -477,7 +449,7 @@ def test_a_forward_pass_that_falls_back_saves_true_residuals(auto_has_kernels, f
 
     args = W, H0, rows(2, 12, B, H)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(primitive, "_why_auto_avoids", lambda *_: "this test says so")
+        patch.setattr(primitive, "xla", mock.Mock(xla, why_slower=lambda *_: "this test says so"))
         results, pull = jax.jit(forward)(*args)
     assert any("this test says so" in each for each in log())
     backward = jax.jit(lambda pull, results: pull(results)).lower(pull, results).compile()
@@ -511,11 +483,10 @@ def test_the_choice_by_cost_sees_vmap(auto_has_kernels, length, batch, mapped, k
 
 
 def _slow_above(monkeypatch, rows):
-    def too_slow(loop, _):
-        return "too many rows" if loop.batch * loop.groups > rows else None
+    def is_faster(loop, plans, shards, *_):
+        return max(each.aval.size for each in loop.carries) // H // shards > rows
 
-    backends = [replace(each, too_slow=too_slow) for each in engine.BACKENDS]
-    monkeypatch.setattr(engine, "BACKENDS", backends)
+    monkeypatch.setattr(xla, "is_faster", is_faster)
 
 
 @pytest.mark.parametrize("function", [_lstm, scanned(_select)])
@@ -533,13 +504,17 @@ def test_xlas_loop_in_place_of_a_launch(auto_has_kernels, monkeypatch, function)
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(("most_rows", "kernels"), [(2, 2), (1, 0)])
-def test_the_choice_by_cost_sees_sharding(auto_has_kernels, monkeypatch, kind, most_rows, kernels):
+@pytest.mark.parametrize(
+    ("axis", "most_rows", "kernels"), [("rows", 2, 2), ("rows", 1, 0), (None, 2, 0)]
+)
+def test_the_choice_by_cost_sees_sharding(
+    auto_has_kernels, monkeypatch, kind, axis, most_rows, kernels
+):
     _slow_above(monkeypatch, most_rows)
     function, x = with_gradients(_layer), rows(0, 12, 8, H)
     expected = run(function, x, W, backend="reference")
-    with jax.set_mesh(jax.make_mesh((4,), ("rows",), (kind,))):
-        x = jax.device_put(x, PartitionSpec(None, "rows"))
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",), (kind,))), plans(rows=8):
+        x = jax.device_put(x, PartitionSpec(None, axis))
         compiled = jax.jit(function).lower(x, W).compile()
         assert launches(compiled, "mosaic") == kernels
         assert_close(compiled(x, W), expected, 5e-3)
@@ -551,14 +526,9 @@ def test_a_refusal_names_the_callers_shapes(backend):
     def step(w, h, x):
         return jnp.concatenate(jnp.split(jnp.tanh(h @ w), 4, -1)[::-1], -1), None
 
-    with pytest.raises(po.UnsupportedError, match=r"\(8, 2048\).*\(2048, 2048\).*does not fit"):
+    with pytest.raises(po.UnsupportedError, match=r"\[8,2048\].*\[2048,2048\].*does not fit"):
         function = functools.partial(scanned(step), backend=backend)
         jax.eval_shape(function, like(2048, 2048), like(8, 2048), XS)
-
-
-def test_a_misfit_names_its_operation_line_and_shapes():
-    reason = fused.fuse(trace(lambda h, x: (jnp.roll(h @ W, 1, -1), h), H0, XS[0]), T)
-    assert re.match(r"(slice|split) at .*test_tile_faults\.py:\d+.*, on \(3, 40\), .*equal", reason)
 
 
 def test_a_large_step_is_refused_quickly():
@@ -567,25 +537,14 @@ def test_a_large_step_is_refused_quickly():
             h = jax.nn.softplus(h) + x
         return jnp.sort(h), None
 
-    traced = trace(step, H0, XS[0])
     start = time.process_time()
-    assert "sort at" in fused.fuse(traced, T)
-    assert time.process_time() - start < 0.5
+    with pytest.raises(po.UnsupportedError, match="sort at"):
+        po.scan(step, H0, XS, backend="mosaic")
+    assert time.process_time() - start < 10
 
 
 def test_digests_are_a_stored_format():
     step, params, init, xs = CELLS["lstm_on_a_concatenation"]()
     traced = trace(functools.partial(step, params), init, xs[0])
-    assert digest(traced) == "80e94b03d7d20a4d"
-    assert len(digest(trace(lambda h, x: (jax.debug.print("") or h + x, h), H0, XS[0]))) == 16
-
-
-def test_bytes_per_step():
-    def held(step, h):
-        return fused.fuse(trace(step, h, h), T).bytes_per_step
-
-    h, w = jnp.ones((8, 64)), jnp.ones((64, 64))
-    assert held(lambda h, x: (h @ w + x, h), h) == 0
-    assert held(lambda h, x: (h @ w + x @ w, h), h) == h.nbytes
-    assert held(lambda h, x: (h @ w + x, (h @ jnp.ones((64, 6400))).max()), h) == 101 * h.nbytes
-    assert held(lambda h, x: (h + x, h), jnp.ones(())) == 2 * 64 * 4
+    assert traced.digest == "80e94b03d7d20a4d"
+    assert len(trace(lambda h, x: (jax.debug.print("") or h + x, h), H0, XS[0]).digest) == 16

@@ -54,8 +54,7 @@ class Trial:
     operands: Sequence[Any]
 
     def tactics(self, choice: Choice | None, backward: bool = False) -> list[tuning.Tactic]:
-        package = (choice and choice.backend.package) or self.package
-        return tuning.tactics(package, label_of(choice), backward)
+        return tuning.tactics(self.package, label_of(choice), backward)
 
 
 def winner(key: cache.Key, trial: Trial, may_time: bool) -> tuple[Choice | None, str] | None:
@@ -88,7 +87,9 @@ def _recall(trial: Trial, record: cache.Winner | None) -> list[Choice | None]:
     if record is None:
         return []
     label = str(record["backend"])
-    forward, backward = map(tuning.as_tactic, (record["tactic"], record["backward_tactic"]))
+    forward, backward = (
+        tuning.migrated(trial.package, record[it]) for it in ("tactic", "backward_tactic")
+    )
     return [
         choice and replace(choice, tactic=forward, backward_tactic=backward)
         for choice in trial.candidates(label)

@@ -37,7 +37,6 @@ class Backend[Call]:
     exportable: bool = False
     # Its launch asks `too_slow` again, at the sizes that vmap and sharding leave.
     decides_late: bool = False
-    package: str = ""  # that holds its tuning.toml, if not the operator's
 
     @property
     def label(self) -> str:
@@ -55,6 +54,12 @@ class Choice:
 
     def refusal(self, reason: str) -> UnsupportedError:
         return refusal(self.operator, self.backend.name, reason)
+
+    def give_up(self, reason: str) -> None:
+        """Logs why the reference runs after all, or raises if a kernel was named."""
+        if self.named:
+            raise self.refusal(reason)
+        log_choice(self.operator, "reference", reason)
 
 
 def lazy_run(package: str, module: str) -> Callable[..., Any]:

@@ -9,18 +9,19 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax._src import checkify, config, core, dispatch
-from jax._src.interpreters import ad, batching, partial_eval
+from jax._src.interpreters import batching, partial_eval
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from . import device
 
-# The name of a kernel whose every tensor has one element a thread.
-PLAIN_KERNEL = "pallas_ops_rows"
+# The name of a Triton kernel that has no tensors, and how it asks for bytes of shared memory.
+PLAIN_KERNEL = "pallas_ops_loop"
+SHARED_MEMORY = "mov.u32 $0, pallas_ops_shared; // {} bytes"
 
 
 def require_devices_for_lowering(primitive: Primitive) -> None:
@@ -76,20 +77,14 @@ def stacked_type(length: int, aval: Any) -> Any:
     return core.unmapped_leading_aval(length, aval)
 
 
-class Surroundings(NamedTuple):
-    copies: int  # that `vmap` is making of the running function
-    is_differentiated: bool
-
-
-def surroundings() -> Surroundings:
-    """A hint alone, since what is traced now may be transformed again later."""
-    copies, is_differentiated, trace = 1, False, core.trace_ctx.trace
+def mapped_copies() -> int:
+    """How many `vmap` is making of the running function. A later one may make more."""
+    copies, trace = 1, core.trace_ctx.trace
     while trace is not None:
         if isinstance(trace, batching.BatchTrace) and isinstance(trace.axis_data.size, int):
             copies *= trace.axis_data.size
-        is_differentiated |= isinstance(trace, ad.LinearizeTrace)
         trace = getattr(trace, "parent_trace", None)
-    return Surroundings(copies, is_differentiated)
+    return copies
 
 
 def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
@@ -104,11 +99,6 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
 def is_jax_own(jaxpr: Any) -> bool:
     """Whether it was traced from a function of JAX itself."""
     return (jaxpr.debug_info.func_filename or jax.__path__[0]).startswith(jax.__path__[0])
-
-
-def is_jax_gaussian(jaxpr: Any) -> bool:
-    """JAX 0.12 writes the exp(-x * x) in the slope of erf with bit tricks that kernels lack."""
-    return jaxpr.debug_info.func_name == "exp_neg_sq" and is_jax_own(jaxpr)
 
 
 @contextlib.contextmanager
@@ -139,10 +129,24 @@ def _jax_triton() -> Any:
     def compile_safely(module: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
         backend = _PlainBackend(backend) if module.has_function(PLAIN_KERNEL) else backend
         compiled = compile_ttir(module, backend, *args, **kwargs)
-        return dataclasses.replace(compiled, binary=without_paired_adds(compiled.binary))
+        compiled = dataclasses.replace(compiled, binary=without_paired_adds(compiled.binary))
+        return _with_shared_memory(compiled)
 
     jax_triton.triton_lib.compile_ttir_to_ptx_inplace = compile_safely
     return jax_triton
+
+
+def _with_shared_memory(compiled: Any) -> Any:
+    """Inline PTX can declare only 48 KB, and Triton has no way to ask for more."""
+    asked = re.search(r"pallas_ops_shared; // (\d+) bytes", compiled.binary)
+    if not asked:
+        return compiled
+    header, declaration = (
+        ".address_size 64\n",
+        ".extern .shared .align 128 .b8 pallas_ops_shared[];",
+    )
+    binary = compiled.binary.replace(header, f"{header}{declaration}\n")
+    return dataclasses.replace(compiled, binary=binary, shared_mem_bytes=int(asked[1]))
 
 
 def _start_without_torch() -> None:

@@ -143,9 +143,7 @@ def _lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, **params: An
 
 def _fall_back(reason: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     if launch := params["launch"]:
-        if launch.choice.named:
-            raise launch.choice.refusal(reason)
-        backends.log_choice(launch.choice.operator, "reference", reason)
+        launch.choice.give_up(reason)
     return _lower_reference(ctx, *operands, **params)
 
 
@@ -180,7 +178,7 @@ def _why_auto_avoids(launch: Launch, ctx: mlir.LoweringRuleContext) -> str | Non
         if not launch.choice.backend.exportable:
             return f"JAX refuses to export a {launch.choice.backend.name} call"
         if compat.device_count(ctx) > 1 and not mesh.explicit_axes:
-            return "JAX refuses to export a kernel's partitioning rule"
+            return sharding.UNEXPORTED_SPLIT
     if sharding.has_hidden_split(mesh):
         return sharding.HIDDEN_SPLIT
     return None

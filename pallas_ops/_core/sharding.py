@@ -16,6 +16,7 @@ from .launch import Launch
 # A label for each axis of an array: which vmap it belongs to, BATCH, or None if it stays whole.
 type Labels = list[str | None]
 BATCH = "batch"
+UNEXPORTED_SPLIT = "JAX refuses to export a kernel's partitioning rule"
 HIDDEN_SPLIT = "a kernel cannot be split over the Auto axes of a mixed mesh"
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .backends import Choice, log_choice
+from .backends import Choice
 from .launch import BatchAxes, Function, Launch
 from .primitive import Jvp, Sparse, Sums, bind
 
@@ -29,7 +29,6 @@ class Pullback(NamedTuple):
     operands: Sequence[Array]
     saved: Sequence[Array]  # the results, then the residuals
     cotangents: Sequence[Array]  # of the floating-point results that the loss uses
-    used: tuple[bool, ...]  # which those are: at least one
 
 
 @dataclass(frozen=True)
@@ -45,10 +44,8 @@ class Kernels:
     backward: Callable[[Pullback], Sequence[Array]]  # a gradient for each floating-point operand
     operand_batch: BatchAxes
     result_batch: BatchAxes
-    # A function is not called before a derivative is asked for. Nor is `why_no_backward`.
-    residuals: Residuals | Callable[[], Residuals] | None = None
+    residuals: Residuals | None = None
     folds: bool = True  # see Launch
-    why_no_backward: Callable[[], str | None] = lambda: None
 
 
 def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
@@ -61,9 +58,6 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
     )
 
     def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[Sequence[Array], Sparse]:
-        if reason := kernels.why_no_backward():
-            without_backward(choice, reason)
-            return jvp_of(kernels.reference)(operands, tangents)
         saved, saved_tangents = _saving_jvp(kernels, plain)(operands, tangents)
         count = len(kernels.result_batch)
         return saved[:count], saved_tangents[:count]
@@ -71,18 +65,9 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
     return bind(kernels.reference, _vary_alike(operands), plain, jvp)
 
 
-def without_backward(choice: Choice, reason: str) -> None:
-    """For a derivative that no kernel can take: logs why, or raises if a kernel was named."""
-    reason = f"for its derivative, {reason}"
-    if choice.named:
-        raise choice.refusal(reason)
-    log_choice(choice.operator, "reference", reason)
-
-
 def _saving_jvp(kernels: Kernels, plain: Launch) -> Jvp:
     """The rule of a launch that returns the residuals after its results."""
-    saving = plain
-    residuals = kernels.residuals() if callable(kernels.residuals) else kernels.residuals
+    saving, residuals = plain, kernels.residuals
     if residuals:
         saving = replace(
             plain,
@@ -173,7 +158,7 @@ def _push_forward(
 
         def pull_kernel(*arrays: Array) -> Sequence[Array]:
             parts = arrays[:saved_start], arrays[saved_start:linear_start], arrays[linear_start:]
-            gradients = dict(zip(floating, kernels.backward(Pullback(*parts, used)), strict=True))
+            gradients = dict(zip(floating, kernels.backward(Pullback(*parts)), strict=True))
             return [gradients[i] for i in active]
 
         cotangent_batch = [kernels.result_batch[i] for i in itertools.compress(moving, used)]

@@ -1,25 +1,24 @@
 """One call of `scan`, and what can be known of it before a backend is chosen."""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
+import jax
+import numpy as np
 from jax.extend import core
 
 from .._core import compat
-from .._core.device import Device
-from .._recurrence.graph import CUSTOM_CALLS
-from .._tiles import fused
-from .._tiles.body import Traced, nested
-from .._tiles.digest import digest
-from . import chunks, split, xla
+from .._threads.target import Target
+from . import chunks, products, xla
 from .carries import without_unchanged
-from .loop import Kind, Loop, ObstacleError, loop_of
-from .ops import Op, bytes_of
-from .outside import is_gemm
+from .decompose import decomposed
+from .digest import digest
+from .loop import ObstacleError, loop_of
+from .ops import CUSTOM_CALLS, Op, nested
 from .passes import Compiled, compile_loop
 
-_MOST_BLOCKS = 24  # of weights, each as wide and high as a tile
 _GUARDED = frozenset({"while", "pure_callback"})  # the one might not end, and the other might raise
 _DRAWS_BY_CALL = ("rng_uniform", "rng_bit_generator")
 
@@ -29,85 +28,97 @@ class Call:
     """Without the values of its arrays, so equal calls share their analysis and their code."""
 
     operator: str
-    traced: Traced
+    identity: int  # of the step's list of equations, which JAX's cache reuses
+    jaxpr: Any = field(compare=False)  # from consts, carries and xs to carries and ys
+    consts: int
+    carries: int
     length: int
     reverse: bool
     unroll: int | None
     source: str
-    around: compat.Surroundings
+    saved_dtype: np.dtype | None  # see `residuals.choose`
+
+    @classmethod
+    def of(
+        cls,
+        operator: str,
+        step: Callable[..., Any],
+        init: Any,
+        xs: Any,
+        length: int,
+        reverse: bool = False,
+        unroll: int | None = None,
+        source: str = "",
+        saved_dtype: np.dtype | None = None,
+    ) -> tuple["Call", list[list[Any]]]:
+        """And the leaves of its consts, carries and xs."""
+        first = jax.eval_shape(lambda xs: jax.tree.map(lambda x: x[0], xs), xs)
+        traced = jax.make_jaxpr(step)(init, first)
+        operands = [list(traced.consts), jax.tree.leaves(init), jax.tree.leaves(xs)]
+        call = cls(
+            operator=operator,
+            identity=id(traced.eqns),
+            jaxpr=compat.without_consts(traced),
+            consts=len(operands[0]),
+            carries=len(operands[1]),
+            length=length,
+            reverse=reverse,
+            unroll=unroll,
+            source=source,
+            saved_dtype=saved_dtype,
+        )
+        return call, operands
 
 
 class Analysis:
     """Each part is worked out when it is first asked for."""
 
     def __init__(self, call: Call) -> None:
-        self.call, traced = call, call.traced
-        inputs = [*traced.constvars, *traced.invars]
-        self.jaxpr = core.Jaxpr(
-            (), inputs, traced.outvars, traced.eqns, debug_info=traced.debug_info
-        )
+        self.call, self.jaxpr = call, call.jaxpr
         self.loop, self.ends = loop_of(
-            self.jaxpr,
-            len(traced.constvars),
-            traced.carries,
-            length=call.length,
-            reverse=call.reverse,
+            self.jaxpr, call.consts, call.carries, length=call.length, reverse=call.reverse
         )
-        self.has_rules = any(eqn.primitive.name in CUSTOM_CALLS for eqn in nested(traced.eqns))
-        self.has_weights = has_weights(self.loop)
+        self.has_rules = any(eqn.primitive.name in CUSTOM_CALLS for eqn in nested(self.jaxpr.eqns))
         self.streamed = chunks.streamed_bytes(self.loop)
-        self._by_rows: dict[Device, Compiled | ObstacleError] = {}
+        self._compiled: dict[Target, Compiled | ObstacleError] = {}
 
     @functools.cached_property
     def digest(self) -> str:
-        return digest(self.call.traced)
+        return digest(self.jaxpr, self.call.consts, self.call.carries, self.loop)
+
+    @functools.cached_property
+    def has_weights(self) -> bool:
+        """Whether its recurrence multiplies by weights that are large enough for tensor cores."""
+        dots = (eqn for eqn in nested(self.jaxpr.eqns) if eqn.primitive.name == "dot_general")
+        if all(var.aval.size <= products.SMALL_WEIGHTS for dot in dots for var in dot.invars):
+            return False
+        try:
+            return bool(products.by_weights(decomposed(without_unchanged(self.loop))[0]))
+        except Exception:  # compiling it will say why
+            return False
 
     @property
     def unroll(self) -> int:
         return xla.unroll_for(self.loop) if self.call.unroll is None else self.call.unroll
 
-    @functools.cached_property
-    def impurities(self) -> list[str]:
-        """What must happen once at each step, in order, and only if the step asks for it."""
-        return list(_impurities(self.call.traced))
-
-    def by_rows(self, device: Device) -> Compiled | ObstacleError:
-        if device not in self._by_rows:
-            reasons = self.impurities
+    def compiled(self, target: Target) -> Compiled | ObstacleError:
+        if target not in self._compiled:
+            reasons = list(_impurities(self.jaxpr))
             try:
-                self._by_rows[device] = compile_loop(self.loop, device, self.streamed, False)
+                self._compiled[target] = compile_loop(self.loop, target, self.streamed, False)
             except ObstacleError as error:
-                reasons = [*reasons, *error.args]
+                reasons += error.args
             if reasons:
-                self._by_rows[device] = ObstacleError(*reasons)
-        return self._by_rows[device]
-
-    @property
-    def on_tiles(self) -> fused.Fusion | str:
-        """Or why the step cannot be cut into tiles."""
-        return fused.fuse(self.call.traced, self.call.length)
-
-    @functools.cached_property
-    def is_for_tiles(self) -> bool:
-        """A chain of many narrow products is not, since it would compile for minutes there."""
-        if not self.has_weights:
-            return False
-        matrices = () if isinstance(self.on_tiles, str) else self.on_tiles.loop.signature.matrices
-        blocks = sum(matrix.results * matrix.operands for matrix in matrices)
-        return blocks <= _MOST_BLOCKS or count_cells(self.loop) > 1
-
-    def chunk_length(self, held: int) -> int:
-        """Tiles are laid out before JAX transforms them, so this looks at what it will do."""
-        length, (copies, is_differentiated) = self.call.length, self.call.around
-        saved = is_differentiated * length * sum(map(bytes_of, self.loop.carries))
-        return chunks.chunk_length(length, copies * held, copies * (self.streamed + saved))
+                self._compiled[target] = ObstacleError(*reasons)
+        return self._compiled[target]
 
 
 analyse = functools.lru_cache(maxsize=64)(Analysis)
 
 
-def _impurities(traced: Traced) -> Iterator[str]:
-    for eqn in nested(traced.eqns):
+def _impurities(jaxpr: Any) -> Iterator[str]:
+    """What must happen once at each step, in order, and only if the step asks for it."""
+    for eqn in nested(jaxpr.eqns):
         op = Op(eqn.primitive, eqn.invars, eqn.outvars, source_info=eqn.source_info)
         if op.name == "cond" and not eqn.params.get("branches_platforms"):
             names = {each.primitive.name for each in nested([eqn])}
@@ -119,24 +130,3 @@ def _impurities(traced: Traced) -> Iterator[str]:
             yield op.describe("has an effect")
         elif op.name in _DRAWS_BY_CALL or any("rbg" in str(var.aval) for var in eqn.invars):
             yield op.describe("would draw other numbers outside XLA's loop")
-
-
-def has_weights(loop: Loop) -> bool:
-    """Whether its recurrence multiplies by weights that are large enough for tensor cores."""
-    loop = _with_fixed_weights(loop)
-    fixed = [op for op in loop.core if Kind.FIXED in map(loop.kinds.get, op.invars)]
-    return any(is_gemm(loop, op) for op in fixed)
-
-
-def count_cells(loop: Loop) -> int:
-    loop = _with_fixed_weights(loop)
-    return sum(map(has_weights, split.separated(loop, split.components(loop))))
-
-
-def _with_fixed_weights(loop: Loop) -> Loop:
-    """They may ride in the carry, or pass through a `custom_vjp`, which acts at every step."""
-    loop = without_unchanged(loop)
-    moving = {*loop.carries, *loop.xs}
-    for op in loop.ops:
-        moving.update(() if moving.isdisjoint(op.invars) else op.outvars)
-    return loop.but(ops=[op for op in loop.ops if op.outvars[0] in moving])

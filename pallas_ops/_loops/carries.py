@@ -1,6 +1,6 @@
 """Passes that take out the carries that need no loop. All of them preserve derivatives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from . import windows
-from .loop import Kind, Loop, Pass, Results, Run, wide_dtype
+from .loop import Kind, Loop, Results, Run, wide_dtype
 from .ops import Op, Values, apply, dtype_of, evaluate, like, shape_of
 
 _ADDITIONS = ("add", "add_any", "sub")
@@ -98,10 +98,6 @@ def buffers(loop: Loop, values: Values, run: Run) -> Results:
     return results
 
 
-# What is worth doing before a loop is differentiated.
-SIMPLIFYING: Sequence[Pass] = unchanged, counters, buffers
-
-
 def running_sums(loop: Loop, values: Values, run: Run) -> Results:
     """A carry that is only added to becomes a total, which may be taken in any order."""
     found = {each: terms for each in loop.carries if (terms := _terms(loop, each))}
@@ -114,15 +110,6 @@ def running_sums(loop: Loop, values: Values, run: Run) -> Results:
             total = total - results.summed[var] if is_negated else total + results.summed[var]
         results.last[carry] = total.astype(dtype_of(carry))
     return results
-
-
-def sums_as_outputs(loop: Loop, values: Values, run: Run) -> Results:
-    results = run(loop.but(ys=[*loop.ys, *loop.sums], sums=()), values)
-    return results._replace(
-        summed={
-            each: results.stacked[each].sum(0, wide_dtype(dtype_of(each))) for each in loop.sums
-        }
-    )
 
 
 def _terms(loop: Loop, carry: Var, may_be_read: bool = False) -> list[Term]:

@@ -15,19 +15,22 @@ from jax import lax
 from jax.extend.core import Var
 
 from .._core import compat, compat_math
-from .._recurrence.graph import CUSTOM_CALLS, called_jaxpr
 from .._rows import decompositions
 from .._rows.decompositions import join, part_dtypes, separate
+from . import products
 from .loop import Loop, Results, Run, arrays_of, loop_of, scan, wide_dtype
 from .ops import (
     CONSTANT,
+    CUSTOM_CALLS,
     Op,
     Pseudo,
     Values,
     aval_of,
+    called_jaxpr,
     dtype_of,
     inline,
     like,
+    needed,
     plain_type,
     shape_of,
 )
@@ -49,7 +52,7 @@ INNER_LOOP = Pseudo("inner_loop", _run_inner)
 
 
 def decompose(loop: Loop, values: Values, run: Run) -> Results:
-    real, parts = _decomposed(loop)
+    real, parts = decomposed(loop)
     given: Values = {}
     for var in loop.inputs:
         given.update(zip(parts[var], separate(jnp.asarray(values[var])), strict=True))
@@ -65,7 +68,7 @@ def decompose(loop: Loop, values: Values, run: Run) -> Results:
     )
 
 
-def _decomposed(loop: Loop) -> tuple[Loop, dict[Var, list[Var]]]:
+def decomposed(loop: Loop) -> tuple[Loop, dict[Var, list[Var]]]:
     """And the parts that stand for each of the loop's variables."""
     walker = _Walker()
     for var in loop.inputs:
@@ -162,15 +165,28 @@ class _Walker:
         for var in op.outvars:
             self.parts[var] = [next(remaining) for _ in part_dtypes(dtype_of(var))]
 
+    def _without_making_weights(self, inner: Loop, given: dict[Var, Var]) -> Loop:
+        """Tensor cores take only weights that are made before the outermost loop."""
+        weights = [op.invars[side] for op, side in products.by_weights(inner).items()]
+        making = needed(inner.ops, [each for each in weights if each in inner.kinds])
+        for op in making:
+            results = list(map(like, op.outvars))
+            self.ops.append(
+                replace(op, invars=[given[each] for each in op.invars], outvars=results)
+            )
+            given.update(zip(op.outvars, results, strict=True))
+        return inner.but(ops=[op for op in inner.ops if op not in making])
+
     def _add_loop(self, op: Op) -> None:
         consts, carries, length, reverse, *_ = op.params.get("layout") or compat.scan_layout(op)
         loop, ends = loop_of(op.params["jaxpr"], consts, carries, length=length, reverse=reverse)
-        real, parts = _decomposed(loop)
+        real, parts = decomposed(loop)
         given = {
             name: operand
             for var, source in zip(ends.inputs, op.invars, strict=True)
             for name, operand in zip(parts.get(var, ()), self.parts[source], strict=False)
         }
+        real = self._without_making_weights(real, given)
         last = {each: like(each) for each in real.carries}
         stacked = {
             each: Var(jax.core.ShapedArray((length, *shape_of(each)), dtype_of(each)))

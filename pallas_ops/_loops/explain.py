@@ -10,13 +10,14 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from .._core import compat, sharding, tuning
+from .._core import compat, sharding
 from .._core import device as devices
 from .._core.device import Device
 from .._core.operator import check_cc
 from . import chunks, notes, primitive
 from .loop import ObstacleError
 from .notes import Record
+from .strategy import plan_of
 
 _COLUMNS = ("source", "length", "backend", "strategy", "bytes")
 
@@ -102,10 +103,10 @@ def _is_array(leaf: Any) -> bool:
 def _records(jaxpr: Any, device: Device) -> Iterator[Record]:
     for eqn in jaxpr.eqns:
         if eqn.primitive is notes.note_p:
-            yield eqn.params["describe"](eqn.params["copies"])
+            yield eqn.params["record"]
         elif eqn.primitive is primitive.loop_p:
             with eqn.ctx.manager:
-                record = _of_rows(eqn, device)
+                record = _of_primitive(eqn, device)
             yield record
             if record.backend != "reference":
                 continue
@@ -114,18 +115,19 @@ def _records(jaxpr: Any, device: Device) -> Iterator[Record]:
                 yield from _records(each, device)
 
 
-def _of_rows(eqn: Any, device: Device) -> Record:
+def _of_primitive(eqn: Any, device: Device) -> Record:
     request, layout = eqn.params["request"], eqn.params["layout"]
     choice, (loop, _) = request.choice, layout.loop(eqn.params["jaxpr"])
     mesh = sharding.mesh_of([each.aval for each in eqn.invars])
+    target = request.target(layout, device)
     try:
         if not choice.named and sharding.has_hidden_split(mesh):
             raise ObstacleError(sharding.HIDDEN_SPLIT)
-        *_, compiled = primitive.plan(**eqn.params, device=device)
+        *_, compiled = primitive.plan(**eqn.params, target=target)
     except ObstacleError as error:
         return notes.of_xla(request.source, request.length, request.unroll_for(loop), error.args)
-    with tuning.using(choice.backward_tactic if layout.is_backward else choice.tactic):
-        strategy = notes.strategy_of(compiled, device)
+    strategies = [plan_of(rows, target).strategy for rows in compiled.kernels]
+    strategy = " + ".join(strategies) or "no loop"
     backend = choice.backend.name if compiled.kernels else "reference"
     saved = 0 if layout.is_backward else max(chunks.streamed_bytes(loop) - request.streamed, 0)
     return Record(request.source, request.length, backend, strategy, compiled.held + saved)

@@ -2,8 +2,8 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -53,6 +53,8 @@ class Loop:
     reverse: bool = False
     sums: Sequence[Var] = ()  # wanted only as their totals over all steps
     is_backward: bool = False  # its carries are cotangents, so it is linear in them
+    # The operations that are to run on tensor cores, each with which operand is its weights.
+    products: Mapping[Op, int] = field(default_factory=dict)
 
     @functools.cached_property
     def consts(self) -> list[Var]:

@@ -1,7 +1,7 @@
 """What `explain` reports of a loop, and the mark that carries it through a trace."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,12 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from .._core.backends import Backend, Choice
-from .._core.device import Device
-from .._recurrence import engine
-from .._recurrence.loop import Loop
-from . import kernel
-from .passes import Compiled
+from .._core import device as devices
 
 note_p = Primitive("pallas_ops_note")
 note_p.multiple_results = True
@@ -34,19 +29,16 @@ class Record:
     assumes_unsharded: bool = False
 
 
-def caller() -> str:
+def source() -> str:
+    """The caller's file and line, for `explain` alone: a loop is compiled once for all lines."""
+    if not devices.explained.value:
+        return ""
     return source_info_util.summarize(source_info_util.current()).partition(" (")[0]
 
 
-def noted[Tree](results: Tree, describe: Callable[[int], Record]) -> Tree:
-    """`describe` is given how many copies of the loop `vmap` made."""
+def noted[Tree](results: Tree, record: Record) -> Tree:
     leaves, tree = jax.tree.flatten(results)
-    return jax.tree.unflatten(tree, note_p.bind(*leaves, describe=describe, copies=1))
-
-
-def strategy_of(compiled: Compiled, device: Device) -> str:
-    plans = [kernel.plan_of(rows, device) for rows in compiled.kernels]
-    return " + ".join(plan.strategy for plan in plans) or "no loop"
+    return jax.tree.unflatten(tree, note_p.bind(*leaves, record=record))
 
 
 def of_xla(source: str, length: int, unroll: int, reasons: Sequence[str]) -> Record:
@@ -54,27 +46,12 @@ def of_xla(source: str, length: int, unroll: int, reasons: Sequence[str]) -> Rec
     return Record(source, length, "reference", strategy, reasons=tuple(reasons))
 
 
-def of_tiles(
-    source: str, choice: Choice, loop: Loop, held: int, unroll: int, copies: int
-) -> Record:
-    backend: Backend[Loop] | None = choice.backend
-    reasons: list[str] = []
-    if choice.provisional:
-        backend, reasons = engine.cheapest(choice, replace(loop, batch=copies * loop.batch))
-    if backend is None:
-        return of_xla(source, loop.length, unroll, reasons)
-    return Record(source, loop.length, backend.name, "tiles", copies * held)
-
-
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple:
     return note_p.bind(*primals, **params), list(tangents)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple:
-    size = next(
-        each.shape[axis] for each, axis in zip(operands, axes, strict=True) if axis is not None
-    )
-    return note_p.bind(*operands, **params | {"copies": params["copies"] * size}), axes
+    return note_p.bind(*operands, **params), axes
 
 
 note_p.def_abstract_eval(lambda *types, **_: types)

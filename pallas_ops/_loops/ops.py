@@ -1,22 +1,25 @@
 """A jaxpr as one flat list of operations on variables, with no calls and no literals."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend import core, source_info_util
 from jax.extend.core import Var
 
 from .._core import compat
-from .._recurrence.graph import called_jaxpr
+from ..reference._checks import as_precision
 
 type Values = dict[Var, Any]
 
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "checkpoint", "remat2"})
+ALIASES = frozenset({"reshape", "squeeze"})  # XLA need not move their elements
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 class Pseudo(NamedTuple):
@@ -93,6 +96,36 @@ def plain_type(var: Var) -> jax.ShapeDtypeStruct:
 
 def type_name(var: Var) -> str:
     return f"{dtype_of(var)}[{','.join(map(str, shape_of(var)))}]"
+
+
+def product_dtype(dot: Op) -> np.dtype:
+    """What tensor cores would take its two operands as."""
+    left, right = map(dtype_of, dot.invars)
+    return left if left == right else np.dtype("float32")
+
+
+def is_exact(dot: Op) -> bool:
+    """Whether it multiplies float32, and asks for more than TF32."""
+    precision = dot.params["precision"]
+    if product_dtype(dot) != np.float32 or not precision:
+        return False
+    if isinstance(precision, lax.DotAlgorithm):
+        types = precision.lhs_precision_type, precision.rhs_precision_type
+        is_wide = any(jnp.dtype(each).itemsize > 2 for each in types)
+        return is_wide or precision.num_primitive_operations > 1
+    return as_precision(precision) != lax.Precision.DEFAULT
+
+
+def called_jaxpr(equation: Any) -> Any:
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
+def nested(equations: Iterable[Any]) -> Iterator[Any]:
+    """With those of all the jaxprs that they hold."""
+    for equation in equations:
+        yield equation
+        for jaxpr in core.jaxprs_in_params(equation.params):
+            yield from nested(jaxpr.eqns)
 
 
 def inline(

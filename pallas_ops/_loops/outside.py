@@ -1,6 +1,5 @@
 """Computes what is done outside a loop, for all steps at once."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,26 +13,9 @@ from .._rows.rules import RULES, linear_in
 from . import windows
 from .loop import Kind, Loop, ObstacleError, wide_dtype
 from .ops import Op, Values, dtype_of, needed, shape_of
+from .products import is_gemm
 
-_SMALL_WEIGHTS, _SHORT_SIDE = 256, 8
 _ADDING_WRITES = ("scatter-add", "dynamic_update_slice")
-
-
-def is_gemm(loop: Loop, op: Op) -> bool:
-    """Whether it is a product for tensor cores: by large weights, or their gradient."""
-    if op.name != "dot_general":
-        return False
-    contracted, batched = op.params["dimension_numbers"]
-    depth = math.prod(shape_of(op.invars[0])[axis] for axis in contracted[0])
-    free = [
-        math.prod(n for axis, n in enumerate(shape_of(var)) if axis not in (*summed, *batch))
-        for var, summed, batch in zip(op.invars, contracted, batched, strict=True)
-    ]
-    fixed = [n for n, var in zip(free, op.invars, strict=True) if loop.kinds[var] == Kind.FIXED]
-    sides = (fixed[0], depth) if fixed else free
-    if not fixed and depth == 1 and batched[0]:
-        return False  # an outer product for each row
-    return math.prod(sides) > _SMALL_WEIGHTS and min(sides) >= _SHORT_SIDE
 
 
 class Outside:

@@ -9,37 +9,44 @@ from typing import Any
 import jax
 
 from .._core import compat, sharding
-from .._core.device import Device
 from .._rows.build import Rows
-from . import carries, chunks, kernel
+from .._threads.target import Target
+from . import carries, chunks, kernel, products, strategy
 from .decompose import decompose
 from .loop import Loop, ObstacleError, Pass, arrays_of, chain, operand_types
-from .ops import Op, bytes_of, inline, like
+from .ops import ALIASES, Op, bytes_of, inline, like
 from .split import split
-from .stage import inside_of, stage
+from .stage import stage
+
+# These preserve derivatives, and make them cheaper.
+BEFORE_DERIVATIVES: Sequence[Pass] = (
+    carries.unchanged,
+    carries.counters,
+    carries.buffers,
+    products.in_parts,
+    products.joined,
+)
 
 # XLA writes these to memory, and what they read. All else fuses with its neighbours.
-_ALIASES = frozenset({"reshape", "squeeze"})
 _MATERIALISING = ("dot", "conv_", "gather", "scatter", "sort", "cum", "scan", "while", "pallas_ops")
 
 
-def passes(device: Device, keeps_carries: bool = False) -> list[Pass]:
+def passes(target: Target, keeps_carries: bool = False) -> list[Pass]:
     """In order. Each hands on simpler loops, and the last leaves those that become kernels."""
     removing = not keeps_carries
     return [
         carries.unchanged,
         *[carries.counters, carries.buffers] * removing,
+        products.in_parts,
+        products.joined,
+        products.looked_up,
         decompose,
+        products.narrowed,
         carries.unchanged,
         *[carries.running_sums] * removing,
-        functools.partial(split, functools.partial(_check, device)),
-        stage,
+        functools.partial(split, functools.partial(strategy.check_whole, target)),
+        functools.partial(stage, functools.partial(strategy.choose, target)),
     ]
-
-
-def _check(device: Device, loop: Loop) -> None:
-    if loop.carries:
-        kernel.rows_of(inside_of(loop), device)
 
 
 @dataclass(frozen=True)
@@ -50,27 +57,29 @@ class Compiled:
     chunks: int
 
 
-def compile_loop(loop: Loop, device: Device, streamed: int, needs_kernel: bool) -> Compiled:
+def compile_loop(loop: Loop, target: Target, streamed: int, needs_kernel: bool) -> Compiled:
     """`streamed` is the bytes of xs and ys, in proportion to which the loop may hold others."""
     try:
-        compiled = _compile(loop, device, passes(device), loop.length)
-        chosen = passes(device, keeps_carries=needs_kernel and not compiled.kernels)
+        compiled = _compile(loop, target, passes(target), loop.length)
+        chosen = passes(target, keeps_carries=needs_kernel and not compiled.kernels)
         if needs_kernel and not compiled.kernels:
-            compiled = _compile(loop, device, chosen, loop.length)
+            compiled = _compile(loop, target, chosen, loop.length)
+        if streamed and loop.is_backward and any(rows.loop.products for rows in compiled.kernels):
+            streamed += loop.length * sum(map(bytes_of, loop.carries))  # as XLA's loop saves
         steps = chunks.chunk_length(loop.length, compiled.held, streamed)
-        return compiled if steps == loop.length else _compile(loop, device, chosen, steps)
+        return compiled if steps == loop.length else _compile(loop, target, chosen, steps)
     except ObstacleError:
         raise
     except Exception as error:  # the step is valid, and `lax.scan` can still run it
         raise ObstacleError(f"the step cannot be compiled: {error!r}") from error
 
 
-def _compile(loop: Loop, device: Device, chosen: Sequence[Pass], steps: int) -> Compiled:
+def _compile(loop: Loop, target: Target, chosen: Sequence[Pass], steps: int) -> Compiled:
     kernels: list[Rows] = []
 
     def launch(loop: Loop, values: Any) -> Any:
-        kernels.append(kernel.rows_of(loop, device))
-        return kernels[-1].run(kernel.bind, values)
+        kernels.append(strategy.rows_of(loop, target))
+        return kernels[-1].run(functools.partial(kernel.bind, target), values)
 
     def function(*operands: Any) -> list[Any]:
         run = chain([functools.partial(chunks.in_chunks, steps), *chosen], launch)
@@ -94,7 +103,7 @@ def _held(jaxpr: Any) -> Iterator[int]:
     ends = {*inputs, *inline(ops, jaxpr, inputs)}
     storage: dict[Any, Any] = {}
     for op in ops:
-        if op.name in _ALIASES:
+        if op.name in ALIASES:
             storage[op.outvars[0]] = storage.get(op.invars[0], op.invars[0])
     stored = {
         storage.get(each, each)

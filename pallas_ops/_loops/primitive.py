@@ -6,19 +6,22 @@ preserve nothing but values.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, mlir
 
-from .._core import backends, compat, sharding, tuning
+from .._core import backends, compat, sharding
 from .._core import device as devices
 from .._core.backends import Choice
 from .._core.device import Device
-from . import tiled, xla
+from .._threads.target import Target
+from . import xla
+from .kernel import target_for
 from .loop import Ends, Loop, ObstacleError, Results, loop_of, results_of
 from .ops import Values, aval_of
 from .passes import Compiled, compile_loop
@@ -54,6 +57,12 @@ class Request:
     streamed: int  # bytes of the caller's xs and ys; 0 where memory is being saved
     source: str
     length: int
+    saved_dtype: np.dtype | None
+
+    def target(self, layout: Layout, device: Device) -> Target:
+        choice = self.choice
+        tactic = choice.backward_tactic if layout.is_backward else choice.tactic
+        return target_for(choice.backend.name, device, tactic, choice.provisional)
 
     def unroll_for(self, loop: Loop) -> int:
         return xla.unroll_for(loop) if self.unroll is None else self.unroll
@@ -102,13 +111,13 @@ def scan_of(jaxpr: Any, layout: Layout, unroll: int, operands: Sequence[Array]) 
 
 
 def plan(
-    jaxpr: Any, layout: Layout, request: Request, device: Device
+    jaxpr: Any, layout: Layout, request: Request, target: Target, devices: int = 1
 ) -> tuple[Loop, Ends, Compiled]:
     """Raises an ObstacleError if the loop is to be left to XLA."""
     loop, ends = layout.loop(jaxpr)
     needs_kernel = request.choice.named and all(aval_of(each).size for each in loop.carries)
-    compiled = compile_loop(loop, device, request.streamed, needs_kernel)
-    if request.choice.provisional and (reason := xla.why_slower(loop, compiled, device)):
+    compiled = compile_loop(loop, target, request.streamed, needs_kernel)
+    if request.choice.provisional and (reason := xla.why_slower(loop, compiled, target, devices)):
         raise ObstacleError(reason)
     return loop, ends, compiled
 
@@ -128,10 +137,7 @@ def _jitted(**params: Any) -> Callable[..., Sequence[Array]]:
 
 
 def _fall_back(reason: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    choice: Choice = params["request"].choice
-    if choice.named:
-        raise choice.refusal(reason)
-    backends.log_choice(choice.operator, "reference", reason)
+    params["request"].choice.give_up(reason)
     return mlir.lower_fun(as_scan)(ctx, *operands, **params)
 
 
@@ -147,12 +153,21 @@ def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
     types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     if backends.has_symbolic_shape(types):
         return _fall_back(backends.SYMBOLIC_SHAPES, ctx, *operands, **params)
+    target, mesh = (
+        request.target(params["layout"], devices.target()),
+        sharding.mesh_of(ctx.avals_in),
+    )
+    count = 1 if mesh.explicit_axes else compat.device_count(ctx)
     if not choice.named and compat.is_for_export(ctx):
-        return mlir.lower_fun(_exportable)(ctx, *operands, **params)
-    if not choice.named and sharding.has_hidden_split(sharding.mesh_of(ctx.avals_in)):
+        target = replace(target, backend="mosaic")
+        if reason := target.why_absent():
+            reason = f"JAX refuses to export a triton call, and as for mosaic, {reason}"
+        if reason := reason or (sharding.UNEXPORTED_SPLIT if count > 1 else None):
+            return _fall_back(reason, ctx, *operands, **params)
+    if not choice.named and sharding.has_hidden_split(mesh):
         return _fall_back(sharding.HIDDEN_SPLIT, ctx, *operands, **params)
     try:
-        loop, ends, compiled = plan(**params, device=devices.target())
+        loop, ends, compiled = plan(**params, target=target, devices=count)
     except ObstacleError as error:
         return _fall_back(str(error), ctx, *operands, **params)
 
@@ -162,18 +177,8 @@ def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
         return ends.leaves(results_of(loop, outputs))
 
     plain = [jax.core.ShapedArray(each.shape, each.dtype) for each in types[: len(operands)]]
-    tactic = choice.backward_tactic if loop.is_backward else choice.tactic
-    with compat.kernel_tracing(), sharding.without_explicit_axes(), tuning.using(tactic):
+    with compat.kernel_tracing(), sharding.without_explicit_axes():
         return mlir.lower_fun(run)(ctx.replace(avals_in=plain), *operands)
-
-
-def _exportable(*operands: Array, jaxpr: Any, layout: Layout, request: Request) -> list[Array]:
-    """JAX refuses to export a Triton call, but Mosaic's tiles may take the loop."""
-    loop, ends = layout.loop(jaxpr)
-    if run := tiled.on_mosaic(request.choice.operator, loop, request.streamed):
-        return ends.leaves(run(loop, ends.values(operands)))
-    backends.log_choice(request.choice.operator, "reference", "JAX refuses to export a triton call")
-    return as_scan(*operands, jaxpr=jaxpr, layout=layout, request=request)
 
 
 def _checked(*operands: Array, **params: Any) -> Any:

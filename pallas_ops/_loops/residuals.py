@@ -3,17 +3,27 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+from jax import Array, lax
 from jax.extend.core import Var
 
 from .._core import compat
-from .._recurrence.graph import CUSTOM_CALLS, called_jaxpr
 from .._rows import decompositions
-from .._rows.costs import instructions
-from .._rows.rules import RULES
-from . import chunks
+from .._rows.rules import RULES, instructions
+from . import chunks, products
 from .cut import cheapest_cut
 from .loop import Kind, Loop
-from .ops import Op, aval_of, bytes_of, inline, needed, shape_of
+from .ops import (
+    CUSTOM_CALLS,
+    Op,
+    aval_of,
+    bytes_of,
+    called_jaxpr,
+    dtype_of,
+    inline,
+    needed,
+    shape_of,
+)
 
 _INSTRUCTION_BYTES = 0.05  # written and read back in the time of one instruction
 _DECOMPOSED = {"random_bits": 80, "threefry2x32": 80, "erf_inv": 40}  # instructions
@@ -21,21 +31,48 @@ _CHECKPOINTS, _LEAST_CHECKPOINTED = 8, 32 * 2**20  # chunks, and bytes of all st
 _FREE = frozenset({"copy", "stop_gradient", "name", "pvary", "reshard"})
 
 
-def choose(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var]) -> list[Var]:
-    """The values to stack, so that `wanted` can be had at every step. `ys` are stacked anyway."""
-    stored = {*loop.xs, *ys}
+def choose(
+    loop: Loop, ys: Sequence[Var], wanted: Sequence[Var], narrow: np.dtype | None
+) -> dict[Var, np.dtype]:
+    """The values to stack, so that `wanted` can be had at every step. `ys` are stacked anyway.
+
+    With `narrow`, all floats but the carries may be saved in that dtype. Then only bytes count, and
+    the earliest values win: a gate's input survives rounding, and its output, near 1, does not.
+    """
+    stored = {*loop.xs, *ys, *(carry for carry, after in loop.carries.items() if after in ys)}
+    exact = {*stored, *loop.carries, *loop.carries.values()}
+
+    def dtype(var: Var) -> np.dtype:
+        return (
+            narrow if narrow and var not in exact and dtype_of(var) == np.float32 else dtype_of(var)
+        )
 
     def saving(var: Var) -> float:
         if loop.kinds[var] == Kind.FIXED:
             return 0
-        return bytes_of(var) * (0.5 if var in stored else 1)
+        # In a tie, the loop stores a value for less than a pass before it would take.
+        share = 0.5 if var in stored else 1.05 if narrow and loop.kinds[var] == Kind.STEPPED else 1
+        return aval_of(var).size * dtype(var).itemsize * share
 
     costs = {
         op: 0 if loop.kind_of(op) == Kind.FIXED else _work(op) for op in needed(loop.ops, wanted)
     }
+    if narrow:
+        costs = {
+            op: math.inf if op.name == "dot_general" or cost == math.inf else 0
+            for op, cost in costs.items()
+        }
     repeatable = [op for op, cost in costs.items() if cost < math.inf]
     cut = cheapest_cut(repeatable, wanted, saving, late=lambda op: _INSTRUCTION_BYTES * costs[op])
-    return [each for each, kind in loop.kinds.items() if each in cut and kind != Kind.FIXED]
+    return {
+        var: dtype(var) for var, kind in loop.kinds.items() if var in cut and kind != Kind.FIXED
+    }
+
+
+def one_step_earlier(first: Array, nexts: Array, reverse: bool) -> Array:
+    """A carry at every step, from its first value and what each step made of it."""
+    parts = (nexts[1:], first[None]) if reverse else (first[None], nexts[:-1])
+    return lax.concatenate(parts, 0)
 
 
 def checkpoint_interval(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var], streamed: int) -> int:
@@ -44,9 +81,9 @@ def checkpoint_interval(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var], st
     Its inputs' gradients pass through arrays as large as all its states. So saving those states
     too may take more than `lax.scan`, which keeps `wanted`. `streamed` is 0 in a checkpoint.
     """
-    if not (streamed and loop.xs and loop.length >= _CHECKPOINTS**2):
+    if not (streamed and loop.xs and loop.length >= _CHECKPOINTS**2) or products.by_weights(loop):
         return 0
-    copies = compat.surroundings().copies * loop.length
+    copies = compat.mapped_copies() * loop.length
     kept = [var for var in set(wanted) - set(loop.xs) if loop.kinds[var] != Kind.FIXED]
     states, streams, theirs = (
         copies * sum(map(bytes_of, part)) for part in (loop.carries, [*loop.xs, *ys], kept)

@@ -1,20 +1,20 @@
 """The pass that puts each operation before, inside or after the loop, by what it would cost."""
 
-import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import Var
 
+from .._core.device import CYCLE_SECONDS
 from .._rows.axes import Axes, state_fits
-from .._rows.costs import CYCLE_SECONDS, instructions
-from .._rows.rules import obstacles
-from . import windows
+from .._rows.rules import instructions, obstacles
+from . import hints, windows
 from .cut import cheapest_cut
 from .loop import Kind, Loop, ObstacleError, Results, Run
-from .ops import Op, Values, aval_of, bytes_of, dtype_of, free_variables, needed
-from .outside import Outside, is_gemm, terms_of
+from .ops import ALIASES, Op, Values, aval_of, bytes_of, dtype_of, free_variables, needed
+from .outside import Outside, terms_of
+from .products import is_gemm, weights_of
 
 _BYTES_PER_SECOND, _LAUNCH_SECONDS, _THREADS = 2.5e12, 2e-6, 132 * 128
 _BYTES_PER_CYCLE = 32  # that reach one multiprocessor, and so one row
@@ -22,12 +22,16 @@ _STREAM_INSTRUCTIONS = 8  # an element's address, access and registers are worth
 _SMALL_VALUE, _SMALL_TABLE = 256, 64  # elements of a row
 _LARGEST_VALUE = 128 * 128 * 4
 _FEW_ROWS = 1024
+_TILE_LANES = 64  # threads for each row, in a typical tile
+_EXCHANGE_CYCLES, _SHORT_REDUCTION = 150, 8  # a longer one needs an exchange
 
 
-def stage(loop: Loop, values: Values, run: Run) -> Results:
-    inner, outside = inside_of(loop), Outside(loop, values)
+def stage(choose: Callable[[Loop], Loop], loop: Loop, values: Values, run: Run) -> Results:
+    """`choose` gives what `inside_of` would, for the loop's best strategy."""
+    outside = Outside(loop, values)
     last: Values = {}
     if loop.carries:
+        inner = choose(loop)
         given = {each: outside.value(each) for each in (*inner.consts, *inner.xs)}
         last, stacked, outside.totals = run(inner, values | given)
         outside.known |= stacked
@@ -35,11 +39,11 @@ def stage(loop: Loop, values: Values, run: Run) -> Results:
     return Results(last, {each: outside.stacked(each) for each in loop.ys}, summed)
 
 
-@functools.lru_cache(maxsize=64)
 def inside_of(loop: Loop) -> Loop:
     """What stays in the loop. It reads the rest as xs and consts, and gives it ys and sums."""
     if reasons := [reason for op in loop.core for reason in obstacles(op)]:
         raise ObstacleError(*dict.fromkeys(reasons))
+    loop = _with_weights_given(loop)
     core = _part(loop, loop.core, (), ())
     base = Axes(core)
     _check_size(core, base)
@@ -83,6 +87,11 @@ def inside_of(loop: Loop) -> Loop:
     return _part(loop, ops, [*kept.ys, *shared], kept.sums)
 
 
+def _with_weights_given(loop: Loop) -> Loop:
+    weights = {weights_of(loop, op) for op in loop.products}
+    return loop.but(ops=[op for op in loop.ops if weights.isdisjoint(op.outvars)])
+
+
 def _part(loop: Loop, ops: Sequence[Op], ys: Sequence[Var], sums: Sequence[Var]) -> Loop:
     read = free_variables(ops, [*loop.carries.values(), *ys, *sums])
     xs = [each for each in read if loop.kinds[each] == Kind.STEPPED]
@@ -93,7 +102,7 @@ def _widest(loop: Loop, base: Axes) -> tuple[Loop, Axes]:
     """With every operation that could be inside, without making the rows large."""
     core = set(loop.core)
     allowed = core | {op for op in loop.ops if not obstacles(op) and not is_gemm(loop, op)}
-    largest = max([_SMALL_VALUE, *(2 * _largest(op, base) for op in core)])
+    largest = max([_SMALL_VALUE, *(2 * _largest(loop, op, base) for op in core)])
     while True:
         trial = _with(loop, allowed)
         axes = Axes(trial)
@@ -138,24 +147,26 @@ def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
     if op.name == "constant":
         return (
             axes.local_size(op.outvars[0]) < aval_of(op.outvars[0]).size
-            or _largest(op, axes) > largest
+            or _largest(loop, op, axes) > largest
         )
     if op.name == "iota":  # along rows, it is read like any other array
         axis, shape = op.params["dimension"], axes.local_shape(op.outvars[0])
         return shape[axis] < op.params["shape"][axis] or math.prod(shape) > largest
     is_float = jnp.issubdtype(dtype_of(op.outvars[0]), jnp.floating)  # masks fold to constants
     if loop.kind_of(op) == Kind.FIXED and is_float and instructions(op):  # its code would be long
-        return _largest(op, axes) > _SMALL_VALUE
+        return _largest(loop, op, axes) > _SMALL_VALUE
     if op.name in ("gather", "dynamic_slice") and loop.kinds[op.invars[0]] != Kind.LOOPED:
         # With its indices known beforehand, a lookup is better as a stream, which loads ahead.
         is_known = loop.kind_of(op) != Kind.LOOPED
         is_large = axes.local_size(op.invars[0]) > _SMALL_TABLE
         return (is_known and is_large) or axes.local_size(op.outvars[0]) > largest
-    return _largest(op, axes) > largest
+    return _largest(loop, op, axes) > largest
 
 
-def _largest(op: Op, axes: Axes) -> int:
+def _largest(loop: Loop, op: Op, axes: Axes) -> int:
     """The most elements that it works on in a row."""
+    if op in loop.products:
+        return max(map(axes.local_size, [op.invars[1 - loop.products[op]], *op.outvars]))
     if op.name == "dot_general":
         shape = axes.local_shape(op.invars[0])
         depth = math.prod(shape[axis] for axis in op.params["dimension_numbers"][0][0])
@@ -165,13 +176,15 @@ def _largest(op: Op, axes: Axes) -> int:
         return max(axes.local_size(op.outvars[0]), axes.local_size(updates) * windows.span(op))
     inner = op.params["loop"].ops if op.name == "inner_loop" else ()
     variables = op.outvars if op.name in ("gather", "dynamic_slice") else (*op.invars, *op.outvars)
-    return max([*map(axes.local_size, variables), *(_largest(each, axes) for each in inner)])
+    weights = {weights_of(loop, each) for each in loop.products} if inner else ()
+    variables = [each for each in variables if each not in weights]
+    return max([*map(axes.local_size, variables), *(_largest(loop, each, axes) for each in inner)])
 
 
 def _check_size(core: Loop, axes: Axes) -> None:
     reasons = []
     for op in core.ops:
-        if (size := _largest(op, axes)) > _LARGEST_VALUE:
+        if (size := _largest(core, op, axes)) > _LARGEST_VALUE:
             reasons.append(op.describe(f"works on {size} elements for each row"))
     for carry in core.carries if reasons else ():
         for size, ops in axes.couplings(carry):
@@ -194,9 +207,10 @@ class _Costs:
 
     def __init__(self, loop: Loop, axes: Axes) -> None:
         self.loop, self.axes = loop, axes
-        largest = max((_largest(op, axes) for op in loop.core), default=1)
+        largest = max((_largest(loop, op, axes) for op in loop.core), default=1)
         state = max(map(axes.local_size, loop.carries), default=1)
         lanes = 1 if state <= 16 else 128 if state > 64 and largest > _SMALL_VALUE else 32
+        lanes = _TILE_LANES if loop.products else lanes
         waves = max(math.prod(axes.rows) * lanes / _THREADS, 1)
         # Work off the recurrent path partly fills the time in which that path waits.
         self.instruction = CYCLE_SECONDS * (waves - 0.5) / lanes
@@ -214,10 +228,15 @@ class _Costs:
         return moved + access + (passes - 1) * self.launch
 
     def inside(self, op: Op) -> float:
-        work = instructions(op) * _largest(op, self.axes) * self.instruction
+        work = instructions(op) * _largest(self.loop, op, self.axes) * self.instruction
+        if self.loop.products and op.name.startswith("reduce"):
+            before, after = map(self.axes.local_size, (*op.invars, *op.outvars))
+            work += _EXCHANGE_CYCLES * CYCLE_SECONDS * (before > _SHORT_REDUCTION * after)
         return work / self.loop.length if self.loop.kind_of(op) == Kind.FIXED else work
 
     def outside(self, op: Op) -> float:
+        if op.name == hints.ACTIVE:
+            return math.inf
         if self.loop.kind_of(op) == Kind.FIXED:
             return 0
         size = max(aval_of(each).size for each in (*op.invars, *op.outvars))
@@ -229,4 +248,7 @@ class _Costs:
                 each for each in (*op.invars, *op.outvars) if self.loop.kinds[each] != Kind.FIXED
             ]
             return work + self.launch + sum(map(bytes_of, moving)) / _BYTES_PER_SECOND
+        if self.loop.products and op.name not in ALIASES:  # a GEMM reads only what is in memory
+            written = [each for each in op.outvars if each in self.loop.ys]
+            return work + 2 * sum(map(bytes_of, written)) / _BYTES_PER_SECOND
         return work

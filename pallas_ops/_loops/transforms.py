@@ -8,17 +8,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import Var
 from jax.interpreters import ad, batching, partial_eval
 
 from .._core import compat
-from .._core.transforms import without_backward
 from . import chunks, residuals
 from .hoist import hoist
 from .loop import Loop
-from .ops import Op, inline, like, needed
+from .ops import Op, apply, dtype_of, inline, like, needed
 from .primitive import Layout, Request, as_scan, bind, loop_p
 
 type Flags = list[bool]
@@ -109,7 +108,7 @@ def _with_zeros(results: list[Array], changes: Sequence[Array], moved: Flags) ->
 
 def _left_to_xla(types: Iterable[Any], jaxpr: Any, layout: Layout, request: Request) -> Any:
     """The loop as the jaxpr of a `lax.scan`."""
-    without_backward(request.choice, "a custom rule has an effect")
+    request.choice.give_up("for its derivative, a custom rule has an effect")
     function = functools.partial(as_scan, jaxpr=jaxpr, layout=layout, request=request)
     return jax.make_jaxpr(function)(*types)
 
@@ -134,31 +133,56 @@ def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request
     if steps := residuals.checkpoint_interval(first, ys, wanted, request.streamed):
         with core.set_current_trace(trace):
             return _checkpointed(steps, tracers, jaxpr, layout, request)
-    saved = residuals.choose(first, ys, wanted)
-    stored = [each for each in saved if each not in first.xs]
-    results = bind(request, first.but(ys=[*ys, *stored]), values)
+    saved = residuals.choose(first, ys, wanted, request.saved_dtype)
+    # A carry's values are among the next ones, if those are stacked.
+    shifted = [each for each in saved if first.carries.get(each) in ys]
+    saving, restoring, stored = list(first.ops), list[Op](), {}
+    for var in (each for each in saved if each not in (*first.xs, *shifted)):
+        stored[var] = var
+        if saved[var] != dtype_of(var):
+            (stored[var],) = apply(saving, functools.partial(_converted, saved[var]), var)
+            restoring.append(
+                replace(
+                    saving[-1],
+                    invars=[stored[var]],
+                    outvars=[var],
+                    params=saving[-1].params | {"new_dtype": dtype_of(var)},
+                )
+            )
+    results = bind(request, first.but(ops=saving, ys=[*ys, *stored.values()]), values)
     early = iter(ends._replace(ys=ys).leaves(results))
 
     side, inputs = _part(layout, unknown, True), [like(each) for each in rest.invars[len(wanted) :]]
-    ops = needed(first.ops, wanted, saved)
+    ops = [*restoring, *needed(first.ops, wanted, saved)]
     outputs = inline(ops, rest, [*wanted, *inputs])
     _, carries, xs = side.parts(inputs)
     second = first.but(
         ops=ops,
         carries=dict(zip(carries, outputs, strict=False)),
-        xs=[*xs, *saved],
+        xs=[*xs, *(stored.get(each, each) for each in saved)],
         ys=outputs[side.carries :],
     )
-    values |= {each: results.stacked[each] for each in stored}
-    values |= zip(inputs, _select(tracers, unknown), strict=True)
+
+    def postponed(array: Any) -> Any:
+        return trace.instantiate_const(trace.to_jaxpr_tracer(array))
 
     def stage(*operands: Any, **params: Any) -> list:
-        staged = [trace.instantiate_const(trace.to_jaxpr_tracer(each)) for each in operands]
-        return trace.default_process_primitive(loop_p, staged, params)
+        return trace.default_process_primitive(loop_p, list(map(postponed, operands)), params)
+
+    with core.set_current_trace(trace):  # so that no copy is kept until the backward pass
+        for carry in shifted:
+            start, nexts = map(postponed, (values[carry], results.stacked[first.carries[carry]]))
+            values[carry] = residuals.one_step_earlier(start, nexts, first.reverse)
+    values |= {each: results.stacked[each] for each in stored.values()}
+    values |= zip(inputs, _select(tracers, unknown), strict=True)
 
     last, stacked, _ = bind(request, second, values, stage)
     later = iter([*map(last.get, carries), *map(stacked.get, outputs[side.carries :])])
     return [next(later if is_late else early) for is_late in late]
+
+
+def _converted(dtype: Any, array: Array) -> Array:
+    return lax.convert_element_type(array, dtype)
 
 
 def _checkpointed(

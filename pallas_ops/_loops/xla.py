@@ -1,13 +1,17 @@
 """What a loop would cost if it were left to XLA, and whether its kernels are worth having."""
 
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from .._core import tuning
-from .._core.device import Device
-from . import kernel
+from .._threads.target import Target
+from . import strategy
 from .loop import Kind, Loop
-from .ops import aval_of, bytes_of, shape_of
-from .passes import Compiled
+from .ops import aval_of, bytes_of, product_dtype, shape_of
+
+if TYPE_CHECKING:
+    from .passes import Compiled
 
 # Each of these is a launch of its own, or ends a fused one.
 _SOLVES = ("cholesky", "lu", "tri", "custom_linear")
@@ -25,24 +29,33 @@ def unroll_for(loop: Loop) -> int:
     return settings["unroll"] if is_small and not has_loops else 1
 
 
-def why_slower(loop: Loop, compiled: Compiled, device: Device) -> str | None:
-    settings = tuning.lookup(__package__, "xla")
-    shards = [kernel.explicit_shards(each) for each in compiled.kernels]
-    plans = [kernel.plan_of(rows, device) for rows in compiled.kernels]
-    if (scalars := sum(each.scalars for each in plans)) > kernel.most_scalars():
+def why_slower(loop: Loop, compiled: "Compiled", target: Target, devices: int = 1) -> str | None:
+    """`devices` is how many XLA may yet split the rows over."""
+    has_tiles = any(rows.loop.products for rows in compiled.kernels)
+    shards = max([devices if has_tiles else 1, *map(strategy.explicit_shards, compiled.kernels)])
+    plans = [strategy.plan_of(rows, target, shards) for rows in compiled.kernels]
+    if (scalars := sum(plan.scalars for plan in plans)) > target.wishes.quick_scalars:
         return f"a step of {scalars} scalar operations would take too long to compile"
-    bandwidth = settings["bytes_per_second"] * max(shards, default=1)
-    moving = sum(map(bytes_of, [*loop.xs, *loop.ys])) / bandwidth
-    ours = loop.length * max(sum(each.seconds for each in plans), moving)
-    ours += compiled.chunks * (settings["fused_loop_seconds"] + 2 * compiled.held / bandwidth)
-    theirs = loop.length * _step_seconds(loop, settings, bandwidth)
-    if theirs < ours:
+    if is_faster(loop, plans, shards, compiled.chunks, compiled.held):
         return f"XLA's loop is faster over {loop.length} steps of this size"
     return None
 
 
-def _step_seconds(loop: Loop, settings: dict[str, float], bandwidth: float) -> float:
+def is_faster(
+    loop: Loop, plans: Sequence[strategy.Plan], shards: int, chunks: int = 1, held: int = 0
+) -> bool:
+    settings = tuning.lookup(__package__, "xla")
+    bandwidth = settings["bytes_per_second"] * shards
+    moving = sum(map(bytes_of, [*loop.xs, *loop.ys])) / bandwidth
+    ours = loop.length * max(sum(plan.seconds for plan in plans), moving)
+    startup = settings["fused_loop_seconds"] + sum(plan.startup_seconds for plan in plans)
+    ours += chunks * (startup + 2 * held / bandwidth)
+    return loop.length * _step_seconds(loop, settings, shards) < ours
+
+
+def _step_seconds(loop: Loop, settings: dict[str, float], shards: int) -> float:
     streamed = [*loop.carries, *loop.carries, *loop.xs, *loop.ys]
+    bandwidth = settings["bytes_per_second"] * shards
     seconds = settings["launch_seconds"] * (1 + len(loop.ys) / 2)
     seconds += sum(map(bytes_of, streamed)) / bandwidth
     for op in loop.ops:
@@ -60,5 +73,6 @@ def _step_seconds(loop: Loop, settings: dict[str, float], bandwidth: float) -> f
         if op.name == "dot_general":
             summed = op.params["dimension_numbers"][0][0]
             depth = math.prod(shape_of(op.invars[0])[axis] for axis in summed)
-            seconds += 2 * depth * aval_of(op.outvars[0]).size / settings["operations_per_second"]
+            rate = settings["multiplied_bytes_per_second"] * shards / product_dtype(op).itemsize
+            seconds += depth * aval_of(op.outvars[0]).size / rate
     return seconds

@@ -1,1 +1,1 @@
-"""Recurrent layers, which describe their cells to the recurrence engine."""
+"""Recurrent layers, which give their steps to the loop compiler as a user would."""

@@ -3,46 +3,62 @@
 import functools
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._core import device as devices
-from .._core.backends import Choice
+from .._core.backends import Backend, Choice
+from .._core.device import Device
 from .._core.operator import Operator, Public
-from .._loops import notes
-from .._recurrence import engine
-from .._recurrence.loop import Loop
+from .._loops import backends, notes
+from .._loops.call import Analysis
+from .._threads.target import TRUE_FLOAT32
 from ..reference._cells import GRU, LSTM, RELU, TANH, Cell
 from ..reference._rnn import UNROLL
 from ..reference._rnn_arguments import Stack, check
 from . import layer
+from .layer import Recurrence
 
 
-def _run_explained(
-    backend: str, loop: Loop, source: str, choice: Choice | None, stack: Stack
-) -> Any:
-    def describe(copies: int) -> notes.Record:
-        if choice:
-            row_bytes = stack.cell.gates * loop.hidden * stack.dtype.itemsize
-            projected = len(stack.layers[0]) * loop.length * loop.batch * row_bytes
-            return notes.of_tiles(source, choice, loop, projected, UNROLL, copies)
-        gpu = devices.target()
-        reasons = [
-            each.unsupported(loop, gpu) or each.too_slow(loop, gpu) for each in engine.BACKENDS
-        ]
-        reasons = ["named by the caller"] if backend == "reference" else reasons
-        return notes.of_xla(source, loop.length, UNROLL, list(filter(None, reasons)))
+def _for_layers(backend: Backend[Analysis]) -> Backend[Recurrence]:
+    """A layer's step is traced only if a GPU might run it."""
 
-    results = layer.run_stack(loop, None, stack)
-    for _ in stack.layers:
-        results = notes.noted(results, describe)
+    def unsupported(loop: Recurrence | None, device: Device) -> str | None:
+        if (reason := backend.unsupported(None, device)) or loop is None:
+            return reason
+        if loop.dtype.itemsize > 4:
+            return f"a layer's kernels compute in bfloat16, float16 and float32, got {loop.dtype}"
+        if loop.true_float32 and backend.name == "mosaic":
+            return TRUE_FLOAT32
+        return backend.unsupported(layer.analysis_of(loop), device)
+
+    def too_slow(loop: Recurrence, device: Device) -> str | None:
+        return backend.too_slow(layer.analysis_of(loop), device)
+
+    return replace(backend, unsupported=unsupported, too_slow=too_slow)  # type: ignore[arg-type,return-value]
+
+
+_LOOPS = backends.operator("scan")
+_BACKENDS = list(map(_for_layers, _LOOPS.backends))
+
+
+def _run(backend: str, loop: Recurrence, choice: Choice | None, stack: Stack) -> Any:
+    results = layer.run_stack(loop, choice, stack)
+    if choice is None and (gpu := devices.explained.value):
+        reasons = ["named by the caller"]
+        if backend != "reference":
+            found = (each.unsupported(loop, gpu) or each.too_slow(loop, gpu) for each in _BACKENDS)
+            reasons = list(dict.fromkeys(filter(None, found)))
+        for _ in stack.layers:
+            results = notes.noted(results, notes.of_xla(loop.source, loop.length, UNROLL, reasons))
     return results
 
 
 def _define(name: str, cell: Cell, summary: str) -> Public[..., tuple[Array, Any]]:
-    operator = Operator[Loop](name, engine.BACKENDS, engine.__package__)
+    operator = Operator(name, _BACKENDS, _LOOPS.package)
 
     def layers(
         x: ArrayLike,
@@ -78,16 +94,13 @@ def _define(name: str, cell: Cell, summary: str) -> Public[..., tuple[Array, Any
         """
         flags = has_biases, num_layers, dropout, train, bidirectional, batch_first
         stack = check(cell, x, hx, params, *flags, lengths, resets, key, precision)
-        loop = layer.describe(stack)
+        loop = Recurrence.of(name, stack, notes.source())
         options = {
             "directions": len(stack.layers[0]),
             "batch_first": stack.batch_first,
             "true_float32": loop.true_float32,
         }
-        run = functools.partial(layer.run_stack, loop)
-        if devices.explained.value:
-            run = functools.partial(_run_explained, backend, loop, notes.caller())
-        return operator.run(backend, loop, run, stack, **options)
+        return operator.run(backend, loop, functools.partial(_run, backend, loop), stack, **options)
 
     layers.__name__ = layers.__qualname__ = name
     layers.__doc__ = f"{inspect.cleandoc(summary)}\n\n{inspect.getdoc(layers)}"

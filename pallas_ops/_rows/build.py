@@ -1,7 +1,7 @@
 """Turns a loop into a row program, and runs the one by way of the other."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from .indexing import put
 from .ir import Factor, Node, Port, Program, Reach, live
 from .maps import BOOL, INT32
 from .rule import Site
-from .rules import RULES
+from .rules import RULES, tensor_product
 
 _MOST_UNROLLED = 512  # operations of an inner loop
 
@@ -80,11 +80,12 @@ class Rows:
 
 
 def build(loop: Loop, axes: Axes) -> Rows:
-    translator = _Translator(axes)
+    translator = _Translator(axes, loop.products)
     b, known = translator.builder, translator.known
     for var in loop.inputs:
         is_wide = bool(axes.partial(var)) or (loop.is_backward and var in loop.carries)
         known[var] = Node("input", (), translator.dtype(var, is_wide), axes.local_shape(var))
+    translator.cotangents.update(loop.carries if loop.is_backward else ())
     consts, carries, xs = (
         [Port(known[each], axes.factors(each)) for each in part]
         for part in (loop.consts, loop.carries, loop.xs)
@@ -115,10 +116,11 @@ def build(loop: Loop, axes: Axes) -> Rows:
 class _Translator:
     """Partial values and what descends from cotangents stay in float32: their nodes are wide."""
 
-    def __init__(self, axes: Axes) -> None:
-        self.axes, self.builder = axes, Builder()
+    def __init__(self, axes: Axes, products: Mapping[Op, int]) -> None:
+        self.axes, self.products, self.builder = axes, products, Builder()
         self.known: dict[Var, Node] = {}
         self.firsts: dict[int, Node] = {}
+        self.cotangents: set[Var] = set()
 
     def dtype(self, var: Var, is_wide: bool) -> np.dtype:
         return wide_dtype(dtype_of(var)) if is_wide else dtype_of(var)
@@ -147,12 +149,16 @@ class _Translator:
         is_wide = any(
             node.dtype != dtype_of(var) for node, var in zip(args, op.invars, strict=True)
         )
-        if is_wide := is_wide or bool(self.axes.partial(op.outvars[0])):
-            args = list(map(self.builder.widened, args))
+        if not self.cotangents.isdisjoint(op.invars):
+            self.cotangents.update(op.outvars)
+        is_wide |= op.outvars[0] in self.cotangents or bool(self.axes.partial(op.outvars[0]))
         shapes = list(map(self.axes.local_shape, op.outvars))
-        results = rule.build(
-            self.builder, Site(op, args, shapes, self.dtype(op.outvars[0], is_wide))
-        )
+        site = Site(op, args, shapes, self.dtype(op.outvars[0], is_wide))
+        if op in self.products:
+            return [tensor_product(self.builder, site, self.products[op])]
+        if is_wide:
+            site = site._replace(args=list(map(self.builder.widened, args)))
+        results = rule.build(self.builder, site)
         return [results] if isinstance(results, Node) else results
 
     def _inner_loop(self, op: Op) -> Sequence[Node]:

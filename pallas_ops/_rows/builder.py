@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .ir import Inner, Node, Reach, Reduction, Shape, live
+from .ir import Inner, Node, Product, Reach, Reduction, Shape, live
 from .maps import BOOL, FLOAT32, FLOATS, HALVES, INT32, MAPS, identity
 
 
@@ -89,6 +89,11 @@ class Builder:
             fold: Any = MAPS[combiner].fold
             return self.constant(fold.reduce(node.detail, tuple(axes)), node.dtype)
         return self._add("reduce", [node], node.dtype, shape, Reduction(combiner, tuple(axes)))
+
+    def product(self, vectors: Node, weights: Node, detail: Product) -> Node:
+        count, heads, depth = vectors.shape
+        shape = count, heads, weights.size // (heads * depth)
+        return self._add("product", [vectors, weights], FLOAT32, shape, detail)
 
     def take(self, table: Node, index: Node, reach: Reach) -> Node:
         if index.op == "constant" or len(reach.offsets) == 1:

@@ -108,10 +108,6 @@ def _sign(b: Builder, x: Node) -> Node:
     return b.map("select", b.map("gt", x, 0), b.constant(1, x.dtype), below)
 
 
-def _logistic(b: Builder, x: Node) -> Node:
-    return b.map("div", b.constant(1, x.dtype), b.map("add", b.map("exp", b.map("neg", x)), 1))
-
-
 def _select_n(b: Builder, site: Site) -> Node:
     which, result, *cases = site.args
     for number, case in enumerate(cases, 1):
@@ -162,7 +158,7 @@ def _plain(name: str, **linear: slice) -> Rule:
 
 _ALL = slice(None)
 _AS_THEY_ARE = MAPS.keys() - {
-    *("shift_right", "round_to_even", "round_away", "select", "convert", "bitcast")
+    *("shift_right", "round_to_even", "round_away", "select", "convert", "bitcast", "is_active")
 }
 
 RULES: dict[str, Rule] = {name: _plain(name) for name in _AS_THEY_ARE} | {
@@ -187,7 +183,7 @@ RULES: dict[str, Rule] = {name: _plain(name) for name in _AS_THEY_ARE} | {
     "population_count": _rule(_count_bits("population_count")),
     "clamp": _rule(lambda b, low, x, high: combine(b, "min", combine(b, "max", x, low), high)),
     "is_finite": _rule(lambda b, x: b.map("lt", b.map("abs", x), np.inf)),
-    "logistic": _rule(_logistic),
+    "pallas_ops_active": _plain("is_active"),
     "round": Rule(_signature, _round),
     "nextafter": Rule(_signature, _nextafter),
     "select_n": Rule(_signature, _select_n, adds=slice(1, None)),

@@ -1,4 +1,4 @@
-"""What a row program means, in `jnp`. It builds no kernel, so it is a cheap oracle."""
+"""What a row program means, in `jnp`. It is a cheap oracle, and stands in for a slow launch."""
 
 import functools
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from .builder import is_in_order
 from .ir import Node, Port, Program
 from .maps import MAPS, identity
 
@@ -67,6 +69,13 @@ def _run(nodes: Sequence[Node], known: dict[Node, Any]) -> dict[Node, Any]:
     return known
 
 
+def _moved(elements: Array, table: np.ndarray) -> Array:
+    """XLA is quicker with a slice than with a gather."""
+    if table.size and is_in_order(table - table.flat[0]):
+        return elements[table.flat[0] :][: table.size].reshape(table.shape)
+    return elements.at[table].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def _value(node: Node, args: list[Any], known: dict[Node, Any]) -> Any:
     detail = node.detail
     match node.op:
@@ -75,8 +84,20 @@ def _value(node: Node, args: list[Any], known: dict[Node, Any]) -> Any:
         case "map":
             return MAPS[detail].meaning(*args, *[node.dtype] * (MAPS[detail].kind == "cast"))
         case "move":
-            elements = lax.concatenate([each.ravel() for each in args], 0)
-            return elements.at[detail].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return _moved(lax.concatenate([each.ravel() for each in args], 0), detail)
+        case "product":
+            (_, heads, depth), precision = (
+                args[0].shape,
+                "highest" if detail.is_exact else "default",
+            )
+            weights = args[1].transpose(detail.axes).reshape(heads, -1, depth)
+            return jnp.einsum(
+                "nhk,hmk->nhm",
+                args[0],
+                weights.astype(args[0].dtype),
+                precision=precision,
+                preferred_element_type=node.dtype,
+            )
         case "reduce":
             start, combine = identity(detail.combiner, node.dtype), MAPS[detail.combiner].meaning
             return lax.reduce(args[0], start, combine, detail.axes)

@@ -8,11 +8,13 @@ a node has the local shape alone. These are all of its operations:
     map        the function of `maps.MAPS` that `detail` names, on each element
     move       element i is number `detail[i]` among its arguments' elements, laid end to end
     reduce     a `Reduction`
+    product    vectors (n, heads, k) by a const's weights, on tensor cores; see `Product`
     take       element i is number `detail.base[i] + index[i]` of a table; see `Reach`
     loop       an `Inner` loop from its first arguments. The others are what its body reads
     result     carry number `detail` of a loop
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -41,6 +43,13 @@ class Node:
 class Reduction(NamedTuple):
     combiner: str  # a map
     axes: tuple[int, ...]
+
+
+class Product(NamedTuple):
+    """It gives float32 (n, heads, m)."""
+
+    axes: tuple[int, ...]  # of the weights, in the order that makes them (heads, m, k)
+    is_exact: bool  # as true float32 is, and not as TF32
 
 
 class Reach(NamedTuple):
@@ -96,6 +105,26 @@ class Program:
     @property
     def results(self) -> tuple[Port, ...]:
         return self.carries + self.ys
+
+    @functools.cached_property
+    def products(self) -> list[Node]:
+        return [node for node in nested(self.nodes) if node.op == "product"]
+
+    @functools.cached_property
+    def active(self) -> Node | None:
+        """The x that says at which steps a row is active, if there is one."""
+        marks = (
+            node.args[0] for node in self.nodes if node.op == "map" and node.detail == "is_active"
+        )
+        return next((node for node in marks if node in [port.node for port in self.xs]), None)
+
+    @functools.cached_property
+    def read_by_element(self) -> set[Node]:
+        """Every input but the weights that only products read."""
+        others = (node for node in nested(self.nodes) if node.op not in ("product", "loop"))
+        read = {arg for node in others for arg in node.args}
+        weights = {node.args[1] for node in self.products} - read - set(self.nexts)
+        return {port.node for port in self.inputs} - weights
 
     def with_rows(self, rows: Shape) -> "Program":
         """For one device's share of them."""
@@ -219,6 +248,10 @@ def _is_well_typed(node: Node) -> bool:
             return kept == node.shape and MAPS[detail.combiner].accepts(
                 [args[0].dtype] * 2, node.dtype
             )
+        case "product":
+            (count, heads, depth), width = args[0].shape, node.shape[-1]
+            shaped = node.shape == (count, heads, width) and args[1].size == heads * width * depth
+            return shaped and args[1].op == "input" and node.dtype == np.float32
         case "take":
             inside = detail.base.max() + detail.offsets[-1] < args[0].size
             shaped = detail.base.shape == args[1].shape == node.shape

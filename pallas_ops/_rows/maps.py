@@ -1,4 +1,4 @@
-"""The functions of one element that a row program may use, and so that every emitter must have."""
+"""The functions of one element that a row program may use."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-BOOL, INT32, FLOAT32 = np.dtype(bool), np.dtype("int32"), np.dtype("float32")
+BOOL, FLOAT32 = np.dtype(bool), np.dtype("float32")
+INT32, INT64 = np.dtype("int32"), np.dtype("int64")
 HALVES = (np.dtype(jnp.bfloat16), np.dtype("float16"))  # only moved, selected and converted
 FLOATS = (FLOAT32, np.dtype("float64"))
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -47,7 +48,7 @@ _COMPARISONS = {
 _FUNCTIONS = {
     2: "floor ceil rsqrt sqrt exp2",
     9: "exp",
-    18: "expm1 tanh cosh cbrt",
+    18: "expm1 tanh cosh cbrt logistic",
     24: "log log1p sinh asin acos atan erf",
     36: "sin cos tan atan2 atanh erfc asinh acosh",
     80: "pow lgamma",
@@ -72,10 +73,11 @@ MAPS: dict[str, Map] = {
     "xor": Map(lax.bitwise_xor, _BITS, 1, np.bitwise_xor),
     "shift_left": Map(lax.shift_left, INTEGERS, 1, np.left_shift),
     "shift_right": Map(_shift_right, INTEGERS, 1, np.right_shift),
-    "clz": Map(lax.clz, (INT32, np.dtype("int64")), 2),
-    "population_count": Map(lax.population_count, (INT32, np.dtype("int64")), 2),
+    "clz": Map(lax.clz, (INT32, INT64), 2),
+    "population_count": Map(lax.population_count, (INT32, INT64), 2),
     "round_to_even": Map(jnp.rint, FLOATS, 2),
     "round_away": Map(lax.round, FLOATS, 4),
+    "is_active": Map(lambda flag: flag, (BOOL,), 0),  # see `_loops.hints`
     "select": Map(lax.select, DTYPES, 1, np.where, "select"),
     "convert": Map(lax.convert_element_type, DTYPES, 2, np.asarray, "cast"),
     "bitcast": Map(lax.bitcast_convert_type, DTYPES, 0, np.ndarray.view, "cast"),

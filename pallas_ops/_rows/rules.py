@@ -1,6 +1,7 @@
 """The one table of primitives that a row program takes. All others are decomposed into these."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._loops.ops import Op, dtype_of, shape_of
+from .._loops.ops import Op, dtype_of, is_exact, product_dtype, shape_of
 from . import decompositions, elementwise, indexing
 from .builder import Builder
-from .ir import Node
-from .maps import BOOL, DTYPES
+from .ir import Node, Product
+from .maps import BOOL, DTYPES, MAPS
 from .rule import Labels, Rule, Signature, Site
 
 _ALL = slice(None)
@@ -152,6 +153,32 @@ def _dot(b: Builder, site: Site) -> Node:
     return _reduce(b, "add", products, range(len(result), len(order)), site.dtype)
 
 
+def tensor_product(b: Builder, site: Site, side: int) -> Node:
+    """A `dot_general` for tensor cores. Its operand number `side` is a const's weights."""
+    labels, (result,), summed = dot_signature(site.op)
+    vectors, weights = site.args[1 - side], site.args[side]
+    heads = [label for label in result if label in labels[0] and label in labels[1]]
+    counted, made = (
+        [label for label in labels[each] if label not in (*heads, *summed)]
+        for each in (1 - side, side)
+    )
+    sizes = dict(
+        zip([*labels[1 - side], *labels[side]], (*vectors.shape, *weights.shape), strict=True)
+    )
+    shape = [math.prod(sizes[label] for label in part) for part in (counted, heads, summed)]
+    order = [labels[1 - side].index(label) for label in (*counted, *heads, *summed)]
+    dtype = product_dtype(site.op)
+    vectors = b.move(lambda x: x.transpose(order).reshape(shape), b.convert(vectors, dtype))
+    axes = tuple(labels[side].index(label) for label in (*heads, *made, *summed))
+    product = b.product(vectors, weights, Product(axes, is_exact(site.op)))
+    own = [*counted, *heads, *made]
+
+    def arranged(x: np.ndarray) -> np.ndarray:
+        return x.reshape([sizes[each] for each in own]).transpose(list(map(own.index, result)))
+
+    return b.convert(b.move(arranged, product), site.dtype)
+
+
 def _iota(b: Builder, site: Site) -> Node:
     counts = np.indices(site.shape, sparse=True)[site.params["dimension"]]
     return b.constant(np.broadcast_to(counts, site.shape), site.dtype)
@@ -208,6 +235,15 @@ RULES: dict[str, Rule] = {
         _stack_signature, lambda site, x: np.moveaxis(x, site.params["axis"], 0), is_plural=True
     ),
 }
+
+
+def instructions(op: Op) -> float:
+    """For each element."""
+    if op.name == "inner_loop":
+        return op.params["loop"].length * sum(map(instructions, op.params["loop"].ops))
+    if op.name in RULES and RULES[op.name].is_move:
+        return 0
+    return MAPS[op.name].instructions if op.name in MAPS else 1
 
 
 def linear_in(op: Op, operands: Collection[int]) -> Sequence[int]:

@@ -1,1 +1,1 @@
-"""Cuts a step into tiles of one width, and describes it to the recurrence engine."""
+"""The strategy that gives a tile of rows to a block or a cluster, for its tensor cores."""

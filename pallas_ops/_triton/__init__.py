@@ -1,1 +1,1 @@
-"""Writes and launches a row program as a Triton kernel."""
+"""Writes and launches a thread program as a Triton kernel."""

@@ -1,9 +1,12 @@
 """Each scalar operation as Triton source, from fixed templates and numbers alone."""
 
+import re
+from collections.abc import Sequence
+
 import numpy as np
 
-from .._rows.maps import BOOL, INTEGERS, MAPS
-from .._rows.scalars import Scalar
+from .._rows.maps import BOOL, FLOAT32, INT32, INT64, INTEGERS, MAPS
+from .._scalars.scalars import Scalar
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
@@ -26,7 +29,6 @@ _TEMPLATES = {name: f"libdevice.{name}({{all}})" for name in MAPS} | {
     "convert": "{0}.to({dtype})",
     "bitcast": "{0}.to({dtype}, bitcast=True)",
     "lone_add": "libdevice.add_rn({all})",
-    "lane": "lane",
 }
 _ON_INTEGERS = {
     "div": "{0} // {1}",
@@ -34,18 +36,19 @@ _ON_INTEGERS = {
     "max": "tl.maximum({all})",
     "min": "tl.minimum({all})",
 }
+_CONSTRAINTS = {BOOL: "b", INT32: "r", INT64: "l", FLOAT32: "f"}
 
 
-def expression(value: Scalar, args: list[str], threads: int) -> str:
+def expression(value: Scalar, args: list[str]) -> str:
     if value.op == "constant":
-        return _constant(value, threads)
+        return _constant(value)
     template = (value.dtype in INTEGERS and _ON_INTEGERS.get(value.op)) or _TEMPLATES[value.op]
     return template.format(*args, all=", ".join(args), dtype=_dtype(value.dtype))
 
 
-def _constant(value: Scalar, threads: int) -> str:
+def _constant(value: Scalar) -> str:
     number, width = int.from_bytes(value.detail, "little"), 8 * len(value.detail)
-    bits = f"tl.full(({threads},), {number}, tl.uint{width})"
+    bits = f"tl.full((), {number}, tl.uint{width})"
     return (
         f"{bits} != 0" if value.dtype == BOOL else f"{bits}.to({_dtype(value.dtype)}, bitcast=True)"
     )
@@ -55,7 +58,17 @@ def _dtype(dtype: np.dtype) -> str:
     return f"tl.{dtype.name}"
 
 
-def assembly(text: str, *args: str) -> str:
-    """Inline PTX on 32-bit words. Triton's own exchanges would each take two barriers."""
-    constraints, operands = ",".join(["=r", *"r" * len(args)]), ", ".join(args)
-    return f'tl.inline_asm_elementwise("{text}", "{constraints}", [{operands}], tl.int32, False, 1)'
+def assembly(
+    text: str,
+    results: Sequence[np.dtype],
+    args: Sequence[tuple[str, np.dtype]] = (),
+    is_pure: bool = True,
+) -> str:
+    """It gives a tuple."""
+    if not results:  # Triton insists on one
+        text, results = re.sub(r"\$(\d+)", lambda found: f"${int(found[1]) + 1}", text), [INT32]
+    constraints = [f"={_CONSTRAINTS[dtype]}" for dtype in results]
+    constraints += [_CONSTRAINTS[dtype] for _, dtype in args]
+    names, dtypes = ", ".join(name for name, _ in args), ", ".join(map(_dtype, results))
+    arguments = f'"{text}", "{",".join(constraints)}", [{names}], ({dtypes},), {is_pure}, 1'
+    return f"tl.inline_asm_elementwise({arguments})"

@@ -16,10 +16,11 @@ from . import (  # noqa: F401
     physics,
     reinforcement,
     signals,
+    structured,
 )
 from .registry import CASES
 
 __all__ = ["CASES", "CHAOTIC", "DISCRETE"]
 
-DISCRETE = {"dreamer_rssm", "snn_recurrent_alif", "viterbi", "greedy_decode"}
+DISCRETE = {"dreamer_rssm", "snn_recurrent_alif", "viterbi", "greedy_decode", "sampled_decode"}
 CHAOTIC = {"layernorm_lstm", "hodgkin_huxley"}

@@ -10,8 +10,10 @@ from jax.interpreters import mlir
 
 from pallas_ops._core import compat, primitive
 from pallas_ops._loops import primitive as loops
+from pallas_ops._mosaic import launch as mosaic_emitter
+from pallas_ops._triton import launch as triton_emitter
 
-from . import host, mosaic, triton
+from . import host, mosaic, threads, triton
 
 _patches = contextlib.ExitStack()
 _active = False
@@ -46,4 +48,6 @@ def set_active(active):
     if active:
         _patches.enter_context(mock.patch.object(compat, "triton_call", triton.call))
         _patches.enter_context(mock.patch.object(plgpu, "kernel", mosaic.kernel))
+        _patches.enter_context(mock.patch.object(triton_emitter, "run", triton.launch))
+        _patches.enter_context(mock.patch.object(mosaic_emitter, "run", threads.launch))
         _patches.enter_context(mosaic.inline_ptx_modelled())

@@ -21,6 +21,12 @@ def call(job, result_types, *arrays, aliases=None):
     return run(jnp.int32(len(_jobs) - 1), *arrays, index=np.uint64(0))
 
 
+def poisoned(kind):
+    """An array in which what no kernel wrote stands out."""
+    value = np.nan if jnp.issubdtype(kind.dtype, jnp.floating) else 77
+    return np.full(kind.shape, value, kind.dtype)
+
+
 def dispatch(job, *arrays):
     with _one_at_a_time:
         results = _jobs[int(job)](*(np.array(each, order="C") for each in arrays))

@@ -11,7 +11,10 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from . import host, intrinsics
+from pallas_ops._triton import launch as emitter
+
+from . import host, libdevice, threads
+from .memory import SHARED_START
 
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 _plain_dtype, _plain_binary = interpreter._get_np_dtype, _Builder.binary_op
@@ -24,7 +27,7 @@ def call(*args, kernel, out_type, grid, num_warps, num_stages=None, aliases=None
 
     def job(*arrays):
         given = {result: arrays[operand] for operand, result in (aliases or {}).items()}
-        fresh = {i: _poisoned(each) for i, each in enumerate(result_types) if i not in given}
+        fresh = {i: host.poisoned(each) for i, each in enumerate(result_types) if i not in given}
         pointers = [*tree.unflatten(map(_pointer, arrays)), *map(_pointer, fresh.values())]
         with _patched(kernel, [*arrays, *fresh.values()]):
             interpreter.interpreter_builder.set_grid_dim(grid, 1, 1)
@@ -36,9 +39,52 @@ def call(*args, kernel, out_type, grid, num_warps, num_stages=None, aliases=None
     return result_tree.unflatten(host.call(job, result_types, *arrays, aliases=aliases))
 
 
-def _poisoned(kind):
-    value = np.nan if jnp.issubdtype(kind.dtype, jnp.floating) else 77
-    return np.full(kind.shape, value, kind.dtype)
+def launch(kernel, operands, results):
+    """Stands in for the Triton emitter, and runs the source that it wrote.
+
+    Its scalars differ from thread to thread, so each holds an array here.
+    """
+    function = emitter._compiled(emitter.write(kernel, len(operands) + len(results)))
+
+    def run(machine):
+        def assemble(text, constraints, args, dtypes, is_pure, pack):
+            text = text.replace("pallas_ops_shared", str(SHARED_START))
+            found = machine.run(
+                text, [each.handle.data for each in args], list(map(_numpy_dtype, dtypes))
+            )
+            return tuple(map(_scalar, found, dtypes))
+
+        def turns(*ends):
+            ends = (np.unique(each.handle.data).item() for each in ends)
+            return (_scalar(np.int32([turn]), tl.int32) for turn in range(*ends))
+
+        cluster = _scalar(machine.places["cluster"].astype(np.int32), tl.int32)
+        own = {"inline_asm_elementwise": assemble, "program_id": lambda _: cluster, "range": turns}
+        with (
+            _patched(function, []),
+            mock.patch.multiple(tl, **own),
+        ):
+            scope = function.fn.__globals__
+            real, scope["libdevice"] = scope["libdevice"], _Libdevice()
+            try:
+                function(*(_scalar(np.int64([each]), tl.int64) for each in machine.memory.pointers))
+            finally:
+                scope["libdevice"] = real
+
+    return threads.launch(kernel, operands, results, run)
+
+
+def _scalar(data, dtype):
+    return tl.tensor(_Handle(data, dtype), dtype)
+
+
+class _Libdevice:
+    def __getattr__(self, name):
+        def call(*args):
+            result = libdevice.function(name)(*(each.handle.data for each in args))
+            return _scalar(np.asarray(result, args[0].handle.data.dtype), args[0].dtype)
+
+        return call
 
 
 def _pointer(array):
@@ -99,7 +145,6 @@ def _patched(kernel, buffers):
             mock.patch.multiple(
                 _Builder, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot, binary_op=_binary
             ),
-            intrinsics.modelled(kernel),
             _bounds_checked("create_masked_load", 1, buffers),
             _bounds_checked("create_masked_store", 2, buffers),
         ):

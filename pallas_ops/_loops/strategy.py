@@ -1,0 +1,120 @@
+"""Chooses between teams and tiles for a loop, and the plan for its row program."""
+
+import functools
+import math
+from dataclasses import replace
+
+import jax
+
+from .._core import sharding
+from .._core.sizes import needs_64_bits
+from .._rows.axes import Axes
+from .._rows.build import Rows, build
+from .._rows.ir import Program, check
+from .._teams import plan as teams
+from .._threads.target import Target
+from .._tiles import plan as tiles
+from . import products, split
+from .loop import Loop, ObstacleError
+from .ops import aval_of, shape_of, type_name
+from .stage import inside_of
+
+type Plan = teams.Plan | tiles.Plan
+
+_TEAM_WEIGHTS = 16 * 1024  # elements for each row, beyond which a team cannot compete with tiles
+
+
+@functools.lru_cache(maxsize=64)
+def choose(target: Target, loop: Loop) -> Loop:
+    """What stays inside the loop, for its best strategy. Raises an ObstacleError if none fits."""
+    found = products.by_weights(loop)
+    if not found:
+        return rows_of(inside_of(loop), target).loop
+    try:
+        on_tiles = rows_of(inside_of(replace(loop, products=found)), target)
+    except ObstacleError as error:
+        return _on_teams(loop, target, error).loop
+    weights = {product.args[1] for product in on_tiles.program.products}
+    if target.wishes.is_for_tiles or sum(each.size for each in weights) > _TEAM_WEIGHTS:
+        return on_tiles.loop
+    try:
+        on_teams = rows_of(inside_of(loop), target)
+    except ObstacleError:
+        return on_tiles.loop
+
+    def cost(rows: Rows) -> tuple[int, float]:
+        plan = plan_of(rows, target)
+        seconds = plan.startup_seconds + loop.length * plan.seconds
+        return max(plan.scalars, target.wishes.quick_scalars), seconds
+
+    return (on_teams if target.wishes.lanes else min(on_tiles, on_teams, key=cost)).loop
+
+
+def _on_teams(loop: Loop, target: Target, why_not_tiles: ObstacleError) -> Rows:
+    try:
+        return rows_of(inside_of(loop), target)
+    except ObstacleError:
+        raise why_not_tiles from None
+
+
+def check_whole(target: Target, loop: Loop) -> None:
+    """Raises an ObstacleError for a loop that cannot run as one kernel, or is faster in pieces."""
+    groups = split.components(loop)
+    if len(groups) > 1 and products.by_weights(loop):
+        cells = [piece for piece in split.separated(loop, groups) if products.by_weights(piece)]
+        shapes = {shape_of(carry) for cell in cells for carry in cell.carries}
+        others = {carry for carry in loop.carries if shape_of(carry) not in shapes}
+        # What passes from one to another is better done for all steps at once.
+        if others or sum(len(products.by_weights(cell)) for cell in cells[:1]) < len(
+            products.by_weights(loop)
+        ):
+            raise ObstacleError("its cells are faster apart")
+    if loop.carries:
+        choose(target, loop)
+
+
+@functools.lru_cache(maxsize=64)
+def rows_of(loop: Loop, target: Target) -> Rows:
+    """Raises an ObstacleError if no plan fits."""
+    axes = Axes(loop)
+    rows, state = build(loop, axes), ", ".join(map(type_name, loop.carries))
+    check(rows.program)
+    ports = (*rows.program.inputs, *rows.program.ys)
+    if any(map(needs_64_bits, (math.prod(axes.rows), *(math.prod(each.shape) for each in ports)))):
+        raise ObstacleError(f"a step with carries of {state} has an array of 2^31 elements")
+    if reason := target.why_not(rows.program):
+        raise ObstacleError(reason)
+    if best_plan(rows.program, target, explicit_shards(rows)):
+        return rows
+    if loop.products:
+        weights = dict.fromkeys(type_name(products.weights_of(loop, op)) for op in loop.products)
+        raise ObstacleError(
+            f"a step on {state} with weights of {' and '.join(weights)} does not fit on chip"
+        )
+    mixing = [
+        op.describe(f"mixes the {size} elements along an axis")
+        for carry in loop.carries
+        for size, ops in axes.couplings(carry)
+        for op in ops[:1]
+    ]
+    size = sum(each.node.size for each in rows.program.carries)
+    problem = f"a row of {state}, with {size} elements of state, is too large for one block"
+    raise ObstacleError(problem, *dict.fromkeys(mixing))
+
+
+@functools.lru_cache(maxsize=64)
+def best_plan(program: Program, target: Target, shards: int) -> Plan | None:
+    """For one of that many shares of its rows. Whether there is one does not depend on them."""
+    return (tiles.best_plan if program.products else teams.best_plan)(program, shards, target)
+
+
+def plan_of(rows: Rows, target: Target, shards: int = 1) -> Plan:
+    """For one device's share, as far as the types of its values tell, or else of `shards`."""
+    plan = best_plan(rows.program, target, max(explicit_shards(rows), shards))
+    assert plan  # `rows_of` found one
+    return plan
+
+
+def explicit_shards(rows: Rows) -> int:
+    mesh = sharding.mesh_of(list(map(aval_of, rows.loop.inputs)))
+    return math.prod(mesh.shape[name] for name in jax.tree.leaves(list(rows.mesh_axes().values())))

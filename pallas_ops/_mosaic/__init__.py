@@ -1,0 +1,1 @@
+"""Writes and launches a thread program as a Pallas Mosaic GPU kernel."""

@@ -1,1 +1,0 @@
-"""The recurrence engine: runs any elementwise cell around a product with the state."""

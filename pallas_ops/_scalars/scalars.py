@@ -1,0 +1,135 @@
+"""The scalar program: what each lane of a row computes. A value is known by its number.
+
+Besides the maps, its operations are these, and those that a strategy adds for its exchanges.
+
+    constant   `detail` is its bytes
+    lane       which of its row's lanes this is
+    table      `detail[lane]`
+    load       from port `detail[0]`, at `detail[1]` plus its argument past the row's start
+    carried    a carry of a loop
+    butterfly  a word of the lane whose number differs by the bits of `detail`, in one warp
+    shuffle    a word of the lane that its second argument names, in one warp
+    lone_add   an addition that is never fused with a product
+    loop       a `ScalarLoop` from its arguments
+    result     number `detail` among the results of its argument
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._rows.maps import BOOL, FLOAT32, HALVES, INT32, MAPS
+
+BEFORE, STEP = 0, 1  # depths: before the loop, and in it
+
+
+class Scalar(NamedTuple):
+    op: str
+    args: tuple[int, ...]
+    dtype: np.dtype
+    detail: Any = None
+
+
+class ScalarLoop(NamedTuple):
+    carries: tuple[int, ...]
+    body: tuple[int, ...]
+    nexts: tuple[int, ...]
+    length: int
+
+
+class Scalars:
+    """Merges equal values, and puts each in the outermost loop that has its arguments."""
+
+    def __init__(self) -> None:
+        self.values: list[Scalar] = []
+        self.depths: list[int] = []
+        self.blocks: list[list[int]] = [[], []]
+        self._numbers: dict[Scalar, int] = {}
+
+    def add(
+        self, op: str, args: Iterable[int], dtype: np.dtype, detail: Hashable = None, depth: int = 0
+    ) -> int:
+        value = Scalar(op, tuple(args), dtype, detail)
+        if (number := self._numbers.get(value)) is None:
+            number = self._numbers[value] = len(self.values)
+            self.values.append(value)
+            self.depths.append(max([depth, *(self.depths[each] for each in value.args)]))
+            self.blocks[self.depths[-1]].append(number)
+        return number
+
+    def constant(self, value: Any, dtype: np.dtype = INT32) -> int:
+        return self.add("constant", (), dtype, np.asarray(value, dtype).tobytes())
+
+    def known(self, number: int) -> Any:
+        """Its value if it is a constant, else None."""
+        value = self.values[number]
+        return np.frombuffer(value.detail, value.dtype)[0] if value.op == "constant" else None
+
+    def dtype(self, number: int) -> np.dtype:
+        return self.values[number].dtype
+
+    def carried(self, dtype: np.dtype) -> int:
+        return self.add("carried", (), dtype, len(self.values), len(self.blocks) - 1)
+
+    @contextlib.contextmanager
+    def inner_block(self) -> Iterator[list[int]]:
+        self.blocks.append([])
+        yield self.blocks[-1]
+        self.blocks.pop()
+
+    def map(self, name: str, *args: int, dtype: np.dtype | None = None) -> int:
+        function, known = MAPS[name], [self.known(each) for each in args]
+        if dtype is None:
+            dtype = BOOL if function.kind == "comparison" else self.dtype(args[-1])
+        if name == "select" and (known[0] is not None or args[1] == args[2]):
+            return args[1] if known[0] else args[2]
+        if function.fold and all(each is not None for each in known):
+            with np.errstate(all="ignore"):
+                more = [dtype] * (function.kind == "cast")
+                return self.constant(function.fold(*map(np.asarray, known), *more), dtype)
+        # XLA too takes x + 0 for x, which for -0 it is not.
+        neutral = _NEUTRAL.get(name, np.nan)
+        if known[-1] is not None and known[-1] == neutral:
+            return args[0]
+        if name in _COMMUTATIVE:
+            if known[0] is not None and known[0] == neutral:
+                return args[1]
+            args = tuple(sorted(args))
+        source = self.values[args[0]]
+        is_narrowed = name == source.op == "convert" and dtype in HALVES and source.dtype == FLOAT32
+        if is_narrowed and self.dtype(source.args[0]) == dtype:
+            return source.args[0]
+        return self.add(name, args, dtype)
+
+    def cast(self, name: str, number: int, dtype: np.dtype) -> int:
+        """By "convert" or "bitcast"."""
+        source = self.values[number]
+        if source.op == name == "bitcast" and self.dtype(source.args[0]) == dtype:
+            return source.args[0]
+        return number if source.dtype == dtype else self.map(name, number, dtype=dtype)
+
+    def ancestors(self, roots: Iterable[int]) -> set[int]:
+        found, pending = set(), list(roots)
+        while pending:
+            if (number := pending.pop()) not in found:
+                found.add(number)
+                value = self.values[number]
+                pending += value.args
+                if isinstance(value.detail, ScalarLoop):
+                    pending += [*value.detail.carries, *value.detail.nexts]
+        return found
+
+
+_NEUTRAL = {
+    "add": 0,
+    "sub": 0,
+    "mul": 1,
+    "div": 1,
+    "or": 0,
+    "xor": 0,
+    "shift_left": 0,
+    "shift_right": 0,
+}
+_COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})

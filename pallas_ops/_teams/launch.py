@@ -1,0 +1,91 @@
+"""Launches a row program on one device's arrays, with a team for each row."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from .._core import device, tuning
+from .._core.device import WARP
+from .._core.sizes import ceil_div
+from .._rows.ir import Port, Program
+from .._threads import arrays
+from .._threads.arrays import TIME
+from .._threads.target import Target
+from .cells import BLOCK_CELLS
+from .plan import FETCHED_REGISTERS, Plan
+from .spreads import best_axis
+from .writer import Pace, Step, write
+
+
+def run(
+    target: Target, program: Program, plan: Plan, length: int, reverse: bool, *operands: Array
+) -> list[Array]:
+    settings = tuning.lookup(__package__, "launch")
+    most_strided = settings["most_strided"]
+    stored = arrays.storages(
+        program, length, lambda port: _order(port, len(program.rows) - 1, plan.lanes, most_strided)
+    )
+    step = Step(program, plan, stored)
+    if scattered := _scattered_factors(step, plan, most_strided):
+        for number, factor in scattered.items():
+            order = sorted(stored[number].order, key=factor.__eq__)
+            stored[number] = dataclasses.replace(stored[number], order=order)
+        step = Step(program, plan, stored)
+
+    total = math.prod(program.rows) * plan.lanes
+    is_crowded = total > settings["lone_warps"] * WARP * device.target().cores
+    threads = max(plan.lanes, settings["crowded_threads"] if is_crowded else WARP)
+    if (len(step.cells) + WARP) * threads // plan.lanes > BLOCK_CELLS:
+        threads = max(plan.lanes, WARP)
+    threads = max(threads, target.least_threads)
+    pace = Pace(length, reverse, threads, _steps_ahead(step, plan, length, settings))
+    tables = step.tables.arrays()
+    return arrays.launch(target.emit, write(step, pace), stored, operands, tables)
+
+
+def _order(port: Port, innermost: int, lanes: int, most_strided: int) -> Sequence[int]:
+    """Puts last what neighbouring threads differ in, where their accesses would be far apart.
+
+    XLA transposes at full speed, and not at all between two kernels that agree.
+    """
+    order = list(range(len(port.factors)))
+    if lanes > most_strided and best_axis(port.node.shape, lanes) is not None:
+        order.sort(key=lambda factor: port.axes[factor] is None)
+    elif lanes == 1 and innermost in port.axes:
+        last = port.axes.index(innermost)
+        if math.prod(port.shape[last + 1 :]) > most_strided:
+            order.append(order.pop(last))
+    return [TIME, *order]
+
+
+def _scattered_factors(step: Step, plan: Plan, most_strided: int) -> dict[int, int]:
+    """By port, the local factor that the lanes turned out to share, if it is far from last."""
+    found = {}
+    for number, storage in enumerate(step.stored):
+        if storage.is_stream or number in plan.reloaded:
+            gaps = [gap for gap, _ in step.gaps[number].most_common(1) if gap > most_strided]
+            for factor, (size, axis) in enumerate(storage.port.factors):
+                if axis is None and size > most_strided and storage.stride(factor) in gaps:
+                    found[number] = factor
+    return found
+
+
+def _steps_ahead(step: Step, plan: Plan, length: int, settings: dict[str, Any]) -> int:
+    """As many as hide the memory's latency, within the registers and a short compilation."""
+    registers = sum(ceil_div(step.values[each].dtype.itemsize, 4) for each in step.fetched)
+    if 2 * registers > plan.free_registers:
+        return 0
+    code = len(step.live.intersection(step.unrolled.loop.body)) + len(step.unrolled.stores)
+    most = min(
+        math.ceil(settings["latency_cycles"] / max(plan.latency, 1)),
+        min(plan.free_registers, FETCHED_REGISTERS) // max(2 * registers, 1),
+        max(plan.idle_registers // max(2 * registers, 1), settings["unroll"]),
+        settings["unrolled_scalars"] // max(code, 1),
+        settings["ahead"] if registers else settings["unroll"],
+        length,
+    )
+    # With no steps left over, the step is compiled once less.
+    return next((n for n in range(most, most // 2, -1) if length % n == 0), max(most, 1))

@@ -1,0 +1,226 @@
+"""Writes the thread program of a team: several steps at a time, while later ones' inputs load."""
+
+import math
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from .._core.device import WARP
+from .._core.sizes import ceil_div
+from .._rows.ir import Program
+from .._rows.maps import INT32
+from .._scalars.scalarise import Store
+from .._scalars.scalars import BEFORE, ScalarLoop
+from .._threads import arrays, ptx
+from .._threads.arrays import Storage
+from .._threads.code import Code, Kernel
+from .barriers import Barriers
+from .plan import Plan
+from .scalarise import TeamScalariser
+
+
+class Pace(NamedTuple):
+    length: int
+    reverse: bool
+    threads: int  # in a block
+    ahead: int  # steps whose inputs load while as many others run; 0 if registers are too few
+
+
+class Step:
+    """A program, unrolled for a plan."""
+
+    def __init__(self, program: Program, plan: Plan, stored: Sequence[Storage]) -> None:
+        self.program, self.lanes, self.stored = program, plan.lanes, stored
+        strides = [storage.strides for storage in stored]
+        scalariser = TeamScalariser(program, plan.team, strides, plan.reloaded)
+        self.unrolled, self.gaps = scalariser.run(), scalariser.gaps
+        self.cells = range(-scalariser.lanes.cells.below, scalariser.lanes.cells.above)
+        self.values, depths = self.unrolled.scalars.values, self.unrolled.scalars.depths
+        self.live = self.unrolled.live()
+        # The loads whose addresses are known beforehand.
+        self.fetched = [
+            number
+            for number in self.unrolled.loop.body
+            if number in self.live and (value := self.values[number]).op == "load"
+            if stored[value.detail[0]].is_stream and depths[value.args[0]] == BEFORE
+        ]
+        live = (self.values[number] for number in sorted(self.live))
+        self.tables = arrays.Tables(value.detail for value in live if value.op == "table")
+
+
+def write(step: Step, pace: Pace) -> Kernel:
+    writer = _Writer(step, pace)
+    writer.run()
+    blocks = ceil_div(math.prod(step.program.rows) * step.lanes, pace.threads)
+    return Kernel(
+        writer.code, blocks, 1, pace.threads, writer.row_bytes * pace.threads // step.lanes
+    )
+
+
+class _Writer:
+    def __init__(self, step: Step, pace: Pace) -> None:
+        self.step, self.pace, self.values = step, pace, step.values
+        self.code, self.barriers = Code(), Barriers()
+        self.known: dict[int, int] = {}  # the code's value for each scalar
+        self.time = self.code.constant(0)
+        # By the scalar that they follow: their word, or the last read of their cell.
+        self.publications: dict[int, list[int]] = {}
+        for number in sorted(step.live):
+            if (value := self.values[number]).op == "publish":
+                after = max(*value.args, value.detail.after)
+                self.publications.setdefault(after, []).append(number)
+        self._find_row()
+
+    def _find_row(self) -> None:
+        code, step, lanes = self.code, self.step, self.step.lanes
+        rows, thread = step.program.rows, code.place("thread")
+        self.lane, team = code.op("rem", thread, by=lanes), code.op("div", thread, by=lanes)
+        self.first_lane = code.map("sub", code.op("rem", thread, by=WARP), self.lane)
+        first = code.op("mul", code.place("cluster"), by=self.pace.threads // lanes)
+        row = code.map("add", first, team)
+        self.exists = code.op("lt", row, by=math.prod(rows))
+        # Threads past the end repeat the last row, so that no load needs a mask.
+        row = code.op("min", row, by=math.prod(rows) - 1)
+        self.indices = arrays.unravelled(code, row, dict(enumerate(rows)))
+        cells = len(step.cells)
+        # The rows of one warp start in different banks.
+        self.row_bytes = 4 * (cells + (lanes - cells) % WARP) if cells else 0
+        self.cells = code.map("add", code.place("shared"), code.op("mul", team, by=self.row_bytes))
+
+    def run(self) -> None:
+        code, unrolled, (length, _, _, ahead) = self.code, self.step.unrolled, self.pace
+        self._block(unrolled.scalars.blocks[BEFORE])
+        self._barrier(self.barriers.has_writes())
+        fetched, count = self.step.fetched if ahead else [], max(ahead, 1)
+        init = [self.known[each] for each in unrolled.init]
+
+        def fetch(number: int) -> list[int]:
+            self._set_time(number)
+            return list(map(self._load_word, fetched))
+
+        def advance(number: int, *values: int) -> list[int]:
+            self._set_time(number)
+            for scalar, word in zip(fetched, values[len(init) :], strict=True):
+                self.known[scalar] = ptx.from_word(code, word, self.values[scalar].dtype)
+            return self._body(unrolled.loop, values[: len(init)], unrolled.stores, set(fetched))
+
+        fetching = code.body([INT32], fetch)
+        stepping = code.body(map(code.dtype, [self.time, *init, *fetching.results]), advance)
+
+        def inputs(first: int, count: int) -> list[int]:
+            numbers = [code.op("add", first, by=i) for i in range(count if fetched else 0)]
+            return [word for number in numbers for word in code.call(fetching, number)]
+
+        def steps(first: int, count: int, carries: Sequence[int], words: Sequence[int]) -> list:
+            for i in range(count):
+                own = words[i * len(fetched) : (i + 1) * len(fetched)]
+                carries = code.call(stepping, code.op("add", first, by=i), *carries, *own)
+            return list(carries)
+
+        def several(turn: int, *values: int) -> list[int]:
+            first = code.op("mul", turn, by=count)
+            coming = inputs(
+                code.op("min", code.op("add", first, by=count), by=length - count), count
+            )
+            return [*steps(first, count, values[: len(init)], values[len(init) :]), *coming]
+
+        zero, turns, whole, end = map(
+            code.constant, (0, length // count, length - length % count, length)
+        )
+        last = code.loop(zero, turns, [*init, *inputs(zero, count)], several)[: len(init)]
+        if length % count:
+            last = code.loop(whole, end, last, lambda n, *values: steps(n, 1, values, inputs(n, 1)))
+        self.known.update(zip(unrolled.loop.carries, last, strict=True))
+        self._stores(unrolled.last_stores)
+
+    def _set_time(self, number: int) -> None:
+        last = self.code.constant(self.pace.length - 1)
+        self.time = self.code.map("sub", last, number) if self.pace.reverse else number
+
+    def _address(self, port: int, lane_offset: int) -> int:
+        code, storage = self.code, self.step.stored[port]
+        is_after_tables = self.step.tables and port >= len(self.step.program.inputs)
+        row = storage.row_address(code, code.pointer(port + bool(is_after_tables)), self.indices)
+        own = ptx.advanced(code, row, self.known[lane_offset], storage.itemsize)
+        return storage.at_time(code, own, self.time)
+
+    def _load_word(self, number: int) -> int:
+        value = self.values[number]
+        port, offset = value.detail
+        address = self._address(port, *value.args)
+        return ptx.load_word(self.code, address, offset * value.dtype.itemsize, value.dtype)
+
+    def _stores(self, stores: Sequence[Store]) -> None:
+        for result, offset, lane_offset, value, mask in stores:
+            port = len(self.step.program.inputs) + result
+            storage, address = self.step.stored[port], self._address(port, lane_offset)
+            is_own = storage.is_written_by(self.code, self.exists, self.indices)
+            is_own = self.code.both(is_own, self.known[mask])
+            ptx.store(self.code, address, offset * storage.itemsize, [self.known[value]], is_own)
+
+    def _body(
+        self,
+        loop: ScalarLoop,
+        carries: Sequence[int],
+        stores: Sequence[Store] = (),
+        skipped: Container[int] = (),
+    ) -> list[int]:
+        start = self.barriers.mark()
+        self.known.update(zip(loop.carries, carries, strict=True))
+        self._block(loop.body, skipped)
+        self._stores(stores)
+        self._barrier(self.barriers.may_not_repeat(start))
+        return [self.known[each] for each in loop.nexts]
+
+    def _block(self, numbers: Sequence[int], skipped: Container[int] = ()) -> None:
+        for number in numbers:
+            is_given = self.values[number].op in ("carried", "publish") or number in skipped
+            if number in self.step.live and not is_given:
+                self.known[number] = self._value(number)
+            for write in map(self.values.__getitem__, self.publications.get(number, ())):
+                cell = write.detail.cell
+                self._barrier(self.barriers.must_wait({cell}, is_write=True))
+                self.barriers.note({cell}, is_write=True)
+                ptx.store(
+                    self.code, *self._cell(self.lane, cell), [self.known[write.args[0]]], None
+                )
+
+    def _cell(self, index: int, first: int) -> tuple[int, int]:
+        address = self.code.map("add", self.cells, self.code.op("mul", index, by=4))
+        return address, 4 * (first - self.step.cells.start)
+
+    def _barrier(self, is_needed: bool) -> None:
+        if is_needed:
+            self.barriers.add()
+            (ptx.sync_warp if self.step.lanes <= WARP else ptx.sync_block)(self.code)
+
+    def _value(self, number: int) -> int:
+        code, value = self.code, self.values[number]
+        args = [self.known.get(each, each) for each in value.args]  # a publication has no value
+        match value.op:
+            case "lane":
+                return self.lane
+            case "load":
+                return ptx.from_word(code, self._load_word(number), value.dtype)
+            case "table":
+                pointer = code.pointer(len(self.step.program.inputs))
+                return self.step.tables.entry(code, pointer, value.detail, self.lane)
+            case "read":
+                cells = {self.values[each].detail.cell for each in value.args[1:]}
+                self._barrier(self.barriers.must_wait(cells, is_write=False))
+                self.barriers.note(cells, is_write=False)
+                return ptx.load_value(code, *self._cell(args[0], value.detail), INT32)
+            case "butterfly":
+                return ptx.butterfly(code, args[0], value.detail)
+            case "shuffle":
+                return ptx.shuffle(code, args[0], code.map("add", self.first_lane, args[1]))
+            case "loop":
+                self._barrier(self.barriers.has_writes())
+                start, stop = code.constant(0), code.constant(value.detail.length)
+                last = code.loop(
+                    start, stop, args, lambda _, *values: self._body(value.detail, values)
+                )
+                self.known.update(zip(value.detail.carries, last, strict=True))
+                return number
+            case "result":
+                return self.known[self.values[value.args[0]].detail.carries[value.detail]]
+        return code.add(value.op, args, value.dtype, value.detail)

@@ -1,0 +1,39 @@
+"""What the parts of a tile's step cost."""
+
+from typing import NamedTuple
+
+from .._core import tuning
+
+SCHEDULERS = 4  # of a multiprocessor, each with its own tensor core
+
+
+class Cycles(NamedTuple):
+    """See tuning.toml."""
+
+    barrier: float
+    flight: float
+    sent_byte: float
+    multiply: float
+    product: float
+    shared_load: float
+    held_fragment: float
+    streamed_byte: float
+    access: float
+    sector: float
+    launch: float
+
+    def of_sending(self, size: float) -> float:
+        return self.flight + self.sent_byte * size
+
+    def of_product(self, warps: int, instructions: float, loads: float) -> float:
+        """For each warp's matrix instructions, and its loads of 512 bytes from shared memory."""
+        parts = self.multiply * instructions * warps / SCHEDULERS, self.shared_load * loads * warps
+        return self.product + overlapped(*parts)
+
+
+def overlapped(first: float, second: float) -> float:
+    return max(first, second) + min(first, second) / 3
+
+
+def measured() -> Cycles:
+    return Cycles(**tuning.lookup(__package__, "cycles"))

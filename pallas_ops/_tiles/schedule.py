@@ -1,0 +1,210 @@
+"""Orders a tile's step around its exchanges, which are most of what it waits for.
+
+Buffers that can be filled at the same point share one exchange. Only what an exchange needs comes
+before it, and other work runs while its values travel. Where it can, a turn of the loop ends by
+starting the next step's first exchange.
+
+Two rules make it safe to use each buffer again two turns later. All reads of an exchange come
+before the block's barrier in the next one, and those of a turn's last come before the next write.
+And in each turn, every block hears from every other, if only by a token.
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .._scalars.scalars import ScalarLoop, Scalars
+from .arrangement import Arrangement
+
+_SOON = 12  # scalars before an exchange, among which a store would only delay it
+
+
+class Compute(NamedTuple):
+    scalar: int
+    is_ahead: bool = False  # for the next step
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    buffers: Sequence[int]
+    traffic: np.ndarray  # as in `Buffer`
+    has_token: bool = False
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.traffic.any())
+
+
+class Expect(NamedTuple):
+    """Tells the block how much other blocks are sending."""
+
+    exchange: Exchange
+
+
+class Wait(NamedTuple):
+    exchange: Exchange
+
+
+class Prefetch(NamedTuple):
+    """Starts to copy a later step's inputs, awaits the next one's, and makes the late stores."""
+
+
+class Preload(NamedTuple):
+    """Starts to read a product's vectors, so that other work can run until they come."""
+
+    product: int
+
+
+type Action = Compute | Expect | Wait | Prefetch | Preload
+
+
+class Schedule:
+    """Of a loop's body, or of what comes before the loop."""
+
+    def __init__(
+        self,
+        scalars: Scalars,
+        body: Sequence[int],
+        roots: Iterable[int],
+        arrangement: Arrangement,
+        nexts: Mapping[int, int],
+        may_look_ahead: bool = False,
+    ) -> None:
+        """`nexts` has the next value of each carry."""
+        self._values, self._nexts = scalars.values, nexts
+        self._inputs = {each: inputs_of(scalars, each) for each in body if each not in nexts}
+        self._waits: dict[Compute, int] = {}  # how many exchanges must have ended
+        self._is_looped: dict[Compute, bool] = {}
+        self._done: set[Compute] = set()
+        self.actions: list[Action] = []
+        self._rank(map(Compute, self._inputs))
+        self.exchanges = self._exchanges(arrangement)
+
+        first = self._needed(map(Compute, self.exchanges[0].buffers)) if self.exchanges else []
+        has_loop = any(self._values[each.scalar].op == "loop" for each in first)
+        # What the turn before has computed, or for the first step the code before the loop.
+        self.head = [each.scalar for each in first] if may_look_ahead and not has_loop else []
+        self._done.update(map(Compute, self.head))
+        self._rank(Compute(each, True) for each in self.head)
+        wanted = [Compute(each) for each in roots if each in self._inputs]
+        read = {arg for each in self._needed(wanted) for arg in self._inputs[each.scalar]}
+        read.update(each.scalar for each in wanted)
+        # Of the head, what the rest of its step reads.
+        self.kept = [it for it in self.head if it in read and self._values[it].op != "publish"]
+        # Stores that the next turn makes, since no time is spare at the end of this one.
+        self.late_stores: list[int] = []
+        self._order(wanted)
+
+    def dependencies(self, item: Compute) -> list[Compute]:
+        found = []
+        for arg in self._inputs[item.scalar]:
+            if item.is_ahead and arg in self._nexts:
+                found.append(Compute(self._nexts[arg]))
+            else:
+                found.append(Compute(arg, item.is_ahead))
+        return found
+
+    def _rank(self, items: Iterable[Compute]) -> None:
+        for item in items:
+            given = self.dependencies(item)
+            own = [each for each in given if each.scalar in self._inputs]
+            waits = (self._waits[each] + self._is(each, "publish") for each in own)
+            self._waits[item] = max(waits, default=0)
+            self._is_looped[item] = any(
+                each.scalar in self._nexts or self._is(each, "publish") or self._is_looped.get(each)
+                for each in given
+            )
+
+    def _is(self, item: Compute, op: str) -> bool:
+        return self._values[item.scalar].op == op
+
+    def _exchanges(self, arrangement: Arrangement) -> list[Exchange]:
+        levels: dict[int, list[int]] = {}
+        for item in sorted(self._waits, key=self._waits.__getitem__):
+            if self._is(item, "publish"):
+                levels.setdefault(self._waits[item], []).append(item.scalar)
+        found = [
+            Exchange(buffers, np.sum([self._values[each].detail.traffic for each in buffers], 0))
+            for buffers in levels.values()
+        ]
+        remote = [exchange for exchange in found if exchange.is_remote]
+        # With a second barrier in the turn, one warp speaks for its block.
+        speakers = arrangement.warps if len(found) > 1 else 1
+        own = np.eye(arrangement.blocks, dtype=bool).repeat(arrangement.warps // speakers, 0)
+        heard = (it.traffic.reshape(-1, speakers, arrangement.blocks).any(1) for it in remote)
+        if remote and not any((each | own).all() for each in heard):
+            found[found.index(remote[0])] = Exchange(remote[0].buffers, remote[0].traffic, True)
+        return found
+
+    def _needed(self, items: Iterable[Compute]) -> list[Compute]:
+        """With what they depend on and is not yet done, in an order that computes them."""
+        found, pending = set(), list(items)
+        while pending:
+            item = pending.pop()
+            if item.scalar in self._inputs and item not in self._done and item not in found:
+                found.add(item)
+                pending += self.dependencies(item)
+        return sorted(found, key=lambda item: item[::-1])
+
+    def _run(self, items: Iterable[Compute], stores: Sequence[Compute] = ()) -> None:
+        """Each of `stores` follows as soon as it can, unless the end is near."""
+        order = self._needed(items)
+        for position, item in enumerate(order):
+            self._done.add(item)
+            self.actions.append(item)
+            for store in stores if position < len(order) - _SOON else ():
+                if item.scalar in self._inputs[store.scalar] and self._needed([store]) == [store]:
+                    self._run([store])
+
+    def _order(self, wanted: Sequence[Compute]) -> None:
+        goals = [list(map(Compute, exchange.buffers)) for exchange in self.exchanges]
+        reads = [
+            Compute(each)
+            for each, inputs in self._inputs.items()
+            if any(arg in self._inputs and self._values[arg].op == "publish" for arg in inputs)
+        ]
+        ahead = [Compute(each, True) for each in self.head if self._values[each].op == "publish"]
+        goals.append([*reads, *ahead])
+        stores = [item for item in wanted if self._is(item, "store")]
+        if not self.head:
+            self.actions.append(Prefetch())
+            self._run(goals[0])
+        for level, exchange in enumerate(self.exchanges):
+            is_last = exchange is self.exchanges[-1]
+            coming = self._needed([*goals[level + 1], *wanted] if is_last else goals[level + 1])
+            # What no carry leads to could be done at any time, and would only take registers.
+            early = [each for each in self._needed([*wanted, *ahead]) if self._is_looped[each]]
+            spare = [each for each in (*coming, *early) if self._waits[each] <= level]
+            spare = [each for each in spare if not self._is(each, "publish")]
+            prefetch = [Prefetch()] * bool(self.head and not level)
+            if exchange.is_remote:
+                self.actions += [Expect(exchange), *prefetch]
+                self._run(spare)
+                self.actions.append(Wait(exchange))
+            else:
+                self._run(each for each in reads if self._waits[each] <= level)
+                self.actions.append(Wait(exchange))
+                products = (each for each in coming if self._is(each, "multiply"))
+                self.actions += [Preload(each.scalar) for each in itertools.islice(products, 1)]
+                self._run(each for each in spare if self._is(each, "load"))
+                self.actions += prefetch
+                self._run(spare)
+            is_hidden = self.exchanges[(level + 1) % len(self.exchanges)].is_remote
+            self._run(goals[level + 1], () if is_hidden else stores)
+        if self.head and not self.exchanges[0].is_remote:
+            self.late_stores = [each.scalar for each in stores if each not in self._done]
+            self._run(arg for each in self.late_stores for arg in self.dependencies(Compute(each)))
+            self._done.update(map(Compute, self.late_stores))
+        self._run(wanted)
+
+
+def inputs_of(scalars: Scalars, number: int) -> Sequence[int]:
+    """Its arguments, and for a loop all else that its body reads."""
+    value = scalars.values[number]
+    if not isinstance(loop := value.detail, ScalarLoop):
+        return value.args
+    read = [*value.args, *loop.nexts, *(arg for it in loop.body for arg in inputs_of(scalars, it))]
+    return sorted(set(read) - set(loop.body))

@@ -1,0 +1,195 @@
+"""A GPU's memories, which fail on any access that is out of bounds or could race.
+
+All threads run in step here. So a race is found from what each warp knows of the others' progress,
+which only barriers tell it.
+"""
+
+import numpy as np
+
+WARP = 32
+GLOBAL_START, SHARED_START, _RANK = 2**40, 1024, 2**24
+_GAP = 256
+_NOBODY, _ONE_WARP, _SEVERAL = -1, -2, -3  # in place of the thread that read a word
+
+
+class GlobalMemory:
+    def __init__(self, operands, results):
+        arrays = [*operands, *results]
+        self._starts = np.cumsum(
+            [_GAP, *(-(-each.nbytes // _GAP) * _GAP + _GAP for each in arrays)]
+        )
+        self._results = list(zip(self._starts[len(operands) :], results, strict=False))
+        self.pointers = self._starts[:-1] + GLOBAL_START
+        self._bytes = np.zeros(self._starts[-1], np.uint8)
+        self._is_readable, self._is_writable = np.zeros((2, len(self._bytes)), bool)
+        for number, (start, array) in enumerate(zip(self._starts, arrays, strict=False)):
+            self._bytes[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+            allowed = self._is_readable if number < len(operands) else self._is_writable
+            allowed[start : start + array.nbytes] = True
+
+    def _places(self, addresses, size, is_allowed):
+        assert not (addresses % size).any(), "a misaligned access"
+        places = (addresses - GLOBAL_START)[:, None] + np.arange(size)
+        assert places.min(initial=0) >= 0 and is_allowed[places].all(), "out of bounds"
+        return places
+
+    def load(self, addresses, size):
+        return self._bytes[self._places(addresses, size, self._is_readable)]
+
+    def store(self, addresses, data):
+        self._bytes[self._places(addresses, data.shape[1], self._is_writable)] = data
+
+    def results(self):
+        return [
+            self._bytes[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
+            for start, like in self._results
+        ]
+
+
+class SharedMemory:
+    """Of all blocks. Threads, warps and blocks are numbered through the whole launch."""
+
+    def __init__(self, clusters, blocks, threads, size):
+        self._blocks, self._threads, self._warps = blocks, threads, threads // WARP
+        self._size, self._time = size, 0
+        words = clusters * blocks * size // 4
+        self._bytes = np.zeros(4 * words, np.uint8)
+        self._writer, self._reader, self._reading_warp = np.full((3, words), _NOBODY)
+        self._written, self._read = np.zeros((2, words), int)
+        self._awaited = np.zeros(words, int)  # a group of copies, or minus a barrier's place
+        # Up to which time each warp knows that each other one of its cluster has come.
+        self._known = np.zeros((clusters * blocks * self._warps, blocks * self._warps), int)
+        self._barriers, self._group = {}, 1
+
+    def in_block(self, addresses, ranks):
+        assert ((ranks >= 0) & (ranks < self._blocks)).all(), "no such block in the cluster"
+        return addresses + (ranks + 1) * _RANK
+
+    def _places(self, threads, addresses, size, is_remote=False):
+        ranks, offsets = np.divmod(addresses - SHARED_START, _RANK)
+        assert ((ranks > 0) == is_remote).all(), "an address in the wrong block"
+        assert (offsets + size <= self._size).all(), "out of bounds"
+        assert not (offsets % size).any(), "a misaligned access"
+        blocks = threads // self._threads
+        if is_remote:
+            blocks = blocks - blocks % self._blocks + ranks - 1
+        return blocks * self._size + offsets
+
+    def _words(self, threads, places, size):
+        count = max(size // 4, 1)
+        return np.repeat(threads, count), (places[:, None] // 4 + np.arange(count)).ravel()
+
+    def _has_seen(self, threads, warps, times):
+        return self._known[threads // WARP, warps % self._known.shape[1]] >= times
+
+    def _follows_write(self, threads, words):
+        writers = self._writer[words]
+        return (writers == threads) | self._has_seen(threads, writers // WARP, self._written[words])
+
+    def load(self, threads, addresses, size):
+        places = self._places(threads, addresses, size)
+        threads, words = self._words(threads, places, size)
+        assert (self._writer[words] != _NOBODY).all(), "a read of what nothing wrote"
+        assert not self._awaited[words].any(), "a read of what has not been awaited"
+        assert self._follows_write(threads, words).all(), "a read races with a write"
+        self._time += 1
+        earlier, warps = self._reader[words], self._reading_warp[words]
+        self._reader[words], self._reading_warp[words] = threads, threads // WARP
+        is_again = earlier != _NOBODY
+        shared = (self._reader[words] != threads) | (is_again & (earlier != threads))
+        apart = (self._reading_warp[words] != threads // WARP) | (earlier == _SEVERAL)
+        self._reader[words[shared]] = _ONE_WARP
+        self._reader[words[apart | (is_again & (warps != threads // WARP))]] = _SEVERAL
+        self._read[words] = self._time
+        return self._bytes[places[:, None] + np.arange(size)]
+
+    def store(self, threads, addresses, data, awaited=0, is_remote=False):
+        places = self._places(threads, addresses, data.shape[1], is_remote)
+        threads, words = self._words(threads, places, data.shape[1])
+        assert not self._awaited[words].any(), "a write over what is still on its way"
+        assert self._follows_write(threads, words).all(), "a write races with a write"
+        readers, times = self._reader[words], self._read[words]
+        whole_block = self._known.reshape(len(self._known), self._blocks, -1).min(-1)
+        is_over = np.where(
+            readers == _SEVERAL,
+            whole_block[threads // WARP, 4 * words // self._size % self._blocks] >= times,
+            self._has_seen(threads, self._reading_warp[words], times),
+        )
+        assert (is_over | (readers == _NOBODY) | (readers == threads)).all(), (
+            "a write races with a read"
+        )
+        self._time += 1
+        self._writer[words], self._written[words], self._reader[words] = (
+            threads,
+            self._time,
+            _NOBODY,
+        )
+        assert (self._writer[words] == threads).all(), "two threads write one word"
+        self._awaited[words] = np.repeat(awaited, len(words) // max(np.size(awaited), 1))
+        self._bytes[places[:, None] + np.arange(data.shape[1])] = data
+
+    def start_copy(self, threads, addresses, data):
+        self.store(threads, addresses, data, self._group)
+
+    def end_copies(self):
+        self._group += 1
+
+    def await_copies(self, pending):
+        """Only the thread that started a copy knows by this that it is done."""
+        self._time += 1
+        is_done = (self._awaited > 0) & (self._awaited < self._group - pending)
+        self._awaited[is_done], self._written[is_done] = 0, self._time
+
+    def _progress(self):
+        """What each warp could tell another now."""
+        known, warps = self._known.copy(), np.arange(len(self._known))
+        known[warps, warps % known.shape[1]] = self._time
+        return known
+
+    def sync(self, scope):
+        count = {"warp": 1, "block": self._warps, "cluster": self._known.shape[1]}[scope]
+        together = self._progress().reshape(-1, count, self._known.shape[1]).max(1)
+        self._known = together.repeat(count, 0)
+
+    def open_barriers(self, threads, addresses):
+        for place in self._places(threads, addresses, 8).tolist():
+            self._barriers[place] = _Barrier(self._known.shape[1])
+
+    def expect(self, threads, addresses, sizes):
+        for place, size in zip(self._places(threads, addresses, 8).tolist(), sizes, strict=True):
+            self._barriers[place].arrivals += 1
+            self._barriers[place].missing += size
+
+    def send(self, threads, addresses, data, barriers):
+        places, progress = self._places(threads, barriers, 8, is_remote=True), self._progress()
+        assert (addresses // _RANK == barriers // _RANK).all(), "the barrier of another block"
+        self.store(threads, addresses, data, -1 - places, is_remote=True)
+        for place in np.unique(places).tolist():
+            barrier, senders = self._barriers[place], threads[places == place]
+            barrier.missing -= len(senders) * data.shape[1]
+            barrier.known = np.maximum(barrier.known, progress[senders // WARP].max(0))
+
+    def receive(self, threads, addresses, parities):
+        places = self._places(threads, addresses, 8)[:: self._threads].tolist()
+        for block, (place, parity) in enumerate(
+            zip(places, parities[:: self._threads], strict=True)
+        ):
+            barrier, warps = (
+                self._barriers[place],
+                slice(block * self._warps, (block + 1) * self._warps),
+            )
+            assert (barrier.arrivals, barrier.missing) == (1, 0), "a wait would never end"
+            assert barrier.phase % 2 == parity, "a wait for a phase that has ended"
+            barrier.arrivals, barrier.phase = 0, barrier.phase + 1
+            self._known[warps] = np.maximum(self._known[warps], barrier.known)
+            arrived = self._awaited == -1 - place
+            self._awaited[arrived] = self._written[arrived] = 0
+
+    def close(self):
+        assert not self._awaited.any(), "the kernel ends while something is on its way"
+
+
+class _Barrier:
+    def __init__(self, warps):
+        self.phase = self.arrivals = self.missing = 0
+        self.known = np.zeros(warps, int)
