@@ -22,6 +22,7 @@ from .stage import inside_of
 type Plan = teams.Plan | tiles.Plan
 
 _TEAM_WEIGHTS = 16 * 1024  # elements for each row, beyond which a team cannot compete with tiles
+_TILE_HANDICAP = 1.2  # a near tie goes to a team, which multiplies in true float32
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,6 +46,7 @@ def choose(target: Target, loop: Loop) -> Loop:
     def cost(rows: Rows) -> tuple[int, float]:
         plan = plan_of(rows, target)
         seconds = plan.startup_seconds + loop.length * plan.seconds
+        seconds *= _TILE_HANDICAP if rows is on_tiles else 1
         return max(plan.scalars, target.wishes.quick_scalars), seconds
 
     return (on_teams if target.wishes.lanes else min(on_tiles, on_teams, key=cost)).loop
