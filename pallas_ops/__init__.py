@@ -4,11 +4,12 @@ from . import reference
 from ._core.autotuning import autotune
 from ._core.backends import UnsupportedError
 from ._dropout.api import feature_dropout, feature_dropout_
+from ._fuse.api import fuse
+from ._fuse.explain import explain
 from ._gemm.api import bmm_bf16, mm_bf16
 from ._kron.api import kron
 from ._kron_matmul.api import kron_matmul
 from ._loops.api import scan
-from ._loops.explain import explain
 from ._rnn.api import gru, lstm, rnn_relu, rnn_tanh
 from ._rnn.leaky import leaky_rnn
 from ._rnn.params import rnn_params
@@ -20,6 +21,7 @@ __all__ = [
     "explain",
     "feature_dropout",
     "feature_dropout_",
+    "fuse",
     "gru",
     "kron",
     "kron_matmul",

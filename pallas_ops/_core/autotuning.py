@@ -38,7 +38,17 @@ def autotune() -> Iterator[None]:
         with po.autotune():
             y = jax.jit(model)(x)
     """
-    token = _enabled.set(True)
+    with _enabling(True):
+        yield
+
+
+def unless(is_unsafe: bool) -> contextlib.AbstractContextManager[None]:
+    return _enabling(_enabled.get() and not is_unsafe)
+
+
+@contextlib.contextmanager
+def _enabling(is_enabled: bool) -> Iterator[None]:
+    token = _enabled.set(is_enabled)
     try:
         yield
     finally:

@@ -14,6 +14,8 @@ from .tuning import NO_TACTIC, Tactic
 logger = logging.getLogger("pallas_ops")
 
 SYMBOLIC_SHAPES = "kernels need static shapes, got symbolic ones"
+# Names what an operator has left to XLA, so that `fuse` leaves it too.
+REFERENCE_SCOPE = "pallas_ops_reference"
 
 
 class UnsupportedError(NotImplementedError):

@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
 
+import jax
+
 from . import autotuning, cache
 from . import device as devices
 from .backends import (
+    REFERENCE_SCOPE,
     SYMBOLIC_SHAPES,
     Backend,
     Choice,
@@ -69,6 +72,8 @@ class Operator[Call]:
                 elif name == "auto":
                     provisional = self._provisional(choice, call, gpu)
         log_choice(self.name, label_of(choice), reason)
+        if not (provisional or choice) and (name == "reference" or devices.local_gpu()):
+            function = jax.named_scope(REFERENCE_SCOPE)(function)
         return function(provisional or choice, *operands)
 
     def without_kernels(self, name: str, reason: str) -> None:

@@ -1,5 +1,6 @@
 """`scan`."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -11,7 +12,13 @@ from jax import Array
 from jax.extend import source_info_util
 
 from .._core import device as devices
-from .._core.backends import SYMBOLIC_SHAPES, has_symbolic_shape, log_choice, logger
+from .._core.backends import (
+    REFERENCE_SCOPE,
+    SYMBOLIC_SHAPES,
+    has_symbolic_shape,
+    log_choice,
+    logger,
+)
 from .._core.operator import Operator, check_name
 from ..reference import _scan as definition
 from . import backends, notes
@@ -64,7 +71,8 @@ def run_scan(
     def plain(reason: str | None = None) -> tuple[Any, Any]:
         if reason:
             operator.without_kernels(backend, reason)
-        results = definition.scan(f, init, xs, length, reverse, unroll)
+        with jax.named_scope(REFERENCE_SCOPE) if reason else contextlib.nullcontext():
+            results = definition.scan(f, init, xs, length, reverse, unroll)
         if reason and devices.explained.value:
             record = notes.of_xla(notes.source(), _length(xs, length), unroll or 1, [reason])
             return notes.noted(results, record)

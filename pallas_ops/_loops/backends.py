@@ -4,8 +4,9 @@ import functools
 from collections.abc import Sequence
 
 import jax
-from jax import Array, lax
+from jax import Array
 
+from .._core import autotuning, compat_trace
 from .._core import device as devices
 from .._core.backends import Backend, Choice
 from .._core.device import Device
@@ -17,41 +18,45 @@ from .kernel import target_for
 from .loop import ObstacleError, chain, loops_from
 
 
-def operator(name: str, has_weights: bool = True) -> Operator[Analysis]:
-    return Operator(name, _fastest_first(has_weights), __package__)
+def operator(name: str, has_tiles: bool = True) -> Operator[Analysis]:
+    return Operator(name, _fastest_first(has_tiles), __package__)
 
 
 def run(call: Call, backend: str, *operands: list[Array]) -> list[Array]:
     """From the leaves of consts, carries and xs, to those of the last carries and the ys."""
     scan = analyse(call)
     # A custom rule may capture a tracer of the `jit` around it, which an inner one cannot take.
-    is_inline = scan.has_rules and isinstance(lax.iota("int32", 1), jax.core.Tracer)
+    is_inline = scan.has_rules and compat_trace.is_building_a_jaxpr()
     function = functools.partial(run_chosen if is_inline else _run_jitted, scan)
-    return operator(call.operator, scan.has_weights).run(
-        backend, scan, function, *operands, step=scan.digest, length=call.length
-    )
+    chooser = operator(call.operator, backend == "auto" and _has_tiles(scan, devices.target()))
+    with autotuning.unless(scan.has_while):  # on random input it might never end
+        return chooser.run(backend, scan, function, *operands, step=scan.digest, length=call.length)
+
+
+def _has_tiles(scan: Analysis, device: Device) -> bool:
+    target = target_for("mosaic", device)
+    if target.why_absent() or not scan.has_weights:
+        return False
+    found = scan.compiled(target)
+    return isinstance(found, ObstacleError) or any(rows.loop.products for rows in found.kernels)
+
+
+def compiled(scan: Analysis, backend: str, device: Device) -> passes.Compiled | list[str]:
+    """For the first backend that can take the loop, or else why none can."""
+    names = [each.name for each in _fastest_first(_has_tiles(scan, device))]
+    targets = [target_for(name, device) for name in names if backend in ("auto", name)]
+    reasons: list[str] = []
+    for target in (each for each in targets if not each.why_absent()):
+        if isinstance(found := scan.compiled(target), passes.Compiled):
+            return found
+        reasons = reasons or list(dict.fromkeys(found.args))
+    return reasons or [reason for each in targets if (reason := each.why_absent())]
 
 
 def obstacles(call: Call, device: Device) -> list[str]:
     """Why no kernel can take it, if none can."""
-    scan = analyse(call)
-    is_taken = any(not each.unsupported(scan, device) for each in _fastest_first(scan.has_weights))
-    return [] if is_taken else objections(scan, device)
-
-
-def objections(scan: Analysis, device: Device) -> list[str]:
-    """Why the best backend on this GPU cannot take the loop, or does not pay."""
-    targets = [target_for(each.name, device) for each in _fastest_first(scan.has_weights)]
-    target = next((each for each in targets if not each.why_absent()), None)
-    if target is None:
-        return [reason for each in targets if (reason := each.why_absent())]
-    found = scan.compiled(target)
-    reasons = (
-        found.args
-        if isinstance(found, ObstacleError)
-        else [_too_slow(target.backend, scan, device)]
-    )
-    return list(dict.fromkeys(filter(None, reasons)))
+    found = compiled(analyse(call), "auto", device)
+    return [] if isinstance(found, passes.Compiled) else found
 
 
 def run_chosen(scan: Analysis, choice: Choice | None, *operands: list[Array]) -> list[Array]:
@@ -62,8 +67,8 @@ def run_chosen(scan: Analysis, choice: Choice | None, *operands: list[Array]) ->
     results = primitive.scan_of(scan.jaxpr, layout, scan.unroll, jax.tree.leaves(operands))
     if not devices.explained.value:
         return results
-    reasons = objections(scan, devices.target())
-    return notes.noted(results, notes.of_xla(call.source, call.length, scan.unroll, reasons))
+    reasons = obstacles(call, devices.target()) or ["it was the fastest when timed"]
+    return notes.noted(results, notes.of_xla(call.source, call.steps, scan.unroll, reasons))
 
 
 _run_jitted = jax.jit(run_chosen, static_argnums=(0, 1))
@@ -89,14 +94,14 @@ def _bind(scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Arr
     if choice.named and not any(loop.carries for loop in loops_from(chosen, scan.loop)):
         chosen = []  # a backend that was named launches a kernel, even for a counter
     request = primitive.Request(
-        choice, call.unroll, scan.streamed, call.source, call.length, call.saved_dtype
+        choice, call.unroll, scan.streamed, call.source, call.steps, call.saved_dtype
     )
     bind = chain(chosen, functools.partial(primitive.bind, request))
     return scan.ends.leaves(bind(scan.loop, scan.ends.values(operands)))
 
 
 @functools.cache
-def _fastest_first(has_weights: bool) -> Sequence[Backend[Analysis]]:
+def _fastest_first(has_tiles: bool) -> Sequence[Backend[Analysis]]:
     """Only Mosaic has clusters, and only Triton blocks of a single warp."""
     return [
         Backend[Analysis](
@@ -107,5 +112,5 @@ def _fastest_first(has_weights: bool) -> Sequence[Backend[Analysis]]:
             exportable=name == "mosaic",
             decides_late=True,
         )
-        for name in ("mosaic", "triton")[:: 1 if has_weights else -1]
+        for name in ("mosaic", "triton")[:: 1 if has_tiles else -1]
     ]

@@ -1,7 +1,7 @@
 """One call of `scan`, and what can be known of it before a backend is chosen."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,8 @@ class Call:
     unroll: int | None
     source: str
     saved_dtype: np.dtype | None  # see `residuals.choose`
+    is_backward: bool = False  # see `Loop`
+    is_while: bool = False  # its one step is the caller's `while_loop`
 
     @classmethod
     def of(
@@ -69,16 +71,25 @@ class Call:
         )
         return call, operands
 
+    def parts(self, operands: Sequence[Any]) -> list[list[Any]]:
+        """Its consts, carries and xs."""
+        start, end = self.consts, self.consts + self.carries
+        return [list(operands[:start]), list(operands[start:end]), list(operands[end:])]
+
+    @property
+    def steps(self) -> int | None:
+        return None if self.is_while else self.length
+
 
 class Analysis:
     """Each part is worked out when it is first asked for."""
 
     def __init__(self, call: Call) -> None:
         self.call, self.jaxpr = call, call.jaxpr
-        self.loop, self.ends = loop_of(
-            self.jaxpr, call.consts, call.carries, length=call.length, reverse=call.reverse
-        )
-        self.has_rules = any(eqn.primitive.name in CUSTOM_CALLS for eqn in nested(self.jaxpr.eqns))
+        fields = {"length": call.length, "reverse": call.reverse, "is_backward": call.is_backward}
+        self.loop, self.ends = loop_of(self.jaxpr, call.consts, call.carries, **fields)
+        names = {eqn.primitive.name for eqn in nested(self.jaxpr.eqns)}
+        self.has_rules, self.has_while = not names.isdisjoint(CUSTOM_CALLS), "while" in names
         self.streamed = chunks.streamed_bytes(self.loop)
         self._compiled: dict[Target, Compiled | ObstacleError] = {}
 

@@ -18,7 +18,18 @@ from .._core import compat, compat_math
 from .._rows import decompositions
 from .._rows.decompositions import join, part_dtypes, separate
 from . import products
-from .loop import Loop, Results, Run, arrays_of, loop_of, scan, wide_dtype
+from .loop import (
+    TYPICAL_TURNS,
+    Ends,
+    Kind,
+    Loop,
+    Results,
+    Run,
+    arrays_of,
+    loop_of,
+    scan,
+    wide_dtype,
+)
 from .ops import (
     CONSTANT,
     CUSTOM_CALLS,
@@ -114,7 +125,9 @@ class _Walker:
             site = op.source_info if compat.is_jax_own(callee) else None
             self._rename(op.outvars, self._inline(op, callee, op.invars, is_core, site, op.origin))
         elif op.name in ("scan", "pallas_ops_loop"):
-            self._add_loop(op)
+            self._add_scan(op)
+        elif op.name == "while":
+            self._add_while(op, is_core)
         elif expansion := _expansion(op, is_core):
             self._rename(op.outvars, self._trace(op, expansion, op.invars, is_core))
         elif any(len(part_dtypes(dtype_of(each))) > 1 for each in (*op.invars, *op.outvars)):
@@ -165,10 +178,20 @@ class _Walker:
         for var in op.outvars:
             self.parts[var] = [next(remaining) for _ in part_dtypes(dtype_of(var))]
 
-    def _without_making_weights(self, inner: Loop, given: dict[Var, Var]) -> Loop:
-        """Tensor cores take only weights that are made before the outermost loop."""
-        weights = [op.invars[side] for op, side in products.by_weights(inner).items()]
-        making = needed(inner.ops, [each for each in weights if each in inner.kinds])
+    def _hoisted(self, inner: Loop, given: dict[Var, Var]) -> Loop:
+        """Tensor cores take only weights that are made before the outermost loop.
+
+        And a lookup that is fixed in a `while_loop`, such as `xs[t]`, may then become a stream.
+        """
+        if inner.is_open:
+            lookups = (op for op in inner.ops if op.name in ("gather", "dynamic_slice"))
+            wanted = [op.outvars[0] for op in lookups if inner.kind_of(op) == Kind.FIXED]
+        else:
+            weights = (op.invars[side] for op, side in products.by_weights(inner).items())
+            wanted = [each for each in weights if each in inner.kinds]
+        making = needed(inner.ops, wanted)
+        if inner.is_open and not set(inner.open_loops).isdisjoint(making):
+            return inner  # that one might end only where this one takes a turn
         for op in making:
             results = list(map(like, op.outvars))
             self.ops.append(
@@ -177,19 +200,45 @@ class _Walker:
             given.update(zip(op.outvars, results, strict=True))
         return inner.but(ops=[op for op in inner.ops if op not in making])
 
-    def _add_loop(self, op: Op) -> None:
+    def _add_scan(self, op: Op) -> None:
         consts, carries, length, reverse, *_ = op.params.get("layout") or compat.scan_layout(op)
         loop, ends = loop_of(op.params["jaxpr"], consts, carries, length=length, reverse=reverse)
+        self._add_loop(op, loop, ends)
+
+    def _add_while(self, op: Op, is_core: bool) -> None:
+        """Its predicate becomes its first carry. Under `vmap` there is one for each row."""
+        test, body = op.params["cond_jaxpr"], op.params["body_jaxpr"]
+        first, second = op.params["cond_nconsts"], op.params["body_nconsts"]
+        count, site = first + second, op.source_info
+        (start,) = self._inline(
+            op, test, [*op.invars[:first], *op.invars[count:]], is_core, None, op.origin
+        )
+        ops: list[Op] = []
+        inputs, goes = list(map(like, op.invars)), like(start)
+        nexts = inline(ops, body, inputs[first:])
+        if shape_of(goes):
+            args = [goes, nexts, inputs[count:]]
+            choice = jax.make_jaxpr(_where_going)(*jax.tree.map(plain_type, args))
+            nexts = inline(ops, choice, jax.tree.leaves(args), site, op.origin or op)
+        nexts = [*inline(ops, test, [*inputs[:first], *nexts]), *nexts]
+        carries = dict(zip([goes, *inputs[count:]], nexts, strict=True))
+        self._add_loop(
+            replace(op, invars=[start, *op.invars], outvars=[like(start), *op.outvars]),
+            Loop(ops, carries, (), (), TYPICAL_TURNS, is_open=True).but(),
+            Ends([goes, *inputs], list(carries), []),
+        )
+
+    def _add_loop(self, op: Op, loop: Loop, ends: Ends) -> None:
         real, parts = decomposed(loop)
         given = {
             name: operand
             for var, source in zip(ends.inputs, op.invars, strict=True)
             for name, operand in zip(parts.get(var, ()), self.parts[source], strict=False)
         }
-        real = self._without_making_weights(real, given)
+        real = self._hoisted(real, given)
         last = {each: like(each) for each in real.carries}
         stacked = {
-            each: Var(jax.core.ShapedArray((length, *shape_of(each)), dtype_of(each)))
+            each: Var(jax.core.ShapedArray((loop.length, *shape_of(each)), dtype_of(each)))
             for each in real.ys
         }
         params = {"loop": real, "names": real.inputs}
@@ -200,9 +249,16 @@ class _Walker:
         self.ops.append(
             Op(INNER_LOOP, operands, results, params, op.effects, origin=op.origin or op)
         )
-        tables = [given | last] * carries + [stacked] * len(ends.ys)
+        tables = [given | last] * len(ends.carries) + [stacked] * len(ends.ys)
         for var, inner, table in zip(op.outvars, [*ends.carries, *ends.ys], tables, strict=True):
             self.parts[var] = [table[each] for each in parts[inner]]
+
+
+def _where_going(goes: Any, after: list[Any], before: list[Any]) -> list[Any]:
+    return [
+        lax.select(lax.broadcast_in_dim(goes, new.shape, range(goes.ndim)), new, old)
+        for new, old in zip(after, before, strict=True)
+    ]
 
 
 def _expansion(op: Op, is_core: bool) -> Callable[..., Any] | None:

@@ -28,6 +28,7 @@ from .ops import (
 
 # Hoisted, a `custom_vjp`'s rule would act once on the sum of all steps' cotangents.
 _ACT_AT_EVERY_STEP = frozenset({"custom_vjp_call", "rng_uniform"})
+TYPICAL_TURNS = 8  # of a `while_loop`, for estimates
 
 
 class Kind(enum.IntEnum):
@@ -53,6 +54,9 @@ class Loop:
     reverse: bool = False
     sums: Sequence[Var] = ()  # wanted only as their totals over all steps
     is_backward: bool = False  # its carries are cotangents, so it is linear in them
+    # An inner loop that ends once its first carry is all false, after which a step would change
+    # nothing. Its length is a guess.
+    is_open: bool = False
     # The operations that are to run on tensor cores, each with which operand is its weights.
     products: Mapping[Op, int] = field(default_factory=dict)
 
@@ -105,6 +109,12 @@ class Loop:
         """The operations on a path from a carry to a carry, which no pass can move out."""
         feeding = needed(self.ops, self.carries.values())
         return [op for op in feeding if self.kind_of(op) == Kind.LOOPED]
+
+    @functools.cached_property
+    def open_loops(self) -> list[Op]:
+        """The operations that are or hold a `while_loop`."""
+        inner = ((op, op.params["loop"]) for op in self.ops if op.name == "inner_loop")
+        return [op for op, loop in inner if loop.is_open or loop.open_loops]
 
     def but(self, **changes: Any) -> "Loop":
         """With these changes, and without what its outputs no longer need."""
@@ -183,6 +193,10 @@ def _through(rewrite: Pass, run: Run, loop: Loop, values: Values) -> Results:
 def scan(loop: Loop, values: Values) -> Results:
     """What a loop means."""
     consts, count = [values[each] for each in loop.consts], len(loop.carries)
+    if loop.is_open:
+        init = [values[each] for each in loop.carries]
+        last = lax.while_loop(lambda it: jnp.any(it[0]), lambda it: loop.step(*consts, *it), init)
+        return results_of(loop, last)
 
     def step(state: tuple[list, list], xs: list) -> tuple[tuple[list, list], list]:
         outputs = loop.step(*consts, *state[0], *xs)

@@ -1,19 +1,22 @@
 """What `explain` reports of a loop, and the mark that carries it through a trace."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax import Array
-from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
+from .._core import compat_trace
 from .._core import device as devices
 
 note_p = Primitive("pallas_ops_note")
 note_p.multiple_results = True
+# A line in a library tells users less than their own line that calls it.
+_INSTALLED = re.compile("(site|dist)-packages")
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Record:
     """How one loop would run."""
 
     source: str  # the caller's file and line
-    length: int
+    length: int | None  # None for a `while_loop`
     backend: str  # "reference" for a loop that is left to XLA
     strategy: str
     bytes: int = 0  # held for all steps, beside the loop's own xs and ys
@@ -33,7 +36,8 @@ def source() -> str:
     """The caller's file and line, for `explain` alone: a loop is compiled once for all lines."""
     if not devices.explained.value:
         return ""
-    return source_info_util.summarize(source_info_util.current()).partition(" (")[0]
+    lines = list(compat_trace.user_lines())
+    return next((line for line in lines if not _INSTALLED.search(line)), "".join(lines[:1]))
 
 
 def noted[Tree](results: Tree, record: Record) -> Tree:
@@ -41,7 +45,7 @@ def noted[Tree](results: Tree, record: Record) -> Tree:
     return jax.tree.unflatten(tree, note_p.bind(*leaves, record=record))
 
 
-def of_xla(source: str, length: int, unroll: int, reasons: Sequence[str]) -> Record:
+def of_xla(source: str, length: int | None, unroll: int, reasons: Sequence[str]) -> Record:
     strategy = "loop" if unroll == 1 else "unrolled"
     return Record(source, length, "reference", strategy, reasons=tuple(reasons))
 

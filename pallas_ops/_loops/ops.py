@@ -62,7 +62,9 @@ class Op:
     def __call__(self, *args: Any) -> list[Array]:
         with contextlib.ExitStack() as contexts:
             if self.source_info:
-                contexts.enter_context(source_info_util.user_context(self.source_info.traceback))
+                traceback, names = self.source_info.traceback, self.source_info.name_stack
+                names = source_info_util.current_name_stack() + names
+                contexts.enter_context(source_info_util.user_context(traceback, name_stack=names))
             if self.ctx:
                 contexts.enter_context(self.ctx.manager)
             results = self.primitive.bind(*args, **self.primitive.get_bind_params(self.params))

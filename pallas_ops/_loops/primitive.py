@@ -56,7 +56,7 @@ class Request:
     unroll: int | None
     streamed: int  # bytes of the caller's xs and ys; 0 where memory is being saved
     source: str
-    length: int
+    length: int | None  # None for a `while_loop`
     saved_dtype: np.dtype | None
 
     def target(self, layout: Layout, device: Device) -> Target:

@@ -47,7 +47,7 @@ def _by_weights(
     loop: Loop, ops: Sequence[Op], is_fixed: Callable[[Var], bool]
 ) -> Iterator[tuple[Op, int]]:
     for op in ops:
-        if op.name == "inner_loop":
+        if op.name == "inner_loop" and not op.params["loop"].is_open:
             inner = op.params["loop"]
             fixed = {
                 name for name, var in zip(inner.consts, op.invars, strict=False) if is_fixed(var)

@@ -22,6 +22,7 @@ _STREAM_INSTRUCTIONS = 8  # an element's address, access and registers are worth
 _SMALL_VALUE, _SMALL_TABLE = 256, 64  # elements of a row
 _LARGEST_VALUE = 128 * 128 * 4
 _FEW_ROWS = 1024
+_WHILE_LAUNCHES = 100  # what XLA's `while_loop` is worth, since the host reads each predicate
 _TILE_LANES = 64  # threads for each row, in a typical tile
 _EXCHANGE_CYCLES, _SHORT_REDUCTION = 150, 8  # a longer one needs an exchange
 
@@ -41,7 +42,10 @@ def stage(choose: Callable[[Loop], Loop], loop: Loop, values: Values, run: Run) 
 
 def inside_of(loop: Loop) -> Loop:
     """What stays in the loop. It reads the rest as xs and consts, and gives it ys and sums."""
-    if reasons := [reason for op in loop.core for reason in obstacles(op)]:
+    reasons = [reason for op in loop.core for reason in obstacles(op)]
+    for op in (each for each in loop.open_loops if loop.products and each in loop.core):
+        reasons.append(op.describe("cannot run beside products on tensor cores"))
+    if reasons:
         raise ObstacleError(*dict.fromkeys(reasons))
     loop = _with_weights_given(loop)
     core = _part(loop, loop.core, (), ())
@@ -101,7 +105,8 @@ def _part(loop: Loop, ops: Sequence[Op], ys: Sequence[Var], sums: Sequence[Var])
 def _widest(loop: Loop, base: Axes) -> tuple[Loop, Axes]:
     """With every operation that could be inside, without making the rows large."""
     core = set(loop.core)
-    allowed = core | {op for op in loop.ops if not obstacles(op) and not is_gemm(loop, op)}
+    allowed = {op for op in loop.ops if not obstacles(op) and not is_gemm(loop, op)}
+    allowed = core | allowed.difference(loop.open_loops if loop.products else ())
     largest = max([_SMALL_VALUE, *(2 * _largest(loop, op, base) for op in core)])
     while True:
         trial = _with(loop, allowed)
@@ -241,6 +246,7 @@ class _Costs:
             return 0
         size = max(aval_of(each).size for each in (*op.invars, *op.outvars))
         work = instructions(op) * size * CYCLE_SECONDS / _THREADS
+        work += _WHILE_LAUNCHES * self.launch * (op in self.loop.open_loops)
         if op.name.startswith(
             ("dot", "reduce", "gather", "scatter", "inner")
         ):  # these end a fusion

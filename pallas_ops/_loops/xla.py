@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from .._core import tuning
 from .._threads.target import Target
 from . import strategy
-from .loop import Kind, Loop
-from .ops import aval_of, bytes_of, product_dtype, shape_of
+from .loop import TYPICAL_TURNS, Kind, Loop
+from .ops import Op, aval_of, bytes_of, nested, product_dtype, shape_of
 
 if TYPE_CHECKING:
     from .passes import Compiled
@@ -19,11 +19,15 @@ _LAUNCHES = ("dot", "conv_", "reduce", "arg", "sort", "scatter", "cum", *_SOLVES
 _LOOPS = ("scan", "while", "cond", "pallas_ops")
 
 
+def most_unrolled_operations() -> int:
+    return tuning.lookup(__package__, "xla")["most_unrolled_operations"]
+
+
 def unroll_for(loop: Loop) -> int:
     """Unrolling spreads the loop's own launches over several steps, and fuses across them."""
     settings = tuning.lookup(__package__, "xla")
     moving = [each for each in loop.kinds if loop.kinds[each] != Kind.FIXED]
-    is_small = len(loop.ops) <= settings["most_unrolled_operations"]
+    is_small = len(loop.ops) <= most_unrolled_operations()
     is_small &= max(map(bytes_of, moving), default=0) <= settings["most_unrolled_bytes"]
     has_loops = any(op.name.startswith(_LOOPS) and op.name != "cond" for op in loop.ops)
     return settings["unroll"] if is_small and not has_loops else 1
@@ -67,12 +71,20 @@ def _step_seconds(loop: Loop, settings: dict[str, float], shards: int) -> float:
         elif op.name.startswith((*_LAUNCHES, *_LOOPS)):
             moved = sum(map(bytes_of, (*op.invars, *op.outvars)))
             launches = 3 if op.name.startswith(("cum", *_SOLVES)) else 1
-            seconds += launches * settings["launch_seconds"] + moved / bandwidth
+            seconds += launches * settings["launch_seconds"]
+            seconds += max(moved / bandwidth, _multiplying(op, settings) / shards)
         elif op.name in ("concatenate", "pad"):  # XLA stores some, so as not to repeat their work
             seconds += settings["launch_seconds"] / 4
-        if op.name == "dot_general":
-            summed = op.params["dimension_numbers"][0][0]
-            depth = math.prod(shape_of(op.invars[0])[axis] for axis in summed)
-            rate = settings["multiplied_bytes_per_second"] * shards / product_dtype(op).itemsize
-            seconds += depth * aval_of(op.outvars[0]).size / rate
+        for eqn in (each for each in nested([op]) if each.primitive.name == "while"):
+            moved = 2 * sum(map(bytes_of, eqn.outvars))
+            seconds += TYPICAL_TURNS * (settings["predicate_seconds"] + moved / bandwidth)
     return seconds
+
+
+def _multiplying(op: Op, settings: dict[str, float]) -> float:
+    if op.name != "dot_general":
+        return 0
+    summed = op.params["dimension_numbers"][0][0]
+    depth = math.prod(shape_of(op.invars[0])[axis] for axis in summed)
+    size = depth * aval_of(op.outvars[0]).size * product_dtype(op).itemsize
+    return size / settings["multiplied_bytes_per_second"]

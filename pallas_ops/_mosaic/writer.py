@@ -66,4 +66,12 @@ class _Writer:
                 with ir.InsertionPoint(loop.body):
                     scf.yield_(self.run(value.detail, list(loop.body.arguments)))
                 return loop.results
+            case "repeat":
+                types = [each.type for each in args]
+                loop = scf.WhileOp(types, args)
+                with ir.InsertionPoint(test := loop.before.blocks.append(*types)):
+                    scf.condition(test.arguments[0], list(test.arguments))
+                with ir.InsertionPoint(turn := loop.after.blocks.append(*types)):
+                    scf.yield_(self.run(value.detail, list(turn.arguments)))
+                return loop.results
         return operation(value.op, args, self.values[value.args[-1]].dtype, value.dtype)

@@ -184,6 +184,16 @@ class _Translator:
             return nexts, [b.convert(known[each], dtype) for each, dtype in dtypes.items()]
 
         dtypes = {each: self.dtype(each, bool(self.axes.partial(each))) for each in inner.ys}
+        if inner.is_open:
+
+            def flagged(carries: list[Node]) -> list[Node]:
+                return [b.reduce("or", carries[0], range(len(carries[0].shape))), *carries]
+
+            def turn(state: list[Node]) -> list[Node]:
+                return flagged(step(b.constant(0, INT32), state[1:])[0])
+
+            return b.loop(inner.length, flagged(init), turn, is_open=True)[1:]
+
         times = range(inner.length)[:: -1 if inner.reverse else 1]
         if inner.length * len(inner.ops) <= _MOST_UNROLLED:
             outputs = {}

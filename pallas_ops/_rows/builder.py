@@ -103,7 +103,11 @@ class Builder:
         return self._add("take", [table, index], table.dtype, index.shape, reach)
 
     def loop(
-        self, length: int, init: Sequence[Node], step: Callable[[list[Node]], Sequence[Node]]
+        self,
+        length: int,
+        init: Sequence[Node],
+        step: Callable[[list[Node]], Sequence[Node]],
+        is_open: bool = False,
     ) -> list[Node]:
         carries = [Node("input", (), each.dtype, each.shape) for each in init]
         outer, self.nodes = self.nodes, []
@@ -112,7 +116,9 @@ class Builder:
         own = {*carries, *nodes}
         read = dict.fromkeys([*(each for node in nodes for each in node.args), *nexts])
         args = [*init, *(each for each in read if each not in own)]
-        loop = self._add("loop", args, BOOL, (), Inner(tuple(carries), nodes, nexts, length))
+        loop = self._add(
+            "loop", args, BOOL, (), Inner(tuple(carries), nodes, nexts, length, is_open)
+        )
         return [
             self._add("result", [loop], each.dtype, each.shape, i) for i, each in enumerate(init)
         ]

@@ -105,9 +105,12 @@ def _value(node: Node, args: list[Any], known: dict[Node, Any]) -> Any:
             return args[0].ravel()[detail.base + args[1]]
         case "loop":
 
-            def step(_: Array, carries: list[Array]) -> list[Array]:
+            def step(carries: list[Array]) -> list[Array]:
                 inner = _run(detail.nodes, known | dict(zip(detail.carries, carries, strict=True)))
                 return [inner[each] for each in detail.nexts]
 
-            return lax.fori_loop(0, detail.length, step, args[: len(detail.carries)])
+            init = args[: len(detail.carries)]
+            if detail.is_open:
+                return lax.while_loop(lambda carries: carries[0], step, init)
+            return lax.fori_loop(0, detail.length, lambda _, carries: step(carries), init)
     return args[0][detail]

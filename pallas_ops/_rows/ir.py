@@ -62,6 +62,7 @@ class Inner(NamedTuple):
     nodes: tuple[Node, ...]
     nexts: tuple[Node, ...]
     length: int
+    is_open: bool  # it runs while its first carry holds, and may take further turns in vain
 
 
 class Factor(NamedTuple):
@@ -178,7 +179,8 @@ def _lines(program: Program) -> Iterator[str]:
             args, detail = " ".join(map(name, node.args)), node.detail
             if node.op == "loop":
                 carries = ", ".join(map(typed, detail.carries))
-                yield f"{indent}{name(node)} = loop {detail.length} of {carries} from {args}"
+                length = "while" if detail.is_open else detail.length
+                yield f"{indent}{name(node)} = loop {length} of {carries} from {args}"
                 yield from body(detail.nodes, detail.nexts, f"{indent}  ")
                 continue
             detail = detail.offsets if node.op == "take" else detail

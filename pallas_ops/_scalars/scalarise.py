@@ -191,7 +191,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
             carried = self._carry(inner.carries, layouts)
             self._follow(inner.nodes)
             nexts = self._fetch_all(inner.nexts, layouts)
-        loop = ScalarLoop(carried, tuple(body), nexts, inner.length)
+        loop = ScalarLoop(carried, tuple(body), nexts, inner.length, inner.is_open)
         number = s.add("loop", init, INT32, loop, len(s.blocks) - 1)
         last = iter(
             [s.add("result", (number,), s.dtype(each), i) for i, each in enumerate(carried)]

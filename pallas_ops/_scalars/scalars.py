@@ -37,6 +37,7 @@ class ScalarLoop(NamedTuple):
     body: tuple[int, ...]
     nexts: tuple[int, ...]
     length: int
+    is_open: bool = False  # see `Inner`
 
 
 class Scalars:

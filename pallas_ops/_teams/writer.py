@@ -193,6 +193,21 @@ class _Writer:
             self.barriers.add()
             (ptx.sync_warp if self.step.lanes <= WARP else ptx.sync_block)(self.code)
 
+    def _loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
+        self._barrier(self.barriers.has_writes())
+        start, stop = self.code.constant(0), self.code.constant(loop.length)
+        return self.code.loop(start, stop, init, lambda _, *values: self._body(loop, values))
+
+    def _open_loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
+        """The rows that share a warp or a barrier go on together, until all of them are done."""
+        vote = ptx.any_in_warp if self.step.lanes <= WARP else ptx.any_in_block
+
+        def voted(values: Sequence[int]) -> list[int]:
+            return [vote(self.code, values[0]), *values]
+
+        self._barrier(bool(self.step.cells))  # it may take no turn, and so pass no other
+        return self.code.repeat(voted(init), lambda _, *it: voted(self._body(loop, it)))[1:]
+
     def _value(self, number: int) -> int:
         code, value = self.code, self.values[number]
         args = [self.known.get(each, each) for each in value.args]  # a publication has no value
@@ -214,11 +229,7 @@ class _Writer:
             case "shuffle":
                 return ptx.shuffle(code, args[0], code.map("add", self.first_lane, args[1]))
             case "loop":
-                self._barrier(self.barriers.has_writes())
-                start, stop = code.constant(0), code.constant(value.detail.length)
-                last = code.loop(
-                    start, stop, args, lambda _, *values: self._body(value.detail, values)
-                )
+                last = (self._open_loop if value.detail.is_open else self._loop)(value.detail, args)
                 self.known.update(zip(value.detail.carries, last, strict=True))
                 return number
             case "result":

@@ -9,10 +9,11 @@
     assembly   an `Assembly`, which is how all memory is reached
     carried    a parameter of a `Body`
     loop       a `Body` for each number from its first argument up to its second. The rest start it
+    repeat     a `Body`, from its arguments and for as long as the first of its values holds
     call       a `Body`, once
-    result     number `detail` among the results of an assembly, a loop or a call
+    result     number `detail` among the results of an assembly or of a `Body`
 
-All threads of a block take the same turns of every loop.
+All threads of a block take the same turns of a loop, and those of a warp the same of a repeat.
 """
 
 import functools
@@ -86,6 +87,10 @@ class Code(Scalars):
         body = self.body(map(self.dtype, [start, *init]), turn)
         loop = self._in_order("loop", (start, stop, *init), body)
         return self._results(loop, map(self.dtype, init))
+
+    def repeat(self, init: Sequence[int], turn: Callable[..., Sequence[int]]) -> list[int]:
+        body = self.body(map(self.dtype, init), turn)
+        return self._results(self._in_order("repeat", init, body), map(self.dtype, init))
 
     def _in_order(self, op: str, args: Sequence[int], detail: Assembly | Body) -> int:
         self._effects.append(self.add(op, args, INT32, detail, len(self.blocks) - 1))

@@ -144,6 +144,16 @@ def shuffle(code: Code, word: int, lane: int) -> int:
     return code.effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", word, lane, results=[INT32])[0]
 
 
+def any_in_warp(code: Code, flag: int) -> int:
+    (bits,) = code.effect("vote.sync.ballot.b32 $0, $1, -1;", flag, results=[INT32])
+    return code.op("ne", bits, by=0)
+
+
+def any_in_block(code: Code, flag: int) -> int:
+    (count,) = code.effect("barrier.red.popc.aligned.u32 $0, 0, $1;", flag, results=[INT32])
+    return code.op("ne", count, by=0)
+
+
 def sync_warp(code: Code) -> None:
     code.effect("bar.warp.sync -1;")
 

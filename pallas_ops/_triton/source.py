@@ -29,15 +29,19 @@ class _Writer:
 
     def _lines(self, number: int) -> Iterator[str]:
         value = self.values[number]
+        if value.op not in ("loop", "repeat"):
+            yield f"v{number} = {self._expression(number)}"
+            return
         if value.op == "loop":
             (turn, *carried), (start, stop, *init) = value.detail.parameters, value.args
-            yield f"{_names(carried)} = {_names(init)}"
-            yield f"for v{turn} in tl.range(v{start}, v{stop}):"
-            yield from _indented(self.lines(value.detail))
-            yield f"    {_names(carried)} = {_names(value.detail.results)}"
-            yield f"v{number} = {_names(carried)}"
+            head = f"for v{turn} in tl.range(v{start}, v{stop}):"
         else:
-            yield f"v{number} = {self._expression(number)}"
+            carried, init = value.detail.parameters, list(value.args)
+            head = f"while v{carried[0]}:"
+        yield from (f"{_names(carried)} = {_names(init)}", head)
+        yield from _indented(self.lines(value.detail))
+        yield f"    {_names(carried)} = {_names(value.detail.results)}"
+        yield f"v{number} = {_names(carried)}"
 
     def _expression(self, number: int) -> str:
         value = self.values[number]

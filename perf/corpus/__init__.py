@@ -18,9 +18,10 @@ from . import (  # noqa: F401
     signals,
     structured,
 )
+from .libraries import LIBRARIES
 from .registry import CASES
 
-__all__ = ["CASES", "CHAOTIC", "DISCRETE"]
+__all__ = ["CASES", "CHAOTIC", "DISCRETE", "LIBRARIES"]
 
 DISCRETE = {"dreamer_rssm", "snn_recurrent_alif", "viterbi", "greedy_decode", "sampled_decode"}
 CHAOTIC = {"layernorm_lstm", "hodgkin_huxley"}

@@ -5,6 +5,8 @@ import functools
 from unittest import mock
 
 import jax
+from jax import lax
+from jax._src.interpreters.mlir import _platform_specific_lowerings
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
 
@@ -27,6 +29,17 @@ def _lower(on_cuda, elsewhere, ctx, *operands, **params):
     return on_cuda(ctx, *operands, **params)
 
 
+def _lower_product(own, ctx, *operands, **params):
+    """XLA's CPU backend lacks some products of bfloat16 into float32."""
+    if not (_active and ctx.avals_out[0].dtype != ctx.avals_in[0].dtype == "bfloat16"):
+        return own(ctx, *operands, **params)
+
+    def widened(*arrays):
+        return lax.dot_general_p.bind(*(each.astype("float32") for each in arrays), **params)
+
+    return mlir.lower_fun(widened, multiple_results=False)(ctx, *operands)
+
+
 def install():
     # A callback that itself runs JAX must not wait behind the program that called it.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -35,6 +48,8 @@ def install():
         (loops.loop_p, loops.lower_kernels, loops.lower_elsewhere),
     ):
         mlir.register_lowering(each, functools.partial(_lower, *rules), platform="cpu")
+    own = _platform_specific_lowerings["cpu"][lax.dot_general_p].rule
+    mlir.register_lowering(lax.dot_general_p, functools.partial(_lower_product, own), "cpu")
 
 
 def set_active(active):

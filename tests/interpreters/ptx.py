@@ -154,7 +154,14 @@ class Machine:
     def _bar(self, name, threads, _):
         self.shared.sync({"bar.sync": "block", "bar.warp.sync": "warp"}[name])
 
-    def _barrier(self, name, threads):
+    def _vote(self, name, threads, flag, _):
+        """All threads are in step here, so each takes the most turns that any warp would."""
+        return [flag[0].any()]
+
+    def _barrier(self, name, threads, *operands):
+        if ".red" in name:
+            self.shared.sync("block")
+            return [operands[1][0].any()]
         if ".wait" in name:
             self.shared.sync("cluster")
 

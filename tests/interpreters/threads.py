@@ -74,4 +74,8 @@ class _Threads:
                 for turn in range(start, stop):
                     values = self.run(value.detail, [np.int32([turn]), *values])
                 return values
+            case "repeat":
+                while args[0].item():
+                    args = self.run(value.detail, args)
+                return args
         return apply(value.op, args, value.dtype)

@@ -14,10 +14,11 @@ from .._core import compat, sharding
 from .._core import device as devices
 from .._core.device import Device
 from .._core.operator import check_cc
-from . import chunks, notes, primitive
-from .loop import ObstacleError
-from .notes import Record
-from .strategy import plan_of
+from .._loops import chunks, notes, primitive
+from .._loops.loop import ObstacleError
+from .._loops.notes import Record
+from .._loops.strategy import plan_of
+from .api import fuse
 
 _COLUMNS = ("source", "length", "backend", "strategy", "bytes")
 
@@ -27,12 +28,18 @@ class Report(tuple[Record, ...]):
 
     def __str__(self) -> str:
         if not self:
-            return "no po.scan or recurrent layer"
+            return "no loops"
         rows = [
             _COLUMNS,
             *(
-                (each.source, str(each.length), each.backend, each.strategy, f"{each.bytes:,}")
-                for each in self
+                (
+                    it.source,
+                    "while" if it.length is None else str(it.length),
+                    it.backend,
+                    it.strategy,
+                    f"{it.bytes:,}",
+                )
+                for it in self
             ),
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -48,15 +55,15 @@ class Report(tuple[Record, ...]):
 
 
 def explain(f: Callable[..., Any], *, cc: int | None = None) -> Callable[..., Report]:
-    """Returns a function of `f`'s arguments that tells how each of its loops would run.
+    """Returns a function of `f`'s arguments that tells how each loop in `fuse(f)` would run.
 
-    It covers the calls of `scan`, `leaky_rnn` and the recurrent layers, and runs nothing, so
-    `jax.ShapeDtypeStruct`s will do for arrays. Each record has `source`, `length`, `backend`,
-    `strategy`, `bytes` and `reasons`.
+    It runs nothing, so `jax.ShapeDtypeStruct`s will do for arrays. Each record has `source`,
+    `length`, `backend`, `strategy`, `bytes` and `reasons`.
 
         print(po.explain(model)(params, x))
 
     Args:
+        f: Any function that JAX can trace.
         cc: A compute capability such as 90. None is this machine's GPU, or Hopper if it has none.
     """
     if not callable(f):
@@ -74,7 +81,7 @@ def explain(f: Callable[..., Any], *, cc: int | None = None) -> Callable[..., Re
             args, kwargs = jax.tree.unflatten(
                 tree, [traced.get(i, each) for i, each in enumerate(leaves)]
             )
-            return list(filter(_is_array, jax.tree.leaves(f(*args, **kwargs))))
+            return list(filter(_is_array, jax.tree.leaves(fuse(f)(*args, **kwargs))))
 
         with devices.explained(device):
             jaxpr = jax.make_jaxpr(function)(arrays)

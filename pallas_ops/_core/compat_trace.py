@@ -1,0 +1,141 @@
+"""JAX's private machinery of traces, for code that sees every primitive that a function binds."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core, linear_util, sharding_impls, source_info_util, util
+from jax._src.interpreters import partial_eval
+
+# In the key of jit's fast path, which would otherwise skip a relay that passes for no trace at all.
+_is_relaying = config.config_ext.Config[bool]("pallas_ops_relaying", False, include_in_jit_key=True)
+
+# Keyed on a jaxpr and on JAX's settings, and emptied by `jax.clear_caches`.
+cached_by_jaxpr = util.weakref_lru_cache
+
+
+class Relay(core.Trace):
+    """Hands what is bound to the trace that was current before it, and has no tracers of its own.
+
+    Flax and Haiku allow updates only in the trace that made a variable, so it passes for that one.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parent_trace = core.trace_ctx.trace
+        self._weakref, self.requires_low = (
+            self.parent_trace._weakref,
+            self.parent_trace.requires_low,
+        )
+
+    def successor(self) -> Callable[[], "Relay"]:
+        """Makes one for a function of a custom derivative or of `shard_map`, once that is run."""
+        raise NotImplementedError
+
+    @property
+    def is_staging(self) -> bool:
+        """Whether it adds to a jaxpr directly, so that what nothing uses will never run."""
+        return isinstance(self.parent_trace, partial_eval.DynamicJaxprTrace)
+
+    @property
+    def is_untransformed(self) -> bool:
+        return self.parent_trace is core.eval_trace
+
+    def call[T](self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        before = _is_relaying.swap_local(True)
+        try:
+            with core.set_current_trace(self):
+                return function(*args, **kwargs)
+        finally:
+            _is_relaying.set_local(before)
+
+    def bypassed(self) -> contextlib.AbstractContextManager:
+        return core.set_current_trace(self.parent_trace)
+
+    def stage_value(self, value: Any) -> Any:
+        return self.parent_trace.stage_value(value)
+
+    def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
+        return self.parent_trace.process_primitive(primitive, operands, params)
+
+    def process_custom_jvp_call(self, primitive: Any, *args: Any, **params: Any) -> Any:
+        functions = map(self._wrapped, args[:-1])
+        return self.parent_trace.process_custom_jvp_call(primitive, *functions, args[-1], **params)
+
+    def process_custom_vjp_call(self, primitive: Any, *args: Any, **params: Any) -> Any:
+        functions = map(self._wrapped, args[:-1])
+        return self.parent_trace.process_custom_vjp_call(primitive, *functions, args[-1], **params)
+
+    def process_shard_map(self, primitive: Any, function: Any, *args: Any, **params: Any) -> Any:
+        relay = self.successor()
+
+        def relayed(*operands: Any) -> Any:
+            return relay().call(function, *operands)
+
+        return self.parent_trace.process_shard_map(primitive, relayed, *args, **params)
+
+    def _wrapped(self, function: Any) -> Any:
+        return _relayed(function, self.successor())
+
+
+@linear_util.transformation2
+def _relayed(function: Callable[..., Any], relay: Callable[[], Relay], *args: Any) -> Any:
+    return relay().call(function, *args)
+
+
+def is_building_a_jaxpr() -> bool:
+    """Whether any trace around the caller is that of `jit` or its like."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def retraced(jaxpr: Any, relay: Callable[[], Relay]) -> Any:
+    """The jaxpr as a relay would bind it, with the same inputs, results and consts."""
+
+    def trace(function: Callable[..., Any], like: Any) -> tuple[Any, list[Any]]:
+        wrapped = linear_util.wrap_init(function, debug_info=like.debug_info)
+        found, _, captured = partial_eval.trace_to_jaxpr_dynamic(wrapped, like.in_avals)
+        return found, captured
+
+    whole = jaxpr.with_consts([])
+    found, captured = trace(lambda *args: relay().call(core.eval_jaxpr, whole, (), *args), whole)
+    if captured:  # a call can hold them, where the caller's equation has no place for more
+        closed = found.with_consts(captured)
+        found, _ = trace(lambda *args: core.eval_jaxpr_p.bind(*args, call_jaxpr=closed), whole)
+    return found.with_consts(jaxpr.consts)
+
+
+def is_plain_jit(params: dict[str, Any]) -> bool:
+    """Whether the call means no more than its equations."""
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    is_placed = not all(isinstance(each, sharding_impls.UnspecifiedValue) for each in shardings)
+    has_layouts = any((*params["in_layouts"], *params["out_layouts"]))
+    return not (is_placed or has_layouts or params["compiler_options_kvs"])
+
+
+def scopes_and_transforms() -> tuple[set[str], set[str]]:
+    """The names of those around the caller, within the jaxpr that is being built."""
+    stack = source_info_util.current_name_stack().stack
+    kinds = source_info_util.Scope, source_info_util.Transform
+    scopes, transforms = ({it.name for it in stack if isinstance(it, kind)} for kind in kinds)
+    return scopes, transforms
+
+
+def user_lines() -> Iterator[str]:
+    """Innermost first: those of the equation that is being bound, and then those now running."""
+    for frame in source_info_util.user_frames(source_info_util.current().traceback):
+        yield f"{frame.file_name}:{frame.start_line}:{frame.start_column}"
+    for each in inspect.stack(0):
+        if source_info_util.is_user_filename(each.filename) and each.positions:
+            yield f"{each.filename}:{each.lineno}:{each.positions.col_offset}"
+
+
+def with_weak_type_of(aval: Any, array: jax.Array) -> jax.Array:
+    if jax.typeof(array).weak_type == aval.weak_type:
+        return array
+    params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+    return jax.lax.convert_element_type_p.bind(array, **params)

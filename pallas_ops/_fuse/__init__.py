@@ -1,0 +1,1 @@
+"""`fuse` and `explain`: finding the loops in other people's code."""

@@ -1,0 +1,117 @@
+"""Watches what a function binds, and hands each loop in it to the loop compiler.
+
+The function is not traced for this. It runs as it would anyway, so its arguments, its errors and
+its side effects are its own. Only jaxprs that hold loops are traced again.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+from .._core import compat, compat_trace
+from .._core import device as devices
+from .._core.backends import REFERENCE_SCOPE
+from .._loops import backends, notes
+from .._loops.ops import CUSTOM_CALLS, PLAIN_CALLS
+from . import verdicts
+from .found import LOOPS, Found
+from .interning import interned
+from .place import Place
+from .residuals import Residuals
+
+# Others, such as `pallas_call`, hold jaxprs that XLA does not run.
+_OPENED = PLAIN_CALLS | LOOPS | {"cond", "custom_linear_solve", "custom_vmap_call", "linear_call"}
+
+
+class Finder(compat_trace.Relay):
+    def __init__(self, place: Place) -> None:
+        super().__init__()
+        self._place, self._residuals = place, Residuals()
+
+    def successor(self) -> Callable[[], "Finder"]:
+        return functools.partial(Finder, self._place.here())
+
+    def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
+        if primitive.name in LOOPS or (primitive.name in _OPENED and _holds_loops(params)):
+            with self.bypassed():
+                return self._process(primitive, operands, params, self._place.here())
+        return super().process_primitive(primitive, operands, params)
+
+    def _process(self, primitive: Any, operands: Sequence[Any], params: Any, place: Place) -> Any:
+        if not compat_trace.is_building_a_jaxpr() and primitive.name != "jit":
+            params = interned(params, ignores_rules=self.is_untransformed)
+        if primitive.name in LOOPS:
+            return self._loop(Found(primitive, params), operands, place)
+        is_plain_jit = primitive.name == "jit" and compat_trace.is_plain_jit(params)
+        if is_plain_jit and self.is_staging and place.is_differentiated:
+            # So that a backward loop finds the forward one.
+            with source_info_util.extend_name_stack(f"jit({params['name']})"):
+                return self.call(core.jaxpr_as_fun(params["jaxpr"]), *operands)
+        return primitive.bind(*operands, **_opened(params, place))
+
+    def _loop(self, found: Found, operands: Sequence[Any], place: Place) -> list[Any]:
+        reasons = [] if place.is_settled else verdicts.obstacles(found, operands, place)
+        if not (place.is_settled or reasons):
+            operands = [it if hasattr(it, "shape") else jnp.asarray(it) for it in operands]
+            if self.is_staging and place.is_differentiated:
+                return found.typed(self._residuals.run(found, operands, place))
+            call = found.call(place)
+            return found.typed(backends.run(call, place.backend, *call.parts(operands)))
+
+        params = _opened(found.params, place._replace(is_settled=False))
+        if place.is_settled:
+            return found.primitive.bind(*operands, **params)
+        unroll = found.unroll if place.backend == "reference" else found.best_unroll
+        with jax.named_scope(REFERENCE_SCOPE):
+            results = found.primitive.bind(
+                *operands, **params | ({"unroll": unroll} if "unroll" in params else {})
+            )
+        if devices.explained.value:
+            return notes.noted(results, notes.of_xla(notes.source(), found.steps, unroll, reasons))
+        return results
+
+
+def _jaxprs_in(value: Any) -> list[Any]:
+    return [it for it in (value if isinstance(value, tuple) else [value]) if _is_jaxpr(it)]
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr)
+
+
+def _holds_loops(params: dict[str, Any]) -> bool:
+    return any(_may_loop(jaxpr) for value in params.values() for jaxpr in _jaxprs_in(value))
+
+
+@functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
+def _may_loop(jaxpr: Any) -> bool:
+    """A custom rule is traced only once it is needed, so any but JAX's own may hold a loop."""
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        if name in LOOPS or (
+            name in CUSTOM_CALLS and not compat.is_jax_own(eqn.params["call_jaxpr"])
+        ):
+            return True
+        if (name in _OPENED or name in (*CUSTOM_CALLS, "shard_map")) and _holds_loops(eqn.params):
+            return True
+    return False
+
+
+def _opened(params: dict[str, Any], place: Place) -> dict[str, Any]:
+    """With the loops of their jaxprs fused."""
+
+    def opened(value: Any) -> Any:
+        if not any(map(_may_loop, _jaxprs_in(value))):
+            return value
+        return jax.tree.map(lambda it: _fused(it, place) if _may_loop(it) else it, value)
+
+    return {name: opened(value) for name, value in params.items()}
+
+
+@compat_trace.cached_by_jaxpr
+def _fused(jaxpr: Any, place: Place) -> Any:
+    return compat_trace.retraced(jaxpr, functools.partial(Finder, place))

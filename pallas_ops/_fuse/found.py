@@ -1,0 +1,137 @@
+"""A `scan` or a `while` as JAX binds it, and the same as a call of the loop compiler."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.extend import core
+
+from .._core import compat, compat_trace
+from .._loops import notes, xla
+from .._loops.call import Call
+from .._loops.decompose import decomposed
+from .._loops.loop import Kind, Loop, loop_of
+from .._loops.ops import Op, nested
+from .._rows.rules import RULES, linear_in
+from .place import Place
+
+LOOPS = frozenset({"scan", "while"})
+_LEAST_UNROLLED = 16  # steps. A shorter loop is more often over layers than over time
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    primitive: Any
+    params: dict[str, Any]
+
+    @property
+    def is_while(self) -> bool:
+        return self.primitive.name == "while"
+
+    @property
+    def body(self) -> Any:
+        return self.params["body_jaxpr" if self.is_while else "jaxpr"]
+
+    @property
+    def steps(self) -> int | None:
+        return self.params.get("length")
+
+    @property
+    def unroll(self) -> int:
+        """JAX's 0 is all of the steps."""
+        return self.params.get("unroll", 1) or self.params["length"]
+
+    @functools.cached_property
+    def equations(self) -> list[Any]:
+        """At every depth."""
+        return [eqn for jaxpr in core.jaxprs_in_params(self.params) for eqn in nested(jaxpr.eqns)]
+
+    @functools.cached_property
+    def inner_loops(self) -> list["Found"]:
+        """Less those that are unrolled whole, which are loops no more."""
+        loops = (
+            Found(it.primitive, it.params) for it in self.equations if it.primitive.name in LOOPS
+        )
+        return [each for each in loops if each.is_while or each.unroll < each.params["length"]]
+
+    @property
+    def has_streams(self) -> bool:
+        if self.is_while:
+            return False
+        jaxpr, (consts, carries, *_) = self.body, compat.scan_layout(self)
+        return len(jaxpr.invars) > consts + carries or len(jaxpr.outvars) > carries
+
+    @property
+    def best_unroll(self) -> int:
+        """Where it is left to XLA."""
+        if self.is_while or self.unroll != 1 or not isinstance(self.steps, int):
+            return self.unroll
+        is_plain = not (self.body.effects or self.inner_loops)
+        is_small = len(self.equations) <= xla.most_unrolled_operations()
+        if self.steps < _LEAST_UNROLLED or not (is_plain and is_small):
+            return 1
+        loop = self._scanned
+        dots = [op for op in loop.core if op.name == "dot_general"]
+        has_layers = any(var in loop.xs for dot in dots for var in dot.invars)
+        return 1 if has_layers else xla.unroll_for(loop)
+
+    @functools.cached_property
+    def _scanned(self) -> Loop:
+        consts, carries, length, _ = compat.scan_layout(self)
+        return loop_of(self.body, consts, carries, length=length)[0]
+
+    def call(self, place: Place) -> Call:
+        if self.is_while:
+            jaxpr = _as_step(self.body, tuple(self.params.items()))
+            consts = self.params["cond_nconsts"] + self.params["body_nconsts"]
+            carries, length, reverse = len(jaxpr.outvars), 1, False
+        else:
+            jaxpr, (consts, carries, length, reverse) = self.body, compat.scan_layout(self)
+        return Call(
+            operator="fuse",
+            identity=id(jaxpr.eqns),
+            jaxpr=jaxpr,
+            consts=consts,
+            carries=carries,
+            length=length,
+            reverse=reverse,
+            unroll=self.best_unroll,
+            source=notes.source(),
+            saved_dtype=None,
+            is_backward=place.is_transposed and self._is_linear,
+            is_while=self.is_while,
+        )
+
+    @functools.cached_property
+    def _is_linear(self) -> bool:
+        """In its carries, as the transpose of a scan is and a custom rule's loop need not be."""
+        try:
+            with compat.kernel_tracing():
+                return not self.is_while and _is_linear(decomposed(self._scanned)[0])
+        except Exception:  # compiling it will say why
+            return False
+
+    def typed(self, results: Sequence[Array]) -> list[Array]:
+        """What follows the loop may promote by a weak type."""
+        return list(map(compat_trace.with_weak_type_of, self.body.out_avals, results))
+
+
+@compat_trace.cached_by_jaxpr
+def _as_step(body: Any, items: tuple[tuple[str, Any], ...]) -> Any:
+    """A lone `while` is the only step of a loop."""
+    params = dict(items)
+    types = [*params["cond_jaxpr"].in_avals[: params["cond_nconsts"]], *body.in_avals]
+    return jax.make_jaxpr(functools.partial(lax.while_p.bind, **params))(*types)
+
+
+def _is_linear(loop: Loop) -> bool:
+    def holds_for(op: Op) -> bool:
+        if op.name == "inner_loop":
+            return _is_linear(op.params["loop"])
+        looped = [i for i, var in enumerate(op.invars) if loop.kinds[var] == Kind.LOOPED]
+        return op.name in RULES and bool(linear_in(op, looped))
+
+    return not loop.is_open and all(map(holds_for, loop.core))

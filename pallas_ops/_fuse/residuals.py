@@ -1,0 +1,124 @@
+"""Shrinks the residuals of loops that JAX has already differentiated.
+
+JAX's forward scan stacks all that its backward scan reads. Here the forward loop also offers the
+fewest bytes from which those can be recomputed, and the backward loop takes the offer. What is
+then unused is dead code.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend import core
+from jax.extend.core import Var
+
+from .._core import compat
+from .._core import device as devices
+from .._loops import backends, residuals
+from .._loops.call import Call, analyse
+from .._loops.loop import Loop
+from .._loops.ops import Values, aval_of, bytes_of, evaluate, free_variables, needed
+from .._loops.passes import Compiled
+from .found import Found
+from .place import Place
+
+
+@dataclass(frozen=True, eq=False)
+class _Offer:
+    """Of a forward loop."""
+
+    loop: Loop
+    saved: Values  # the arrays that hold every step of these values
+    consts: Values
+
+    def sources(self, wanted: Sequence[Var]) -> list[Var]:
+        return free_variables(needed(self.loop.ops, wanted, self.saved), wanted)
+
+
+class _Origin(NamedTuple):
+    array: Array  # kept, so that no other takes its id
+    offer: _Offer
+    var: Var
+
+
+class Residuals:
+    """The stacked results of the loops in one jaxpr."""
+
+    def __init__(self) -> None:
+        self._origins: dict[int, _Origin] = {}  # by the array's id
+
+    def run(self, found: Found, operands: Sequence[Any], place: Place) -> list[Array]:
+        call = found.call(place)
+        if place.is_transposed:
+            origins = [self._origins.get(id(x)) for x in call.parts(operands)[2]]
+            for offer in dict.fromkeys(origin.offer for origin in origins if origin):
+                leaner, given = self._taking(offer, call, operands)
+                if leaner is not call and _can_run(leaner, place):
+                    call, operands = leaner, given
+        if call.is_backward or found.is_while:
+            return backends.run(call, place.backend, *call.parts(operands))
+        return self._offering(call, operands, place)
+
+    def _offering(self, call: Call, operands: Sequence[Any], place: Place) -> list[Array]:
+        loop, ends = analyse(call).loop, analyse(call).ends
+        saved, values = residuals.choose(loop, (), loop.ys, None), ends.values(operands)
+        ys = [*ends.ys, *(var for var in saved if var not in (*loop.xs, *loop.ys))]
+
+        def step(*inputs: Array) -> list[Array]:
+            return evaluate(loop.ops, [*loop.carries.values(), *ys], ends.values(inputs))
+
+        wider, captured = _with_step(call, call.consts, step, call.jaxpr.in_avals)
+        if not _can_run(wider, place):
+            return backends.run(call, place.backend, *call.parts(operands))
+        results = backends.run(wider, place.backend, *wider.parts([*captured, *operands]))
+        stacked = values | dict(zip(ys, results[call.carries :], strict=True))
+        offer = _Offer(loop, {var: stacked[var] for var in saved}, values)
+        for var, array in zip(ends.ys, results[call.carries :], strict=False):
+            self._origins[id(array)] = _Origin(array, offer, var)
+        return results[: len(call.jaxpr.outvars)]
+
+    def _taking(self, offer: _Offer, call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
+        """The same loop on fewer bytes, if that offer has them, and its operands."""
+        wanted = {
+            i: origin.var
+            for i, array in enumerate(operands)
+            if i >= call.consts + call.carries
+            if (origin := self._origins.get(id(array))) and origin.offer is offer
+        }
+        sources = offer.sources(list(wanted.values()))
+        xs, consts = (
+            [var for var in sources if (var in offer.saved) == it] for it in (True, False)
+        )
+        if sum(map(bytes_of, xs)) >= sum(map(bytes_of, set(wanted.values()))):
+            return call, list(operands)
+        kept = [i for i in range(len(operands)) if i not in wanted]
+
+        def step(fixed: list[Array], own: list[Array], now: list[Array]) -> list[Array]:
+            known = dict(zip([*consts, *xs], [*fixed, *now], strict=True))
+            recomputed = evaluate(offer.loop.ops, list(wanted.values()), known)
+            inputs = dict(zip([*kept, *wanted], [*own, *recomputed], strict=True))
+            return core.jaxpr_as_fun(call.jaxpr)(*map(inputs.get, range(len(operands))))
+
+        types = [
+            [*map(aval_of, consts)],
+            [call.jaxpr.in_avals[i] for i in kept],
+            [*map(aval_of, xs)],
+        ]
+        leaner, captured = _with_step(call, len(consts) + call.consts, step, types)
+        fixed, stacked = map(offer.consts.get, consts), map(offer.saved.get, xs)
+        return leaner, [*captured, *fixed, *(operands[i] for i in kept), *stacked]
+
+
+def _with_step(
+    call: Call, consts: int, step: Callable[..., list[Array]], types: Sequence[Any]
+) -> tuple[Call, list[Any]]:
+    """And what the step captured, which comes before its other consts."""
+    traced = jax.make_jaxpr(step)(*types)
+    jaxpr, count = compat.without_consts(traced), len(traced.consts) + consts
+    return replace(call, identity=id(jaxpr.eqns), jaxpr=jaxpr, consts=count), list(traced.consts)
+
+
+def _can_run(call: Call, place: Place) -> bool:
+    return isinstance(backends.compiled(analyse(call), place.backend, devices.target()), Compiled)
