@@ -120,3 +120,17 @@ def trained(function):
         return results, gradients
 
     return both
+
+
+def untouched(f):
+    """Stands where `po.fuse` would."""
+    return f
+
+
+def check_fused(function, *args, kernels, backend="triton", tolerance=2e-5):
+    """`function` takes `fuse` first. Proves that it launches just that many kernels."""
+    program = compiled(function, functools.partial(po.fuse, backend=backend), *args)
+    assert launches(program, "triton" if backend == "auto" else backend) == kernels
+    actual = program(*args)
+    assert_matches(actual, compiled(function, untouched, *args)(*args), tolerance)
+    return actual

@@ -68,10 +68,11 @@ def test_bad_backend_arguments():
     [
         (None, {}, "reference: there is no CUDA GPU"),
         (90, {}, "mosaic"),
-        (90, {"hidden": 256}, "mosaic"),
+        (90, {"hidden": 256, "length": 50}, "mosaic"),
+        (90, {"hidden": 256}, "reference: not mosaic: XLA's loop is faster"),
         (90, {"precision": "highest"}, "triton"),
         (90, {"precision": "highest", "dtype": "bfloat16"}, "mosaic"),
-        (90, {"hidden": 2500, "dtype": "bfloat16"}, "reference: not mosaic: H=2500"),
+        (90, {"hidden": 2500, "dtype": "bfloat16"}, "reference: not mosaic: dot_general at"),
         (80, {}, "triton"),
         (100, {}, "triton"),
         (75, {}, "reference: not mosaic"),

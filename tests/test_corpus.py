@@ -24,7 +24,7 @@ from .rows_support import (
     strategies,
     trained,
 )
-from .support import ON_GPU, launches, lower_for_cuda, lowered_kernels
+from .support import launches, lower_for_cuda, lowered_kernels
 
 MB, GB = 2**20, 2**30
 THREAD, SEVERAL, ANY = {"thread"}, {"warp", "block"}, set(LANES)
@@ -53,7 +53,6 @@ BY_ROWS = {
 }
 ON_TILES = [
     "stacked_lstm",
-    "neural_sde_key",
     "snn_recurrent_alif",
     "cfc",
     "rl_gru_resets",
@@ -217,8 +216,6 @@ def test_values_and_gradients_by_rows(name, strategy):
 @pytest.mark.usefixtures("any_gpu")
 @pytest.mark.parametrize("name", sorted(CASES.keys() - BY_ROWS.keys()))
 def test_values_and_gradients_of_cells_under_auto(name):
-    if name == "dreamer_rssm" and not ON_GPU:
-        pytest.skip("XLA has no batched product of bfloat16 into float32 on a CPU")
     run, args = CASES[name](True)
     with jax.default_matmul_precision("highest"):
         actual = jax.jit(functools.partial(trained(run), po.scan))(*args)

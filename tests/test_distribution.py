@@ -37,6 +37,7 @@ def test_public_names():
         "UnsupportedError",
         "autotune",
         "explain",
+        "fuse",
         "reference",
         "rnn_params",
     }

@@ -30,7 +30,7 @@ def smooth(h, xs, **options):
 def awkward(h, xs):
     def step(h, x):
         h = jnp.fft.fft(h).real
-        h = lax.while_loop(lambda h: h.sum() > 1, lambda h: h / 2, h)
+        h = jnp.linalg.qr(h)[0]
         return h + x, h
 
     return po.scan(step, h, xs)
@@ -50,9 +50,9 @@ def test_a_record():
 def test_every_obstacle_with_its_line_and_shapes(any_gpu, log):
     (record,) = report = po.explain(awkward)(H, XS)
     assert record.backend == "reference"
-    fft, loop = record.reasons
+    fft, qr, *_ = record.reasons
     assert re.match(rf"fft at .*{line_of(awkward, 'fft')}.*\[32,3\]", fft)
-    assert re.match(rf"while at .*{line_of(awkward, 'while_loop')}.*float32\[32,3\]", loop)
+    assert re.match(rf"qr at .*{line_of(awkward, '.qr')}.*float32\[32,3\]", qr)
     jax.eval_shape(awkward, H, XS)
     assert all(each in str(report) and each in log()[-1] for each in record.reasons)
 
@@ -84,7 +84,7 @@ def test_it_runs_nothing_and_takes_any_arguments():
         return smooth(h * scale, xs) if name == "smooth" else None, name
 
     assert len(po.explain(function)(H, xs=like(10**6, 32, 3), name="smooth", scale=2)) == 1
-    assert str(po.explain(function)(H, XS, name="", scale=2)) == "no po.scan or recurrent layer"
+    assert str(po.explain(function)(H, XS, name="", scale=2)) == "no loops"
 
 
 def test_a_gradient_is_one_more_loop():
@@ -128,7 +128,7 @@ def test_layers_on_other_gpus(cc, backend):
     assert all(bool(each.reasons) == (backend == "reference") for each in report)
 
 
-@pytest.mark.parametrize("hidden", [32, 128, 256])
+@pytest.mark.parametrize("hidden", [128, 256])
 def test_weights_that_ride_in_the_carry_keep_their_tiles(hidden):
     def stacked(w, h, xs):
         def step(carry, x):

@@ -89,10 +89,8 @@ def rows_of(loop: Loop, target: Target) -> Rows:
     if best_plan(rows.program, target, explicit_shards(rows)):
         return rows
     if loop.products:
-        weights = dict.fromkeys(type_name(products.weights_of(loop, op)) for op in loop.products)
-        raise ObstacleError(
-            f"a step on {state} with weights of {' and '.join(weights)} does not fit on chip"
-        )
+        reasons = (op.describe("has weights that do not fit on chip") for op in loop.products)
+        raise ObstacleError(*dict.fromkeys(reasons))
     mixing = [
         op.describe(f"mixes the {size} elements along an axis")
         for carry in loop.carries

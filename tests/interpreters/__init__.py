@@ -30,12 +30,15 @@ def _lower(on_cuda, elsewhere, ctx, *operands, **params):
 
 
 def _lower_product(own, ctx, *operands, **params):
-    """XLA's CPU backend lacks some products of bfloat16 into float32."""
-    if not (_active and ctx.avals_out[0].dtype != ctx.avals_in[0].dtype == "bfloat16"):
+    """XLA's CPU backend lacks some products of bfloat16 into float32, and most algorithms."""
+    is_algorithm = isinstance(params["precision"], lax.DotAlgorithm)
+    is_mixed = ctx.avals_out[0].dtype != ctx.avals_in[0].dtype == "bfloat16"
+    if not (_active and (is_algorithm or is_mixed)):
         return own(ctx, *operands, **params)
 
     def widened(*arrays):
-        return lax.dot_general_p.bind(*(each.astype("float32") for each in arrays), **params)
+        arrays = (each.astype("float32") for each in arrays)
+        return lax.dot_general_p.bind(*arrays, **params | {"precision": None})
 
     return mlir.lower_fun(widened, multiple_results=False)(ctx, *operands)
 
