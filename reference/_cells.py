@@ -1,6 +1,7 @@
-"""Recurrent cells. Each is elementwise, and computes in float32 or wider.
+"""Recurrent cells. Each computes in float32 or wider.
 
-For every gate, `x` has `x[t] @ w_ih.T` plus the biases, and `z` has `h[t-1] @ w_hh.T`.
+For every gate, `x` has `x[t] @ w_ih.T` plus the biases, and `z` has `h[t-1] @ w_hh.T`. The rest is
+elementwise, except that two cells also take a `Product` by a second matrix.
 """
 
 import functools
@@ -14,6 +15,7 @@ from jax.nn import sigmoid
 from jax.typing import DTypeLike
 
 type State = Sequence[Array]  # h, and an LSTM's c
+type Product = Callable[[Array], Array]  # `value @ matrix.T`, of a value rounded to h's dtype
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -45,6 +47,13 @@ def _gru(state: State, x: Sequence[Array], z: Sequence[Array]) -> State:
     return [((1 - update) * new + update * h.astype(new.dtype)).astype(h.dtype)]
 
 
+def _gru_reset_before(state: State, x: Sequence[Array], z: Sequence[Array], w_hn: Product) -> State:
+    reset, update = sigmoid(z[0] + x[0]), sigmoid(z[1] + x[1])
+    h = state[0].astype(reset.dtype)
+    new = jnp.tanh(x[2] + w_hn(reset * h))
+    return [((1 - update) * new + update * h).astype(state[0].dtype)]
+
+
 def _lstm(state: State, x: Sequence[Array], z: Sequence[Array]) -> State:
     h, c = state
     i, f, g, o = ((each + drive).astype(c.dtype) for each, drive in zip(z, x, strict=True))
@@ -52,12 +61,20 @@ def _lstm(state: State, x: Sequence[Array], z: Sequence[Array]) -> State:
     return [(sigmoid(o) * jnp.tanh(c)).astype(h.dtype), c]
 
 
+def _projected_lstm(state: State, x: Sequence[Array], z: Sequence[Array], w_hr: Product) -> State:
+    h, c = _lstm(state, x, z)
+    return [w_hr(h).astype(h.dtype), c]
+
+
 class Cell(NamedTuple):
     gates: int
-    update: Callable[[State, Sequence[Array], Sequence[Array]], State]
+    update: Callable[..., State]
     has_c: bool = False
     gated_bias: bool = False  # the last gate's `b_hh` belongs to `z`, not to `x`
+    late_gate: bool = False  # the last gate has no `z`: its rows of `w_hh` are the second matrix
 
 
 RELU, TANH = Cell(1, _relu), Cell(1, _tanh)
 GRU, LSTM = Cell(3, _gru, gated_bias=True), Cell(4, _lstm, has_c=True)
+GRU_RESET_BEFORE = Cell(3, _gru_reset_before, late_gate=True)
+PROJECTED_LSTM = Cell(4, _projected_lstm, has_c=True)

@@ -1,6 +1,7 @@
 """Recurrent layers: one step, one direction of one layer, and the stack of layers."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ._cells import GRU, LSTM, RELU, TANH, Cell, State
+from . import _checks as checks
+from ._cells import GRU, GRU_RESET_BEFORE, LSTM, RELU, TANH, Cell, State
 from ._rnn_arguments import Stack, Weights, check
 
 # Each iteration of a GPU loop costs launches of its own, which unrolling spreads.
@@ -32,9 +34,11 @@ def _definition(name: str, cell: Cell) -> Callable[..., tuple[Array, Any]]:
         resets: ArrayLike | None = None,
         key: Array | None = None,
         precision: lax.PrecisionLike = None,
+        mask: ArrayLike | None = None,
+        reverse: bool = False,
     ) -> tuple[Array, Any]:
         flags = has_biases, num_layers, dropout, train, bidirectional, batch_first
-        stack = check(cell, x, hx, params, *flags, lengths, resets, key, precision)
+        stack = check(cell, x, hx, params, *flags, lengths, resets, key, precision, mask, reverse)
         return run_stack(stack, scan_layer)
 
     layers.__name__ = layers.__qualname__ = name
@@ -42,8 +46,26 @@ def _definition(name: str, cell: Cell) -> Callable[..., tuple[Array, Any]]:
     return layers
 
 
+def either_gru[Result](
+    after: Callable[..., Result], before: Callable[..., Result]
+) -> Callable[..., Result]:
+    """One function for both GRUs, with the keyword that only they take."""
+
+    @functools.wraps(after)
+    def gru(*args: Any, reset_after: bool = True, **kwargs: Any) -> Result:
+        return (after if checks.as_flag("reset_after", reset_after) else before)(*args, **kwargs)
+
+    shared = inspect.signature(after)
+    keyword = inspect.signature(gru, follow_wrapped=False).parameters["reset_after"]
+    parameters = list(shared.parameters.values())
+    parameters.insert(list(shared.parameters).index("reverse") + 1, keyword)
+    vars(gru)["__signature__"] = shared.replace(parameters=parameters)
+    return gru
+
+
 rnn_relu, rnn_tanh = _definition("rnn_relu", RELU), _definition("rnn_tanh", TANH)
-gru, lstm = _definition("gru", GRU), _definition("lstm", LSTM)
+gru = either_gru(_definition("gru", GRU), _definition("gru", GRU_RESET_BEFORE))
+lstm = _definition("lstm", LSTM)
 
 
 class Layer(NamedTuple):
@@ -52,15 +74,16 @@ class Layer(NamedTuple):
     cell: Cell
     x: Array  # (T, B, I), and 0 outside `valid`
     weights: Sequence[Weights]  # by direction
-    states: Sequence[State]  # by direction, each array (B, H)
-    valid: Array | None  # (T, B): the step is within its row's length
+    states: Sequence[State]  # by direction, each array (B, features)
+    valid: Array | None  # (T, B): the step is within its row's length, and not masked
     resets: Array | None  # (T, B), false outside `valid`
+    reverse: bool  # the only direction runs backward
     precision: lax.Precision
 
 
 def step(
     cell: Cell,
-    w_hh: Array,
+    matrices: Sequence[Array],
     biases: Sequence[Array],
     precision: lax.Precision,
     state: State,
@@ -72,17 +95,30 @@ def step(
     if reset is not None:
         state = [jnp.where(reset[:, None], 0, each) for each in state]
     wide = jnp.promote_types(projected.dtype, jnp.float32)
-    product = jnp.dot(state[0], w_hh.T, precision=precision, preferred_element_type=wide)
-    x, z = (jnp.split(each, cell.gates, 1) for each in (projected.astype(wide), product))
+
+    def times(matrix: Array, value: Array) -> Array:
+        value = value.astype(matrix.dtype)
+        return jnp.dot(value, matrix.T, precision=precision, preferred_element_type=wide)
+
+    first, *second = (functools.partial(times, each) for each in matrices)
+    product, driven = first(state[0]), projected.astype(wide)
+    x, z = jnp.split(driven, cell.gates, 1), jnp.split(product, cell.gates - cell.late_gate, 1)
     if biases:
         x = [each + bias for each, bias in zip(x, biases, strict=False)]
         z[-1] = z[-1] + biases[-1] if cell.gated_bias else z[-1]
-    new = list(cell.update(state, x, z))
+    new = list(cell.update(state, x, z, *second))
     if valid is None:
         return new, new[0]
     valid = valid[:, None]
     kept = [jnp.where(valid, after, before) for after, before in zip(new, state, strict=True)]
     return kept, jnp.where(valid, new[0], 0)
+
+
+def matrices_of(cell: Cell, w_hh: Array, w_hr: Array | None) -> list[Array]:
+    """What a step multiplies by: the matrix that gives `z`, then any second one."""
+    if cell.late_gate:
+        return jnp.split(w_hh, [(cell.gates - 1) * w_hh.shape[1]])
+    return [w_hh] if w_hr is None else [w_hh, w_hr]
 
 
 def biases_of(cell: Cell, weights: Weights) -> list[Array]:
@@ -101,14 +137,16 @@ def scan_layer(layer: Layer) -> list[tuple[Array, State]]:
 
 def _scan_direction(layer: Layer, direction: int) -> tuple[Array, State]:
     weights, precision = layer.weights[direction], layer.precision
+    matrices = matrices_of(layer.cell, weights.w_hh, weights.w_hr)
     biases = biases_of(layer.cell, weights)
 
     def advance(state: State, now: tuple) -> tuple[State, Array]:
-        return step(layer.cell, weights.w_hh, biases, precision, state, *now)
+        return step(layer.cell, matrices, biases, precision, state, *now)
 
     xs = jnp.dot(layer.x, weights.w_ih.T, precision=precision), layer.valid, layer.resets
     init = typed_as_next(advance, layer.states[direction], xs)
-    state, outputs = lax.scan(advance, init, xs, reverse=direction == 1, unroll=UNROLL)
+    reverse = layer.reverse or direction == 1
+    state, outputs = lax.scan(advance, init, xs, reverse=reverse, unroll=UNROLL)
     return outputs, state
 
 
@@ -134,18 +172,20 @@ def run_stack(
 
     def initial_state(index: int) -> list[Array]:
         if stack.hx is None:
-            rows = jnp.zeros_like(x.sum((0, 2)))[:, None] + jnp.zeros((1, stack.hidden_size), dtype)
-            return [rows.astype(each) for each in stack.state_dtypes]
+            rows = jnp.zeros_like(x.sum((0, 2)))[:, None]
+            types = zip(stack.state_sizes, stack.state_dtypes, strict=True)
+            return [(rows + jnp.zeros((1, size), dtype)).astype(inside) for size, inside in types]
         pairs = zip(stack.hx, stack.state_dtypes, strict=True)
         return [lax.broadcast_to_rank(each[index], 2).astype(inside) for each, inside in pairs]
 
     def cast(weights: Weights) -> Weights:
-        matrices = (each.astype(dtype) for each in (weights.w_ih, weights.w_hh))
-        return Weights(*matrices, *jax.tree.map(lambda each: each.astype(wide), weights[2:]))
+        return jax.tree.map(lambda each: each.astype(dtype if each.ndim == 2 else wide), weights)
 
     x = time_major(stack.x).astype(dtype)
     resets = None if stack.resets is None else time_major(stack.resets)
     valid = valid_steps(stack.lengths, x.shape[0])
+    if stack.mask is not None:
+        valid = time_major(stack.mask) if valid is None else time_major(stack.mask) & valid
     if valid is not None:
         x = jnp.where(valid[..., None], x, 0)
         resets = None if resets is None else resets & valid
@@ -156,7 +196,8 @@ def run_stack(
             x = _dropout(x, stack.dropout, jax.random.fold_in(stack.key, index))
         states = [initial_state(len(last_states) + i) for i in range(len(directions))]
         weights = list(map(cast, directions))
-        results = run_layer(Layer(stack.cell, x, weights, states, valid, resets, stack.precision))
+        layer = Layer(stack.cell, x, weights, states, valid, resets, stack.reverse, stack.precision)
+        results = run_layer(layer)
         x = jnp.concatenate([output for output, _ in results], axis=-1)
         last_states += [state for _, state in results]
 

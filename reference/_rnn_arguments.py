@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from . import _checks as checks
-from ._cells import Cell
+from ._cells import LSTM, PROJECTED_LSTM, Cell
 
 
 class Weights(NamedTuple):
@@ -20,6 +20,11 @@ class Weights(NamedTuple):
     w_hh: Array
     b_ih: Array | None = None
     b_hh: Array | None = None
+    w_hr: Array | None = None  # an LSTM's projection
+
+    def state_sizes(self, cell: Cell) -> tuple[int, ...]:
+        """The features of h, and of an LSTM's c. They differ under a projection."""
+        return (self.w_hh.shape[1], self.w_hh.shape[0] // cell.gates)[: 1 + cell.has_c]
 
 
 @jax.tree_util.register_dataclass
@@ -32,16 +37,18 @@ class Stack:
     layers: list[list[Weights]]  # by layer, then by direction
     lengths: Array | None
     resets: Array | None
+    mask: Array | None
     key: Array | None
     cell: Cell = field(metadata={"static": True})
     dropout: float = field(metadata={"static": True})  # 0 where it does not act
     batch_first: bool = field(metadata={"static": True})
+    reverse: bool = field(metadata={"static": True})
     dtype: np.dtype = field(metadata={"static": True})
     precision: lax.Precision = field(metadata={"static": True})
 
     @property
-    def hidden_size(self) -> int:
-        return self.layers[0][0].w_hh.shape[1]
+    def state_sizes(self) -> tuple[int, ...]:
+        return self.layers[0][0].state_sizes(self.cell)
 
     @property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
@@ -67,12 +74,17 @@ def check(
     resets: Any,
     key: Any,
     precision: Any,
+    mask: Any,
+    reverse: Any,
 ) -> Stack:
     has_biases = checks.as_flag("has_biases", has_biases)
     directions = 2 if checks.as_flag("bidirectional", bidirectional) else 1
     num_layers = checks.as_integer("num_layers", num_layers)
     if num_layers < 1:
         raise ValueError(f"num_layers must be at least 1, got {num_layers}")
+    reverse = checks.as_flag("reverse", reverse)
+    if reverse and directions == 2:
+        raise ValueError("reverse must be False with bidirectional=True, which runs both ways")
 
     x = checks.as_float_array("x", x)
     if x.ndim not in (2, 3):
@@ -80,19 +92,17 @@ def check(
     batch_first = checks.as_flag("batch_first", batch_first) and x.ndim == 3
     batch = x.shape[:1] if batch_first else x.shape[1:-1]
 
-    layers = _check_params(params, cell.gates, has_biases, num_layers, directions, x.shape[-1])
+    layers = _check_params(params, cell, has_biases, num_layers, directions, x.shape[-1])
+    if layers[0][0].w_hr is not None:
+        cell = PROJECTED_LSTM
     if hx is not None:
-        expected = (num_layers * directions, *batch, layers[0][0].w_hh.shape[1])
-        hx = _check_state(cell, hx, expected)
+        leading = num_layers * directions, *batch
+        hx = _check_state(cell, hx, leading, layers[0][0].state_sizes(cell))
 
     lengths = check_lengths(lengths, batch)
-    if resets is not None:
-        if directions == 2:
-            raise ValueError("resets must be None with bidirectional=True, got an array")
-        resets = checks.as_array("resets", resets)
-        if resets.dtype != bool:
-            raise TypeError(f"resets must have dtype bool, got {resets.dtype}")
-        checks.check_shape("resets", resets, x.shape[:-1], "x.shape[:-1]")
+    if resets is not None and directions == 2:
+        raise ValueError("resets must be None with bidirectional=True, got an array")
+    resets, mask = _check_flags("resets", resets, x), _check_flags("mask", mask, x)
 
     dropout = checks.as_rate("dropout", dropout)
     if not checks.as_flag("train", train) or num_layers == 1:
@@ -101,7 +111,8 @@ def check(
 
     dtype = jnp.result_type(*jax.tree.leaves((x, hx and hx[0], layers)))
     precision = checks.as_precision(precision)
-    return Stack(x, hx, layers, lengths, resets, key, cell, dropout, batch_first, dtype, precision)
+    arrays = x, hx, layers, lengths, resets, mask, key
+    return Stack(*arrays, cell, dropout, batch_first, reverse, dtype, precision)
 
 
 def check_lengths(lengths: Any, batch: tuple[int, ...]) -> Array | None:
@@ -115,46 +126,71 @@ def check_lengths(lengths: Any, batch: tuple[int, ...]) -> Array | None:
     return lengths
 
 
-def _check_state(cell: Cell, hx: Any, shape: tuple[int, ...]) -> list[Array]:
+def _check_flags(name: str, flags: Any, x: Array) -> Array | None:
+    if flags is None:
+        return None
+    flags = checks.as_array(name, flags)
+    if flags.dtype != bool:
+        raise TypeError(f"{name} must have dtype bool, got {flags.dtype}")
+    checks.check_shape(name, flags, x.shape[:-1], "x.shape[:-1]")
+    return flags
+
+
+def _check_state(
+    cell: Cell, hx: Any, leading: tuple[int, ...], sizes: tuple[int, ...]
+) -> list[Array]:
     if cell.has_c and not (isinstance(hx, Sequence) and len(hx) == 2):
         raise TypeError(f"hx must be None or a pair (h_0, c_0), got {type(hx).__name__}")
     named = zip(("hx[0] (h_0)", "hx[1] (c_0)"), hx, strict=True) if cell.has_c else [("hx", hx)]
     arrays = {name: checks.as_float_array(name, value) for name, value in named}
-    for name, array in arrays.items():
-        checks.check_shape(
-            name, array, shape, f"(layers * directions, {'B, ' * (len(shape) - 2)}H)"
-        )
+    for (name, array), size in zip(arrays.items(), sizes, strict=True):
+        features = "H" if size == sizes[-1] else "P"
+        meaning = f"(layers * directions, {'B, ' * (len(leading) - 1)}{features})"
+        checks.check_shape(name, array, (*leading, size), meaning)
     return list(arrays.values())
 
 
 def _check_params(
-    params: Any, gates: int, has_biases: bool, num_layers: int, directions: int, input_size: int
+    params: Any, cell: Cell, has_biases: bool, num_layers: int, directions: int, input_size: int
 ) -> list[list[Weights]]:
     if not isinstance(params, Sequence):
         raise TypeError(f"params must be a flat list of arrays, got {type(params).__name__}")
-    names = Weights._fields[: 4 if has_biases else 2]
-    count = num_layers * directions * len(names)
-    if len(params) != count:
+    names, parts = Weights._fields[: 4 if has_biases else 2], num_layers * directions
+    if cell is LSTM and len(params) == parts * (len(names) + 1):
+        names += ("w_hr",)
+    if len(params) != parts * len(names):
+        projected = f", or {parts * (len(names) + 1)} with w_hr" if cell is LSTM else ""
         raise ValueError(
-            f"params must hold {count} arrays ({', '.join(names)} for each of {num_layers} "
-            f"layer(s) and {directions} direction(s)), got {len(params)}"
+            f"params must hold {parts * len(names)} arrays ({', '.join(names)} for each of "
+            f"{num_layers} layer(s) and {directions} direction(s)){projected}, got {len(params)}"
         )
     arrays = [checks.as_float_array(f"params[{i}]", each) for i, each in enumerate(params)]
-    rows = f"{gates} * H" if gates > 1 else "H"
-    if arrays[1].ndim != 2 or arrays[1].shape[0] != gates * arrays[1].shape[1]:
+    rows = f"{cell.gates} * H" if cell.gates > 1 else "H"
+    if "w_hr" in names:
+        last, columns = len(names) - 1, "P"
+        if arrays[last].ndim != 2:
+            raise ValueError(
+                f"params[{last}] must be w_hr, of shape (P, H), since each direction has "
+                f"{len(names)} arrays with has_biases={has_biases}, got {arrays[last].shape}"
+            )
+        outputs, hidden = arrays[last].shape
+    elif arrays[1].ndim != 2 or arrays[1].shape[0] != cell.gates * arrays[1].shape[1]:
         raise ValueError(f"params[1] (w_hh) must have shape ({rows}, H), got {arrays[1].shape}")
-    size, hidden = arrays[1].shape
+    else:
+        outputs, hidden, columns = arrays[1].shape[1], arrays[1].shape[1], "H"
+    size = cell.gates * hidden
 
     def weights(layer: int, direction: int) -> Weights:
-        width = directions * hidden if layer else input_size
+        width = directions * outputs if layer else input_size
         shapes = {
             "w_ih": ((size, width), f"({rows}, inputs)"),
-            "w_hh": ((size, hidden), f"({rows}, H)"),
+            "w_hh": ((size, outputs), f"({rows}, {columns})"),
+            "w_hr": ((outputs, hidden), "(P, H)"),
         }
         first = (layer * directions + direction) * len(names)
         for i, name in enumerate(names, first):
             label = f"params[{i}] ({name} of layer {layer}{', reverse' * direction})"
             checks.check_shape(label, arrays[i], *shapes.get(name, ((size,), f"({rows},)")))
-        return Weights(*arrays[first : first + len(names)])
+        return Weights(**dict(zip(names, arrays[first:], strict=False)))
 
     return [[weights(layer, d) for d in range(directions)] for layer in range(num_layers)]

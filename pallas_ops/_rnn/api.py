@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -16,8 +16,8 @@ from .._core.operator import Operator, Public
 from .._loops import backends, notes
 from .._loops.call import Analysis
 from .._threads.target import TRUE_FLOAT32
-from ..reference._cells import GRU, LSTM, RELU, TANH, Cell
-from ..reference._rnn import UNROLL
+from ..reference._cells import GRU, GRU_RESET_BEFORE, LSTM, RELU, TANH, Cell
+from ..reference._rnn import UNROLL, either_gru
 from ..reference._rnn_arguments import Stack, check
 from . import layer
 from .layer import Recurrence
@@ -75,6 +75,8 @@ def _define(name: str, cell: Cell, summary: str) -> Public[..., tuple[Array, Any
         resets: ArrayLike | None = None,
         key: Array | None = None,
         precision: lax.PrecisionLike = None,
+        mask: ArrayLike | None = None,
+        reverse: bool = False,
         backend: str = "auto",
     ) -> tuple[Array, Any]:
         """Arguments, layouts and gate order are those of PyTorch's function of this name.
@@ -83,23 +85,34 @@ def _define(name: str, cell: Cell, summary: str) -> Public[..., tuple[Array, Any
             x: (T, B, I); (B, T, I) with `batch_first`; or (T, I), unbatched.
             hx: The initial state, (layers * directions, B, H), with no B if unbatched. None is 0.
             params: `w_ih, w_hh[, b_ih, b_hh]` for each layer, forward then reverse, in one list.
+            has_biases: Whether `params` has `b_ih` and `b_hh`.
+            num_layers: How many layers `params` has.
             dropout: The rate between layers when `train`. It then needs `key`.
+            train: If false, nothing is dropped.
+            bidirectional: Whether each layer also runs backward, with weights of its own.
+            batch_first: Whether B comes before T in `x`, the output, `resets` and `mask`.
             lengths: (B,) integers. Past its length a row's output is 0 and its state stays.
             resets: Booleans shaped like `x` less its last axis. Zeroes the state before that step.
+            key: For dropout.
             precision: Of float32 products. None follows `jax.default_matmul_precision`.
+            mask: Booleans shaped like `resets`. Where false, the output is 0 and the state stays.
+            reverse: Runs every layer from the last step to the first. Outputs keep x's order.
             backend: "auto", "mosaic", "triton" or "reference".
 
         Returns:
             The last layer's output at every step, with directions * H features, and the last state.
         """
         flags = has_biases, num_layers, dropout, train, bidirectional, batch_first
-        stack = check(cell, x, hx, params, *flags, lengths, resets, key, precision)
+        stack = check(cell, x, hx, params, *flags, lengths, resets, key, precision, mask, reverse)
         loop = Recurrence.of(name, stack, notes.source())
         options = {
             "directions": len(stack.layers[0]),
             "batch_first": stack.batch_first,
             "true_float32": loop.true_float32,
         }
+        # Stored tuning keys lack these, so they appear only where they are set.
+        rare = {"mask": mask is not None, "reverse": stack.reverse, "reset_before": cell.late_gate}
+        options |= {option: True for option, is_set in rare.items() if is_set}
         return operator.run(backend, loop, functools.partial(_run, backend, loop), stack, **options)
 
     layers.__name__ = layers.__qualname__ = name
@@ -116,7 +129,17 @@ rnn_relu = _define(
     """,
 )
 rnn_tanh = _define("rnn_tanh", TANH, "`rnn_relu` with tanh in place of ReLU.")
-gru = _define("gru", GRU, "A stack of GRU layers, with gates in the order reset, update, new.")
+_GRU_SUMMARY = """A stack of GRU layers, with gates in the order reset, update, new.
+
+    It also takes the keyword `reset_after`, which says where the reset gate `r` acts:
+
+        reset_after=True:   n = tanh(x @ w_in.T + b_in + r * (h @ w_hn.T + b_hn))
+        reset_after=False:  n = tanh(x @ w_in.T + b_in + (r * h) @ w_hn.T + b_hn)
+    """
+gru = cast(
+    Public[..., tuple[Array, Any]],
+    either_gru(_define("gru", GRU, _GRU_SUMMARY), _define("gru", GRU_RESET_BEFORE, _GRU_SUMMARY)),
+)
 lstm = _define(
     "lstm",
     LSTM,
@@ -125,5 +148,8 @@ lstm = _define(
     The state is a pair. Its `c` is float32 or wider inside, and `c_n` has the dtype of `c_0`.
 
         output, (h_n, c_n) = po.lstm(x, (h_0, c_0), [w_ih, w_hh, b_ih, b_hh])
+
+    If each direction's weights end in `w_hr`, of shape (P, H), it projects `h` at every step. Then
+    `h` and each direction's output have P features, and `w_hh` is (4 * H, P).
     """,
 )

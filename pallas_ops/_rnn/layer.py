@@ -14,7 +14,7 @@ from .._core.backends import Choice
 from .._loops import backends, hints
 from .._loops.call import Analysis, Call, analyse
 from ..reference import _rnn as definition
-from ..reference._cells import Cell, State
+from ..reference._cells import PROJECTED_LSTM, Cell, State
 from ..reference._rnn_arguments import Stack, Weights
 
 
@@ -26,13 +26,14 @@ class Recurrence:
     cell: Cell
     length: int
     batch: int
-    hidden: int
+    state_sizes: tuple[int, ...]
     dtype: np.dtype
     state_dtypes: tuple[np.dtype, ...]
     precision: lax.Precision
     has_biases: bool
-    has_lengths: bool
+    has_valid: bool  # from lengths or a mask
     has_resets: bool
+    reverse: bool
     source: str
 
     @classmethod
@@ -43,13 +44,14 @@ class Recurrence:
             cell=stack.cell,
             length=length,
             batch=batch,
-            hidden=stack.hidden_size,
+            state_sizes=stack.state_sizes,
             dtype=stack.dtype,
             state_dtypes=stack.state_dtypes,
             precision=stack.precision,
             has_biases=stack.layers[0][0].b_ih is not None,
-            has_lengths=stack.lengths is not None,
+            has_valid=stack.lengths is not None or stack.mask is not None,
             has_resets=stack.resets is not None,
+            reverse=stack.reverse,
             source=source,
         )
 
@@ -57,52 +59,55 @@ class Recurrence:
     def true_float32(self) -> bool:
         return self.dtype == jnp.float32 and self.precision == lax.Precision.HIGHEST
 
-    def traced(self, w_hh: Any, biases: Any, state: Any, xs: Any) -> tuple[Analysis, list[Any]]:
+    def traced(self, matrices: Any, biases: Any, state: Any, xs: Any) -> tuple[Analysis, list[Any]]:
         """And the loop's operands. `xs` are the projected inputs, and the flags of each row."""
-        step = functools.partial(self.step, w_hh, biases)
+        step = functools.partial(self.step, matrices, biases)
         call, operands = Call.of(
             self.operator,
             step,
             state,
             xs,
             len(xs[0]),
-            False,
+            self.reverse,
             definition.UNROLL,
             self.source,
             self.dtype,
         )
         return analyse(call), operands
 
-    def step(self, w_hh: Array, biases: Any, state: State, now: Any) -> tuple[State, Array]:
+    def step(self, matrices: Any, biases: Any, state: State, now: Any) -> tuple[State, Array]:
         projected, valid, reset = now
         flags = None if valid is None else hints.active(valid), reset
-        return definition.step(self.cell, w_hh, biases, self.precision, state, projected, *flags)
+        return definition.step(
+            self.cell, matrices, biases, self.precision, state, projected, *flags
+        )
 
 
 @functools.lru_cache(maxsize=64)
 def analysis_of(loop: Recurrence) -> Analysis:
     """With no arrays at hand, and no empty axis."""
-    length, batch, hidden = (max(size, 1) for size in (loop.length, loop.batch, loop.hidden))
+    length, batch, *sizes = (max(size, 1) for size in (loop.length, loop.batch, *loop.state_sizes))
+    outputs, hidden = sizes[0], sizes[-1]
     like, width, found = jax.ShapeDtypeStruct, loop.cell.gates * hidden, []
     wide = jnp.promote_types(loop.dtype, jnp.float32)
+    w_hh = like((width, outputs), loop.dtype)
+    w_hr = like((outputs, hidden), loop.dtype) if loop.cell is PROJECTED_LSTM else None
     biases = [like((1, hidden), wide)] * (loop.cell.gates + loop.cell.gated_bias) * loop.has_biases
-    state = [like((batch, hidden), dtype) for dtype in loop.state_dtypes]
+    state = [like((batch, size), it) for size, it in zip(sizes, loop.state_dtypes, strict=True)]
     flags = (
-        like((length, batch), bool) if has else None for has in (loop.has_lengths, loop.has_resets)
+        like((length, batch), bool) if has else None for has in (loop.has_valid, loop.has_resets)
     )
     xs = like((length, batch, width), loop.dtype), *flags
-    jax.eval_shape(
-        lambda *args: found.append(loop.traced(*args)[0]),
-        like((width, hidden), loop.dtype),
-        biases,
-        state,
-        xs,
-    )
+
+    def trace(w_hh: Array, w_hr: Array | None, *rest: Any) -> None:
+        found.append(loop.traced(definition.matrices_of(loop.cell, w_hh, w_hr), *rest)[0])
+
+    jax.eval_shape(trace, w_hh, w_hr, biases, state, xs)
     return found[0]
 
 
 def run_stack(loop: Recurrence, choice: Choice | None, stack: Stack) -> tuple[Array, Any]:
-    is_empty = 0 in (loop.length, loop.batch, loop.hidden)
+    is_empty = 0 in (loop.length, loop.batch, *loop.state_sizes)
     run_layer = definition.scan_layer if choice is None or is_empty else _Runner(choice, loop)
     return definition.run_stack(stack, run_layer)
 
@@ -129,7 +134,8 @@ class _Runner:
         self, weights: Weights, state: State, streams: Sequence[Any]
     ) -> tuple[Array, State]:
         loop, (x, *flags) = self.loop, streams
-        fixed = weights.w_hh, definition.biases_of(loop.cell, weights)
+        matrices = definition.matrices_of(loop.cell, weights.w_hh, weights.w_hr)
+        fixed = matrices, definition.biases_of(loop.cell, weights)
         xs = jnp.dot(x, weights.w_ih.T, precision=loop.precision), *flags
         step = functools.partial(loop.step, *fixed)
         scan, operands = loop.traced(*fixed, definition.typed_as_next(step, state, xs), xs)

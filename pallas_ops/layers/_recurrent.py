@@ -34,13 +34,20 @@ class Settings:
     dropout: float
     bidirectional: bool
     backend: str
+    proj_size: int = 0
+    reset_after: bool = True
 
     def __post_init__(self) -> None:
         for name in "input_size", "hidden_size", "num_layers":
             if (size := checks.as_integer(name, getattr(self, name))) < 1:
                 raise ValueError(f"{name} must be at least 1, got {size}")
-        for name in "bias", "batch_first", "bidirectional":
+        for name in "bias", "batch_first", "bidirectional", "reset_after":
             checks.as_flag(name, getattr(self, name))
+        if not 0 <= checks.as_integer("proj_size", self.proj_size) < self.hidden_size:
+            raise ValueError(
+                f"proj_size must be at least 0 and less than hidden_size={self.hidden_size}, "
+                f"got {self.proj_size}"
+            )
         checks.as_rate("dropout", self.dropout)
         check_name(self.backend)
 
@@ -52,9 +59,11 @@ class Settings:
         """As in PyTorch, all are uniform within 1 / sqrt(H) of 0."""
         hidden, directions = self.hidden_size, 1 + self.bidirectional
         size, shapes = _GATES.get(self.cell, 1) * hidden, list[tuple[int, ...]]()
+        outputs, biases = self.proj_size or hidden, [(size,)] * 2 * self.bias
+        projection = [(outputs, hidden)] if self.proj_size else []
         for layer in range(self.num_layers):
-            inputs = directions * hidden if layer else self.input_size
-            shapes += directions * [(size, inputs), (size, hidden), *[(size,)] * 2 * self.bias]
+            inputs = directions * outputs if layer else self.input_size
+            shapes += directions * [(size, inputs), (size, outputs), *biases, *projection]
         keys, bound = jax.random.split(key, len(shapes)), hidden**-0.5
         return [
             jax.random.uniform(each, shape, jnp.float32, -bound, bound).astype(dtype)
@@ -70,4 +79,6 @@ class Settings:
             self.bidirectional,
             self.batch_first,
         )
+        if self.cell == "gru":
+            options["reset_after"] = self.reset_after
         return _OPERATORS[self.cell](x, hx, params, *flags, backend=self.backend, **options)

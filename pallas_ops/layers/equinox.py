@@ -24,6 +24,7 @@ class _Recurrent(eqx.Module):
     def __init__(
         self,
         cell: str,
+        variant: dict[str, Any],
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
@@ -38,7 +39,7 @@ class _Recurrent(eqx.Module):
         key: Array,
     ) -> None:
         options = num_layers, bias, batch_first, dropout, bidirectional, backend
-        self._settings = Settings(cell, input_size, hidden_size, *options)
+        self._settings = Settings(cell, input_size, hidden_size, *options, **variant)
         self.inference = inference
         self.params = self._settings.initial_params(key, dtype or jnp.result_type(float))
 
@@ -49,14 +50,27 @@ class _Recurrent(eqx.Module):
         *,
         lengths: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reverse: bool = False,
         key: Array | None = None,
         inference: bool | None = None,
     ) -> tuple[Array, Any]:
+        """Returns what the layer's function does.
+
+        Args:
+            x: (T, B, I); (B, T, I) with `batch_first`; or (T, I), unbatched.
+            hx: The initial state. None is 0.
+            lengths: (B,) integers. Past its length a row's output is 0 and its state stays.
+            resets: Booleans shaped like `x` less its last axis. Zeroes the state before that step.
+            mask: Booleans shaped like `resets`. Where false, the output is 0 and the state stays.
+            reverse: Runs from the last step to the first. Outputs keep x's order.
+            key: For dropout.
+            inference: If true, nothing is dropped. None follows the layer's own flag.
+        """
         # Where nothing drops, the flag is not read, so that plain `jax.jit` may trace it.
         train = self._settings.drops and not (self.inference if inference is None else inference)
-        return self._settings.run(
-            x, hx, self.params, train, lengths=lengths, resets=resets, key=key
-        )
+        options = {"lengths": lengths, "resets": resets, "mask": mask, "reverse": reverse}
+        return self._settings.run(x, hx, self.params, train, key=key, **options)
 
 
 class RNN(_Recurrent):
@@ -72,22 +86,34 @@ class RNN(_Recurrent):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            plain_cell(nonlinearity), input_size, hidden_size, num_layers, *args, **kwargs
+            plain_cell(nonlinearity), {}, input_size, hidden_size, num_layers, *args, **kwargs
         )
 
 
 class GRU(_Recurrent):
-    """`po.gru` with its weights. Takes the arguments of `torch.nn.GRU`."""
+    """`po.gru` with its weights. Takes the arguments of `torch.nn.GRU`.
 
-    def __init__(self, input_size: int, hidden_size: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__("gru", input_size, hidden_size, *args, **kwargs)
+    With `reset_after=False` the state is reset before its product, as in Haiku.
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, *args: Any, reset_after: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(
+            "gru", {"reset_after": reset_after}, input_size, hidden_size, *args, **kwargs
+        )
 
 
 class LSTM(_Recurrent):
-    """`po.lstm` with its weights. Takes the arguments of `torch.nn.LSTM`, less `proj_size`."""
+    """`po.lstm` with its weights. Takes the arguments of `torch.nn.LSTM`.
 
-    def __init__(self, input_size: int, hidden_size: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__("lstm", input_size, hidden_size, *args, **kwargs)
+    A `proj_size` above 0 projects `h`, and so the output, to that many features.
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, *args: Any, proj_size: int = 0, **kwargs: Any
+    ) -> None:
+        super().__init__("lstm", {"proj_size": proj_size}, input_size, hidden_size, *args, **kwargs)
 
 
 class FeatureDropout(eqx.Module):

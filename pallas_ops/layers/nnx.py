@@ -36,10 +36,10 @@ class _Dropping(nnx.Module):
 class _Recurrent(_Dropping):
     """`params` is the flat list that the operator takes."""
 
-    _cell: str
-
     def __init__(
         self,
+        cell: str,
+        variant: dict[str, Any],
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
@@ -54,7 +54,7 @@ class _Recurrent(_Dropping):
         rngs: nnx.Rngs,
     ) -> None:
         options = num_layers, bias, batch_first, dropout, bidirectional, backend
-        self._settings = Settings(self._cell, input_size, hidden_size, *options)
+        self._settings = Settings(cell, input_size, hidden_size, *options, **variant)
         self.dtype = dtype
         self.params = nnx.List(
             map(nnx.Param, self._settings.initial_params(rngs.params(), param_dtype))
@@ -68,14 +68,27 @@ class _Recurrent(_Dropping):
         *,
         lengths: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reverse: bool = False,
     ) -> tuple[Array, Any]:
+        """Returns what the layer's function does.
+
+        Args:
+            x: (T, B, I); (B, T, I) with `batch_first`; or (T, I), unbatched.
+            hx: The initial state. None is 0.
+            lengths: (B,) integers. Past its length a row's output is 0 and its state stays.
+            resets: Booleans shaped like `x` less its last axis. Zeroes the state before that step.
+            mask: Booleans shaped like `resets`. Where false, the output is 0 and the state stays.
+            reverse: Runs from the last step to the first. Outputs keep x's order.
+        """
         params = [each[...] for each in self.params]
         if self.dtype is not None:
             x, params = jax.tree.map(self._cast, (jnp.asarray(x), params))
             is_pair = isinstance(hx, tuple | list) and len(hx) == 2
             hx = (self._cast(hx[0]), hx[1]) if is_pair else jax.tree.map(self._cast, hx)
-        options = {"lengths": lengths, "resets": resets, "key": self._next_key()}
-        return self._settings.run(x, hx, params, not self.deterministic, **options)
+        options = {"lengths": lengths, "resets": resets, "mask": mask, "reverse": reverse}
+        train = not self.deterministic
+        return self._settings.run(x, hx, params, train, key=self._next_key(), **options)
 
     def _cast(self, array: ArrayLike) -> Array:
         return jnp.asarray(array, self.dtype)
@@ -93,20 +106,34 @@ class RNN(_Recurrent):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self._cell = plain_cell(nonlinearity)
-        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+        cell = plain_cell(nonlinearity)
+        super().__init__(cell, {}, input_size, hidden_size, num_layers, *args, **kwargs)
 
 
 class GRU(_Recurrent):
-    """`po.gru` with its weights. Takes the arguments of `torch.nn.GRU`."""
+    """`po.gru` with its weights. Takes the arguments of `torch.nn.GRU`.
 
-    _cell = "gru"
+    With `reset_after=False` the state is reset before its product, as in Haiku.
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, *args: Any, reset_after: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(
+            "gru", {"reset_after": reset_after}, input_size, hidden_size, *args, **kwargs
+        )
 
 
 class LSTM(_Recurrent):
-    """`po.lstm` with its weights. Takes the arguments of `torch.nn.LSTM`, less `proj_size`."""
+    """`po.lstm` with its weights. Takes the arguments of `torch.nn.LSTM`.
 
-    _cell = "lstm"
+    A `proj_size` above 0 projects `h`, and so the output, to that many features.
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, *args: Any, proj_size: int = 0, **kwargs: Any
+    ) -> None:
+        super().__init__("lstm", {"proj_size": proj_size}, input_size, hidden_size, *args, **kwargs)
 
 
 class FeatureDropout(_Dropping):
