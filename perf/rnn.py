@@ -49,14 +49,16 @@ def _plain(cell: str, x: jax.Array, params: list[jax.Array]) -> jax.Array:
     )[1]
 
 
-def _cudnn(cell: str, x: Any, params: list[Any], cotangent: Any = None) -> Callable[[], Any]:
+def _cudnn(
+    cell: str, x: Any, params: list[Any], cotangent: Any = None, **options: Any
+) -> Callable[[], Any]:
     import torch
 
     # cuDNN's persistent kernel takes float16 but not bfloat16. Float32 uses TF32 by default.
     dtype = torch.float16 if x.dtype == torch.bfloat16 else x.dtype
     relu = functools.partial(torch.nn.RNN, nonlinearity="relu")
     kind = {"rnn_relu": relu, "gru": torch.nn.GRU, "lstm": torch.nn.LSTM}[cell]
-    layer = kind(x.shape[2], x.shape[2], device="cuda", dtype=dtype)
+    layer = kind(x.shape[2], x.shape[2], device="cuda", dtype=dtype, **options)
     layer.load_state_dict(dict(zip(layer.state_dict(), params, strict=True)))
     x = x.to(dtype)
     if cotangent is None:
@@ -88,6 +90,42 @@ def case(
     return Case(
         cell, name, inputs, with_gradients(ours), with_gradients(plain), cudnn, target, tolerance
     )
+
+
+def _variants(grad: bool) -> list[Case]:
+    """Their plain peers are the references. PyTorch has only the projection."""
+    shape, projection = (1024, 64, 256), 128
+
+    def row(cell: str, name: str, call: Callable[..., jax.Array], **changes: Any) -> Case:
+        base = case(cell, shape, grad=grad)
+        ours = with_gradients(call) if grad else call
+        plain = functools.partial(ours, backend="reference")
+        changes = {"torch": None, "name": f"{base.name}, {name}"} | changes
+        return replace(base, ours=ours, plain=plain, **changes)
+
+    def masked(x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
+        return po.lstm(x, None, params, mask=x[..., 0] > -1, backend=backend)[0]
+
+    def reset_before(x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
+        return po.gru(x, None, params, reset_after=False, backend=backend)[0]
+
+    def projected_inputs() -> tuple:
+        x, (w_ih, w_hh, *biases), *cotangent = case("lstm", shape, grad=grad).inputs()
+        w_hr = normal(6, (projection, shape[2]), "bfloat16", shape[2] ** -0.5)
+        params = [w_ih, w_hh[:, :projection], *biases, w_hr]
+        return x, params, *(each[..., :projection] for each in cotangent)
+
+    return [
+        row("lstm", "masked", masked),
+        row(
+            "lstm",
+            f"projected to {projection}",
+            functools.partial(_ours, "lstm"),
+            inputs=projected_inputs,
+            torch=functools.partial(_cudnn, "lstm", proj_size=projection),
+        ),
+        row("gru", "reset before", reset_before),
+    ]
 
 
 def _saving_against_recomputing() -> list[Case]:
@@ -134,6 +172,8 @@ CASES = [
     case("lstm", (1024, 64, 128), 1.5, "float32", grad=True),
     case("gru", (1024, 64, 256), 3),
     case("gru", (1024, 64, 256), 3, grad=True),
+    *_variants(grad=False),
+    *_variants(grad=True),
     *_saving_against_recomputing(),
     *(
         replace(each, table=LONG, name=f"lstm {each.name}", plain=None, torch=None)

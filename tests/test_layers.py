@@ -52,6 +52,22 @@ def test_layer_is_its_operator(framework, name, first, operator):
 
 
 @each_framework
+def test_options_reach_the_operator(framework):
+    options = {"mask": X[..., 0] > 0, "reverse": True}
+    gru = make(framework, "GRU", 4, 6, reset_after=False)
+    expected = po.gru(X, None, params_of(gru), reset_after=False, **options)
+    jax.tree.map(assert_equal, gru(X, **options), expected)
+
+    lstm = make(framework, "LSTM", 4, 6, 2, bias=False, bidirectional=True, proj_size=2)
+    assert [each.shape for each in params_of(lstm)] == [(24, 4), (24, 2), (2, 6)] * 4
+    assert jax.tree.map(jnp.shape, lstm(X)) == ((5, 3, 4), ((4, 3, 2), (4, 3, 6)))
+    with pytest.raises(ValueError, match=r"proj_size must be .* less than hidden_size=6, got 6"):
+        make(framework, "LSTM", 4, 6, proj_size=6)
+    with pytest.raises(TypeError, match="proj_size"):
+        make(framework, "GRU", 4, 6, proj_size=2)
+
+
+@each_framework
 def test_weights_start_as_in_pytorch(framework):
     params = params_of(make(framework, "LSTM", 50, 100))
     assert [each.shape for each in params] == [(400, 50), (400, 100), (400,), (400,)]

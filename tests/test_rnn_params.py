@@ -1,11 +1,15 @@
 import pickle
+import types
+from collections.abc import Mapping
 
 import equinox as eqx
+import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from flax.core import FrozenDict
 
 import pallas_ops as po
 
@@ -37,7 +41,13 @@ def assert_params(actual, expected):
         (named("module.rnn.") | named("module.rnn2."), "module.rnn"),
         (named("rnn.") | {"rnn.0.weight_ih": None}, "rnn."),
         (named("encoder.lstm.") | named("decoder.lstm."), "encoder."),
+        (named("encoder.rnn.") | named("decoder.rnn."), "enc"),
+        (named("rnn1_a.") | named("rnn10."), "rnn1"),
+        (named("rnn.") | {"rnn.norm.weight": None, "W": None, "R": None}, ""),
         ({"epoch": 3, "state_dict": named("rnn.")}, ""),
+        (FrozenDict({"model": {"rnn": STATE}}), "model/rnn"),
+        (types.MappingProxyType({"rnn": STATE}), ""),
+        ({("model", "rnn", key): value for key, value in STATE.items()}, "model.rnn"),
         ({key: value.astype(">f4") for key, value in STATE.items()}, ""),
         ({key: value.tolist() for key, value in STATE.items()}, ""),
     ],
@@ -65,8 +75,10 @@ def test_npz_is_never_unpickled(tmp_path, monkeypatch):
     np.savez(tmp_path / "void", **STATE | {"bias_hh_l1": np.ones(32, jnp.bfloat16)})
     monkeypatch.delattr(pickle, "load")
     assert_params(po.rnn_params(np.load(tmp_path / "good.npz")), PARAMS)
-    with pytest.raises(ValueError, match="'bias_hh_l1' cannot be read"):
-        po.rnn_params(np.load(tmp_path / "bad.npz"))
+    assert_params(po.rnn_params(np.load(tmp_path / "good.npz", allow_pickle=True)), PARAMS)
+    for allow_pickle in False, True:
+        with pytest.raises(ValueError, match="'bias_hh_l1' cannot be read"):
+            po.rnn_params(np.load(tmp_path / "bad.npz", allow_pickle=allow_pickle))
     with pytest.raises(TypeError, match="'bias_hh_l1' lost its dtype"):
         po.rnn_params(np.load(tmp_path / "void.npz"))
     with pytest.raises(TypeError, match=r"source must be a mapping.*np\.load\(path\).*got str"):
@@ -83,8 +95,18 @@ def test_torch_tensors_are_copied(dtype):
     params = po.rnn_params(dict(module.named_parameters()))
     module.reset_parameters()
     assert_params(params, expected)
-    with pytest.raises(ValueError, match=r"'weight_hr_l0'.*projections"):
-        po.rnn_params(torch.nn.LSTM(3, 5, proj_size=2).state_dict())
+
+
+def test_what_pytorch_puts_in_place_of_a_weight_is_named():
+    torch = pytest.importorskip("torch")
+    from torch.nn.utils import parametrizations, prune
+
+    normed = parametrizations.weight_norm(torch.nn.LSTM(3, 5), "weight_hh_l0")
+    with pytest.raises(ValueError, match=r"'parametrizations\.weight_hh_l0\.original0'"):
+        po.rnn_params(normed.state_dict())
+    pruned = prune.l1_unstructured(torch.nn.GRU(3, 5), "bias_ih_l0", 0.5)
+    with pytest.raises(ValueError, match=r"'bias_ih_l0_orig'.*pruning"):
+        po.rnn_params(pruned.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -92,7 +114,11 @@ def test_torch_tensors_are_copied(dtype):
     [
         ({"rnn.bias_hh_l1": None}, ValueError, r"no entry 'rnn\.bias_hh_l1'"),
         ({"rnn.weight_ih_l3": PARAMS[0]}, ValueError, r"no entry 'rnn\.weight_ih_l2'"),
-        ({"rnn.weight_hr_l0": PARAMS[0]}, ValueError, r"'rnn\.weight_hr_l0'.*projections"),
+        ({"rnn.weight_hr_l0": PARAMS[0]}, ValueError, r"'rnn\.weight_hr_l0'.*\(8, 8\), got"),
+        ({"rnn.weight_hh_l0_v": PARAMS[1]}, ValueError, r"'rnn\.weight_hh_l0_v'.*weight_norm"),
+        ({"rnn.weight_ch_l0": PARAMS[2]}, ValueError, r"'rnn\.weight_ch_l0' cannot be used"),
+        ({"rnn._all_weight_values.0.param": ()}, ValueError, r"values\.0\.param'.*quantized"),
+        ({"rnn": {"bias_ih_l0": PARAMS[2]}}, ValueError, r"2 entries whose name is 'rnn\.bias_ih"),
         ({"rnn.weight_hh_l0_orig": PARAMS[1]}, ValueError, r"'rnn\.weight_hh_l0_orig'.*pruning"),
         ({"rnn.weight_ih": PARAMS[0]}, ValueError, r"'rnn\.weight_ih' is a cell's entry"),
         ({"rnn.weight_hh_l0": PARAMS[1].T}, ValueError, r"'rnn\.weight_hh_l0'.*got \(8, 32\)"),
@@ -114,6 +140,96 @@ def test_a_bias_under_another_name_is_not_dropped():
         po.rnn_params({"weight_ih": PARAMS[0], "weight_hh": PARAMS[1], "bias": PARAMS[2]})
 
 
+def test_prefix_does_not_end_inside_a_number():
+    with pytest.raises(ValueError, match=r"one of \['rnn10\.', 'rnn2\.'\], got 'rnn1'"):
+        po.rnn_params(named("rnn10.") | named("rnn2."), prefix="rnn1")
+
+
+@pytest.mark.parametrize("prefix", ["", "rnn."])
+def test_parametrized_biases_are_not_dropped(prefix):
+    source = {prefix + key: STATE[key] for key in KEYS[:2]}
+    source |= {f"{prefix}parametrizations.{key}.original": STATE[key] for key in KEYS[2:4]}
+    with pytest.raises(ValueError, match=r"parametrizations\.bias_ih_l0\.original' cannot be used"):
+        po.rnn_params(source, prefix=prefix)
+
+
+def test_a_cell_has_its_own_prefix_to_itself():
+    def cell(prefix):
+        weights = {prefix + name: each for name, each in zip(NAMES, PARAMS, strict=False)}
+        return weights | {f"{prefix}layernorm_h.weight": PARAMS[2], "fc.weight": None}
+
+    with pytest.raises(ValueError, match=r"^'cell\.layernorm_h\.weight' cannot.*po\.fuse"):
+        po.rnn_params(cell("cell."))
+    assert_params(po.rnn_params(cell("")), PARAMS[:4])
+    assert_params(po.rnn_params(cell("encoder_")), PARAMS[:4])
+
+
+@pytest.mark.parametrize("biases", [True, False])
+def test_projections_come_last_in_each_direction(biases):
+    source = {}
+    for layer, inputs in enumerate([5, 3]):
+        shapes = dict(zip(NAMES[: 2 + 2 * biases], [(32, inputs), (32, 3), 32, 32], strict=False))
+        for name, shape in (shapes | {"weight_hr": (3, 8)}).items():
+            source[f"{name}_l{layer}"] = normal(len(source), shape)
+    params = list(source.values())
+    assert_params(po.rnn_params(dict(sorted(source.items()))), params)
+    assert_params(po.rnn_params(params, framework="torch"), params)
+    del source["weight_hr_l1"]
+    with pytest.raises(ValueError, match="no entry 'weight_hr_l1'"):
+        po.rnn_params(source)
+
+
+def test_a_lazy_state_dict_loads_only_the_layer():
+    class Lazy(Mapping):
+        __iter__, __len__ = lambda _: iter([*KEYS, "fc.weight"]), lambda _: len(KEYS) + 1
+
+        def __getitem__(self, key):
+            loaded.append(key)
+            return STATE[key]
+
+    loaded = []
+    assert_params(po.rnn_params(Lazy()), PARAMS)
+    assert loaded == KEYS
+
+
+def test_hdf5_is_read_without_opening_another_file(tmp_path):
+    with h5py.File(tmp_path / "other.h5", "w") as other:
+        other.update(named("rnn/"))
+    with h5py.File(tmp_path / "model.h5", "w") as file:
+        file.update(named("model/rnn/"))
+        file["elsewhere"] = h5py.ExternalLink("other.h5", "rnn")
+        file["model/cycle"], file["dangling"] = file["model"], h5py.SoftLink("/nowhere")
+        assert_params(po.rnn_params(file), PARAMS)
+        del file["model/rnn/bias_hh_l0"]
+        file["model/rnn/bias_hh_l0"] = h5py.ExternalLink("other.h5", "rnn/bias_hh_l0")
+        with pytest.raises(ValueError, match="'model/rnn/bias_hh_l0' links to another file"):
+            po.rnn_params(file)
+
+
+GRU = dict(zip(NAMES, Call(cell="gru").arrays()[2], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "error", "message"),
+    [
+        (GRU, {"reset_after": False}, ValueError, r"pass reset_after=True here and to po\.gru"),
+        (GRU, {"reset_after": "no"}, TypeError, "reset_after must be True or False"),
+        (GRU, {"prefix": None}, TypeError, "prefix must be a string"),
+        (GRU, {"framework": "tf"}, ValueError, "framework must be None or one of .*got 'tf'"),
+        (GRU, {"framework": "keras"}, ValueError, "'recurrent_kernel'.*names of 'torch'"),
+        (PARAMS, {}, ValueError, "framework must be one of .* for a list"),
+        (PARAMS, {"framework": "torch", "prefix": "a"}, ValueError, "prefix must be empty"),
+        (PARAMS[:7], {"framework": "torch"}, ValueError, "for each direction, got 7 arrays"),
+        (PARAMS[:12], {"framework": "torch"}, ValueError, r"inputs .* got \[4, 4, 16\]"),
+        (PARAMS[:2], {"framework": "keras"}, ValueError, r"recurrent kernel .* got \(32, 8\)"),
+        (dict.fromkeys(["W", "R", "a.w_h"]), {}, ValueError, r"names of \['haiku', 'onnx'\]"),
+    ],
+)
+def test_bad_argument(source, options, error, message):
+    with pytest.raises(error, match=message):
+        po.rnn_params(source, **options)
+
+
 @pytest.mark.parametrize(
     ("kind", "operator"),
     [
@@ -128,9 +244,41 @@ def test_flax_cells(kind, operator):
     x, zeros = normal(0, (5, 3, 4)), jnp.zeros((3, 6))
     _, expected = jax.lax.scan(cell, (zeros, zeros) if operator is po.lstm else zeros, x)
     assert_close(operator(x, None, po.rnn_params(cell))[0], expected, 3e-3)
+    assert_params(po.rnn_params(nnx.state(cell)), po.rnn_params(cell))
     cell.activation_fn = jnp.sin
     with pytest.raises(ValueError, match=r"activation_fn=.*po\.scan"):
         po.rnn_params(cell)
+
+
+def test_flax_bidirectional():
+    halves = (nnx.RNN(nnx.GRUCell(4, 6, rngs=nnx.Rngs(seed))) for seed in range(2))
+    module, x = nnx.Bidirectional(*halves), normal(0, (3, 5, 4))
+    output, _ = po.gru(x, None, po.rnn_params(module), bidirectional=True, batch_first=True)
+    assert_close(output, module(x), 3e-3)
+    assert_params(po.rnn_params(nnx.state(module)), po.rnn_params(module))
+    module.merge_fn = jnp.add
+    with pytest.raises(ValueError, match="merge_fn="):
+        po.rnn_params(module)
+
+
+@pytest.mark.parametrize(
+    ("base", "options"),
+    [(nnx.GRUCell, {"rngs": nnx.Rngs(0)}), (eqx.nn.GRUCell, {"key": jax.random.key(0)})],
+)
+def test_a_subclass_may_not_change_the_step(base, options):
+    class Renamed(base):
+        pass
+
+    class Clipped(base):
+        def __call__(self, *args):
+            return jax.tree.map(lambda each: each.clip(-0.5, 0.5), super().__call__(*args))
+
+    assert [each.shape for each in po.rnn_params(Renamed(4, 6, **options))[:2]] == [
+        (18, 4),
+        (18, 6),
+    ]
+    with pytest.raises(ValueError, match=r"Clipped\.__call__.*po\.fuse"):
+        po.rnn_params(Clipped(4, 6, **options))
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -1,72 +1,142 @@
 """`rnn_params`: weights from other libraries, as the flat list that the layers take."""
 
-import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
-from . import pytorch_names
+from .._pretrained import (
+    equinox_cells,
+    flax_params,
+    haiku_params,
+    keras_weights,
+    onnx_weights,
+    torch_names,
+)
+from .._pretrained.arrays import as_weight, is_instance
+from .._pretrained.directions import Direction, flat_params
+from .._pretrained.entries import Entries, matching
+from ..reference import _checks as checks
+
+# Each has `find` and `read` for a mapping. Some have `read_list`.
+_READERS: dict[str, Any] = {
+    "torch": torch_names,
+    "keras": keras_weights,
+    "flax": flax_params,
+    "haiku": haiku_params,
+    "onnx": onnx_weights,
+}
+_TYPICAL_NAMES = {
+    "torch": "'weight_ih_l0' or 'weight_ih'",
+    "keras": "'recurrent_kernel'",
+    "flax": "'hi.kernel'",
+    "haiku": "'lstm/linear' or 'w_h'",
+    "onnx": "'W' and 'R'",
+}
 
 
-def rnn_params(source: Any, *, prefix: str = "") -> list[Array]:
+def rnn_params(
+    source: Any, *, prefix: str = "", framework: str | None = None, reset_after: bool = True
+) -> list[Array]:
     """The `params` of `rnn_relu`, `rnn_tanh`, `gru` or `lstm`. It opens no file itself.
 
         params = po.rnn_params(np.load("model.npz"), prefix="encoder.rnn.")
 
     Args:
-        source: A mapping with PyTorch's names, such as a state dict, or a Flax NNX or Equinox cell.
-        prefix: What comes before `weight_ih` in the names. Needed only to choose among several.
+        source: A mapping, nested or not, with the names of PyTorch, Keras, Flax or Haiku, or ONNX's
+            `W`, `R` and `B`; a Keras layer or model; an `onnx.ModelProto`; a Flax NNX or Equinox
+            cell; or a list of arrays, as from Keras's `get_weights()`.
+        prefix: How the name of the layer, or of ONNX's node, begins. It chooses among several.
+        framework: "torch", "keras", "flax", "haiku" or "onnx". None goes by the names and types,
+            which a list does not have.
+        reset_after: What `gru` will be given. A GRU of the other kind is refused.
     """
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, got {prefix!r}")
+    if framework not in (None, *_READERS):
+        raise ValueError(f"framework must be None or one of {list(_READERS)}, got {framework!r}")
+    reset_after = checks.as_flag("reset_after", reset_after)
     if isinstance(source, Mapping):
-        return pytorch_names.read(source, prefix)
-    # A cell can exist only if its framework is already imported.
-    nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
-    if nnx and isinstance(
-        source, nnx.LSTMCell | nnx.OptimizedLSTMCell | nnx.GRUCell | nnx.SimpleCell
-    ):
-        params = _from_flax(source)
-    elif equinox and isinstance(source, equinox.nn.LSTMCell | equinox.nn.GRUCell):
-        params = _from_equinox(source)
+        directions = _read_mapping(Entries(source), prefix, framework)
+    elif isinstance(source, list | tuple):
+        directions = _read_list(source, prefix, framework)
     else:
-        raise TypeError(
-            "source must be a mapping, such as module.state_dict(), np.load(path) or safetensors' "
-            f"load_file(path), or a Flax NNX or Equinox cell, got {type(source).__name__}"
+        directions = _read_object(source, prefix, framework)
+    return flat_params(directions, reset_after)
+
+
+def _read_mapping(entries: Entries, prefix: str, framework: str | None) -> list[Direction]:
+    modules = sorted(haiku_params.unnamed(entries))
+    if (
+        framework == "haiku"
+        and len(modules) == 1
+        and len(entries.under(modules[0])) == len(entries)
+    ):
+        prefix = prefix or modules[0]  # with nothing else there, its name need not show its kind
+    found = {name: reader.find(entries, prefix) for name, reader in _READERS.items()}
+    present = [name for name, scopes in found.items() if scopes]
+    considered = [name for name in present if framework in (None, name)]
+    if not considered:
+        typical = _TYPICAL_NAMES[framework] if framework else "; ".join(_TYPICAL_NAMES.values())
+        advice = f". It has the names of {present[0]!r}" if present else ""
+        if modules and framework in (None, "haiku"):
+            advice = f". If one of {modules} is Haiku's LSTM or VanillaRNN, pass that as prefix"
+        raise ValueError(f"source must have entries such as {typical}, got none{advice}")
+    chosen = [name for name in considered if matching(found[name], prefix, _READERS[name].ROOTS)]
+    # A state dict may hold any other names, and those of PyTorch's layers are unmistakable.
+    if len(chosen) > 1 and "torch" not in chosen:
+        raise ValueError(f"source has the names of {chosen}: choose with prefix or framework")
+    return _READERS[(chosen or considered)[0]].read(entries, prefix)
+
+
+def _read_list(source: Sequence[Any], prefix: str, framework: str | None) -> list[Direction]:
+    options = [name for name, reader in _READERS.items() if hasattr(reader, "read_list")]
+    if framework is None or framework not in options:
+        raise ValueError(
+            f"framework must be one of {options} for a list, which does not show its gate order, "
+            f"got {framework!r}"
         )
+    _refuse_prefix(prefix, "a list")
+    if not source:
+        raise ValueError("source is empty. A Keras layer has no weights until it is built")
+    arrays = [as_weight(f"source[{i}]", each) for i, each in enumerate(source)]
+    return _READERS[framework].read_list(arrays)
+
+
+def _read_object(source: Any, prefix: str, framework: str | None) -> list[Direction]:
+    def check_framework(own: str | None) -> None:
+        if framework not in (None, own):
+            raise ValueError(
+                f"framework must be {own!r} for a {type(source).__name__}, got {framework!r}"
+            )
+
+    if is_instance(source, "keras", "Layer"):
+        from .._pretrained import keras_layers
+
+        check_framework("keras")
+        return keras_layers.read(source, prefix)
+    if is_instance(source, "onnx", "ModelProto"):
+        from .._pretrained import onnx_models
+
+        check_framework("onnx")
+        return onnx_models.read(source, prefix)
+    if is_instance(source, "flax.nnx", "RNNCellBase", "RNN", "Bidirectional"):
+        from .._pretrained import nnx_modules
+
+        check_framework("flax")
+        _refuse_prefix(prefix, "a cell")
+        return nnx_modules.read(source)
+    if is_instance(source, "equinox.nn", "LSTMCell", "GRUCell"):
+        check_framework(None)
+        _refuse_prefix(prefix, "a cell")
+        return equinox_cells.read(source)
+    raise TypeError(
+        "source must be a mapping, such as module.state_dict(), np.load(path) or the parameters of "
+        "linen or Haiku; a Keras layer; an onnx.ModelProto; a Flax NNX or Equinox cell; or a list "
+        f"of arrays, got {type(source).__name__}"
+    )
+
+
+def _refuse_prefix(prefix: str, kind: str) -> None:
     if prefix:
-        raise ValueError(f"prefix must be empty for a cell, got {prefix!r}")
-    return params
-
-
-def _from_flax(cell: Any) -> list[Array]:
-    is_gated = hasattr(cell, "gate_fn")
-    expected: dict[str, list[Any]] = {
-        "activation_fn": [jnp.tanh] if is_gated else [jnp.tanh, jax.nn.relu],
-        "gate_fn": [jax.nn.sigmoid],
-        "residual": [False],
-    }
-    for name, allowed in expected.items():
-        if (value := getattr(cell, name, allowed[0])) not in allowed:
-            raise ValueError(f"the cell's {name}={value} has no counterpart: run it with po.scan")
-
-    def side(names: list[str]) -> tuple[Array, Array]:
-        linears = [getattr(cell, name) for name in names if hasattr(cell, name)]
-        weights = jnp.concatenate([each.kernel[...].T for each in linears])
-        if linears[0].bias is None:
-            return weights, jnp.zeros_like(weights[:, 0])
-        return weights, jnp.concatenate([each.bias[...] for each in linears])
-
-    w_ih, b_ih = side(["dense_i", "ii", "if_", "ig", "io"])
-    w_hh, b_hh = side(["dense_h", "hi", "hf", "hg", "ho"])
-    return [w_ih, w_hh, b_ih, b_hh]
-
-
-def _from_equinox(cell: Any) -> list[Array]:
-    if cell.bias is None:
-        return [cell.weight_ih, cell.weight_hh]
-    b_hh = jnp.zeros_like(cell.bias)
-    if hasattr(cell, "bias_n"):
-        b_hh = b_hh.at[-len(cell.bias_n) :].set(cell.bias_n)
-    return [cell.weight_ih, cell.weight_hh, cell.bias, b_hh]
+        raise ValueError(f"prefix must be empty for {kind}, got {prefix!r}")

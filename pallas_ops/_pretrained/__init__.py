@@ -1,0 +1,1 @@
+"""Readers of other libraries' recurrent weights, for `rnn_params`."""
