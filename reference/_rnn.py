@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -94,7 +95,7 @@ def step(
     """The next state and the output. `projected` is `x[t] @ w_ih.T`, and the flags are (B,)."""
     if reset is not None:
         state = [jnp.where(reset[:, None], 0, each) for each in state]
-    wide = jnp.promote_types(projected.dtype, jnp.float32)
+    wide = widened(projected.dtype)
 
     def times(matrix: Array, value: Array) -> Array:
         value = value.astype(matrix.dtype)
@@ -112,6 +113,11 @@ def step(
     valid = valid[:, None]
     kept = [jnp.where(valid, after, before) for after, before in zip(new, state, strict=True)]
     return kept, jnp.where(valid, new[0], 0)
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """Float32 or wider. `jnp.promote_types` would raise where promotion is set to strict."""
+    return dtype if dtype.itemsize > 4 else np.dtype("float32")
 
 
 def matrices_of(cell: Cell, w_hh: Array, w_hr: Array | None) -> list[Array]:
@@ -163,7 +169,7 @@ def run_stack(
 ) -> tuple[Array, Any]:
     """Everything around the loop over time, which is `run_layer`."""
     dtype, batched = stack.dtype, stack.x.ndim == 3
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = widened(dtype)
 
     def time_major(array: Array) -> Array:
         if not batched:
@@ -223,6 +229,6 @@ def valid_steps(lengths: Array | None, length: int) -> Array | None:
 def _dropout(x: Array, rate: float, key: Array) -> Array:
     if rate == 1:
         return jnp.zeros_like(x)
-    wide = jnp.promote_types(x.dtype, jnp.float32)
+    wide = widened(x.dtype)
     scaled = (x.astype(wide) / (1 - rate)).astype(x.dtype)
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), scaled, 0)

@@ -139,7 +139,7 @@ def test_prefix_names_the_node():
 def test_pytorch_export_gives_back_its_state_dict(tmp_path):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
-    module, path = torch.nn.LSTM(4, H, bidirectional=True), tmp_path / "model.onnx"
+    module, path = torch.nn.LSTM(4, H, bidirectional=True), str(tmp_path / "model.onnx")
     torch.onnx.export(module, torch.from_numpy(X), path, dynamo=False, do_constant_folding=False)
     jax.tree.map(assert_equal, po.rnn_params(onnx.load(path)), po.rnn_params(module.state_dict()))
 

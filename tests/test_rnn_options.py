@@ -15,6 +15,7 @@ from pallas_ops._core import cache
 from .rnn_support import Call
 from .rows_support import plans
 from .support import (
+    MOSAIC,
     RECURRENT_KERNELS,
     assert_close,
     assert_equal,
@@ -159,17 +160,16 @@ def test_kernels_forward_and_backward(cell, projection, dtype, options, backend)
 
 @pytest.mark.uninterpreted
 @pytest.mark.parametrize(("gates", "projection"), [(3, 0), (4, 128)])
-def test_wide_layers_get_mosaic_kernels(gates, projection):
+@pytest.mark.parametrize("backend", [MOSAIC])
+def test_wide_layers_get_kernels(gates, projection, backend):
     params = weights(gates, 256, projection, dtype="bfloat16")
     layer = po.lstm if projection else functools.partial(po.gru, reset_after=False)
 
     def outputs(x, params):
-        return layer(x, None, params, mask=x[..., 0] > 0, backend="mosaic")[0]
+        return layer(x, None, params, mask=x[..., 0] > 0, backend=backend)[0]
 
-    if jax.default_backend() == "gpu" and not po.gru.is_backend_supported("mosaic"):
-        pytest.skip("needs Hopper")
     text = lower_for_cuda(with_gradients(outputs), jnp.ones((64, 32, I), "bfloat16"), params)
-    assert lowered_kernels(text, "mosaic") == 2
+    assert lowered_kernels(text, backend) == 2
 
 
 def test_stacked_projections_with_a_batch_first_mask():
@@ -181,6 +181,14 @@ def test_stacked_projections_with_a_batch_first_mask():
     )
     assert_close(output.swapaxes(0, 1), expected, 3e-3)
     assert (h_n.shape, c_n.shape) == ((2, B, 3), (2, B, 7))
+
+
+def test_bfloat16_under_strict_promotion():
+    x, params = normal(0, (T, I), "bfloat16"), weights(3, 7, dtype="bfloat16")
+    gru = functools.partial(po.reference.gru, x, None, params, reset_after=False)
+    with jax.numpy_dtype_promotion("strict"):
+        actual = gru()
+    jax.tree.map(assert_equal, actual, gru())
 
 
 @pytest.mark.usefixtures("any_gpu")

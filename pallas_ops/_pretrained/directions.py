@@ -71,8 +71,8 @@ def refuse_overrides(name: str, layer: Any, library: str, *methods: str) -> None
             raise variant(name, f"its own {owner.__name__}.{method}")
 
 
-def check_stack(directions: Sequence[Direction], *allowed_sides: int) -> None:
-    """That one call can run them, with one of these numbers of directions in a layer."""
+def check_stack(directions: list[Direction], *allowed_sides: int) -> list[Direction]:
+    """Returns them if one call can run them, with one of these numbers of directions a layer."""
     first = directions[0]
     for each in directions:
         if each.w_hh.shape != first.w_hh.shape or each.gates != first.gates:
@@ -90,6 +90,7 @@ def check_stack(directions: Sequence[Direction], *allowed_sides: int) -> None:
             f"{', '.join(each.name for each in directions)} must take "
             f"{' or '.join(map(str, options))} inputs to share a call, got {actual}"
         )
+    return directions
 
 
 def _summary(direction: Direction) -> str:

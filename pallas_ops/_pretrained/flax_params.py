@@ -32,9 +32,7 @@ def find(entries: Entries, prefix: str) -> set[str]:
 
 def read(entries: Entries, prefix: str) -> list[Direction]:
     scopes = choose_directions(find(entries, prefix), prefix, ROOTS)
-    directions = [_read_cell(entries, scope) for scope in scopes]
-    check_stack(directions, len(directions))
-    return directions
+    return check_stack([_read_cell(entries, scope) for scope in scopes], len(scopes))
 
 
 def _read_cell(entries: Entries, scope: str) -> Direction:

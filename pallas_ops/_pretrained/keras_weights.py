@@ -62,8 +62,7 @@ def read_list(arrays: Sequence[Array]) -> list[Direction]:
         direction(f"source[{first}:{first + size}]", *arrays[first : first + size])
         for first in range(0, len(arrays), size)
     ]
-    check_stack(directions, 1, 2)
-    return directions
+    return check_stack(directions, 1, 2)
 
 
 def _has_biases(arrays: Sequence[Array]) -> bool:
@@ -81,9 +80,7 @@ def find(entries: Entries, prefix: str) -> set[str]:
 
 def read(entries: Entries, prefix: str) -> list[Direction]:
     scopes = choose_directions(find(entries, prefix), prefix, ROOTS)
-    directions = [_read_cell(entries, scope) for scope in scopes]
-    check_stack(directions, len(directions))
-    return directions
+    return check_stack([_read_cell(entries, scope) for scope in scopes], len(scopes))
 
 
 def _read_cell(entries: Entries, scope: str) -> Direction:

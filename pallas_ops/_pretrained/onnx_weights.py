@@ -21,7 +21,6 @@ _ATTRIBUTES = (
 # By the number of gates: our order and ONNX's, and the activations that a direction may have.
 _ORDERS = {1: ("h", "h"), 3: ("rzn", "zrn"), 4: ("ifgo", "iofg")}
 _ACTIVATIONS = {1: [["tanh"], ["relu"]], 3: [["sigmoid", "tanh"]], 4: [["sigmoid", "tanh", "tanh"]]}
-_SIDES = {"forward": 1, "reverse": 1, "bidirectional": 2}
 
 
 def find(entries: Entries, prefix: str) -> set[str]:
@@ -100,9 +99,11 @@ def _check_attributes(
 ) -> None:
     if settings.get("hidden_size", hidden) != hidden:
         raise ValueError(f"{name} has hidden_size={settings['hidden_size']}, but R has H={hidden}")
-    if "direction" in settings and _SIDES.get(settings["direction"]) != sides:
+    allowed = ["bidirectional"] if sides == 2 else ["forward", "reverse"]
+    if settings.get("direction", allowed[0]) not in allowed:
         raise ValueError(
-            f"{name} has direction={settings['direction']!r}, but R has {sides} direction(s)"
+            f"{name} has direction={settings['direction']!r}, but R has {sides} direction(s), so "
+            f"it must be one of {allowed}"
         )
     if settings.get("clip", np.inf) < np.finfo(np.float32).max:
         raise variant(name, f"clip={settings['clip']}")

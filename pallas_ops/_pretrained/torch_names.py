@@ -77,8 +77,7 @@ def read_list(arrays: Sequence[Array]) -> list[Direction]:
         _direction({field: (f"source[{i}]", arrays[i]) for i, field in enumerate(fields, first)})
         for first in range(0, len(arrays), len(fields))
     ]
-    check_stack(directions, 1, 2)
-    return directions
+    return check_stack(directions, 1, 2)
 
 
 def _parse(scope: str, name: str) -> re.Match[str]:

@@ -89,7 +89,7 @@ def analysis_of(loop: Recurrence) -> Analysis:
     length, batch, *sizes = (max(size, 1) for size in (loop.length, loop.batch, *loop.state_sizes))
     outputs, hidden = sizes[0], sizes[-1]
     like, width, found = jax.ShapeDtypeStruct, loop.cell.gates * hidden, []
-    wide = jnp.promote_types(loop.dtype, jnp.float32)
+    wide = definition.widened(loop.dtype)
     w_hh = like((width, outputs), loop.dtype)
     w_hr = like((outputs, hidden), loop.dtype) if loop.cell is PROJECTED_LSTM else None
     biases = [like((1, hidden), wide)] * (loop.cell.gates + loop.cell.gated_bias) * loop.has_biases
