@@ -197,22 +197,19 @@ def test_it_still_donates():
 
 
 def test_effects_happen_once_and_in_order(any_gpu):
-    seen, ref = [], jax.new_ref(jnp.zeros(()))
+    traces, digits = [], jax.new_ref(jnp.zeros((), int))
 
     def noisy(h, x):
-        jax.debug.callback(lambda x: seen.append(int(x)), x, ordered=True)
-        ref[...] += 1
+        digits[...] = 10 * digits[...] + x
         return smooth(h, XS), None
 
     def f(h):
-        seen.append("traced")
-        return lax.scan(noisy, h, jnp.arange(3))[0]
+        traces.append(h)
+        return lax.scan(noisy, h, jnp.arange(1, 4))[0]
 
-    program = jax.jit(po.fuse(f)).lower(H).compile()
-    assert launches(program, "triton") == 1
-    jax.block_until_ready(program(H))
-    jax.effects_barrier()
-    assert (seen, ref[...]) == (["traced", 0, 1, 2], 3)
+    with plans() as launched:
+        jax.jit(po.fuse(f))(H)
+    assert (len(launched), len(traces), digits[...]) == (1, 1, 123)
 
 
 @pytest.mark.uninterpreted

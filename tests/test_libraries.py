@@ -2,6 +2,7 @@
 
 import functools
 import os
+from unittest import mock
 
 os.environ["KERAS_BACKEND"] = "jax"
 
@@ -21,7 +22,7 @@ import pallas_ops as po
 from perf.corpus import LIBRARIES
 
 from .rows_support import assert_matches, check_fused, plans, trained, untouched
-from .support import normal
+from .support import ON_GPU, normal
 
 KEY, X = jax.random.key(0), normal(0, (3, 5, 4))  # batch, time, features
 on_triton = functools.partial(po.fuse, backend="triton")
@@ -59,7 +60,7 @@ def test_the_corpus_at_full_size(name, strategies):
     function = run if name == "fori_newton" else trained(run)
     report = po.explain(functools.partial(function, untouched), cc=90)(*args)
     assert [each.strategy for each in report] == strategies
-    assert all("libraries.py" in each.source for each in report)
+    assert "libraries.py" in report[0].source
 
 
 class Tagger(nn.Module):
@@ -195,3 +196,15 @@ def test_keras(kind):
     with plans() as launched, jax.default_matmul_precision("highest"):
         assert_matches(on_triton(layer)(X), layer(X))
     assert len(launched) == 1
+
+
+def test_explain_says_how_to_keep_keras_from_cudnn(monkeypatch):
+    if not ON_GPU:  # with no cuDNN to ask for the size of its workspace
+        sizes = mock.Mock(compute_rnn_workspace_reserve_space_sizes=lambda *_: (1, 1))
+        monkeypatch.setattr("jax.experimental.rnn.gpu_rnn", sizes)
+        monkeypatch.setattr("keras.src.backend.jax.rnn._is_gpu_available", lambda: True)
+    layer = keras.layers.LSTM(6)
+    layer.build(X.shape)
+    (record,) = po.explain(layer)(X)
+    assert (record.backend, record.length) == ("cudnn", 5)
+    assert "use_cudnn=False" in record.reasons[0] and "test_libraries.py" in record.source

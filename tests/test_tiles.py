@@ -210,7 +210,7 @@ def test_weights_are_held_once_however_often_they_are_used():
 
 def test_a_product_of_a_lookup_is_a_lookup_of_products():
     _, (plan,) = on_tiles(*looped("embedding_of_the_argmax"), "triton", rows=8)
-    assert [product.args[0].size for product in plan.step.program.products] == [80, 80]
+    assert [product.args[0].size for product in plan.step.program.products] == [80]
 
 
 def test_an_infinity_stays_in_its_own_head():

@@ -77,6 +77,10 @@ def stacked_type(length: int, aval: Any) -> Any:
     return core.unmapped_leading_aval(length, aval)
 
 
+def type_at_a_step(length: int, aval: Any) -> Any:
+    return core.mapped_leading_aval(length, aval)
+
+
 def mapped_copies() -> int:
     """How many `vmap` is making of the running function. A later one may make more."""
     copies, trace = 1, core.trace_ctx.trace

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.interpreters import partial_eval
 
 from .._core import compat, sharding
@@ -111,6 +111,8 @@ def _records(jaxpr: Any, device: Device) -> Iterator[Record]:
     for eqn in jaxpr.eqns:
         if eqn.primitive is notes.note_p:
             yield eqn.params["record"]
+        elif eqn.primitive.name in ("rnn_fwd", "rnn_bwd"):
+            yield _of_cudnn(eqn)
         elif eqn.primitive is primitive.loop_p:
             with eqn.ctx.manager:
                 record = _of_primitive(eqn, device)
@@ -120,6 +122,16 @@ def _records(jaxpr: Any, device: Device) -> Iterator[Record]:
         with compat.inside_of(eqn):
             for each in core.jaxprs_in_params(eqn.params):
                 yield from _records(each, device)
+
+
+def _of_cudnn(eqn: Any) -> Record:
+    with source_info_util.user_context(eqn.source_info.traceback):
+        source = notes.source()
+    reason = (
+        "it is a call of cuDNN, and has no loop to fuse. Keras's LSTM makes that call on a GPU "
+        "unless it is given use_cudnn=False"
+    )
+    return Record(source, eqn.outvars[0].aval.shape[1], "cudnn", "library", reasons=(reason,))
 
 
 def _of_primitive(eqn: Any, device: Device) -> Record:

@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.extend import core
 
 from .._core import compat, compat_trace
-from .._loops import notes, xla
+from .._loops import notes, products, xla
 from .._loops.call import Call
 from .._loops.decompose import decomposed
 from .._loops.loop import Kind, Loop, loop_of
-from .._loops.ops import Op, nested
+from .._loops.ops import Op, aval_of, nested
 from .._rows.rules import RULES, linear_in
 from .place import Place
 
@@ -44,6 +44,11 @@ class Found:
         """JAX's 0 is all of the steps."""
         return self.params.get("unroll", 1) or self.params["length"]
 
+    @property
+    def is_unrolled(self) -> bool:
+        """Whole, so that it is a loop no more."""
+        return isinstance(self.steps, int) and self.unroll >= self.steps
+
     @functools.cached_property
     def equations(self) -> list[Any]:
         """At every depth."""
@@ -51,11 +56,10 @@ class Found:
 
     @functools.cached_property
     def inner_loops(self) -> list["Found"]:
-        """Less those that are unrolled whole, which are loops no more."""
         loops = (
             Found(it.primitive, it.params) for it in self.equations if it.primitive.name in LOOPS
         )
-        return [each for each in loops if each.is_while or each.unroll < each.params["length"]]
+        return [each for each in loops if not each.is_unrolled]
 
     @property
     def has_streams(self) -> bool:
@@ -75,7 +79,11 @@ class Found:
             return 1
         loop = self._scanned
         dots = [op for op in loop.core if op.name == "dot_general"]
-        has_layers = any(var in loop.xs for dot in dots for var in dot.invars)
+        has_layers = any(
+            loop.kinds[var] == Kind.STEPPED and aval_of(var).size > products.SMALL_WEIGHTS
+            for dot in dots
+            for var in dot.invars
+        )
         return 1 if has_layers else xla.unroll_for(loop)
 
     @functools.cached_property

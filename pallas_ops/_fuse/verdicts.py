@@ -43,7 +43,7 @@ def _objections(found: Found, operands: Sequence[Any], place: Place) -> Iterator
         yield [reason]
     if found.steps == 0 or not any(each.size for each in found.body.out_avals):
         yield ["it computes nothing"]
-    if is_auto and not found.is_while and found.unroll >= found.params["length"] > 1:
+    if is_auto and found.is_unrolled and found.steps != 1:
         yield ["it is unrolled whole"]
     if is_auto and len(found.equations) > _MOST_EQUATIONS:
         yield [f"a step of {len(found.equations)} operations would take too long to compile"]
@@ -85,9 +85,10 @@ def _keeps_its_loops_fast(compiled: Compiled) -> bool:
     if len(left) > (compiled.chunks > 1):
         return False
     for rows in compiled.kernels:
-        for inner in (op.params["loop"] for op in rows.loop.ops if op.name == "inner_loop"):
-            spare = 1 if inner.xs or inner.ys else devices.WARP
-            is_loop = inner.length > 1 and (inner.is_open or inner.length * len(inner.ops) > 64)
-            if is_loop and math.prod(Axes(inner).rows) > spare * math.prod(rows.program.rows):
-                return False
+        for op in (each for each in rows.loop.ops if each.name == "inner_loop"):
+            origin, inner = op.origin or op, op.params["loop"]
+            if origin.name in LOOPS and not Found(origin.primitive, origin.params).is_unrolled:
+                spare = 1 if inner.xs or inner.ys else devices.WARP
+                if math.prod(Axes(inner).rows) > spare * math.prod(rows.program.rows):
+                    return False
     return True

@@ -54,7 +54,7 @@ class Call:
         saved_dtype: np.dtype | None = None,
     ) -> tuple["Call", list[list[Any]]]:
         """And the leaves of its consts, carries and xs."""
-        first = jax.eval_shape(lambda xs: jax.tree.map(lambda x: x[0], xs), xs)
+        first = jax.tree.map(lambda x: compat.type_at_a_step(length, jax.typeof(x)), xs)
         traced = jax.make_jaxpr(step)(init, first)
         operands = [list(traced.consts), jax.tree.leaves(init), jax.tree.leaves(xs)]
         call = cls(

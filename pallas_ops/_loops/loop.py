@@ -111,6 +111,13 @@ class Loop:
         return [op for op in feeding if self.kind_of(op) == Kind.LOOPED]
 
     @functools.cached_property
+    def owners(self) -> dict[Op, Op]:
+        """For the operations of inner loops too, the one of its own that each is or is in."""
+        inner = (op for op in self.ops if op.name == "inner_loop")
+        nested = {each: op for op in inner for each in op.params["loop"].owners}
+        return dict(zip(self.ops, self.ops, strict=True)) | nested
+
+    @functools.cached_property
     def open_loops(self) -> list[Op]:
         """The operations that are or hold a `while_loop`."""
         inner = ((op, op.params["loop"]) for op in self.ops if op.name == "inner_loop")

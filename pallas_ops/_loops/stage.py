@@ -136,16 +136,22 @@ def _with(loop: Loop, allowed: Collection[Op]) -> Loop:
 
 def _coupling_too_much(trial: Loop, base: Axes, axes: Axes, core: set[Op]) -> set[Op]:
     couplings = [each for var in trial.carries for each in axes.couplings(var)]
-    optional = [(size, ops) for size, ops in couplings if ops and core.isdisjoint(ops)]
+    optional = [
+        (size, ops)
+        for size, ops in couplings
+        if ops and core.isdisjoint(map(trial.owners.get, ops))
+    ]
     # A table's gradient would join all rows of a batch, which may be on several devices.
-    if writes := {op for _, ops in optional for op in ops if op.name in windows.WRITES}:
+    if writes := {
+        trial.owners[op] for _, ops in optional for op in ops if op.name in windows.WRITES
+    }:
         return writes
     before, after = ([each.local_size(var) for var in trial.carries] for each in (base, axes))
     if state_fits(before, after):
         return set()
     if not optional:
         return set(trial.ops) - core
-    return set(max(optional, key=lambda each: each[0])[1])
+    return {trial.owners[op] for op in max(optional, key=lambda each: each[0])[1]}
 
 
 def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
