@@ -95,11 +95,14 @@ def until_end(numbers):
 
 
 def words_per_second(gru, scan, model, letters, lengths):
-    times = []
-    for _ in range(30 if jax.default_backend() == "gpu" else 3):
+    """With batches sent back to back, as a server would."""
+    times, batches = [], 20 if jax.default_backend() == "gpu" else 1
+    for _ in range(5):
         start = time.perf_counter()
-        pronounce(gru, scan, model, letters, lengths).block_until_ready()
-        times.append(time.perf_counter() - start)
+        jax.block_until_ready(
+            [pronounce(gru, scan, model, letters, lengths) for _ in range(batches)]
+        )
+        times.append((time.perf_counter() - start) / batches)
     return len(lengths) / statistics.median(times)
 
 

@@ -59,6 +59,12 @@ TARGETS: dict[str, dict[str, tuple[float | None, ...]]] = {
         "sampled_decode": (2.5, 2.5),
         "deep_kalman": (2.5, 2.5),
     },
+    "Loops inside libraries": {
+        "linen_bidirectional": (8, 8),
+        "optax_ctc": (15, 12),
+        "odeint_ensemble": (40, 10),
+        "fori_newton": (50,),
+    },
     "Loops with wide states": {
         "echo_state": (1.5, 3),
         "dreamer_rssm": (1, 1),
@@ -83,7 +89,7 @@ def gradients(run: Callable[..., Any]) -> Callable[..., Any]:
 def _problem(name: str, small: bool) -> Problem:
     """The arguments wait on the host, so that only the case being timed fills the GPU."""
     with jax.core.eval_context():
-        run, args = corpus.CASES[name](small)
+        run, args = (corpus.CASES | corpus.LIBRARIES)[name](small)
     return run, jax.device_get(args)
 
 
@@ -93,21 +99,27 @@ def _case(table: str, name: str, small: bool, grad: bool, target: float | None) 
         return (gradients(run) if grad else run)(scan, *args)
 
     def ours(*args: Any, backend: str) -> Any:
-        return call(functools.partial(po.scan, backend=backend), *args)
+        return call(functools.partial(po.fuse if is_library else po.scan, backend=backend), *args)
+
+    def around(*args: Any, backend: str) -> Any:
+        return po.fuse(as_written, backend=backend)(*args)
 
     def unrolled(unroll: int) -> Callable[..., Any]:
         return functools.partial(call, functools.partial(jax.lax.scan, unroll=unroll))
 
+    is_library = name in corpus.LIBRARIES
+    as_written = functools.partial(call, lambda f: f) if is_library else unrolled(1)
     dtype = "bfloat16" if name in _IN_BFLOAT16 else "float32"
     return Case(
         table,
         f"{name}{' +grad' * grad}",
         lambda: _problem(name, small)[1],
         ours,
-        unrolled(8),
+        None if is_library else unrolled(8),
         target=target,
         tolerance=gradient_tolerance(dtype) if grad or name in _IN_BFLOAT16 else 1e-2,
-        rolled=unrolled(1),
+        rolled=as_written,
+        around=around if grad else None,
         specialist=functools.partial(SPECIALISTS[name].prepare, grad)
         if name in SPECIALISTS
         else None,

@@ -74,6 +74,8 @@ def prepare(case: Case, settings: Settings) -> Prepared:
     calls = {"reference": (case.rolled or on("reference"), *types)}
     if settings.peers and case.plain:
         calls["plain"] = case.plain, *types
+    if case.around:
+        calls["around"] = functools.partial(case.around, backend=settings.backend), *types
     calls |= {each: (on(each), *types) for each in case.also}
     results = jax.eval_shape(*calls["reference"])
     calls["compare"] = _compare, results, results

@@ -14,7 +14,7 @@ _RUNNERS = "ours", "plain", "torch"
 _COLUMNS = "pallas_ops µs", "Plain JAX µs", "PyTorch µs", "Speed-up", "Target", "Error"
 _LOOP_COLUMNS = (
     *("pallas_ops µs", "Unroll 1 µs", "Unroll 8 µs", "Speed-up", "Target", "Specialist µs"),
-    *("Temporaries MB", "`lax.scan`'s MB", "Strategy", "Error"),
+    *("`fuse(grad)` µs", "Temporaries MB", "`lax.scan`'s MB", "Strategy", "Error"),
 )
 _APART = "… with "  # begins a further line of the case above it
 
@@ -130,6 +130,7 @@ def _loop_cells(row: Row) -> Line:
         *_numbers(row.microseconds, "ours", "rolled", "plain"),
         *_verdict(row, "ours"),
         specialist and f"{SPECIALISTS[row.name.split()[0]].label} {specialist}",
+        *_numbers(row.microseconds, "around"),
         *_numbers(row.temporaries, "ours", "rolled"),
         row.strategy,
     ]

@@ -709,6 +709,17 @@ def inner_loop(s):
 
 
 @operation
+def open_loop(s):
+    """Its count of turns is exact, and its floats pass no derivative, since JAX has none."""
+    x = s.operand(REAL)
+    rows = x.shape[:1] if s.chance(0.7) else ()
+    test, body = "lambda it: it[0] > 0", "lambda it: (it[0] - 2, jnp.cos(it[1]))"
+    call = f"lambda n, a: lax.while_loop({test}, {body}, (n.astype(i32) % 7, a))[1]"
+    counted = f"{'jax.vmap' * bool(rows)}({call})({s.index(rows)}, lax.stop_gradient({x}))"
+    return s.let(f"({x} + {counted}) / 2")
+
+
+@operation
 def random_draw(s):
     x, kind = s.operand(), s.pick("key", "raw key")
     match s.pick("chain", "chain", "input", "folded"):

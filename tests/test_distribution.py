@@ -89,6 +89,13 @@ def test_example_learns(name):
     assert ("using reference" not in printed) == ON_GPU
 
 
+def test_linen_learns_to_read_digits():
+    printed = output_of(sys.executable, "examples/read_digits.py")
+    print(printed)
+    assert float(re.search(r"(\S+)% of digits", printed)[1]) > 85
+    assert not re.search(r"\d +reference ", printed)
+
+
 def test_kalman_filter_forecasts_better_than_yesterday():
     printed = output_of(sys.executable, "examples/kalman.py")
     print(printed)

@@ -80,9 +80,17 @@ def test_every_pass_keeps_the_result(seed):
         assert planned or "pallas_ops_loop" not in str(step), str(program)
         assert_same_result(jax.tree.unflatten(jax.tree.structure(want), leaves), want, program)
 
-    check([watched(each, i, changing) for i, each in enumerate(PASSES, 1)], by_evaluator)
-    for count in sorted(changing - {len(PASSES)}):
-        check(PASSES[:count], loop.scan)
+    def check_each_pass():
+        for count in sorted(changing - {len(PASSES)}):
+            check(PASSES[:count], loop.scan)
+
+    try:
+        check([watched(each, i, changing) for i, each in enumerate(PASSES, 1)], by_evaluator)
+    except AssertionError:
+        check_each_pass()  # to find the one at fault
+        raise
+    if seed % 9 == 0:  # a fault in one pass shows at the end, unless another undoes it
+        check_each_pass()
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,10 @@ class Relay(core.Trace):
         """Makes one for a function of a custom derivative or of `shard_map`, once that is run."""
         raise NotImplementedError
 
+    def is_watched(self, equation: Any) -> bool:
+        """Whether it might do more with an equation than hand it on."""
+        raise NotImplementedError
+
     @property
     def is_staging(self) -> bool:
         """Whether it adds to a jaxpr directly, so that what nothing uses will never run."""
@@ -50,6 +54,38 @@ class Relay(core.Trace):
                 return function(*args, **kwargs)
         finally:
             _is_relaying.set_local(before)
+
+    def stage(self, jaxpr: Any, *operands: Any) -> list[Any]:
+        """As `eval_jaxpr`, while staging. It copies what is not watched, which is far quicker."""
+        trace, known = self.parent_trace, dict[Any, Any]()
+        known.update(
+            zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *operands], strict=True)
+        )
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, core.Literal) else known[atom]
+
+        for eqn in jaxpr.eqns:
+            args, primitive = list(map(read, eqn.invars)), eqn.primitive
+            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            source = eqn.source_info.replace(name_stack=names)
+            if eqn.effects or jaxpr.is_high or self.is_watched(eqn):
+                with (
+                    source_info_util.user_context(source.traceback, name_stack=names),
+                    eqn.ctx.manager,
+                ):
+                    results = self.call(
+                        primitive.bind, *args, **primitive.get_bind_params(eqn.params)
+                    )
+                results = results if primitive.multiple_results else [results]
+            else:
+                args = [trace.to_jaxpr_tracer(each, source_info=source) for each in args]
+                types = [var.aval for var in eqn.outvars]
+                results = trace.emit_eqn(
+                    args, types, primitive, eqn.params, eqn.effects, source, eqn.ctx
+                )
+            known.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
 
     def bypassed(self) -> contextlib.AbstractContextManager:
         return core.set_current_trace(self.parent_trace)
@@ -102,7 +138,7 @@ def retraced(jaxpr: Any, relay: Callable[[], Relay]) -> Any:
         return found, captured
 
     whole = jaxpr.with_consts([])
-    found, captured = trace(lambda *args: relay().call(core.eval_jaxpr, whole, (), *args), whole)
+    found, captured = trace(lambda *args: relay().stage(whole, *args), whole)
     if captured:  # a call can hold them, where the caller's equation has no place for more
         closed = found.with_consts(captured)
         found, _ = trace(lambda *args: core.eval_jaxpr_p.bind(*args, call_jaxpr=closed), whole)

@@ -35,6 +35,9 @@ class Finder(compat_trace.Relay):
     def successor(self) -> Callable[[], "Finder"]:
         return functools.partial(Finder, self._place.here())
 
+    def is_watched(self, equation: Any) -> bool:
+        return _is_watched(equation)
+
     def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
         if primitive.name in LOOPS or (primitive.name in _OPENED and _holds_loops(params)):
             with self.bypassed():
@@ -50,7 +53,7 @@ class Finder(compat_trace.Relay):
         if is_plain_jit and self.is_staging and place.is_differentiated:
             # So that a backward loop finds the forward one.
             with source_info_util.extend_name_stack(f"jit({params['name']})"):
-                return self.call(core.jaxpr_as_fun(params["jaxpr"]), *operands)
+                return self.stage(params["jaxpr"], *operands)
         return primitive.bind(*operands, **_opened(params, place))
 
     def _loop(self, found: Found, operands: Sequence[Any], place: Place) -> list[Any]:
@@ -89,16 +92,15 @@ def _holds_loops(params: dict[str, Any]) -> bool:
 
 @functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
 def _may_loop(jaxpr: Any) -> bool:
+    return any(map(_is_watched, jaxpr.eqns))
+
+
+def _is_watched(eqn: Any) -> bool:
     """A custom rule is traced only once it is needed, so any but JAX's own may hold a loop."""
-    for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
-        if name in LOOPS or (
-            name in CUSTOM_CALLS and not compat.is_jax_own(eqn.params["call_jaxpr"])
-        ):
-            return True
-        if (name in _OPENED or name in (*CUSTOM_CALLS, "shard_map")) and _holds_loops(eqn.params):
-            return True
-    return False
+    name = eqn.primitive.name
+    if name in LOOPS or (name in CUSTOM_CALLS and not compat.is_jax_own(eqn.params["call_jaxpr"])):
+        return True
+    return (name in _OPENED or name in (*CUSTOM_CALLS, "shard_map")) and _holds_loops(eqn.params)
 
 
 def _opened(params: dict[str, Any], place: Place) -> dict[str, Any]:
