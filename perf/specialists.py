@@ -90,5 +90,6 @@ SPECIALISTS = {
     "stacked_lstm": Specialist("cuDNN", _stacked_lstm),
     "lstm_projection": Specialist("cuDNN", _lstm_projection),
     "ctc_forward": Specialist("PyTorch", _ctc),
+    "optax_ctc": Specialist("PyTorch, unpadded,", lambda it: _ctc(it.swapaxes(0, 1).copy())),
     "deltanet": Specialist("FLA, with no decay,", _delta_rule),
 }

@@ -166,6 +166,7 @@ def test_it_is_never_tuned_on_random_input(any_gpu, log):
     assert log() == ["fuse: using triton: the fastest for this call"]
 
 
+@pytest.mark.quick
 @pytest.mark.uninterpreted
 @each_backend
 @pytest.mark.parametrize("lanes", [1, 64])

@@ -53,7 +53,7 @@ class _Writer:
                 return utils.inline_ptx(
                     text,
                     *args,
-                    result_types=list(map(type_of, results)) or None,
+                    result_types=list(map(type_of, results)),
                     has_side_effects=effect is not None,
                     convergent=".sync" in text or ".aligned" in text,
                 )
