@@ -22,6 +22,7 @@ class Case:
     also: tuple[str, ...] = ()  # backends that get a row of their own
     # The rest is for the corpus's loops, whose `inputs` are NumPy arrays.
     rolled: Callable[..., Any] | None = None  # `lax.scan` with unroll 1: a peer, and the reference
+    oracle: Callable[..., Any] | None = None  # the reference, where `rolled` rounds too much
     around: Callable[..., Any] | None = None  # as `ours`, but with `po.fuse` around JAX's gradient
     specialist: Callable[..., Callable[[], Any]] | None = None  # as `torch`, but not a peer
     loose: bool = False  # rounding can change its course, so results need only be alike in size

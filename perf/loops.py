@@ -107,6 +107,11 @@ def _case(table: str, name: str, small: bool, grad: bool, target: float | None) 
     def unrolled(unroll: int) -> Callable[..., Any]:
         return functools.partial(call, functools.partial(jax.lax.scan, unroll=unroll))
 
+    def in_float32(*args: Any) -> Any:
+        """`lax.scan` sums a bfloat16 weight's gradient in bfloat16, and is far off."""
+        run = functools.partial(_problem(name, small)[0], half=jnp.float32)
+        return gradients(run)(jax.lax.scan, *args)
+
     is_library = name in corpus.LIBRARIES
     as_written = functools.partial(call, lambda f: f) if is_library else unrolled(1)
     dtype = "bfloat16" if name in _IN_BFLOAT16 else "float32"
@@ -119,6 +124,7 @@ def _case(table: str, name: str, small: bool, grad: bool, target: float | None) 
         target=target,
         tolerance=gradient_tolerance(dtype) if grad or name in _IN_BFLOAT16 else 1e-2,
         rolled=as_written,
+        oracle=in_float32 if grad and name == "lstm_projection" else None,
         around=around if grad else None,
         specialist=functools.partial(SPECIALISTS[name].prepare, grad)
         if name in SPECIALISTS

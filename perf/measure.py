@@ -34,6 +34,7 @@ class Prepared:
     case: Case
     inputs: Callable[[], tuple]
     reference: Compiled
+    oracle: Compiled
     compare: Compiled
     timed: dict[str, Compiled]  # by runner
     first_call_seconds: float
@@ -72,6 +73,8 @@ def prepare(case: Case, settings: Settings) -> Prepared:
     seconds = time.perf_counter() - start
 
     calls = {"reference": (case.rolled or on("reference"), *types)}
+    if case.oracle:
+        calls["oracle"] = case.oracle, *types
     if settings.peers and case.plain:
         calls["plain"] = case.plain, *types
     if case.around:
@@ -93,7 +96,8 @@ def prepare(case: Case, settings: Settings) -> Prepared:
     reference, compare = timed.pop("reference"), timed.pop("compare")
     if settings.peers and case.rolled:
         timed["rolled"] = reference
-    return Prepared(case, inputs, reference, compare, timed, seconds, strategy)
+    oracle = timed.pop("oracle", reference)
+    return Prepared(case, inputs, reference, oracle, compare, timed, seconds, strategy)
 
 
 def _strategy(function: Callable[..., Any], types: tuple) -> str:
@@ -165,7 +169,7 @@ def measure(prepared: Prepared, settings: Settings) -> Row:
 
 
 def _check(prepared: Prepared, inputs: tuple) -> tuple[float, bool]:
-    case, expected = prepared.case, prepared.reference(*inputs)
+    case, expected = prepared.case, prepared.oracle(*inputs)
     ours = [program for name, program in prepared.timed.items() if name not in PEERS]
     errors, factors = zip(
         *(map(float, prepared.compare(program(*inputs), expected)) for program in ours), strict=True

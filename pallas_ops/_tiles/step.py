@@ -62,7 +62,7 @@ class Step:
         self.inner: dict[int, Schedule] = {}
         for number in sorted(self.live):
             if (value := self.values[number]).op == "loop":
-                carries, body, after, _ = value.detail
+                carries, body, after, *_ = value.detail
                 self.live.update(carries)
                 self.inner[number] = schedule(body, after, dict(zip(carries, after, strict=True)))
         computed = (each for each in self.main.actions if isinstance(each, Compute))

@@ -333,7 +333,7 @@ class Writer:
 
     def _inner_loop(self, frame: _Frame, scalar: int) -> list[Sequence[int]]:
         code, value = self.code, self.step.values[scalar]
-        carries, _, nexts, length = value.detail
+        carries, _, nexts, length, _ = value.detail
 
         def turn(number: int, values: list[Sequence[int]]) -> list[Sequence[int]]:
             total = code.map("add", code.op("mul", frame.turn, by=length), number)

@@ -65,8 +65,8 @@ def lstm_projection(small: bool) -> Problem:
     T, B, I, H, P = (5, 3, 6, 32, 16) if small else (160, 64, 40, 512, 128)
     d = Draw()
 
-    def run(scan, w, b, proj, xs):
-        w, b, proj, xs = (each.astype(jnp.bfloat16) for each in (w, b, proj, xs))
+    def run(scan, w, b, proj, xs, half=jnp.bfloat16):
+        w, b, proj, xs = (each.astype(half) for each in (w, b, proj, xs))
 
         def step(state, x):
             r, c = state
@@ -75,7 +75,7 @@ def lstm_projection(small: bool) -> Problem:
             r = (jax.nn.sigmoid(o) * jnp.tanh(c)).astype(r.dtype) @ proj
             return (r, c), r
 
-        return scan(step, (jnp.zeros((B, P), jnp.bfloat16), jnp.zeros((B, H))), xs)
+        return scan(step, (jnp.zeros((B, P), half), jnp.zeros((B, H))), xs)
 
     return run, (
         d.weight(I + P, 4 * H),
