@@ -14,15 +14,17 @@ import pallas_ops as po
 from .case import Case, gradient_tolerance, normal, with_gradients
 
 GATES = {"rnn_relu": 1, "gru": 3, "lstm": 4}
-LONG, WIDTHS = "Long sequences", "widths"
+LONG, WIDTHS, PUBLISHED = "Long sequences", "widths", "Layers at published sizes"
 
 
 def _ours(cell: str, x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
-    return getattr(po, cell)(x, None, params, backend=backend)[0]
+    return getattr(po, cell)(x, None, params, num_layers=len(params) // 4, backend=backend)[0]
 
 
 def _plain(cell: str, x: jax.Array, params: list[jax.Array]) -> jax.Array:
-    w_ih, w_hh, b_ih, b_hh = params
+    if len(params) > 4:
+        x = _plain(cell, x, params[:-4])
+    w_ih, w_hh, b_ih, b_hh = params[-4:]
 
     def relu(h: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
         h = jax.nn.relu(projected + h @ w_hh.T)
@@ -58,7 +60,7 @@ def _cudnn(
     dtype = torch.float16 if x.dtype == torch.bfloat16 else x.dtype
     relu = functools.partial(torch.nn.RNN, nonlinearity="relu")
     kind = {"rnn_relu": relu, "gru": torch.nn.GRU, "lstm": torch.nn.LSTM}[cell]
-    layer = kind(x.shape[2], x.shape[2], device="cuda", dtype=dtype, **options)
+    layer = kind(x.shape[2], x.shape[2], len(params) // 4, device="cuda", dtype=dtype, **options)
     layer.load_state_dict(dict(zip(layer.state_dict(), params, strict=True)))
     x = x.to(dtype)
     if cotangent is None:
@@ -73,6 +75,7 @@ def case(
     target: float | None = None,
     dtype: str = "bfloat16",
     grad: bool = False,
+    layers: int = 1,
 ) -> Case:
     hidden, size = shape[2], GATES[cell] * shape[2]
 
@@ -80,9 +83,9 @@ def case(
         weights = [normal(seed, (size, hidden), dtype, 0.7 * hidden**-0.5) for seed in (1, 2)]
         biases = [normal(seed, (size,), dtype, 0.1) for seed in (3, 4)]
         cotangent = [normal(5, shape, dtype)] if grad else []
-        return normal(0, shape, dtype), weights + biases, *cotangent
+        return normal(0, shape, dtype), layers * (weights + biases), *cotangent
 
-    name = f"{'x'.join(map(str, shape))} {dtype}{' +grad' * grad}"
+    name = f"{'x'.join(map(str, shape))} {dtype}{f' L{layers}' * (layers > 1)}{' +grad' * grad}"
     ours, plain, cudnn = (functools.partial(each, cell) for each in (_ours, _plain, _cudnn))
     if not grad:
         return Case(cell, name, inputs, ours, plain, cudnn, target)
@@ -149,6 +152,23 @@ def _saving_against_recomputing() -> list[Case]:
     ]
 
 
+def _published() -> list[Case]:
+    models = [  # with the target forward, and then with gradients
+        ("hydrology", "lstm", (365, 256, 256), "float32", 1, (2.4, 3.2)),
+        ("speaker", "lstm", (160, 64, 256), "float32", 3, (6, 5)),
+        ("codec", "lstm", (750, 4, 512), "float32", 2, (3, 3)),
+        ("agent", "gru", (128, 256, 512), "float32", 1, (1.5, 1.8)),
+        ("transducer", "lstm", (400, 32, 1024), "bfloat16", 1, (1.15, 1.1)),
+        ("predictor", "lstm", (100, 16, 640), "bfloat16", 2, (2.5,)),
+    ]
+    return [
+        replace(row, table=PUBLISHED, name=f"{model} {cell} {row.name}")
+        for model, cell, shape, dtype, layers, targets in models
+        for grad, target in enumerate(targets)
+        for row in [case(cell, shape, target, dtype, bool(grad), layers)]
+    ]
+
+
 CASES = [
     case("rnn_relu", (64, 16, 128), 1.0),
     case("rnn_relu", (1024, 16, 64), 2.0),
@@ -174,6 +194,7 @@ CASES = [
     case("gru", (1024, 64, 256), 3, grad=True),
     *_variants(grad=False),
     *_variants(grad=True),
+    *_published(),
     *_saving_against_recomputing(),
     *(
         replace(each, table=LONG, name=f"lstm {each.name}", plain=None, torch=None)

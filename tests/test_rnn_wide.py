@@ -112,7 +112,8 @@ def test_wide_layers(backend, call):
 
 @on_mosaic
 @pytest.mark.parametrize(
-    ("blocks", "warps", "rows"), [(1, 8, 8), (1, 16, 16), (2, 4, 32), (4, 8, 16), (8, 4, 8)]
+    ("blocks", "warps", "rows"),
+    [(1, 8, 8), (1, 16, 16), (2, 4, 32), (4, 8, 16), (8, 4, 8), (16, 4, 8)],
 )
 def test_each_arrangement_of_a_cluster(backend, blocks, warps, rows):
     call = Call(LENGTH, 41, hidden=250, cell="gru", dtype="bfloat16", lengths=True)
@@ -126,6 +127,7 @@ def test_each_arrangement_of_a_cluster(backend, blocks, warps, rows):
     ("backend", "cell", "hidden"),
     [
         pytest.param("mosaic", "lstm", 256, marks=MOSAIC.marks),
+        pytest.param("mosaic", "lstm", 700, marks=MOSAIC.marks),
         pytest.param("mosaic", "rnn_relu", 128, marks=MOSAIC.marks),
         ("triton", "gru", 200),
     ],

@@ -528,9 +528,9 @@ def test_a_refusal_names_the_callers_shapes(backend):
     def step(w, h, x):
         return jnp.concatenate(jnp.split(jnp.tanh(h @ w), 4, -1)[::-1], -1), None
 
-    with pytest.raises(po.UnsupportedError, match=r"dot_general at .*\[8,2048\].*\[2048,2048\]"):
+    with pytest.raises(po.UnsupportedError, match=r"dot_general at .*\[8,4096\].*\[4096,4096\]"):
         function = functools.partial(scanned(step), backend=backend)
-        jax.eval_shape(function, like(2048, 2048), like(8, 2048), XS)
+        jax.eval_shape(function, like(4096, 4096), like(8, 4096), XS)
 
 
 def test_a_large_step_is_refused_quickly():

@@ -203,6 +203,17 @@ def test_the_plans_of_the_benchmark(name, backend):
     assert_matches(actual, by_lax(shortened, *args), 5e-3)
 
 
+@pytest.mark.parametrize("backend", [MOSAIC])
+def test_a_norm_across_the_largest_cluster(backend):
+    def run(scan, w, h, xs):
+        return scan(lambda h, x: (_norm(h @ w + x),) * 2, h, xs)
+
+    args = normal(0, (512, 512), scale=0.04), normal(1, (3, 512)), normal(2, (T, 3, 512))
+    actual, launched = on_tiles(trained(run), args, blocks=16)
+    assert [plan.arrangement.blocks for plan in launched] == [16, 16]
+    assert_matches(actual, by_lax(trained(run), *args), 1e-2)
+
+
 def test_weights_are_held_once_however_often_they_are_used():
     _, (plan,) = on_tiles(*looped("weights_used_four_times"), "triton", rows=8)
     assert len(plan.step.weights) == 2

@@ -13,6 +13,8 @@ from .._rows.ir import Program
 from .._scalars.wishes import Wishes
 from .code import Kernel
 
+PORTABLE_CLUSTER, _WHOLE_CHIP = 8, 132  # blocks, and multiprocessors
+
 
 @dataclass(frozen=True)
 class Target:
@@ -31,7 +33,10 @@ class Target:
 
     @property
     def largest_cluster(self) -> int:
-        return 8 if self.is_mosaic else 1
+        """Sixteen need as many multiprocessors in one group, which only a whole chip surely has."""
+        if not self.is_mosaic:
+            return 1
+        return 2 * PORTABLE_CLUSTER if self.device.cores >= _WHOLE_CHIP else PORTABLE_CLUSTER
 
     def why_absent(self) -> str | None:
         return (devices.why_no_mosaic if self.is_mosaic else devices.why_no_triton)(self.device)

@@ -168,19 +168,20 @@ class TileLanes(Lanes):
         if is_in_warp:
             source = self.per_lane(sources % LANES_IN_WARP)
             return self.by_words(scalar, lambda word: s.add("shuffle", (word, source), INT32))
-        if is_alike:  # each lane serves one block
-            to = own % LANES_IN_WARP
-            blocks = np.where(to < self.arrangement.blocks, to, NOBODY)
+        if is_alike:  # each lane serves one block, or two
+            turns = range(0, self.arrangement.blocks, LANES_IN_WARP)
+            served = (own % LANES_IN_WARP + first for first in turns)
+            blocks = [np.where(to < self.arrangement.blocks, to, NOBODY) for to in served]
             positions, sources = warps, sources // LANES_IN_WARP
         elif (self.blocks[sources] == self.blocks)[readers].all():
-            blocks, size = self.blocks, self.arrangement.block_lanes
+            blocks, size = [self.blocks], self.arrangement.block_lanes
             positions, sources = own % size, sources % size
         else:
-            blocks, positions = np.full(self.count, EVERYBODY), own
+            blocks, positions = [np.full(self.count, EVERYBODY)], own
 
         def moved(word: int) -> int:
-            buffer = self.publish([Delivery((word,), positions, blocks)], int(positions.max()) + 1)
-            return self.read(buffer, sources)
+            deliveries = [Delivery((word,), positions, to) for to in blocks]
+            return self.read(self.publish(deliveries, int(positions.max()) + 1), sources)
 
         return self.by_words(scalar, moved)
 

@@ -12,7 +12,7 @@ from .._core.device import CYCLE_SECONDS, REGISTERS_PER_BLOCK, REGISTERS_PER_THR
 from .._core.sizes import ceil_div
 from .._rows.ir import Program
 from .._scalars.wishes import MOST_SCALARS
-from .._threads.target import Target
+from .._threads.target import PORTABLE_CLUSTER, Target
 from .arrangement import BAND_ROWS, LANES_IN_WARP, Arrangement
 from .cycles import SCHEDULERS, Cycles, measured
 from .estimate import Timer, registers_of
@@ -24,7 +24,9 @@ from .weights import FRAGMENT_BYTES
 
 _MOST_AHEAD = 8  # steps whose inputs are on their way
 _BUSY_STAGES = 2  # beside those being read: a slower warp is on the one before, and the next is due
+_MOST_HOPELESS = 3  # clusters whose buffers are far too large, after which no other is tried
 _HELD_BYTES = 400 * 1024  # about the most weights that a block keeps on chip
+_WIDE_BYTES = 2560 * 1024  # of weights, beyond which a cluster of 8 might not hold them
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
 
     def waves(arrangement: Arrangement) -> int:
         # A cluster cannot straddle groups of multiprocessors.
-        cores = target.device.cores * (7 if arrangement.blocks > 2 else 8) // 8
+        eighths = 8 - (arrangement.blocks > 2) - (arrangement.blocks > PORTABLE_CLUSTER)
+        cores = target.device.cores * eighths // 8
         return ceil_div(tiling.tiles(arrangement.rows, shards), max(cores // arrangement.blocks, 1))
 
     def unmet(arrangement: Arrangement) -> int:
@@ -75,18 +78,25 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
     def step(blocks: int, warps: int) -> Step:
         return Step(program, Arrangement(blocks, warps), stored, target.device, cycles)
 
-    best = None
+    best, hopeless = None, set[Step]()
     for each in sorted(_arrangements(program, ceil_div(tiling.rows, shards), target), key=bound):
         if best and bound(each) >= rank(best):
             break
-        plan = _fit(step(each.blocks, each.warps), each, waves(each), limits, cycles)
+        if each.blocks > 1 and not best and len(hopeless) >= _MOST_HOPELESS:
+            continue
+        unrolled = step(each.blocks, each.warps)
+        if Memory(unrolled, each._replace(bands=1)).size > 2 * limits["shared_bytes"]:
+            hopeless.add(unrolled)
+        plan = _fit(unrolled, each, waves(each), limits, cycles)
         best = min(filter(None, [best, plan]), key=rank, default=None)
     return best
 
 
 def _arrangements(program: Program, rows: int, target: Target) -> Iterator[Arrangement]:
     runs = ceil_div(max(places_of(program).widths.values(), default=1), LANES_IN_WARP)
-    for warps, blocks in itertools.product((4, 8, 16), range(1, target.largest_cluster + 1)):
+    is_wide = sum(weight_bytes(program)) > _WIDE_BYTES or target.wishes.blocks > PORTABLE_CLUSTER
+    most = target.largest_cluster if is_wide else min(target.largest_cluster, PORTABLE_CLUSTER)
+    for warps, blocks in itertools.product((4, 8, 16), range(1, most + 1)):
         # More blocks or warps must leave each lane less to do.
         share = ceil_div(runs, blocks * warps)
         if blocks > 1 and share == ceil_div(runs, (blocks - 1) * warps):
