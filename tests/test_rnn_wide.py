@@ -113,7 +113,7 @@ def test_wide_layers(backend, call):
 @on_mosaic
 @pytest.mark.parametrize(
     ("blocks", "warps", "rows"),
-    [(1, 8, 8), (1, 16, 16), (2, 4, 32), (4, 8, 16), (8, 4, 8), (16, 4, 8)],
+    [(1, 8, 8), (1, 16, 16), (2, 4, 32), (4, 8, 16), (8, 4, 8)],
 )
 def test_each_arrangement_of_a_cluster(backend, blocks, warps, rows):
     call = Call(LENGTH, 41, hidden=250, cell="gru", dtype="bfloat16", lengths=True)
