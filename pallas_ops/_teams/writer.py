@@ -7,11 +7,11 @@ from typing import NamedTuple
 from .._core.device import WARP
 from .._core.sizes import ceil_div
 from .._rows.ir import Program
-from .._rows.maps import INT32
+from .._rows.maps import INT32, INT64
 from .._scalars.scalarise import Store
 from .._scalars.scalars import BEFORE, ScalarLoop
 from .._threads import arrays, ptx
-from .._threads.arrays import Storage
+from .._threads.arrays import TIME, Storage
 from .._threads.code import Code, Kernel
 from .barriers import Barriers
 from .plan import Plan
@@ -61,7 +61,8 @@ class _Writer:
         self.step, self.pace, self.values = step, pace, step.values
         self.code, self.barriers = Code(), Barriers()
         self.known: dict[int, int] = {}  # the code's value for each scalar
-        self.time = self.code.constant(0)
+        # The time of a turn's first step, and how many steps later the current one is.
+        self.time, self.later = self.code.constant(0), self.code.constant(0, INT64)
         # By the scalar that they follow: their word, or the last read of their cell.
         self.publications: dict[int, list[int]] = {}
         for number in sorted(step.live):
@@ -93,27 +94,27 @@ class _Writer:
         fetched, count = self.step.fetched if ahead else [], max(ahead, 1)
         init = [self.known[each] for each in unrolled.init]
 
-        def fetch(number: int) -> list[int]:
-            self._set_time(number)
+        def fetch(first: int, later: int) -> list[int]:
+            self._set_time(first, later)
             return list(map(self._load_word, fetched))
 
-        def advance(number: int, *values: int) -> list[int]:
-            self._set_time(number)
+        def advance(first: int, later: int, *values: int) -> list[int]:
+            self._set_time(first, later)
             for scalar, word in zip(fetched, values[len(init) :], strict=True):
                 self.known[scalar] = ptx.from_word(code, word, self.values[scalar].dtype)
             return self._body(unrolled.loop, values[: len(init)], unrolled.stores, set(fetched))
 
-        fetching = code.body([INT32], fetch)
-        stepping = code.body(map(code.dtype, [self.time, *init, *fetching.results]), advance)
+        fetching = code.body([INT32, INT64], fetch)
+        stepping = code.body([INT32, INT64, *map(code.dtype, [*init, *fetching.results])], advance)
 
         def inputs(first: int, count: int) -> list[int]:
-            numbers = [code.op("add", first, by=i) for i in range(count if fetched else 0)]
-            return [word for number in numbers for word in code.call(fetching, number)]
+            laters = [code.constant(i, INT64) for i in range(count if fetched else 0)]
+            return [word for later in laters for word in code.call(fetching, first, later)]
 
         def steps(first: int, count: int, carries: Sequence[int], words: Sequence[int]) -> list:
             for i in range(count):
                 own = words[i * len(fetched) : (i + 1) * len(fetched)]
-                carries = code.call(stepping, code.op("add", first, by=i), *carries, *own)
+                carries = code.call(stepping, first, code.constant(i, INT64), *carries, *own)
             return list(carries)
 
         def several(turn: int, *values: int) -> list[int]:
@@ -132,16 +133,22 @@ class _Writer:
         self.known.update(zip(unrolled.loop.carries, last, strict=True))
         self._stores(unrolled.last_stores)
 
-    def _set_time(self, number: int) -> None:
+    def _set_time(self, first: int, later: int) -> None:
         last = self.code.constant(self.pace.length - 1)
-        self.time = self.code.map("sub", last, number) if self.pace.reverse else number
+        self.time = self.code.map("sub", last, first) if self.pace.reverse else first
+        self.later = later
 
     def _address(self, port: int, lane_offset: int) -> int:
         code, storage = self.code, self.step.stored[port]
         is_after_tables = self.step.tables and port >= len(self.step.program.inputs)
         row = storage.row_address(code, code.pointer(port + bool(is_after_tables)), self.indices)
         own = ptx.advanced(code, row, self.known[lane_offset], storage.itemsize)
-        return storage.at_time(code, own, self.time)
+        if not storage.is_stream:
+            return own
+        # A turn's steps then differ by a constant, which an access takes for nothing.
+        stride = storage.stride(TIME) * storage.itemsize * (-1 if self.pace.reverse else 1)
+        past = code.op("mul", self.later, by=stride)
+        return code.map("add", storage.at_time(code, own, self.time), past)
 
     def _load_word(self, number: int) -> int:
         value = self.values[number]
