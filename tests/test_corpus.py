@@ -53,6 +53,7 @@ BY_ROWS = {
 }
 ON_TILES = [
     "stacked_lstm",
+    "neural_sde_key",
     "snn_recurrent_alif",
     "cfc",
     "rl_gru_resets",

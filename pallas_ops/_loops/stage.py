@@ -24,6 +24,8 @@ _LARGEST_VALUE = 128 * 128 * 4
 _FEW_ROWS = 1024
 _WHILE_LAUNCHES = 100  # what XLA's `while_loop` is worth, since the host reads each predicate
 _TILE_LANES = 64  # threads for each row, in a typical tile
+# A tile has too few warps to hide work on its inputs. A backward one saves streams by such work.
+_TILE_SLOWNESS = 3
 _EXCHANGE_CYCLES, _SHORT_REDUCTION = 150, 8  # a longer one needs an exchange
 
 
@@ -243,6 +245,8 @@ class _Costs:
         if self.loop.products and op.name.startswith("reduce"):
             before, after = map(self.axes.local_size, (*op.invars, *op.outvars))
             work += _EXCHANGE_CYCLES * CYCLE_SECONDS * (before > _SHORT_REDUCTION * after)
+        if self.loop.products and self.loop.kind_of(op) == Kind.STEPPED:
+            work *= 1 if self.loop.is_backward else _TILE_SLOWNESS
         return work / self.loop.length if self.loop.kind_of(op) == Kind.FIXED else work
 
     def outside(self, op: Op) -> float:

@@ -157,12 +157,19 @@ class _Writer:
         return ptx.load_word(self.code, address, offset * value.dtype.itemsize, value.dtype)
 
     def _stores(self, stores: Sequence[Store]) -> None:
+        shared: dict[int, list[tuple[int, int, int]]] = {}  # by mask, those that few rows make
         for result, offset, lane_offset, value, mask in stores:
             port = len(self.step.program.inputs) + result
             storage, address = self.step.stored[port], self._address(port, lane_offset)
-            is_own = storage.is_written_by(self.code, self.exists, self.indices)
-            is_own = self.code.both(is_own, self.known[mask])
-            ptx.store(self.code, address, offset * storage.itemsize, [self.known[value]], is_own)
+            is_writer = storage.is_written_by(self.code, self.exists, self.indices)
+            is_own = self.code.both(is_writer, self.known[mask])
+            offset *= storage.itemsize
+            if is_writer == self.exists:
+                ptx.store(self.code, address, offset, [self.known[value]], is_own)
+            else:
+                shared.setdefault(is_own, []).append((address, offset, self.known[value]))
+        for mask, each in shared.items():
+            ptx.store_together(self.code, each, mask)
 
     def _body(
         self,

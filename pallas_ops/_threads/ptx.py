@@ -8,6 +8,7 @@ from .._rows.maps import BOOL, FLOAT32, INT32, INT64
 from .code import Code
 
 _LARGEST_OFFSET = 2**31 - 1
+_MANY_STORES = 8
 
 
 def to_word(code: Code, value: int) -> int:
@@ -86,6 +87,20 @@ def store(code: Code, address: int, offset: int, values: Sequence[int], mask: in
     kind = _kind(len(values) * code.dtype(values[0]).itemsize, len(words))
     text = f"st.{_space(code, address)}.{kind} [$0+{offset}], {_registers(1, len(words))};"
     _masked(code, mask, text, address, *words)
+
+
+def store_together(code: Code, stores: Sequence[tuple[int, int, int]], mask: int) -> None:
+    """Addresses, offsets and values, behind one branch. ptxas would give many a branch each."""
+    if len(stores) < _MANY_STORES or code.known(mask) is not None:
+        for address, offset, value in stores:
+            store(code, address, offset, [value], mask)
+        return
+    args, lines = [mask], []
+    for address, offset, value in stores:
+        (address, offset), kind = _near(code, address, offset), _kind(code.dtype(value).itemsize, 1)
+        lines.append(f"st.global.{kind} [${len(args)}+{offset}], ${len(args) + 1};")
+        args += [address, to_word(code, value)]
+    code.effect(f"{{ @!$0 bra skip; {' '.join(lines)} skip: }}", *args)
 
 
 def _near(code: Code, address: int, offset: int) -> tuple[int, int]:
