@@ -153,3 +153,13 @@ def test_persistent_compilation_cache_holds_kernels(tmp_path):
     )
     assert first[1] == second[1]
     assert [first[0], second[0]] == (["0", "1"] if ON_GPU else ["None"] * 2)
+
+
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+@pytest.mark.parametrize("extra", [None, "cuda"])
+def test_the_plugins_runtime_comes_with_the_cuda_extra_alone(extra):
+    listed = output_of("uv", "export", "--frozen", *["--extra", extra] * bool(extra))
+    names = set(re.findall(r"^([\w-]+)==", listed, re.MULTILINE))
+    assert "jax-cuda13-plugin" in names
+    assert ("jax-cuda13-pjrt" in names) == ("nvidia-cublas" in names) == bool(extra)
+    assert not names & {"distance", "inflect", "nltk", "pandas"}
