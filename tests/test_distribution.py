@@ -73,6 +73,27 @@ def test_installs_and_runs_outside_the_checkout(source, tmp_path):
     assert printed == f"{site}/pallas_ops/reference/__init__.py [ 1 10  2 20]\n"
 
 
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+def test_a_checkout_without_symlinks_builds_and_imports(tmp_path):
+    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    for folder in "pallas_ops", "reference":
+        ignored = shutil.ignore_patterns("reference", "__pycache__")
+        shutil.copytree(ROOT / folder, checkout / folder, ignore=ignored)
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, checkout)
+    (checkout / "pallas_ops/reference").write_text("../reference")  # as git and unzip leave a link
+    options = "--no-config", "--no-deps", "--python", sys.executable, "--target", site
+    output_of("uv", "pip", "install", *options, checkout)
+    program = (
+        "import pallas_ops as po; from pallas_ops.reference import kron; "
+        "print(po.reference.__file__, kron.__module__, po.kron([1, 2], [1, 10]))"
+    )
+    for path, folder in (checkout, checkout), (site, site / "pallas_ops"):
+        printed = output_of(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(path))
+        expected = f"{folder}/reference/__init__.py pallas_ops.reference._kron [ 1 10  2 20]\n"
+        assert printed == expected
+
+
 def test_self_check_covers_every_operator():
     printed = output_of(sys.executable, "-m", "pallas_ops")
     print(printed)
