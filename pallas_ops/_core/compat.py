@@ -4,11 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib.util
 import linecache
+import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -119,16 +123,19 @@ def kernel_tracing() -> Iterator[None]:
 
 @functools.cache
 def _jax_triton() -> Any:
-    from triton.backends.nvidia import driver
+    """A copy of jax-triton's module, with its own primitive, so that no change reaches others."""
+    from triton.backends.nvidia import compiler
 
-    # Triton 3.6 lacks this constant, and jax-triton then drops its NVIDIA backend in silence.
-    vars(driver).setdefault("TMA_TF32", 11)
-    import jax_triton
-
-    _start_without_torch()
-    # jax-triton's rule has the wrong signature for JAX 0.12, and JAX's default rule is right.
-    partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
-    compile_ttir = jax_triton.triton_lib.compile_ttir_to_ptx_inplace
+    package = importlib.util.find_spec("jax_triton")
+    assert package is not None and package.origin is not None
+    library = _load_copy(Path(package.origin).with_name("triton_lib.py"))
+    # Its rule has the wrong signature for JAX 0.12, and our kernels have no side effects.
+    partial_eval.dce_rules.pop(library.triton_kernel_call_p, None)
+    if _is_triton_36():
+        library.cb = compiler  # it drops this backend in silence, for want of a newer constant
+        # Triton's own function spends seconds importing PyTorch, to say how an array is aligned.
+        library._triton = SimpleNamespace(ir=library._triton.ir, native_specialize_impl=_alignment)
+    compile_ttir = library.compile_ttir_to_ptx_inplace
 
     def compile_safely(module: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
         backend = _PlainBackend(backend) if module.has_function(PLAIN_KERNEL) else backend
@@ -136,8 +143,29 @@ def _jax_triton() -> Any:
         compiled = dataclasses.replace(compiled, binary=without_paired_adds(compiled.binary))
         return _with_shared_memory(compiled)
 
-    jax_triton.triton_lib.compile_ttir_to_ptx_inplace = compile_safely
-    return jax_triton
+    library.compile_ttir_to_ptx_inplace = compile_safely
+    return library
+
+
+def _load_copy(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"{__package__}._{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    # jax-triton deletes TRITON_CACHE_DIR as it loads.
+    settings = {name: value for name, value in os.environ.items() if name.startswith("TRITON_")}
+    spec.loader.exec_module(module)
+    os.environ.update(settings)
+    return module
+
+
+def _is_triton_36() -> bool:
+    import triton
+
+    return triton.__version__.startswith("3.6.")
+
+
+def _alignment(backend: Any, arg: Any, is_const: bool, specialize: bool, align: bool) -> tuple:
+    return arg.dtype, backend.get_tensor_specialization(arg, align=align)
 
 
 def _with_shared_memory(compiled: Any) -> Any:
@@ -151,19 +179,6 @@ def _with_shared_memory(compiled: Any) -> Any:
     )
     binary = compiled.binary.replace(header, f"{header}{declaration}\n")
     return dataclasses.replace(compiled, binary=binary, shared_mem_bytes=int(asked[1]))
-
-
-def _start_without_torch() -> None:
-    """Triton 3.6 spends seconds importing PyTorch at its first kernel, for a shortcut alone."""
-    import triton
-    from triton._C.libtriton import native_specialize_impl
-
-    if triton.__version__.startswith("3.6.") and "torch" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            native_specialize_impl(None, None, False, False, False)
-        finally:
-            del sys.modules["torch"]
 
 
 class _PlainBackend:
