@@ -1,6 +1,8 @@
 """The choice of backend, its log and its errors, as users meet them."""
 
 import functools
+import re
+import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from pallas_ops._core import device, tuning
+from pallas_ops._core import compat, device, tuning
 
 from .operators import KERNELS, KRON, LEAKY_RNN, RNN_RELU, SUBJECTS
 from .rnn_support import Call
@@ -205,3 +207,25 @@ def test_later_rows_of_a_tuning_table_override_earlier_ones(pretend_gpu, monkeyp
 
 def test_numpy_arrays_and_lists_are_accepted():
     assert_equal(KRON.function(np.array([1.0, 2.0]), [1, 10], "auto"), [1, 10, 2, 20])
+
+
+@pytest.mark.parametrize(
+    ("cc", "version"), [(80, 8.5), (90, 8.5), (100, 8.7), (103, 8.8), (120, 8.7), (121, 8.8)]
+)
+def test_triton_writes_ptx_that_an_older_ptxas_assembles(cc, version, monkeypatch, tmp_path):
+    import triton
+
+    programs = []
+    monkeypatch.setattr(device, "target", lambda: device.Device(cc))
+    monkeypatch.setattr(compat, "without_paired_adds", lambda ptx: programs.append(ptx) or ptx)
+    lower_for_cuda(lambda a: po.kron(a, a, backend="triton"), np.ones((13, cc), "float32"))
+    if triton.__version__.startswith("3.6."):
+        version = 8.7 if cc < 100 else 8.8
+    (ptx,) = programs
+    assert f".version {version}\n" in ptx
+    # Triton's older ptxas is that of CUDA 12.9, as `jax[cuda12]` has, or 12.8 in Triton 3.6.
+    tools = triton.knobs.nvidia
+    ptxas = tools.ptxas_blackwell if cc >= 100 and tools.ptxas.version == "12.8" else tools.ptxas
+    (tmp_path / "kernel.ptx").write_text(ptx)
+    target = re.search(r"\.target (\w+)", ptx)[1]
+    subprocess.run([ptxas.path, f"-arch={target}", "kernel.ptx"], cwd=tmp_path, check=True)

@@ -26,6 +26,8 @@ from . import device
 # The name of a Triton kernel that has no tensors, and how it asks for bytes of shared memory.
 PLAIN_KERNEL = "pallas_ops_loop"
 SHARED_MEMORY = "mov.u32 $0, pallas_ops_shared; // {} bytes"
+# Up to Hopper, that of CUDA 12.6, the oldest that JAX takes. Then the first CUDA that knows the GPU.
+_OLDEST_PTX = {90: 85, 100: 87, 101: 87, 103: 88, 110: 90, 120: 87, 121: 88}
 
 
 def require_devices_for_lowering(primitive: Primitive) -> None:
@@ -223,6 +225,11 @@ def without_paired_adds(ptx: str) -> str:
     return re.sub(r"add\.[su]16x2\s+([^,]+),\s*([^,]+),\s*([^;]+);", halves, ptx)
 
 
+def _ptx_version(cc: int) -> int | None:
+    """The oldest that serves, since JAX's ptxas assembles it. None is that of Triton's own ptxas."""
+    return None if _is_triton_36() else _OLDEST_PTX.get(max(cc, 90))
+
+
 def triton_call(
     *args: Any, kernel: Any, aliases: dict[int, int] | None = None, **options: Any
 ) -> Any:
@@ -237,7 +244,7 @@ def triton_call(
             # Triton marks a tuple as static, but not its elements.
             options[name] = tuple(map(constexpr, value))
     # Triton 3.9 warns unless the first is stated, since its default is about to change.
-    compiler = {"enable_fp_fusion": True}
+    compiler = {"enable_fp_fusion": True, "ptx_version": _ptx_version(device.target().cc)}
     if kernel.__name__ == PLAIN_KERNEL:  # as in XLA, integers wrap and subnormals are kept
         compiler |= {"sanitize_overflow": False, "enable_reflect_ftz": False}
     with warnings.catch_warnings():
