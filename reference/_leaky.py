@@ -80,7 +80,8 @@ def prepare(
 ) -> Layer:
     x, w_ih, w_hh, decay, init = _check(x, w_ih, w_hh, decay, activation, init)
     dtype = jnp.result_type(x, w_ih, w_hh, decay, *(init or ())[1:])
-    wide = jnp.result_type(dtype, jnp.float32, *(init or ())[:1])
+    with jax.numpy_dtype_promotion("standard"):  # this widening is not the caller's doing
+        wide = jnp.result_type(dtype, jnp.float32, *(init or ())[:1])
     valid = valid_steps(check_lengths(lengths, x.shape[1:2]), x.shape[0])
     x = x if valid is None else jnp.where(valid[..., None], x, 0)
 

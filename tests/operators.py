@@ -75,6 +75,24 @@ def _hidden_markov(rows, weights, backend):
     return (beliefs.swapaxes(0, 1) + total[:, None, None]) / 4
 
 
+def _gru(rows, weights, backend):
+    x, (w_ih, w_hh) = (each.astype(jnp.bfloat16) for each in (rows, weights))
+    params = [w_ih, w_hh, w_ih[:, 0], w_hh[:, 1]]
+    return po.gru(x, None, params, batch_first=True, backend=backend)[0].astype(jnp.float32)
+
+
+def _linear_scan(rows, weights, backend):
+    def step(h, x):
+        return (h @ weights / 2 + x,) * 2
+
+    return po.scan(step, jnp.zeros((BATCH, 3)), rows.swapaxes(0, 1), backend=backend)[1]
+
+
+def _plain_mm(rows, weights, backend):
+    a, b = (each.astype(jnp.bfloat16) for each in (rows, weights))
+    return po.mm_bf16(a, b, out_dtype="float32", backend=backend)
+
+
 def _mm_bf16(rows, weights, backend):
     a, b = (each.astype(jnp.bfloat16) for each in (rows, weights))
     return po.mm_bf16(a, b, weights[0], activation="silu", out_dtype="float32", backend=backend)
@@ -96,6 +114,14 @@ LEAKY_RNN = Subject("leaky_rnn", _leaky_rnn, (2, 2), (2, 2, 2), tolerance=1e-2) 
 SCAN = Subject("scan", _hidden_markov, (2, 3), (3, 3), tolerance=1e-4)  # by rows
 
 SUBJECTS = [KRON, RNN_RELU, KRON_MATMUL, FEATURE_DROPOUT, MM, BMM, LSTM, LEAKY_RNN, SCAN]
+GRU = Subject("gru", _gru, (2, 2), (2, 6, 2), 2e-2, is_primary=False)  # in bfloat16
+LINEAR_IN_ROWS = [
+    KRON,
+    KRON_MATMUL,
+    FEATURE_DROPOUT,
+    Subject("mm_bf16", _plain_mm, (8,), (8, 8), tolerance=2e-2),
+    Subject("scan", _linear_scan, (2, 3), (3, 3)),
+]
 # Between them these take every path through the core, so a CPU gives the others fewer cases.
 THOROUGH = (
     [each for each in SUBJECTS if each.is_primary] if ON_GPU else [RNN_RELU, FEATURE_DROPOUT, SCAN]

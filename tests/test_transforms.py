@@ -4,11 +4,23 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
+from jax.scipy.sparse.linalg import gmres
 
-from .operators import KERNELS, THOROUGH, TRITON_KERNELS
-from .support import ON_GPU, assert_close, assert_same_types, lower_for_cuda, lowered_kernels, run
+import pallas_ops as po
+
+from .operators import GRU, KERNELS, KRON, LINEAR_IN_ROWS, SUBJECTS, THOROUGH, TRITON_KERNELS
+from .support import (
+    ON_GPU,
+    assert_close,
+    assert_same_types,
+    launches,
+    lower_for_cuda,
+    lowered_kernels,
+    run,
+)
 
 
 def loss(f):
@@ -155,3 +167,98 @@ def test_strict_promotion_and_64_bit_mode(subject, backend):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.enable_x64():
         text = lower_for_cuda(functools.partial(function, backend=backend), *args)
     assert lowered_kernels(text, backend) >= 2
+
+
+def each_of(subjects):
+    return pytest.mark.parametrize("subject", subjects, ids=lambda each: each.name)
+
+
+@each_of([*SUBJECTS, GRU])
+def test_strict_promotion_in_16_bits(subject):
+    args = [jnp.bfloat16(each) for each in subject.arrays()]
+    for backend in "triton", "reference":
+        function = grad(functools.partial(subject.function, backend=backend))
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            assert_same_types(jax.eval_shape(function, *args)[1], tuple(args))
+
+
+@pytest.mark.uninterpreted
+@each_of([each for each in SUBJECTS if each.is_primary])
+def test_no_tracer_leaks(subject):
+    function, args, _ = prepare(subject, "grad")
+    with jax.checking_leaks():
+        text = lower_for_cuda(functools.partial(function, backend="triton"), *args)
+    assert lowered_kernels(text, "triton") >= 2
+
+
+@each_of([each for each in SUBJECTS if each.is_primary])
+def test_debug_nans(subject):
+    function = jax.jit(functools.partial(subject.function, backend="triton"))
+    rows, weights = subject.arrays()
+    with jax.debug_nans():
+        assert np.isfinite(function(rows, weights)).all()
+        with pytest.raises(FloatingPointError):
+            function(np.full_like(rows, np.nan), weights)
+
+
+@pytest.mark.parametrize("name", ["pallas_ops", "pallas_ops_loop"])
+def test_debug_nans_names_the_kernel_that_made_one(name):
+    functions = {
+        "pallas_ops": lambda x: po.kron(x, x, backend="triton"),
+        "pallas_ops_loop": lambda x: po.scan(lambda h, x: (h * x, h), 1.0, x, backend="triton"),
+    }
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match=f"encountered in {name}\\b"):
+        functions[name](np.float32([0, np.inf]))
+
+
+def transposed(f):
+    def function(rows, weights):
+        return jax.linear_transpose(lambda rows: f(rows, weights), rows)(f(rows, weights))
+
+    return function
+
+
+def transposed_pullback(f):
+    def function(rows, weights):
+        result, pull = jax.vjp(f, rows, weights)
+        return result, jax.linear_transpose(pull, result)((rows, weights))
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("transform", "weight_axes", "kernels"),
+    [
+        (transposed, (), 2),
+        (lambda f: transposed(over_weights(f)), (2,), 2),
+        (transposed_pullback, (), 1),
+    ],
+    ids=["plain", "of_vmap", "of_pullback"],
+)
+@each_of(LINEAR_IN_ROWS)
+def test_linear_transpose(subject, transform, weight_axes, kernels):
+    def function(*args, backend):
+        return transform(functools.partial(subject.function, backend=backend))(*args)
+
+    args = subject.arrays((), weight_axes)
+    compiled = jax.jit(functools.partial(function, backend="triton")).lower(*args).compile()
+    assert launches(compiled, "triton") >= kernels
+    assert_close(compiled(*args), run(function, *args, backend="reference"), subject.tolerance)
+
+
+def test_what_is_not_linear_has_no_transpose():
+    rows, _ = KRON.arrays()
+    square = jax.linear_transpose(lambda a: po.kron(a, a, backend="triton"), rows)
+    with pytest.raises((AssertionError, NotImplementedError, TypeError)):
+        square(np.kron(rows, rows))
+
+
+def test_gmres_and_its_gradient():
+    factors = [np.float32([[2, 1], [0, 1]]), np.float32([[1, 0], [0.5, 2]])]
+
+    def solve(b, backend):
+        multiply = functools.partial(po.kron_matmul, factors, backend=backend)
+        return jax.value_and_grad(lambda b: gmres(multiply, b, maxiter=1)[0].sum())(b)
+
+    inverse, b = np.linalg.inv(np.kron(*factors)), np.float32([1, 2, 3, 4])
+    assert_close(run(solve, b, backend="triton"), ((inverse @ b).sum(), inverse.sum(0)), 1e-2)

@@ -35,6 +35,17 @@ def require_devices_for_lowering(primitive: Primitive) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
+def jitted(primitive: Primitive, **params: Any) -> Callable[..., Any]:
+    """For a primitive's eager rule. `jax_debug_nans` would rerun any other `jit` without end."""
+
+    def function(*operands: Any) -> Any:
+        return primitive.bind(*operands, **params)
+
+    function.__name__ = function.__qualname__ = primitive.name
+    vars(function)["_apply_primitive"] = True
+    return jax.disable_jit(False)(jax.jit(function))
+
+
 def check_in_place_of(primitive: Primitive, stand_in: Callable[..., Any]) -> None:
     """Has `checkify` look for float errors in the jaxpr `stand_in(*operands, **params)`."""
 

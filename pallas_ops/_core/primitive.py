@@ -58,8 +58,7 @@ def _run_reference(*operands: Array, reference: Function, **_: Any) -> Sequence[
 
 
 def _run_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
-    with jax.disable_jit(False):
-        return jax.jit(lambda *arrays: launch_p.bind(*arrays, **params))(*operands)
+    return compat.jitted(launch_p, **params)(*operands)
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, jvp: Jvp, **_: Any) -> tuple:
@@ -71,13 +70,34 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, jvp: Jvp, **_: A
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, transpose: Transpose, **_: Any) -> Sparse:
+def _transpose(
+    cotangents: Sequence[Any],
+    *operands: Any,
+    reference: Function,
+    transpose: Transpose | None,
+    **_: Any,
+) -> Sparse:
     known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
     sparse = [None if isinstance(each, ad.Zero) else each for each in cotangents]
     if all(each is None for each in sparse):
         return [None] * len(operands)
+    if transpose is None:
+        types = [each.aval for each in operands if ad.is_undefined_primal(each)]
+        seeds = list(map(ad.instantiate_zeros, cotangents))
+        found = iter(transposed(reference, known, types)(seeds))
+        return [next(found) if value is None else None for value in known]
     gradients = transpose(known, sparse, ())
     return [each if value is None else None for each, value in zip(gradients, known, strict=True)]
+
+
+def transposed(function: Function, known: Sparse, types: Sequence[Any]) -> Callable[..., Any]:
+    """From the results' cotangents to those of the unknown operands, which have these types."""
+
+    def linear(*unknown: Array) -> list[Array]:
+        given = iter(unknown)
+        return list(function(*(next(given) if each is None else each for each in known)))
+
+    return jax.linear_transpose(linear, *types)
 
 
 def _batch(

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import ad
 
 from .backends import Choice
 from .launch import BatchAxes, Function, Launch
-from .primitive import Jvp, Sparse, Sums, bind
+from .primitive import Jvp, Sparse, Sums, bind, transposed
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,35 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
     plain = Launch(
         choice, kernels.forward, kernels.operand_batch, kernels.result_batch, folds=kernels.folds
     )
+    arrays = _vary_alike(operands)
+    types = list(map(jax.typeof, arrays))
+    saving, save, saving_jvp = _saving(kernels, plain)
 
     def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[Sequence[Array], Sparse]:
-        saved, saved_tangents = _saving_jvp(kernels, plain)(operands, tangents)
+        saved, saved_tangents = saving_jvp(operands, tangents)
         count = len(kernels.result_batch)
         return saved[:count], saved_tangents[:count]
 
-    return bind(kernels.reference, _vary_alike(operands), plain, jvp)
+    def transpose(known: Sparse, cotangents: Sparse, sums: Sums) -> Sparse:
+        """A linear map is its own derivative anywhere, so this is the gradient at 0."""
+        linear = [i for i, each in enumerate(known) if each is None]
+        point = [
+            ad.zeros_like_aval(like) if each is None else each
+            for each, like in zip(known, types, strict=True)
+        ]
+        saved = save(*point)
+        # The reference refuses a map that is not linear.
+        reference = transposed(kernels.reference, known, [types[i] for i in linear])
+        jax.eval_shape(reference, saved[: len(cotangents)])
+        of_linear = tuple(tuple(each[i] for i in linear) for each in sums)
+        gradients = _pull_back(kernels, saving, point, saved, cotangents, linear, of_linear)
+        return list(map(dict(zip(linear, gradients, strict=True)).get, range(len(known))))
+
+    return bind(kernels.reference, arrays, plain, jvp, transpose)
 
 
-def _saving_jvp(kernels: Kernels, plain: Launch) -> Jvp:
-    """The rule of a launch that returns the residuals after its results."""
+def _saving(kernels: Kernels, plain: Launch) -> tuple[Launch, Callable[..., list[Array]], Jvp]:
+    """The launch that returns the residuals after its results, a call of it, and its rule."""
     saving, residuals = plain, kernels.residuals
     if residuals:
         saving = replace(
@@ -80,13 +99,16 @@ def _saving_jvp(kernels: Kernels, plain: Launch) -> Jvp:
         stored = residuals.reference(*operands) if residuals else ()
         return [*kernels.reference(*operands), *stored]
 
+    def save(*operands: Array) -> list[Array]:
+        return bind(reference, operands, saving, jvp)
+
     def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
-        saved = bind(reference, operands, saving, jvp)
+        saved = save(*operands)
         result_tangents = _push_forward(kernels, saving, operands, saved, tangents)
         # Residuals need no tangent: whatever reads them is differentiated through the reference.
         return saved, [*result_tangents, *[None] * saving.residuals]
 
-    return jvp
+    return saving, save, jvp
 
 
 def apply_self_adjoint(
@@ -128,7 +150,6 @@ def _push_forward(
 ) -> Sparse:
     """The results' tangents, as a linear map whose transpose is the backward kernel."""
     active = [i for i, tangent in enumerate(tangents) if tangent is not None]
-    floating = [i for i, each in enumerate(operands) if _is_inexact(each)]
     moving = [i for i in range(len(kernels.result_batch)) if _is_inexact(saved[i])]
     saved_start, linear_start = len(operands), len(operands) + len(saved)
 
@@ -142,42 +163,68 @@ def _push_forward(
     def like_results(*arrays: Array) -> Sequence[Array]:
         return [arrays[saved_start + i] for i in moving]
 
-    def like_operands(*arrays: Array) -> Sequence[Array]:
-        return [arrays[i] for i in active]
-
     def transpose(known: Sparse, cotangents: Sparse, sums: Sums) -> Sparse:
-        # A result that the loss does not use is left out, since 0 times its slope may be NaN.
-        used = tuple(each is not None for each in cotangents)
-
-        def used_floats(*operands: Array) -> list[Array]:
-            return list(itertools.compress(floats(*operands), used))
-
-        def pull(*arrays: Array) -> Sequence[Array]:
-            function, primals = _restrict(used_floats, arrays[:saved_start], active)
-            return jax.vjp(function, *primals)[1](list(arrays[linear_start:]))
-
-        def pull_kernel(*arrays: Array) -> Sequence[Array]:
-            parts = arrays[:saved_start], arrays[saved_start:linear_start], arrays[linear_start:]
-            gradients = dict(zip(floating, kernels.backward(Pullback(*parts)), strict=True))
-            return [gradients[i] for i in active]
-
-        cotangent_batch = [kernels.result_batch[i] for i in itertools.compress(moving, used)]
-        backward = Launch(
-            saving.choice,
-            pull_kernel,
-            (*saving.operand_batch, *saving.result_batch, *cotangent_batch),
-            tuple(kernels.operand_batch[i] for i in active),
-            folds=kernels.folds,
-            backward=True,
-        )
-        arrays = [each for each in (*known[:linear_start], *cotangents) if each is not None]
-        sums = tuple(each[linear_start:] for each in sums)
-        gradients = bind(pull, arrays, backward, jvp_of(pull), sums=sums, like=like_operands)
-        return [*[None] * linear_start, *gradients]
+        arrays = jax.tree.leaves(known[:linear_start])
+        of_results = dict(zip(moving, cotangents, strict=True))
+        return [
+            *[None] * linear_start,
+            *_pull_back(
+                kernels,
+                saving,
+                arrays[:saved_start],
+                arrays[saved_start:],
+                list(map(of_results.get, range(len(kernels.result_batch)))),
+                active,
+                tuple(each[linear_start:] for each in sums),
+            ),
+        ]
 
     arrays = [*operands, *saved, *(tangent for tangent in tangents if tangent is not None)]
     pushed = bind(push, arrays, None, jvp_of(push), transpose, like=like_results)
     return list(map(dict(zip(moving, pushed, strict=True)).get, range(len(kernels.result_batch))))
+
+
+def _pull_back(
+    kernels: Kernels,
+    saving: Launch,
+    operands: Sequence[Array],
+    saved: Sequence[Array],
+    cotangents: Sparse,
+    active: Sequence[int],
+    sums: Sums,
+) -> list[Array]:
+    """The gradients of the active operands, by the backward kernel."""
+    floating = [i for i, each in enumerate(operands) if _is_inexact(each)]
+    saved_start, linear_start = len(operands), len(operands) + len(saved)
+    # A result that the loss does not use is left out, since 0 times its slope may be NaN.
+    used = tuple(each is not None for each in cotangents)
+
+    def used_results(*operands: Array) -> list[Array]:
+        return list(itertools.compress(kernels.reference(*operands), used))
+
+    def pull(*arrays: Array) -> Sequence[Array]:
+        function, primals = _restrict(used_results, arrays[:saved_start], active)
+        return jax.vjp(function, *primals)[1](list(arrays[linear_start:]))
+
+    def pull_kernel(*arrays: Array) -> Sequence[Array]:
+        parts = arrays[:saved_start], arrays[saved_start:linear_start], arrays[linear_start:]
+        gradients = dict(zip(floating, kernels.backward(Pullback(*parts)), strict=True))
+        return [gradients[i] for i in active]
+
+    def like_operands(*arrays: Array) -> Sequence[Array]:
+        return [arrays[i] for i in active]
+
+    cotangent_batch = itertools.compress(kernels.result_batch, used)
+    backward = Launch(
+        saving.choice,
+        pull_kernel,
+        (*saving.operand_batch, *saving.result_batch, *cotangent_batch),
+        tuple(kernels.operand_batch[i] for i in active),
+        folds=kernels.folds,
+        backward=True,
+    )
+    arrays = [*operands, *saved, *(each for each in cotangents if each is not None)]
+    return bind(pull, arrays, backward, jvp_of(pull), sums=sums, like=like_operands)
 
 
 def _is_inexact(array: Array) -> bool:

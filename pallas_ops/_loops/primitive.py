@@ -133,7 +133,7 @@ def _run_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
 
 @functools.lru_cache(maxsize=64)
 def _jitted(**params: Any) -> Callable[..., Sequence[Array]]:
-    return jax.disable_jit(False)(jax.jit(functools.partial(loop_p.bind, **params)))
+    return compat.jitted(loop_p, **params)
 
 
 def _fall_back(reason: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
