@@ -106,7 +106,7 @@ def as_key(key: Any, needed_for: str) -> Array:
 
 
 def as_precision(precision: lax.PrecisionLike) -> lax.Precision:
-    """DEFAULT where a float32 product may use TF32, else HIGHEST.
+    """What a kernel goes by: DEFAULT where a float32 product may use TF32, else HIGHEST.
 
     `None` is resolved now: kernels are traced later, outside `jax.default_matmul_precision`.
     """

@@ -8,15 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from . import _checks as checks
+from ._precision import Precision, as_asked, product
 
 
 def kron_matmul(factors: Sequence[ArrayLike], x: ArrayLike) -> Array:
     """The definition of `pallas_ops.kron_matmul`."""
-    return multiply(*check(factors, x), checks.as_precision(None))
+    matrices, x = check(factors, x)
+    return multiply(matrices, x, as_asked(None, jnp.result_type(*matrices, x)))
 
 
 def check(factors: Any, x: Any) -> tuple[list[Array], Array]:
@@ -44,10 +46,12 @@ def growth(rows: int, columns: int) -> Fraction | float:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def multiply(factors: list[Array], x: Array, precision: lax.Precision) -> Array:
+def multiply(factors: list[Array], x: Array, precision: Precision) -> Array:
     dtype, columns = jnp.result_type(*factors, x), x.shape[1:]
     grid = x.astype(dtype).reshape(*(factor.shape[1] for factor in factors), *columns)
     for axis in sorted(range(len(factors)), key=lambda axis: growth(*factors[axis].shape)):
-        product = jnp.tensordot(factors[axis].astype(dtype), grid, (1, axis), precision=precision)
-        grid = jnp.moveaxis(product, 0, axis)
+        contract = functools.partial(jnp.tensordot, axes=(1, axis))
+        grid = jnp.moveaxis(
+            product(contract, factors[axis].astype(dtype), grid, precision), 0, axis
+        )
     return grid.reshape(math.prod(factor.shape[0] for factor in factors), *columns)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from . import _checks as checks
 from ._cells import GRU, GRU_RESET_BEFORE, LSTM, RELU, TANH, Cell, State
+from ._precision import Precision, product
 from ._rnn_arguments import Stack, Weights, check
 
 # Each iteration of a GPU loop costs launches of its own, which unrolling spreads.
@@ -79,14 +80,14 @@ class Layer(NamedTuple):
     valid: Array | None  # (T, B): the step is within its row's length, and not masked
     resets: Array | None  # (T, B), false outside `valid`
     reverse: bool  # the only direction runs backward
-    precision: lax.Precision
+    precision: Precision
 
 
 def step(
     cell: Cell,
     matrices: Sequence[Array],
     biases: Sequence[Array],
-    precision: lax.Precision,
+    precision: Precision,
     state: State,
     projected: Array,
     valid: Array | None,
@@ -98,12 +99,12 @@ def step(
     wide = widened(projected.dtype)
 
     def times(matrix: Array, value: Array) -> Array:
-        value = value.astype(matrix.dtype)
-        return jnp.dot(value, matrix.T, precision=precision, preferred_element_type=wide)
+        dot = functools.partial(jnp.dot, preferred_element_type=wide)
+        return product(dot, value.astype(matrix.dtype), matrix.T, precision)
 
     first, *second = (functools.partial(times, each) for each in matrices)
-    product, driven = first(state[0]), projected.astype(wide)
-    x, z = jnp.split(driven, cell.gates, 1), jnp.split(product, cell.gates - cell.late_gate, 1)
+    recurrent, driven = first(state[0]), projected.astype(wide)
+    x, z = jnp.split(driven, cell.gates, 1), jnp.split(recurrent, cell.gates - cell.late_gate, 1)
     if biases:
         x = [each + bias for each, bias in zip(x, biases, strict=False)]
         z[-1] = z[-1] + biases[-1] if cell.gated_bias else z[-1]
@@ -149,7 +150,7 @@ def _scan_direction(layer: Layer, direction: int) -> tuple[Array, State]:
     def advance(state: State, now: tuple) -> tuple[State, Array]:
         return step(layer.cell, matrices, biases, precision, state, *now)
 
-    xs = jnp.dot(layer.x, weights.w_ih.T, precision=precision), layer.valid, layer.resets
+    xs = product(jnp.dot, layer.x, weights.w_ih.T, precision), layer.valid, layer.resets
     init = typed_as_next(advance, layer.states[direction], xs)
     reverse = layer.reverse or direction == 1
     state, outputs = lax.scan(advance, init, xs, reverse=reverse, unroll=UNROLL)

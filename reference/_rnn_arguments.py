@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from . import _checks as checks
 from ._cells import LSTM, PROJECTED_LSTM, Cell
+from ._precision import Precision, as_asked
 
 
 class Weights(NamedTuple):
@@ -44,7 +45,7 @@ class Stack:
     batch_first: bool = field(metadata={"static": True})
     reverse: bool = field(metadata={"static": True})
     dtype: np.dtype = field(metadata={"static": True})
-    precision: lax.Precision = field(metadata={"static": True})
+    precision: Precision = field(metadata={"static": True})
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
@@ -110,7 +111,7 @@ def check(
     key = checks.as_key(key, f"dropout={dropout} with train=True") if dropout else None
 
     dtype = jnp.result_type(*jax.tree.leaves((x, hx and hx[0], layers)))
-    precision = checks.as_precision(precision)
+    precision = as_asked(precision, dtype)
     arrays = x, hx, layers, lengths, resets, mask, key
     return Stack(*arrays, cell, dropout, batch_first, reverse, dtype, precision)
 

@@ -26,7 +26,7 @@ from . import device
 # The name of a Triton kernel that has no tensors, and how it asks for bytes of shared memory.
 PLAIN_KERNEL = "pallas_ops_loop"
 SHARED_MEMORY = "mov.u32 $0, pallas_ops_shared; // {} bytes"
-# Up to Hopper, that of CUDA 12.6, the oldest that JAX takes. Then the first CUDA that knows the GPU.
+# Up to Hopper, that of CUDA 12.6, the oldest that JAX takes. Then of the first that knows the GPU.
 _OLDEST_PTX = {90: 85, 100: 87, 101: 87, 103: 88, 110: 90, 120: 87, 121: 88}
 
 
@@ -237,7 +237,7 @@ def without_paired_adds(ptx: str) -> str:
 
 
 def _ptx_version(cc: int) -> int | None:
-    """The oldest that serves, since JAX's ptxas assembles it. None is that of Triton's own ptxas."""
+    """The oldest that serves, since JAX's ptxas assembles it. None leaves it to Triton."""
     return None if _is_triton_36() else _OLDEST_PTX.get(max(cc, 90))
 
 

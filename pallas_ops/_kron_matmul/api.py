@@ -17,17 +17,21 @@ from .._core.operator import Operator
 from ..reference import _checks as checks
 from ..reference import _kron
 from ..reference import _kron_matmul as definition
+from ..reference._precision import Precision, as_asked
 from . import plan
 
 
 class _Call(NamedTuple):
     dtype: np.dtype
     shapes: tuple[plan.Shape, ...]
-    precision: lax.Precision
+    precision: Precision
 
     @property
     def true_float32(self) -> bool:
-        return self.dtype == jnp.float32 and self.precision == lax.Precision.HIGHEST
+        return (
+            self.dtype == jnp.float32
+            and checks.as_precision(self.precision) == lax.Precision.HIGHEST
+        )
 
     @property
     def limits(self) -> dict:
@@ -72,7 +76,8 @@ def kron_matmul(factors: Sequence[ArrayLike], x: ArrayLike, *, backend: str = "a
     """
     matrices, x = definition.check(factors, x)
     shapes = tuple(matrix.shape for matrix in matrices)
-    call = _Call(jnp.result_type(*matrices, x), shapes, checks.as_precision(None))
+    dtype = jnp.result_type(*matrices, x)
+    call = _Call(dtype, shapes, as_asked(None, dtype))
     run = functools.partial(_run, call)
     return _OPERATOR.run(backend, call, run, matrices, x, true_float32=call.true_float32)
 

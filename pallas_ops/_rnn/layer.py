@@ -15,6 +15,7 @@ from .._loops import backends, hints
 from .._loops.call import Analysis, Call, analyse
 from ..reference import _rnn as definition
 from ..reference._cells import PROJECTED_LSTM, Cell, State
+from ..reference._checks import as_precision
 from ..reference._rnn_arguments import Stack, Weights
 
 
@@ -47,7 +48,7 @@ class Recurrence:
             state_sizes=stack.state_sizes,
             dtype=stack.dtype,
             state_dtypes=stack.state_dtypes,
-            precision=stack.precision,
+            precision=as_precision(stack.precision),
             has_biases=stack.layers[0][0].b_ih is not None,
             has_valid=stack.lengths is not None or stack.mask is not None,
             has_resets=stack.resets is not None,
