@@ -1,7 +1,9 @@
 import functools
 import json
 import re
+import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 
 import pallas_ops as po
 from pallas_ops._core import device, tuning
+from pallas_ops._gemm import cudnn
 
 from .support import (
     CUDNN,
@@ -261,6 +264,22 @@ def test_missing_cudnn(pretend_gpu, monkeypatch):
     assert_equal(gemm(ones((1, 3)), ones((3, 1))), [[3]])
     assert not po.mm_bf16.is_backend_supported("cudnn")
     with pytest.raises(po.UnsupportedError, match=r"pip install 'pallas-ops\[cudnn\]'"):
+        gemm(ones((8, 8)), ones((8, 8)), backend="cudnn")
+
+
+@pytest.mark.uninterpreted
+def test_cudnns_frontend_without_its_library(pretend_gpu, monkeypatch):
+    pretend_gpu(90)
+    create_handle = mock.Mock(side_effect=RuntimeError("Unable to dlopen libcudnn.so"))
+    monkeypatch.setitem(sys.modules, "cudnn", mock.Mock(create_handle=create_handle))
+    monkeypatch.setattr(device, "_is_installed", lambda module: True)
+    for name in "_handle", "why_not_loaded":  # without their caches
+        monkeypatch.setattr(cudnn, name, getattr(cudnn, name).__wrapped__)
+    assert_equal(gemm(ones((1, 3)), ones((3, 1))), [[3]])
+    create_handle.assert_not_called()
+    assert not po.mm_bf16.is_backend_supported("cudnn")
+    assert po.mm_bf16.is_backend_supported("cudnn", cc=90)
+    with pytest.raises(po.UnsupportedError, match=r"cuDNN does not load .*libcudnn"):
         gemm(ones((8, 8)), ones((8, 8)), backend="cudnn")
 
 

@@ -39,6 +39,8 @@ class Backend[Call]:
     exportable: bool = False
     # Its launch asks `too_slow` again, at the sizes that vmap and sharding leave.
     decides_late: bool = False
+    # "auto" takes it only by a measurement, and asks it nothing otherwise.
+    only_when_timed: bool = False
 
     @property
     def label(self) -> str:

@@ -21,6 +21,7 @@ from .backends import (
 from .device import Device
 
 NAMES = ("auto", "mosaic", "triton", "cudnn", "reference")
+_ONLY_WHEN_TIMED = "it is taken only where po.autotune finds it fastest"
 
 
 class Public[**Arguments, Result](Protocol):
@@ -111,7 +112,12 @@ class Operator[Call]:
             return None, "there is no CUDA GPU"
         passed_over: dict[str, str] = {}  # by reason, since several backends may share one
         for backend in self.backends:
-            if reason := backend.unsupported(call, device) or backend.too_slow(call, device):
+            reason = _ONLY_WHEN_TIMED if backend.only_when_timed else None
+            if (
+                reason := reason
+                or backend.unsupported(call, device)
+                or backend.too_slow(call, device)
+            ):
                 passed_over.setdefault(reason, f"not {backend.label}: {reason}")
             else:
                 reason = "; ".join(["the fastest for this call", *passed_over.values()])

@@ -53,10 +53,12 @@ def _why_not_cudnn(call: Call | None, device: Device) -> str | None:
         return f"it needs compute capability 80 or later, got {device.cc}"
     if not device.has_library("cudnn"):
         return "nvidia-cudnn-frontend is not installed (pip install 'pallas-ops[cudnn]')"
-    if (reason := why_no_pdl(call)) or call is None or devices.local_gpu() is None:
+    if (reason := why_no_pdl(call)) or device.hypothetical or devices.local_gpu() is None:
         return reason
     from . import cudnn
 
+    if (reason := cudnn.why_not_loaded()) or call is None:
+        return reason
     return cudnn.why_no_plan(call.batch, call.m, call.n, call.k, call.has_bias, call.epilogue)
 
 
@@ -78,10 +80,6 @@ def _why_mosaic_is_slow(call: Call, device: Device) -> str | None:
     return None
 
 
-def _only_when_timed(call: Call, device: Device) -> str:
-    return "it is taken only where po.autotune finds it fastest"
-
-
 BACKENDS = (
     Backend[Call](
         "mosaic",
@@ -90,6 +88,6 @@ BACKENDS = (
         _why_mosaic_is_slow,
         exportable=True,
     ),
-    Backend[Call]("triton", lazy_run(__package__, "triton"), _why_not_triton, _only_when_timed),
-    Backend[Call]("cudnn", lazy_run(__package__, "cudnn"), _why_not_cudnn, _only_when_timed),
+    Backend[Call]("triton", lazy_run(__package__, "triton"), _why_not_triton, only_when_timed=True),
+    Backend[Call]("cudnn", lazy_run(__package__, "cudnn"), _why_not_cudnn, only_when_timed=True),
 )

@@ -44,6 +44,16 @@ class _Graph(NamedTuple):
     workspace_bytes: int
 
 
+@functools.cache
+def why_not_loaded() -> str | None:
+    """The frontend may find that libcudnn is missing as it is imported, or at its first handle."""
+    try:
+        _handle(_TRACING)
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"cuDNN does not load ({error}): pip install 'pallas-ops[cuda,cudnn]'"
+    return None
+
+
 def why_no_plan(
     batch: int, m: int, n: int, k: int, has_bias: bool, epilogue: Epilogue
 ) -> str | None:
@@ -119,10 +129,7 @@ def _graph(problem: _Problem, device: int | None) -> _Graph:
 @functools.lru_cache(maxsize=1024)
 def _build(problem: _Problem, device: int | None) -> _Graph | str:
     """The graph with one plan built, or why cuDNN has none."""
-    try:
-        import cudnn
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"cuDNN does not load ({error}): pip install 'pallas-ops[cuda,cudnn]'"
+    import cudnn
 
     def dtype(name: str) -> Any:
         return getattr(cudnn.data_type, _DTYPES[name])
