@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +20,16 @@ _ON_CPU = (
 )
 
 
-def as_asked(precision: lax.PrecisionLike, dtype: np.dtype) -> Precision:
+def as_asked(precision: Any, dtype: np.dtype) -> Precision:
     """Resolves `None` and names. A preset would convert other dtypes, so only float32 gets one."""
     nearest = as_precision(precision)
     if precision is None:
         precision = jax.config.jax_default_matmul_precision
     if isinstance(precision, tuple | list):
         left, right = (as_asked(each, dtype) for each in precision)
-        is_plain = isinstance(left, lax.Precision) and isinstance(right, lax.Precision)
-        return (lax.Precision(left), lax.Precision(right)) if is_plain else nearest
+        if isinstance(left, lax.Precision) and isinstance(right, lax.Precision):
+            return left, right
+        return nearest
     if isinstance(precision, str):
         precision = _Preset.__members__.get(precision, precision)
     if isinstance(precision, _Preset):

@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import re
+import socket
 import subprocess
 import sys
 import warnings
@@ -249,3 +252,27 @@ def test_concurrent_writers_lose_nothing(folder):
     assert [json.loads(each.read_text())["winner"] for each in folder.iterdir()] == [
         {"by": 1}
     ] * 300
+
+
+@pytest.mark.uninterpreted
+def test_hosts_choose_alike_whatever_their_caches_hold(tmp_path):
+    """Only host 0 has tuned. It is the first to trace one call, and the second for another."""
+    with socket.create_server(("localhost", 0)) as free:
+        address = f"localhost:{free.getsockname()[1]}"
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.two_hosts", address, rank],
+            cwd=Path(__file__).parent.parent,
+            env=os.environ | {"PALLAS_OPS_CACHE_DIR": str(tmp_path / rank)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        outputs = [each.communicate(timeout=100)[0] for each in processes]
+    finally:
+        for each in processes:
+            each.kill()
+    for output in outputs:
+        assert re.findall(r"mm_bf16: using (\w+)", output) == ["triton", "reference"]

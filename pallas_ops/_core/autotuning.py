@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from tqdm import tqdm
 
-from . import cache, tuning
+from . import cache, compat, tuning
 from .backends import Choice, label_of, logger
 
 _MARGIN = 0.98  # a candidate must beat the best so far by more than the noise
@@ -69,9 +69,21 @@ class Trial:
 
 def winner(key: cache.Key, trial: Trial, may_time: bool) -> tuple[Choice | None, str] | None:
     """The measured choice for a call and where it comes from, if there is one."""
+    may_time = may_time and _enabled.get()
+    own = _own_winner(key, trial, may_time)
+    if not (jax.distributed.is_initialized() and jax.process_count() > 1):
+        return own
+    # Hosts that chose differently would compile different collectives, and hang.
+    name = json.dumps([key, may_time], sort_keys=True)
+    record = json.loads(compat.first_offered(name, json.dumps(own and _record(own[0], 0))))
+    found = _recall(trial, record)
+    return (found[0], "the measured choice of the first host to trace it") if found else None
+
+
+def _own_winner(key: cache.Key, trial: Trial, may_time: bool) -> tuple[Choice | None, str] | None:
     if found := _recall(trial, cache.load(key)):
         return found[0], "the fastest in the tuning cache"
-    if may_time and _enabled.get() and all(each.size for each in jax.tree.leaves(trial.operands)):
+    if may_time and all(each.size for each in jax.tree.leaves(trial.operands)):
         # A new thread is outside every trace and mesh, so it runs what it calls.
         with ThreadPoolExecutor(1) as pool:
             timed = pool.submit(_tune, key["operator"], trial, jax.enable_x64.value).result()

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import checkify, config, core, dispatch
+from jax._src import checkify, config, core, dispatch, distributed
 from jax._src.interpreters import batching, partial_eval
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -115,6 +115,17 @@ def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
 def device_count(ctx: mlir.LoweringRuleContext) -> int:
     """How many devices the program spans; 1 inside `shard_map`, where the mesh has the answer."""
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+@functools.cache
+def first_offered(name: str, offer: str) -> str:
+    """What the first of the job's processes offered under this name. None waits for another."""
+    client = distributed.global_state.client
+    assert client is not None
+    key = f"pallas_ops/{hashlib.sha256(name.encode()).hexdigest()}"
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # it has a value already
+        client.key_value_set(key, offer)
+    return client.blocking_key_value_get(key, 60_000)
 
 
 def is_jax_own(jaxpr: Any) -> bool:
