@@ -20,6 +20,10 @@ def copy(source, target):
 """
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ >= (0, 12) or compat._is_triton_36(),
+    reason="jax-triton 0.4.1 does not work there by itself",
+)
 def test_a_users_own_triton_kernel_is_kept_and_not_rewritten(monkeypatch):
     import jax_triton
 

@@ -1,6 +1,7 @@
 """Every operator under every transform: the reference's values, from a program with the kernels."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -182,13 +183,12 @@ def test_strict_promotion_in_16_bits(subject):
             assert_same_types(jax.eval_shape(function, *args)[1], tuple(args))
 
 
-@pytest.mark.uninterpreted
-@each_of([each for each in SUBJECTS if each.is_primary])
+@each_of(SUBJECTS)
 def test_no_tracer_leaks(subject):
     function, args, _ = prepare(subject, "grad")
     with jax.checking_leaks():
-        text = lower_for_cuda(functools.partial(function, backend="triton"), *args)
-    assert lowered_kernels(text, "triton") >= 2
+        jaxpr = jax.make_jaxpr(functools.partial(function, backend="triton"))(*args)
+    assert len(re.findall(r"= pallas_ops(_loop)?\[", str(jaxpr))) >= 2
 
 
 @each_of([each for each in SUBJECTS if each.is_primary])
