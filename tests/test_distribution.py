@@ -73,6 +73,27 @@ def test_installs_and_runs_outside_the_checkout(source, tmp_path):
     assert printed == f"{site}/pallas_ops/reference/__init__.py [ 1 10  2 20]\n"
 
 
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+def test_a_checkout_without_symlinks_builds_and_imports(tmp_path):
+    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    for folder in "pallas_ops", "reference":
+        ignored = shutil.ignore_patterns("reference", "__pycache__")
+        shutil.copytree(ROOT / folder, checkout / folder, ignore=ignored)
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, checkout)
+    (checkout / "pallas_ops/reference").write_text("../reference")  # as git and unzip leave a link
+    options = "--no-config", "--no-deps", "--python", sys.executable, "--target", site
+    output_of("uv", "pip", "install", *options, checkout)
+    program = (
+        "import pallas_ops as po; from pallas_ops.reference import kron; "
+        "print(po.reference.__file__, kron.__module__, po.kron([1, 2], [1, 10]))"
+    )
+    for path, folder in (checkout, checkout), (site, site / "pallas_ops"):
+        printed = output_of(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(path))
+        expected = f"{folder}/reference/__init__.py pallas_ops.reference._kron [ 1 10  2 20]\n"
+        assert printed == expected
+
+
 def test_self_check_covers_every_operator():
     printed = output_of(sys.executable, "-m", "pallas_ops")
     print(printed)
@@ -153,3 +174,13 @@ def test_persistent_compilation_cache_holds_kernels(tmp_path):
     )
     assert first[1] == second[1]
     assert [first[0], second[0]] == (["0", "1"] if ON_GPU else ["None"] * 2)
+
+
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+@pytest.mark.parametrize("extra", [None, "cuda"])
+def test_the_plugins_runtime_comes_with_the_cuda_extra_alone(extra):
+    listed = output_of("uv", "export", "--frozen", *["--extra", extra] * bool(extra))
+    names = set(re.findall(r"^([\w-]+)==", listed, re.MULTILINE))
+    assert "jax-cuda13-plugin" in names
+    assert ("jax-cuda13-pjrt" in names) == ("nvidia-cublas" in names) == bool(extra)
+    assert not names & {"distance", "inflect", "nltk", "pandas"}

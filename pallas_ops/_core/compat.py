@@ -4,15 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib.util
 import linecache
+import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import checkify, config, core, dispatch
+from jax._src import checkify, config, core, dispatch, distributed
 from jax._src.interpreters import batching, partial_eval
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -22,11 +26,24 @@ from . import device
 # The name of a Triton kernel that has no tensors, and how it asks for bytes of shared memory.
 PLAIN_KERNEL = "pallas_ops_loop"
 SHARED_MEMORY = "mov.u32 $0, pallas_ops_shared; // {} bytes"
+# Up to Hopper, that of CUDA 12.6, the oldest that JAX takes. Then of the first that knows the GPU.
+_OLDEST_PTX = {90: 85, 100: 87, 101: 87, 103: 88, 110: 90, 120: 87, 121: 88}
 
 
 def require_devices_for_lowering(primitive: Primitive) -> None:
     """Lets a primitive's lowering rule use `custom_partitioning`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def jitted(primitive: Primitive, **params: Any) -> Callable[..., Any]:
+    """For a primitive's eager rule. `jax_debug_nans` would rerun any other `jit` without end."""
+
+    def function(*operands: Any) -> Any:
+        return primitive.bind(*operands, **params)
+
+    function.__name__ = function.__qualname__ = primitive.name
+    vars(function)["_apply_primitive"] = True
+    return jax.disable_jit(False)(jax.jit(function))
 
 
 def check_in_place_of(primitive: Primitive, stand_in: Callable[..., Any]) -> None:
@@ -100,6 +117,17 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
 
 
+@functools.cache
+def first_offered(name: str, offer: str) -> str:
+    """What the first of the job's processes offered under this name. None waits for another."""
+    client = distributed.global_state.client
+    assert client is not None
+    key = f"pallas_ops/{hashlib.sha256(name.encode()).hexdigest()}"
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # it has a value already
+        client.key_value_set(key, offer)
+    return client.blocking_key_value_get(key, 60_000)
+
+
 def is_jax_own(jaxpr: Any) -> bool:
     """Whether it was traced from a function of JAX itself."""
     return (jaxpr.debug_info.func_filename or jax.__path__[0]).startswith(jax.__path__[0])
@@ -119,16 +147,19 @@ def kernel_tracing() -> Iterator[None]:
 
 @functools.cache
 def _jax_triton() -> Any:
-    from triton.backends.nvidia import driver
+    """A copy of jax-triton's module, with its own primitive, so that no change reaches others."""
+    from triton.backends.nvidia import compiler
 
-    # Triton 3.6 lacks this constant, and jax-triton then drops its NVIDIA backend in silence.
-    vars(driver).setdefault("TMA_TF32", 11)
-    import jax_triton
-
-    _start_without_torch()
-    # jax-triton's rule has the wrong signature for JAX 0.12, and JAX's default rule is right.
-    partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
-    compile_ttir = jax_triton.triton_lib.compile_ttir_to_ptx_inplace
+    package = importlib.util.find_spec("jax_triton")
+    assert package is not None and package.origin is not None
+    library = _load_copy(Path(package.origin).with_name("triton_lib.py"))
+    # Its rule has the wrong signature for JAX 0.12, and our kernels have no side effects.
+    partial_eval.dce_rules.pop(library.triton_kernel_call_p, None)
+    if _is_triton_36():
+        library.cb = compiler  # it drops this backend in silence, for want of a newer constant
+        # Triton's own function spends seconds importing PyTorch, to say how an array is aligned.
+        library._triton = SimpleNamespace(ir=library._triton.ir, native_specialize_impl=_alignment)
+    compile_ttir = library.compile_ttir_to_ptx_inplace
 
     def compile_safely(module: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
         backend = _PlainBackend(backend) if module.has_function(PLAIN_KERNEL) else backend
@@ -136,8 +167,29 @@ def _jax_triton() -> Any:
         compiled = dataclasses.replace(compiled, binary=without_paired_adds(compiled.binary))
         return _with_shared_memory(compiled)
 
-    jax_triton.triton_lib.compile_ttir_to_ptx_inplace = compile_safely
-    return jax_triton
+    library.compile_ttir_to_ptx_inplace = compile_safely
+    return library
+
+
+def _load_copy(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"{__package__}._{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    # jax-triton deletes TRITON_CACHE_DIR as it loads.
+    settings = {name: value for name, value in os.environ.items() if name.startswith("TRITON_")}
+    spec.loader.exec_module(module)
+    os.environ.update(settings)
+    return module
+
+
+def _is_triton_36() -> bool:
+    import triton
+
+    return triton.__version__.startswith("3.6.")
+
+
+def _alignment(backend: Any, arg: Any, is_const: bool, specialize: bool, align: bool) -> tuple:
+    return arg.dtype, backend.get_tensor_specialization(arg, align=align)
 
 
 def _with_shared_memory(compiled: Any) -> Any:
@@ -151,19 +203,6 @@ def _with_shared_memory(compiled: Any) -> Any:
     )
     binary = compiled.binary.replace(header, f"{header}{declaration}\n")
     return dataclasses.replace(compiled, binary=binary, shared_mem_bytes=int(asked[1]))
-
-
-def _start_without_torch() -> None:
-    """Triton 3.6 spends seconds importing PyTorch at its first kernel, for a shortcut alone."""
-    import triton
-    from triton._C.libtriton import native_specialize_impl
-
-    if triton.__version__.startswith("3.6.") and "torch" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            native_specialize_impl(None, None, False, False, False)
-        finally:
-            del sys.modules["torch"]
 
 
 class _PlainBackend:
@@ -208,6 +247,11 @@ def without_paired_adds(ptx: str) -> str:
     return re.sub(r"add\.[su]16x2\s+([^,]+),\s*([^,]+),\s*([^;]+);", halves, ptx)
 
 
+def _ptx_version(cc: int) -> int | None:
+    """The oldest that serves, since JAX's ptxas assembles it. None leaves it to Triton."""
+    return None if _is_triton_36() else _OLDEST_PTX.get(max(cc, 90))
+
+
 def triton_call(
     *args: Any, kernel: Any, aliases: dict[int, int] | None = None, **options: Any
 ) -> Any:
@@ -222,7 +266,7 @@ def triton_call(
             # Triton marks a tuple as static, but not its elements.
             options[name] = tuple(map(constexpr, value))
     # Triton 3.9 warns unless the first is stated, since its default is about to change.
-    compiler = {"enable_fp_fusion": True}
+    compiler = {"enable_fp_fusion": True, "ptx_version": _ptx_version(device.target().cc)}
     if kernel.__name__ == PLAIN_KERNEL:  # as in XLA, integers wrap and subnormals are kept
         compiler |= {"sanitize_overflow": False, "enable_reflect_ftz": False}
     with warnings.catch_warnings():
