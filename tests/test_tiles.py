@@ -21,6 +21,7 @@ from pallas_ops._triton import launch as triton_emitter
 from pallas_ops._triton import source
 from perf.corpus import CASES
 
+from . import exchanges
 from .rnn_support import Call
 from .rows_support import assert_matches, by_lax, like, plans, trained
 from .support import MOSAIC, ON_GPU, launches, lower_for_cuda, normal, with_gradients
@@ -212,6 +213,12 @@ def test_a_norm_across_the_largest_cluster(backend):
     actual, launched = on_tiles(trained(run), args, blocks=16)
     assert [plan.arrangement.blocks for plan in launched] == [16, 16]
     assert_matches(actual, by_lax(trained(run), *args), 1e-2)
+
+
+@pytest.mark.parametrize("backend", [MOSAIC])
+@pytest.mark.parametrize("name", exchanges.KINDS)
+def test_each_exchange(name, backend):
+    exchanges.check(name)
 
 
 def test_weights_are_held_once_however_often_they_are_used():

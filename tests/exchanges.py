@@ -1,0 +1,83 @@
+"""Runs each kind of exchange once, for compute-sanitizer: `python -m tests.exchanges`.
+
+Its `racecheck` tool may crash on a program that also calls cuBLAS, so NumPy is the oracle.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_ops as po
+
+from .rows_support import plans
+from .support import normal
+
+
+def _norm(x):
+    return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+
+
+def _lookup(xp, h):
+    """Its index has a clear margin, so that TF32 cannot tip it."""
+    index = (h / 1000 + np.sin(np.arange(h.shape[1]), dtype="f")).argmax(-1)
+    return h + xp.take_along_axis(h, index[:, None], 1) / 2
+
+
+def _relaxed(h):
+    def step(state):
+        return state[0] - 1, (state[1] + jnp.roll(state[1], 7, 1)) / 2
+
+    return jax.lax.while_loop(lambda state: state[0] > 0, step, (2, h))[1]
+
+
+# The backend, the plan, the width and the weights' shapes, and `step(xp, h, *weights)`.
+KINDS = {
+    "vectors and a norm in one block": (
+        *("triton", {"warps": 4}, 96, [(96, 96)]),
+        lambda xp, h, w: _norm(h @ w),
+    ),
+    "vectors, a norm and a lookup across a cluster": (
+        *("mosaic", {"blocks": 4}, 256, [(256, 256)]),
+        lambda xp, h, w: _lookup(xp, _norm(h @ w)),
+    ),
+    "partial sums across a cluster": (
+        *("mosaic", {"blocks": 8}, 32, [(32, 1024), (1024, 32)]),
+        lambda xp, h, up, down: xp.tanh(h @ up) @ down,
+    ),
+    "the largest cluster": (
+        *("mosaic", {"blocks": 16}, 512, [(512, 512)]),
+        lambda xp, h, w: _norm(h @ w),
+    ),
+    "a team's cells, in a while_loop": (
+        *("triton", {"lanes": 64}, 70, []),
+        lambda xp, h: (
+            _relaxed(h) if xp is jnp else (h + 2 * np.roll(h, 7, 1) + np.roll(h, 14, 1)) / 4
+        ),
+    ),
+}
+
+
+def check(name):
+    backend, wishes, width, shapes, step = KINDS[name]
+    weights = [normal(i, shape, scale=shape[0] ** -0.5) for i, shape in enumerate(shapes)]
+    h, xs = normal(7, (3, width)), normal(8, (4, 3, width))
+
+    def run(weights, h, xs):
+        advance = functools.partial(step, jnp)
+        return po.scan(lambda h, x: (advance(h + x, *weights), None), h, xs, backend=backend)[0]
+
+    with plans(**wishes) as launched:
+        actual = jax.jit(run)(weights, h, xs)
+    (plan,) = launched
+    assert all(getattr(getattr(plan, "arrangement", plan), it) == wishes[it] for it in wishes)
+    for x in xs:
+        h = step(np, h + x, *weights)
+    np.testing.assert_allclose(actual, h, atol=3e-2)
+
+
+if __name__ == "__main__":
+    for each in KINDS:
+        check(each)
+        print(f"ran {each}", flush=True)
