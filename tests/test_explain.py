@@ -104,7 +104,9 @@ def test_a_gradient_is_one_more_loop():
     ],
 )
 def test_it_looks_inside_other_functions(wrap):
-    assert [each.strategy for each in po.explain(wrap(smooth))(H, XS)] == ["thread"]
+    own, *around = po.explain(wrap(smooth))(H, XS)
+    assert own.strategy == "thread"
+    assert [each.strategy for each in around] in ([], ["loop"])
 
 
 def test_bytes_count_what_is_held_for_all_steps():
@@ -128,7 +130,7 @@ def test_layers_on_other_gpus(cc, backend):
     assert all(bool(each.reasons) == (backend == "reference") for each in report)
 
 
-@pytest.mark.parametrize("hidden", [128, 256])
+@pytest.mark.parametrize("hidden", [160, 256])
 def test_weights_that_ride_in_the_carry_keep_their_tiles(hidden):
     def stacked(w, h, xs):
         def step(carry, x):

@@ -279,6 +279,17 @@ def test_the_reference_is_respected():
     assert launches(program, "triton") == 0
 
 
+@pytest.mark.parametrize(("backend", "kernels"), [("reference", 0), ("triton", 1)])
+def test_a_loop_around_po_scan_leaves_it_its_choice(backend, kernels):
+    def f(h, xs):
+        def inner(x):
+            return po.scan(lambda h, _: (jnp.sin(h + x), None), h, length=3, backend=backend)[0]
+
+        return lax.map(inner, xs)
+
+    check_fused(lambda fuse, *args: fuse(f)(*args), H, XS, kernels=kernels)
+
+
 @pytest.mark.uninterpreted
 def test_with_no_gpu_it_only_calls_the_function(pretend_gpu, monkeypatch):
     pretend_gpu(None)
@@ -306,6 +317,13 @@ def with_a_collective(h, xs):
     return jax.shard_map(f, mesh=mesh, in_specs=PartitionSpec("i"), out_specs=PartitionSpec("i"))(h)
 
 
+def with_a_token(h, xs):
+    def step(h, x):
+        return lax.optimization_barrier((h + x, lax.create_token()))[0], None
+
+    return lax.scan(step, h, xs)[0]
+
+
 def in_a_pallas_kernel(h, xs):
     def body(h, xs, out):
         out[...] = smooth(h[...], xs[...])
@@ -330,6 +348,7 @@ def accumulated(w, batches):
         (with_a_callback, (H, XS)),
         (with_a_collective, (H, XS)),
         (in_a_pallas_kernel, (H, XS)),
+        (with_a_token, (H, XS)),
         (lambda h, xs: jnp.polyval(xs[:5], h), (H, XS)),
         (lambda h, xs: smooth(h, xs[:0]), (H, XS)),
     ],
@@ -349,6 +368,14 @@ def test_a_small_loop_that_is_left_is_unrolled(any_gpu, unroll, expected):
 
     (scan,) = jax.make_jaxpr(po.fuse(f))(H, XS).eqns
     assert scan.params["unroll"] == expected
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize("shapes", [("b, 3", "20, b, 3"), ("4, 3", "t, 4, 3")])
+def test_symbolic_shapes_are_left_to_xla(any_gpu, shapes):
+    types = jax.export.symbolic_args_specs((H, XS), shapes)
+    exported = jax.export.export(jax.jit(po.fuse(smooth)))(*types)
+    np.testing.assert_allclose(exported.call(H, XS), smooth(H, XS), atol=1e-5)
 
 
 def test_a_long_function_is_traced_once(any_gpu, monkeypatch):

@@ -124,7 +124,7 @@ def test_nnx_keeps_every_update(wrap):
 
 def test_an_nnx_module_as_the_function():
     fused, plain = Encoder(), Encoder()
-    assert [each.length for each in po.explain(lambda model: model(X))(fused)] == [5]
+    assert [each.length for each in po.explain(fused)(X)] == [5]
     with plans() as launched, jax.default_matmul_precision("highest"):
         assert_matches(on_triton(fused)(X, scale=3), plain(X, scale=3))
     assert len(launched) == 1

@@ -74,14 +74,14 @@ def explain(f: Callable[..., Any], *, cc: int | None = None) -> Callable[..., Re
     def explained(*args: Any, **kwargs: Any) -> Report:
         local = devices.local_gpu() if cc is None else None
         device = local or Device(90 if cc is None else int(cc), hypothetical=True)
-        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves, tree = jax.tree.flatten((f, args, kwargs))  # a module is copied, and not updated
         arrays = {i: each for i, each in enumerate(leaves) if _is_array(each)}
 
         def function(traced: dict[int, Any]) -> list[Any]:
-            args, kwargs = jax.tree.unflatten(
+            copy, args, kwargs = jax.tree.unflatten(
                 tree, [traced.get(i, each) for i, each in enumerate(leaves)]
             )
-            return list(filter(_is_array, jax.tree.leaves(fuse(f)(*args, **kwargs))))
+            return list(filter(_is_array, jax.tree.leaves(fuse(copy)(*args, **kwargs))))
 
         with devices.explained(device):
             jaxpr = jax.make_jaxpr(function)(arrays)

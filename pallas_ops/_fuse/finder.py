@@ -57,7 +57,7 @@ class Finder(compat_trace.Relay):
         return primitive.bind(*operands, **_opened(params, place))
 
     def _loop(self, found: Found, operands: Sequence[Any], place: Place) -> list[Any]:
-        reasons = [] if place.is_settled else verdicts.obstacles(found, operands, place)
+        reasons = [] if place.is_settled else verdicts.obstacles(found, place)
         if not (place.is_settled or reasons):
             operands = [it if hasattr(it, "shape") else jnp.asarray(it) for it in operands]
             if self.is_staging and place.is_differentiated:

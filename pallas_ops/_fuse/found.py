@@ -10,11 +10,13 @@ from jax import Array, lax
 from jax.extend import core
 
 from .._core import compat, compat_trace
+from .._core.backends import REFERENCE_SCOPE, SYMBOLIC_SHAPES, has_symbolic_shape
 from .._loops import notes, products, xla
 from .._loops.call import Call
 from .._loops.decompose import decomposed
 from .._loops.loop import Kind, Loop, loop_of
 from .._loops.ops import Op, aval_of, nested
+from .._loops.primitive import loop_p
 from .._rows.rules import RULES, linear_in
 from .place import Place
 
@@ -62,6 +64,24 @@ class Found:
         return [each for each in loops if not each.is_unrolled]
 
     @property
+    def holds_settled_loops(self) -> bool:
+        """Those for which an operator of this package has chosen a kernel, or the reference."""
+        return any(
+            eqn.primitive is loop_p or REFERENCE_SCOPE in str(eqn.source_info.name_stack)
+            for eqn in self.equations
+        )
+
+    @functools.cached_property
+    def why_not_arrays(self) -> str | None:
+        """If some value is not an array of a static shape."""
+        results = (var for eqn in self.equations for var in eqn.outvars)
+        types = [*self.body.in_avals, *(var.aval for var in results)]
+        if odd := [each for each in types if not isinstance(each, jax.core.ShapedArray)]:
+            return f"it has a value of {odd[0]}, which is not an array"
+        is_symbolic = has_symbolic_shape(types) or jax.export.is_symbolic_dim(self.steps or 0)
+        return SYMBOLIC_SHAPES if is_symbolic else None
+
+    @property
     def has_streams(self) -> bool:
         if self.is_while:
             return False
@@ -71,11 +91,11 @@ class Found:
     @property
     def best_unroll(self) -> int:
         """Where it is left to XLA."""
-        if self.is_while or self.unroll != 1 or not isinstance(self.steps, int):
+        if self.is_while or self.unroll != 1 or self.why_not_arrays:
             return self.unroll
-        is_plain = not (self.body.effects or self.inner_loops)
+        is_plain = not (self.body.effects or self.inner_loops or self.holds_settled_loops)
         is_small = len(self.equations) <= xla.most_unrolled_operations()
-        if self.steps < _LEAST_UNROLLED or not (is_plain and is_small):
+        if self.params["length"] < _LEAST_UNROLLED or not (is_plain and is_small):
             return 1
         loop = self._scanned
         dots = [op for op in loop.core if op.name == "dot_general"]

@@ -1,13 +1,10 @@
 """Whether a loop that was found is for the loop compiler, or is better left as it is."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import jax
+from collections.abc import Iterator
 
 from .._core import device as devices
-from .._core.backends import SYMBOLIC_SHAPES, has_symbolic_shape, log_choice, refusal
+from .._core.backends import log_choice, refusal
 from .._loops import backends
 from .._loops.call import analyse
 from .._loops.loop import Kind
@@ -22,22 +19,23 @@ _SHORT_LOOP, _LARGE_VALUE = 16, 2**20  # steps, and bytes
 _HOLDS_A_LOOP = "it holds a loop that runs better by itself"
 
 
-def obstacles(found: Found, operands: Sequence[Any], place: Place) -> list[str]:
+def obstacles(found: Found, place: Place) -> list[str]:
     """Why it is left to XLA, if it is. Raises for an innermost loop on a named backend."""
-    reasons = next(filter(None, _objections(found, operands, place)), [])
+    reasons = next(filter(None, _objections(found, place)), [])
     if reasons:
         log_choice("fuse", "reference", "; ".join(reasons))
     return reasons
 
 
-def _objections(found: Found, operands: Sequence[Any], place: Place) -> Iterator[list[str]]:
+def _objections(found: Found, place: Place) -> Iterator[list[str]]:
     """The cheapest checks come first."""
-    is_auto, types = place.backend == "auto", list(map(jax.typeof, operands))
+    is_auto = place.backend == "auto"
     if place.backend == "reference":
         yield ["named by the caller"]
-    if any(_is_a_recurrence(inner, found) for inner in found.inner_loops):
+    has_recurrence = any(_is_a_recurrence(inner, found) for inner in found.inner_loops)
+    if has_recurrence or found.holds_settled_loops:
         yield [_HOLDS_A_LOOP]
-    if reason := _why_not_arrays(found, types):
+    if reason := found.why_not_arrays:
         if not (is_auto or found.inner_loops):
             raise refusal("fuse", place.backend, reason)
         yield [reason]
@@ -60,13 +58,6 @@ def _objections(found: Found, operands: Sequence[Any], place: Place) -> Iterator
         moving = (var for var, kind in scan.loop.kinds.items() if kind != Kind.FIXED)
         if max(map(bytes_of, moving), default=0) > _LARGE_VALUE:
             yield ["no step waits for another, and each already fills the GPU"]
-
-
-def _why_not_arrays(found: Found, types: Sequence[Any]) -> str | None:
-    if odd := [each for each in types if not isinstance(each, jax.core.ShapedArray)]:
-        return f"it takes {odd[0]}, which is not an array"
-    is_symbolic = has_symbolic_shape(types) or jax.export.is_symbolic_dim(found.steps or 0)
-    return SYMBOLIC_SHAPES if is_symbolic else None
 
 
 def _is_a_recurrence(inner: Found, outer: Found) -> bool:

@@ -10,7 +10,7 @@ from .memory import WARP, SharedMemory
 
 _FLOATS = {"bf16": np.dtype(jnp.bfloat16), "f16": np.dtype("float16"), "tf32": np.dtype("float32")}
 _WAIT = re.compile(r"\{ \.reg \.pred done; retry: (\S+) done, (.*); @!done bra retry; \}")
-_SKIPPED = re.compile(r"\{ @!\$0 bra skip; (.*) skip: \}")
+_SKIPPED = re.compile(r"\{ @!(\S+) bra skip; (.*) skip: \}")
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -18,7 +18,7 @@ _TINY = np.finfo(np.float32).tiny
 def _parsed(text):
     """For each instruction: the operand that masks it, its name, and its operands' words."""
     instructions = []
-    text = _SKIPPED.sub(lambda found: found[1].replace("st.", "@$0 st."), text)
+    text = _SKIPPED.sub(lambda found: found[2].replace("st.", f"@{found[1]} st."), text)
     for line in filter(str.strip, _WAIT.sub(r"\1 \2", text).partition("//")[0].split(";")):
         mask, name, rest = re.fullmatch(r"\s*(?:@\$(\d+) )?(\S+) ?(.*)", line).groups()
         operands = re.findall(r"\{.*?\}|[^, ]+", rest)
