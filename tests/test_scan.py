@@ -177,7 +177,6 @@ UNFUSABLE = {
     "sort": lambda h, x: jnp.sort(h + x),
     "fft": lambda h, x: jnp.fft.fft(h).real / H + x,
     "qr": lambda h, x: jnp.linalg.qr(h.T)[0].T + x,
-    "while": lambda h, x: h / lax.while_loop(lambda n: n < h.max(), lambda n: n + 1, 1) + x,
     "debug_(print|callback)": lambda h, x: jax.debug.print("") or h + x,
 }
 

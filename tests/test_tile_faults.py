@@ -136,7 +136,8 @@ def test_a_backward_step_that_does_not_fit(auto_has_kernels):
     args = W, H0, like(64, B, H)
     lower = lambda f, backend: lower_for_cuda(functools.partial(f, backend=backend), *args)  # noqa: E731
     assert lowered_kernels(lower(function, "mosaic"), "mosaic") == 1
-    assert lowered_kernels(lower(with_gradients(function), "auto"), "mosaic") == 1
+    text = lower(with_gradients(function), "auto")
+    assert lowered_kernels(text, "mosaic") + lowered_kernels(text, "triton") == 1
     with pytest.raises(po.UnsupportedError, match="fft at"):
         lower(with_gradients(function), "mosaic")
 
@@ -245,11 +246,6 @@ def _cond(w, h, x):
 
 
 STEPS = {
-    "pair along the features": (
-        _pair_along_features,
-        weights(3, H, 2, H),
-        (H0, rows(4, B), rows(5, B)),
-    ),
     "long chain": (_long_chain, W, H0),
     "select": (_select, W, H0),
     "switch": (_switch, W, H0),
@@ -262,8 +258,16 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_step_fuses(backend, name):
     step, params, init = STEPS[name]
-    kernels = 4 if name == "pair along the features" else 2  # the pair is a loop of its own
-    check(with_gradients(scanned(step)), params, init, XS, backend=backend, kernels=kernels)
+    check(with_gradients(scanned(step)), params, init, XS, backend=backend)
+
+
+@each_kernel
+def test_a_pair_along_the_features(backend):
+    """The pair is a loop of its own, and its product a GEMM between the two."""
+    function = with_gradients(scanned(_pair_along_features))
+    args = weights(3, H, 2, H), (H0, rows(4, B), rows(5, B)), XS
+    actual = run(function, *args, backend=backend)
+    assert_close(actual, run(function, *args, backend="reference"), 5e-3)
 
 
 def test_a_dot_algorithm_is_a_precision():

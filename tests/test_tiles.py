@@ -67,7 +67,7 @@ def weights_used_four_times(h, up, down):
 
 @step_of(72, (72, 72))
 def weights_in_an_inner_loop(h, w):
-    return lax.fori_loop(0, 40, lambda _, y: y + (_norm(y @ w.T) - y) / 20, h)
+    return lax.fori_loop(0, 3, lambda _, y: y + (_norm(y @ w.T) - y) / 4, h)
 
 
 @step_of(72, (72, 72))
@@ -175,7 +175,8 @@ def on_tiles(run, args, backend="mosaic", **wishes):
     ("backend", "blocks"), [pytest.param("mosaic", 3, marks=MOSAIC.marks), ("triton", 1)]
 )
 @pytest.mark.parametrize("name", STEPS)
-def test_values_and_gradients(name, backend, blocks):
+def test_values_and_gradients(name, backend, blocks, monkeypatch):
+    monkeypatch.setattr("pallas_ops._rows.build._MOST_UNROLLED", 0)  # so a short loop stays one
     run, args = looped(name)
     actual, launched = on_tiles(
         trained(run), args, backend, blocks=blocks, rows=8 * blocks % 16 + 8

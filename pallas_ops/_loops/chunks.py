@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core.backends import REFERENCE_SCOPE
 from .loop import Loop, Results, Run, arrays_of, results_of, wide_dtype
 from .ops import Values, bytes_of, dtype_of, shape_of
 
@@ -74,7 +75,8 @@ def run(
         return array[:border] if is_rest == reverse else array[border:]
 
     whole = [part(each, False).reshape(count, steps, *each.shape[1:]) for each in xs]
-    state, ys = lax.scan(chunk, init, whole, count, reverse)
+    with jax.named_scope(REFERENCE_SCOPE):
+        state, ys = lax.scan(chunk, init, whole, count, reverse)
     ys = [each.reshape(count * steps, *each.shape[2:]) for each in ys]
     if rest:
         state, more = chunk(state, [part(each, True) for each in xs], rest)

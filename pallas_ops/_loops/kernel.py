@@ -88,7 +88,10 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, rows: Rows, target: Ta
                 target.may_decline and program.products and shards < compat.device_count(ctx)
             )
             if is_hope_vain and not mesh.explicit_axes and xla.is_faster(loop, [plan], shards):
-                return evaluate(share, loop.length, loop.reverse, *arrays)
+                # What XLA partitions may capture no array, but a function that it calls may.
+                return jax.jit(evaluate, static_argnums=(0, 1, 2))(
+                    share, loop.length, loop.reverse, *arrays
+                )
             return launch(target, share, plan, loop.length, loop.reverse, *arrays)
 
     partition = sharding.Partition(
