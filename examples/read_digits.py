@@ -16,7 +16,7 @@ from sklearn.model_selection import train_test_split
 
 import pallas_ops as po
 
-DIGITS, BATCH, STEPS, BLANK = 8, 32, 600, 10  # in a string, strings in a batch, updates, a label
+DIGITS, BATCH, STEPS, BLANK = 8, 32, 400, 10  # in a string, strings in a batch, updates, a label
 
 
 class Reader(nn.Module):

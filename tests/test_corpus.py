@@ -99,8 +99,10 @@ def full_size(name):
     return lambda scan, *args: build()[0](scan, *args), jax.eval_shape(lambda: build()[1])
 
 
-def explained(run, args):
-    return po.explain(functools.partial(run, po.scan), cc=90)(*args)
+@functools.cache
+def explained(name, is_trained):
+    run, args = full_size(name)
+    return po.explain(functools.partial(trained(run) if is_trained else run, po.scan), cc=90)(*args)
 
 
 def size(types):
@@ -109,8 +111,7 @@ def size(types):
 
 @pytest.mark.parametrize("name", BY_ROWS)
 def test_runs_by_rows_at_full_size(name):
-    run, args = full_size(name)
-    forward, both = explained(run, args), explained(trained(run), args)
+    forward, both = explained(name, False), explained(name, True)
     assert {each.backend for each in (*forward, *both)} == {"triton"}, both
     assert not any(each.reasons for each in (*forward, *both))
     assert set(strategies(forward)) <= BY_ROWS[name]
@@ -122,17 +123,15 @@ def test_runs_by_rows_at_full_size(name):
 
 @pytest.mark.parametrize("name", ON_TILES)
 def test_cells_keep_the_tiles_at_full_size(name):
-    run, args = full_size(name)
-    for passes, function in enumerate([run, trained(run)], 1):
-        report = explained(function, args)
+    for passes in 1, 2:
+        report = explained(name, passes == 2)
         assert {each.backend for each in report} == {"mosaic"}, report
         assert strategies(report).count("tiles") == passes * (2 if name == "stacked_lstm" else 1)
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {*BY_ROWS, *ON_TILES}))
 def test_the_rest_fuse_or_say_why_not(name):
-    run, args = full_size(name)
-    report = explained(trained(run), args)
+    report = explained(name, True)
     assert report
     for each in report:
         assert bool(each.reasons) == (each.backend == "reference"), report
@@ -164,9 +163,9 @@ def streams_and_residuals(run, args):
 def test_memory_at_full_size(name):
     run, args = full_size(name)
     streams, residuals = streams_and_residuals(run, args)
-    for function, of_lax in (run, 0), (trained(run), residuals):
+    for is_trained, of_lax in (False, 0), (True, residuals):
         bound = max(1.25 * of_lax + 256 * MB, min(8 * streams, of_lax + 4 * GB))
-        assert max(each.bytes for each in explained(function, args)) <= bound
+        assert max(each.bytes for each in explained(name, is_trained)) <= bound
 
 
 @pytest.mark.parametrize(
@@ -178,7 +177,7 @@ def test_memory_at_full_size(name):
     ],
 )
 def test_large_states_stay_on_chip_in_inference(name, state):
-    (record,) = explained(*full_size(name))
+    (record,) = explained(name, False)
     assert record.bytes <= 4 * state * 2
 
 

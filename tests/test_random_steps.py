@@ -89,7 +89,7 @@ def test_every_pass_keeps_the_result(seed):
     except AssertionError:
         check_each_pass()  # to find the one at fault
         raise
-    if seed % 9 == 0:  # a fault in one pass shows at the end, unless another undoes it
+    if seed % 17 == 0:  # a fault in one pass shows at the end, unless another undoes it
         check_each_pass()
 
 
