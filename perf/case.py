@@ -20,9 +20,9 @@ class Case:
     target: float | None = None  # speed-up over the faster peer; None for a size between targets
     tolerance: float = 1e-2  # relative to the reference's norm
     also: tuple[str, ...] = ()  # backends that get a row of their own
+    oracle: Callable[..., Any] | None = None  # what is right, where the reference rounds too much
     # The rest is for the corpus's loops, whose `inputs` are NumPy arrays.
     rolled: Callable[..., Any] | None = None  # `lax.scan` with unroll 1: a peer, and the reference
-    oracle: Callable[..., Any] | None = None  # the reference, where `rolled` rounds too much
     around: Callable[..., Any] | None = None  # as `ours`, but with `po.fuse` around JAX's gradient
     specialist: Callable[..., Callable[[], Any]] | None = None  # as `torch`, but not a peer
     loose: bool = False  # rounding can change its course, so results need only be alike in size
@@ -46,8 +46,17 @@ def with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
+def in_float32(ours: Callable[..., Any]) -> Callable[..., Any]:
+    """The reference on widened inputs. It sums a weight's gradient over time in its own dtype."""
+
+    def widened(*args: Any) -> Any:
+        return ours(*jax.tree.map(lambda x: x.astype(jnp.float32), args), backend="reference")
+
+    return widened
+
+
 def gradient_tolerance(dtype: str) -> float:
-    """The reference, like any `lax.scan`, sums a weight's gradient over time in its own dtype."""
+    """A ReLU that rounding moves across 0 changes its whole term."""
     return 6e-2 if dtype == "bfloat16" else 2e-2
 
 

@@ -81,7 +81,8 @@ def prepare(case: Case, settings: Settings) -> Prepared:
         calls["around"] = functools.partial(case.around, backend=settings.backend), *types
     calls |= {each: (on(each), *types) for each in case.also}
     results = jax.eval_shape(*calls["reference"])
-    calls["compare"] = _compare, results, results
+    expected = jax.eval_shape(*calls["oracle"]) if case.oracle else results
+    calls["compare"] = _compare, results, expected
     if not case.rolled:
         calls["inputs"] = (case.inputs,)
     # Tracing holds the GIL, so only XLA's part goes to the pool.

@@ -1,4 +1,4 @@
-"""Plots of the speed-up: for each case with a target, and against the hidden size."""
+"""Plots of the speed-up: for each case, and against the hidden size."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -20,17 +20,17 @@ class _Bar(NamedTuple):
     speed_up: float
 
 
-def _targeted(tables: dict[str, Table]) -> Iterator[_Bar]:
+def _compared(tables: dict[str, Table]) -> Iterator[_Bar]:
     for title, table in tables.items():
         for name, (line, *_) in table.cases.items():
             cells = dict(zip(table.columns, line, strict=True))
-            if cells.get("Target") and cells["Speed-up"]:
+            if cells.get("Speed-up"):
                 yield _Bar(title, name, float(cells["Speed-up"].strip("*")))
 
 
 def draw(folder: Path, machine: str, tables: dict[str, Table], widths: Sequence[Row]) -> None:
-    targeted = list(_targeted(tables))
-    plots = ("speedup", _bars, targeted, 1.2 + 0.17 * len(targeted)), ("widths", _lines, widths, 4)
+    bars = list(_compared(tables))
+    plots = ("speedup", _bars, bars, 1.2 + 0.17 * len(bars)), ("widths", _lines, widths, 4)
     for name, plot, chosen, height in plots:
         if chosen:
             figure = Figure(figsize=(8, height), layout="constrained")

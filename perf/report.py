@@ -41,7 +41,8 @@ def update_docs(docs: Path, run: Run) -> None:
     """Replaces the figures that `run` has, and keeps all others."""
     page = docs / "performance.md"
     text = page.read_text("utf-8")
-    merged = _merge(tables.parse(_RESULTS.search(text)[0]), tables.of_run(run))
+    new = {title: tables.without_targets(table) for title, table in tables.of_run(run).items()}
+    merged = _merge(tables.parse(_RESULTS.search(text)[0]), new)
     page.write_text(_RESULTS.sub(lambda _: tables.render(merged), text), "utf-8")
     # No table holds the sweep of widths, so only a whole sweep can redraw its plot.
     widths = [row for row in run.rows if row.table == WIDTHS]

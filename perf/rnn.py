@@ -11,7 +11,7 @@ from jax.nn import sigmoid
 
 import pallas_ops as po
 
-from .case import Case, gradient_tolerance, normal, with_gradients
+from .case import Case, gradient_tolerance, in_float32, normal, with_gradients
 
 GATES = {"rnn_relu": 1, "gru": 3, "lstm": 4}
 LONG, WIDTHS, PUBLISHED = "Long sequences", "widths", "Layers at published sizes"
@@ -89,10 +89,9 @@ def case(
     ours, plain, cudnn = (functools.partial(each, cell) for each in (_ours, _plain, _cudnn))
     if not grad:
         return Case(cell, name, inputs, ours, plain, cudnn, target)
-    tolerance = gradient_tolerance(dtype)
-    return Case(
-        cell, name, inputs, with_gradients(ours), with_gradients(plain), cudnn, target, tolerance
-    )
+    ours, plain, tolerance = with_gradients(ours), with_gradients(plain), gradient_tolerance(dtype)
+    oracle = None if dtype == "float32" else in_float32(ours)
+    return Case(cell, name, inputs, ours, plain, cudnn, target, tolerance, oracle=oracle)
 
 
 def _variants(grad: bool) -> list[Case]:
@@ -104,7 +103,8 @@ def _variants(grad: bool) -> list[Case]:
         ours = with_gradients(call) if grad else call
         plain = functools.partial(ours, backend="reference")
         changes = {"torch": None, "name": f"{base.name}, {name}"} | changes
-        return replace(base, ours=ours, plain=plain, **changes)
+        oracle = in_float32(ours) if grad else None
+        return replace(base, ours=ours, plain=plain, oracle=oracle, **changes)
 
     def masked(x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
         return po.lstm(x, None, params, mask=x[..., 0] > -1, backend=backend)[0]

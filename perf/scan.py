@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import pallas_ops as po
 
-from .case import Case, gradient_tolerance, normal, with_gradients
+from .case import Case, gradient_tolerance, in_float32, normal, with_gradients
 
 DECAY = 0.9
 
@@ -58,11 +58,15 @@ def _cases(
         x, *rest = inputs()
         return x, *rest, normal(5, x.shape, x.dtype.name)
 
-    tolerance = gradient_tolerance(name.split()[-1])
-    both = with_gradients(ours), with_gradients(plain)
+    dtype, both = name.split()[-1], (with_gradients(ours), with_gradients(plain))
+    tolerance, oracle = gradient_tolerance(dtype), None
+    if dtype != "float32":
+        oracle = in_float32(both[0])
     return [
         Case("scan", name, inputs, ours, plain, None, target),
-        Case("scan", f"{name} +grad", with_cotangent, *both, None, target, tolerance),
+        Case(
+            "scan", f"{name} +grad", with_cotangent, *both, None, target, tolerance, oracle=oracle
+        ),
     ]
 
 

@@ -47,6 +47,15 @@ def of_run(run: Run) -> dict[str, Table]:
     return tables | ({MEMORY: memory} if memory.cases else {})
 
 
+def without_targets(table: Table) -> Table:
+    """As the manual shows it. Targets are for whoever tunes a kernel."""
+    kept = [i for i, column in enumerate(table.columns) if column != "Target"]
+    cases = {
+        name: [[line[i] for i in kept] for line in lines] for name, lines in table.cases.items()
+    }
+    return Table([table.columns[i] for i in kept], table.machines, cases)
+
+
 def render(tables: dict[str, Table]) -> str:
     """The first table's machine heads them all, and a table from another says so."""
     usual = next((table.machines for table in tables.values()), [])

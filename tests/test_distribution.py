@@ -1,4 +1,4 @@
-"""The package as it is built, installed, documented and run."""
+"""The package as it is built, installed and run."""
 
 import os
 import re
@@ -16,7 +16,6 @@ from .support import ON_GPU
 
 pytestmark = pytest.mark.uninterpreted
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def output_of(*command, cwd=ROOT, **variables):
@@ -131,16 +130,6 @@ def test_pretrained_model_pronounces_as_numpy_does():
     agreed, words = map(int, re.search(r"on (\d+) of (\d+) words", printed).groups())
     assert agreed >= 0.99 * words > 300
     assert re.search(r"absent +A[EH]\d B S A[EH]\d N T", printed)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda each: each.name)
-def test_snippets_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
-    text, scope = page.read_text("utf-8"), {"__name__": "snippet"}
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists()
-    monkeypatch.chdir(tmp_path)
-    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(snippet, page.name, "exec"), scope)
 
 
 CACHED_PROGRAM = """

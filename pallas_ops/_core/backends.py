@@ -19,7 +19,7 @@ REFERENCE_SCOPE = "pallas_ops_reference"
 
 
 class UnsupportedError(NotImplementedError):
-    """The backend that was named cannot run this call."""
+    """The backend that was named cannot run this call. It says why, and which backends can."""
 
     __module__ = "pallas_ops"
 

@@ -84,9 +84,11 @@ class Operator[Call]:
         log_choice(self.name, "reference", reason)
 
     def is_backend_supported(self, backend: str, cc: int | None = None) -> bool:
-        """Whether `backend` can run this operator at compute capability `cc`, such as 90.
+        """Whether `backend` has a kernel for this operator. A particular call may still lack one.
 
-        `None` asks about this machine, installed libraries included.
+        Args:
+            backend: "auto", "mosaic", "triton", "cudnn" or "reference".
+            cc: A compute capability such as 90. None is this machine, with its installed libraries.
         """
         check_name(backend)
         check_cc(cc)

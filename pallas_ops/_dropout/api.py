@@ -37,9 +37,12 @@ def feature_dropout(
         y = po.feature_dropout(images, 0.1, key=jax.random.key(0), channel_axis=-1)
 
     Args:
+        x: Floats, with a channel axis and any others.
+        p: The rate, from 0 to 1. It is static.
         train: If false, `x` is returned as it is.
         key: A typed or legacy random key. Not needed unless `train` and 0 < p < 1.
-        batch_axis: None for an unbatched input.
+        channel_axis: Where `x` has its channels. It may be negative.
+        batch_axis: Where `x` has its samples, or None for an unbatched input.
         backend: "auto", "triton" or "reference".
     """
     x = checks.as_float_array("x", x)
@@ -58,7 +61,17 @@ def feature_dropout_(
     batch_axis: int | None = 0,
     backend: str = "auto",
 ) -> None:
-    """`feature_dropout` in place, on a `jax.Ref`. Under `jit` it allocates no second array."""
+    """`feature_dropout` in place, on a `jax.Ref`. Under `jit` it allocates no second array.
+
+    Args:
+        ref: Holds what `feature_dropout` takes as `x`, and then its result.
+        p: The rate.
+        train: If false, `ref` is left as it is.
+        key: A random key.
+        channel_axis: Where `ref` has its channels.
+        batch_axis: Where it has its samples, or None.
+        backend: "auto", "triton" or "reference".
+    """
     x = definition.read(ref)
     dropout, key = definition.check("ref", x, p, train, key, channel_axis, batch_axis)
     ref[...] = _drop(dropout, key, x, backend, in_place=True)

@@ -62,7 +62,18 @@ def bmm_bf16(
     pdl: bool = False,
     backend: str = "auto",
 ) -> Array:
-    """`mm_bf16` for a batch: `a` is (B, M, K) and `b` is (B, K, N). All share one `bias`."""
+    """`mm_bf16` for a batch of products, which share their bias.
+
+    Args:
+        a: (B, M, K), bfloat16.
+        b: (B, K, N), bfloat16.
+        bias: (N,).
+        activation: As for `mm_bf16`.
+        out: A `jax.Ref` of shape (B, M, N), which is written too.
+        out_dtype: As for `mm_bf16`.
+        pdl: As for `mm_bf16`.
+        backend: As for `mm_bf16`.
+    """
     epilogue, operands = definition.check(3, a, b, bias, activation, out, out_dtype, pdl)
     return definition.write(out, _multiply(_BMM, epilogue, operands, bool(pdl), backend))
 

@@ -54,6 +54,8 @@ def kron(a: ArrayLike, b: ArrayLike, *, backend: str = "auto") -> Array:
         po.kron(jnp.array([1, 2]), jnp.array([1, 10]))  # [1, 10, 2, 20]
 
     Args:
+        a: Each of its elements scales one block of the result.
+        b: The block. The operand of lower rank gains leading axes of size 1.
         backend: "auto", "triton" or "reference".
     """
     a, b = as_promotable_arrays({"a": a, "b": b})

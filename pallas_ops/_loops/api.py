@@ -52,8 +52,16 @@ def scan[Carry, X, Y](
         h_n, outputs = po.scan(step, h_0, xs)
 
     Args:
+        f: The step, from a carry and one slice of `xs` to the next carry and an output.
+        init: The first carry, as any tree of arrays.
+        xs: A tree of arrays with time as their first axis, or None.
+        length: The number of steps. Needed only where `xs` holds no array.
+        reverse: Runs from the last step to the first. Outputs keep the order of `xs`.
         unroll: Applies where the loop runs as `lax.scan`. None unrolls it where that pays.
         backend: "auto", "mosaic", "triton" or "reference".
+
+    Returns:
+        The last carry, and the outputs of all steps, stacked.
     """
     return run_scan(_SCAN, backend, f, init, xs, length, reverse, unroll)
 

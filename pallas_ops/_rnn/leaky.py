@@ -42,6 +42,7 @@ def leaky_rnn(
         activation: Any elementwise function. Its custom derivative is respected.
         init: (carry1, carry2), each (B, H). None is zeros. `carry1` is float32 or wider inside,
             and comes back in the dtype that it was given in.
+        reverse: Runs from the last step to the first. Outputs keep x's order.
         lengths: (B,) integers. Past its length a row's output is 0 and its state stays.
         backend: "auto", "mosaic", "triton" or "reference".
 

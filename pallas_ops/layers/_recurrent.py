@@ -1,6 +1,7 @@
 """What the recurrent layers of both frameworks share: their settings, first weights and call."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,37 @@ from ..reference import _checks as checks
 
 _OPERATORS = {"tanh": api.rnn_tanh, "relu": api.rnn_relu, "gru": api.gru, "lstm": api.lstm}
 _GATES = {"gru": 3, "lstm": 4}
+_ARGUMENTS = {
+    "input_size": "The features of `x`.",
+    "hidden_size": "The units of each layer in each direction.",
+    "num_layers": "How many layers are stacked.",
+    "nonlinearity": '"tanh" or "relu".',
+    "bias": "Whether the layers have biases.",
+    "batch_first": "Whether B comes before T in `x` and the output.",
+    "dropout": "The rate between layers, in training.",
+    "bidirectional": "Whether each layer also runs backward, with weights of its own.",
+    "reset_after": "False resets the state before its product, as Haiku does.",
+    "proj_size": "If above 0, `h`, and so the output, is projected to that many features.",
+    "backend": '"auto", "mosaic", "triton" or "reference".',
+}
+
+
+def documented[Layer: type](own_arguments: dict[str, str]) -> Callable[[Layer], Layer]:
+    """For a class that hands `*args` and `**kwargs` on: spells them out for `help`."""
+
+    def decorate(layer: Layer) -> Layer:
+        own, shared = (inspect.signature(vars(each)["__init__"]) for each in layer.__mro__[:2])
+        _, _, _, *inherited = shared.parameters.values()  # less self, the cell and its variant
+        named = [it for it in own.parameters.values() if it.name not in ("args", "kwargs")]
+        parameters = [*named, *(it for it in inherited if it.name not in own.parameters)]
+        parameters.sort(key=lambda each: each.kind)
+        vars(layer)["__init__"].__signature__ = own.replace(parameters=parameters)
+        texts = _ARGUMENTS | own_arguments
+        lines = "".join(f"\n    {each.name}: {texts[each.name]}" for each in parameters[1:])
+        layer.__doc__ = f"{layer.__doc__}\n\nArgs:{lines}"
+        return layer
+
+    return decorate
 
 
 def plain_cell(nonlinearity: str) -> str:

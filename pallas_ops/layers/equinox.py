@@ -9,9 +9,17 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .._dropout.api import feature_dropout
 from ..reference import _checks as checks
-from ._recurrent import Settings, plain_cell
+from ._recurrent import Settings, documented, plain_cell
 
 __all__ = ["GRU", "LSTM", "RNN", "FeatureDropout"]
+
+_documented = documented(
+    {
+        "dtype": "Of the weights. None is JAX's default float.",
+        "inference": "If true, nothing is dropped.",
+        "key": "Draws the first weights.",
+    }
+)
 
 
 class _Recurrent(eqx.Module):
@@ -73,6 +81,7 @@ class _Recurrent(eqx.Module):
         return self._settings.run(x, hx, self.params, train, key=key, **options)
 
 
+@_documented
 class RNN(_Recurrent):
     """`po.rnn_tanh` or `po.rnn_relu` with its weights. Takes the arguments of `torch.nn.RNN`."""
 
@@ -90,11 +99,9 @@ class RNN(_Recurrent):
         )
 
 
+@_documented
 class GRU(_Recurrent):
-    """`po.gru` with its weights. Takes the arguments of `torch.nn.GRU`.
-
-    With `reset_after=False` the state is reset before its product, as in Haiku.
-    """
+    """`po.gru` with its weights. Takes the arguments of `torch.nn.GRU`."""
 
     def __init__(
         self, input_size: int, hidden_size: int, *args: Any, reset_after: bool = True, **kwargs: Any
@@ -104,11 +111,9 @@ class GRU(_Recurrent):
         )
 
 
+@_documented
 class LSTM(_Recurrent):
-    """`po.lstm` with its weights. Takes the arguments of `torch.nn.LSTM`.
-
-    A `proj_size` above 0 projects `h`, and so the output, to that many features.
-    """
+    """`po.lstm` with its weights. Takes the arguments of `torch.nn.LSTM`."""
 
     def __init__(
         self, input_size: int, hidden_size: int, *args: Any, proj_size: int = 0, **kwargs: Any
@@ -117,7 +122,14 @@ class LSTM(_Recurrent):
 
 
 class FeatureDropout(eqx.Module):
-    """`po.feature_dropout`. Under `vmap`, where an input has no batch, pass `batch_axis=None`."""
+    """`po.feature_dropout`. Under `vmap`, where an input has no batch, pass `batch_axis=None`.
+
+    Args:
+        p: The rate.
+        channel_axis: Where an input has its channels.
+        batch_axis: Where it has its samples, or None.
+        inference: If true, nothing is dropped.
+    """
 
     inference: bool
     p: float = eqx.field(static=True)
@@ -138,6 +150,13 @@ class FeatureDropout(eqx.Module):
     def __call__(
         self, x: ArrayLike, *, key: Array | None = None, inference: bool | None = None
     ) -> Array:
+        """Returns `x` with some channels dropped.
+
+        Args:
+            x: Floats.
+            key: Needed if anything is drawn.
+            inference: If true, nothing is dropped. None follows the layer's own flag.
+        """
         train = not (self.inference if inference is None else inference)
         return feature_dropout(
             x, self.p, train, key=key, channel_axis=self.channel_axis, batch_axis=self.batch_axis

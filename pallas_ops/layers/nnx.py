@@ -10,9 +10,17 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .._dropout.api import feature_dropout
 from ..reference import _checks as checks
-from ._recurrent import Settings, plain_cell
+from ._recurrent import Settings, documented, plain_cell
 
 __all__ = ["GRU", "LSTM", "RNN", "FeatureDropout"]
+
+_documented = documented(
+    {
+        "dtype": "What `x`, `h` and the weights are cast to in a call. None lets them promote.",
+        "param_dtype": "What the weights are stored in.",
+        "rngs": "Draws the first weights, and dropout's keys.",
+    }
+)
 
 
 class _Dropping(nnx.Module):
@@ -94,6 +102,7 @@ class _Recurrent(_Dropping):
         return jnp.asarray(array, self.dtype)
 
 
+@_documented
 class RNN(_Recurrent):
     """`po.rnn_tanh` or `po.rnn_relu` with its weights. Takes the arguments of `torch.nn.RNN`."""
 
@@ -110,11 +119,9 @@ class RNN(_Recurrent):
         super().__init__(cell, {}, input_size, hidden_size, num_layers, *args, **kwargs)
 
 
+@_documented
 class GRU(_Recurrent):
-    """`po.gru` with its weights. Takes the arguments of `torch.nn.GRU`.
-
-    With `reset_after=False` the state is reset before its product, as in Haiku.
-    """
+    """`po.gru` with its weights. Takes the arguments of `torch.nn.GRU`."""
 
     def __init__(
         self, input_size: int, hidden_size: int, *args: Any, reset_after: bool = True, **kwargs: Any
@@ -124,11 +131,9 @@ class GRU(_Recurrent):
         )
 
 
+@_documented
 class LSTM(_Recurrent):
-    """`po.lstm` with its weights. Takes the arguments of `torch.nn.LSTM`.
-
-    A `proj_size` above 0 projects `h`, and so the output, to that many features.
-    """
+    """`po.lstm` with its weights. Takes the arguments of `torch.nn.LSTM`."""
 
     def __init__(
         self, input_size: int, hidden_size: int, *args: Any, proj_size: int = 0, **kwargs: Any
@@ -137,7 +142,14 @@ class LSTM(_Recurrent):
 
 
 class FeatureDropout(_Dropping):
-    """`po.feature_dropout`. It needs `rngs`, here or in the call, unless it is deterministic."""
+    """`po.feature_dropout`. It needs `rngs`, here or in the call, unless it is deterministic.
+
+    Args:
+        p: The rate.
+        channel_axis: Where an input has its channels.
+        batch_axis: Where it has its samples, or None.
+        rngs: Its `dropout` stream is forked, and gives each call a key.
+    """
 
     def __init__(
         self,
@@ -154,6 +166,13 @@ class FeatureDropout(_Dropping):
     def __call__(
         self, x: ArrayLike, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None
     ) -> Array:
+        """Returns `x` with some channels dropped.
+
+        Args:
+            x: Floats.
+            deterministic: If true, nothing is dropped. None follows the layer's own flag.
+            rngs: Gives the key, in place of the layer's own.
+        """
         train, key = not (self.deterministic if deterministic is None else deterministic), None
         if train and 0 < self.p < 1:
             stream = self.rngs if rngs is None else rngs["dropout"]

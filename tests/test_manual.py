@@ -1,0 +1,62 @@
+"""The manual says what the code does."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import pallas_ops as po
+from docs import generate
+from pallas_ops.layers import equinox, nnx
+
+pytestmark = pytest.mark.uninterpreted
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_snippets_run(page, tmp_path, monkeypatch):
+    scope = {"__name__": "snippet"}
+    monkeypatch.chdir(tmp_path)
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(compile(snippet, page.name, "exec"), scope)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", it).replace(" ", "-") for it in headings}
+
+
+def test_generated_pages_are_current():
+    stale = [page.name for page, text in generate.pages().items() if page.read_text() != text]
+    assert not stale, "run `python -m docs.generate`"
+
+
+def test_every_public_name_and_argument_is_documented():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    layers = [getattr(module, name) for module in (nnx, equinox) for name in module.__all__]
+    functions = {name: getattr(po, name) for name in po.__all__ if name != "reference"}
+    assert all(f"### {name}\n" in page for name in functions)
+    del functions["UnsupportedError"]
+    documented = [(it, it) for it in (*functions.values(), po.kron.is_backend_supported)]
+    documented += [(layer, layer.__init__) for layer in layers]
+    documented += [(layer.__call__, layer.__call__) for layer in layers]
+    for owner, function in documented:
+        described = set(re.findall(r"^    (\w+)[:=]", inspect.getdoc(owner), re.MULTILINE))
+        assert set(inspect.signature(function).parameters) - {"self"} <= described, owner
+
+
+def test_the_reasons_that_the_manual_quotes_can_be_given():
+    table = (ROOT / "docs/will-it-fuse.md").read_text("utf-8").split("| The reason says")[1]
+    cells = [line.split(" | ")[0][2:] for line in table.split("\n\n")[0].splitlines()[2:]]
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("pallas_ops/**/*.py"))
+    phrases = [phrase.strip() for cell in cells for phrase in re.split("[,…]", cell)]
+    assert len(phrases) > 14
+    assert [phrase for phrase in phrases if phrase not in source] == []
