@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Var
 
@@ -39,7 +40,7 @@ def counters(loop: Loop, values: Values, run: Run) -> Results:
     for carry in loop.carries:
         if not jnp.issubdtype(dtype_of(carry), jnp.integer):
             continue
-        terms = _terms(loop, carry, may_be_read=True)
+        terms = terms_added(loop, carry, may_be_read=True)
         if not terms or any(loop.kinds[each.var] != Kind.FIXED for each in terms):
             continue
         amounts = evaluate(loop.ops, [each.var for each in terms], dict(values))
@@ -100,19 +101,24 @@ def buffers(loop: Loop, values: Values, run: Run) -> Results:
 
 def running_sums(loop: Loop, values: Values, run: Run) -> Results:
     """A carry that is only added to becomes a total, which may be taken in any order."""
-    found = {each: terms for each in loop.carries if (terms := _terms(loop, each))}
+    found = {each: terms for each in loop.carries if (terms := terms_added(loop, each))}
     moving = {each: after for each, after in loop.carries.items() if each not in found}
     sums = [term.var for terms in found.values() for term in terms]
     results = run(loop.but(carries=moving, sums=[*loop.sums, *sums]), values)
     for carry, terms in found.items():
-        total = jnp.asarray(values[carry], wide_dtype(dtype_of(carry)))
-        for var, is_negated in terms:
-            total = total - results.summed[var] if is_negated else total + results.summed[var]
-        results.last[carry] = total.astype(dtype_of(carry))
+        results.last[carry] = with_totals(values[carry], dtype_of(carry), terms, results.summed)
     return results
 
 
-def _terms(loop: Loop, carry: Var, may_be_read: bool = False) -> list[Term]:
+def with_totals(start: Array, dtype: np.dtype, terms: list[Term], totals: Values) -> Array:
+    """The last value of a running sum, rounded once."""
+    total = jnp.asarray(start, wide_dtype(dtype))
+    for var, is_negated in terms:
+        total = total - totals[var] if is_negated else total + totals[var]
+    return total.astype(dtype)
+
+
+def terms_added(loop: Loop, carry: Var, may_be_read: bool = False) -> list[Term]:
     """What each step adds to the carry, if it does nothing else to it."""
 
     def paths(var: Var, terms: list[Term]) -> Iterator[tuple[Var, list[Term]]]:

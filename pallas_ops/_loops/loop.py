@@ -197,7 +197,7 @@ def _through(rewrite: Pass, run: Run, loop: Loop, values: Values) -> Results:
     return rewrite(loop, values, run)
 
 
-def scan(loop: Loop, values: Values) -> Results:
+def scan(loop: Loop, values: Values, unroll: int = 1) -> Results:
     """What a loop means."""
     consts, count = [values[each] for each in loop.consts], len(loop.carries)
     if loop.is_open:
@@ -213,7 +213,7 @@ def scan(loop: Loop, values: Values) -> Results:
 
     zeros = [jnp.zeros(shape_of(each), wide_dtype(dtype_of(each))) for each in loop.sums]
     init, xs = ([values[each] for each in part] for part in (loop.carries, loop.xs))
-    (last, totals), ys = lax.scan(step, (init, zeros), xs, loop.length, loop.reverse)
+    (last, totals), ys = lax.scan(step, (init, zeros), xs, loop.length, loop.reverse, unroll)
     return results_of(loop, [*last, *ys, *totals])
 
 

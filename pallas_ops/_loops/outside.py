@@ -92,7 +92,8 @@ class Outside:
         numbers = ([0, *contracted[0]], [0, *contracted[1]]), (batched[0], batched[1])
         precision = dot.params["precision"] or lax.Precision.DEFAULT
         left, right = map(self.value, dot.invars)
-        return lax.dot_general(left, right, numbers, precision, dtype)
+        sharding = dot.params["out_sharding"]
+        return lax.dot_general(left, right, numbers, precision, dtype, out_sharding=sharding)
 
 
 def _widened(array: Array) -> Array:

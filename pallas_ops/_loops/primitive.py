@@ -20,7 +20,7 @@ from .._core import device as devices
 from .._core.backends import Choice
 from .._core.device import Device
 from .._threads.target import Target
-from . import xla
+from . import fallback, xla
 from .kernel import target_for
 from .loop import Ends, Loop, ObstacleError, Results, loop_of, results_of
 from .ops import Values, aval_of
@@ -138,13 +138,25 @@ def _jitted(**params: Any) -> Callable[..., Sequence[Array]]:
 
 def _fall_back(reason: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     params["request"].choice.give_up(reason)
-    return mlir.lower_fun(as_scan)(ctx, *operands, **params)
+    types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    is_plain = not params["layout"].is_backward or backends.has_symbolic_shape(types)
+    return mlir.lower_fun(as_scan if is_plain else _as_backward_scan)(ctx, *operands, **params)
+
+
+def _as_backward_scan(
+    *operands: Array, jaxpr: Any, layout: Layout, request: Request
+) -> list[Array]:
+    loop, ends = layout.loop(jaxpr)
+    unroll = request.unroll_for(loop)
+    return ends.leaves(fallback.run(loop, ends.values(operands), unroll, request.streamed))
 
 
 def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     platforms = " and ".join(ctx.platforms or ctx.module_context.platforms)
-    reason = f"kernels need a CUDA GPU, and this program is for {platforms}"
-    return _fall_back(reason, ctx, *operands, **params)
+    params["request"].choice.give_up(
+        f"kernels need a CUDA GPU, and this program is for {platforms}"
+    )
+    return mlir.lower_fun(as_scan)(ctx, *operands, **params)
 
 
 def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
@@ -153,10 +165,8 @@ def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
     types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     if backends.has_symbolic_shape(types):
         return _fall_back(backends.SYMBOLIC_SHAPES, ctx, *operands, **params)
-    target, mesh = (
-        request.target(params["layout"], devices.target()),
-        sharding.mesh_of(ctx.avals_in),
-    )
+    target = request.target(params["layout"], devices.target())
+    mesh = sharding.mesh_of(ctx.avals_in)
     count = 1 if mesh.explicit_axes else compat.device_count(ctx)
     if not choice.named and compat.is_for_export(ctx):
         target = replace(target, backend="mosaic")
