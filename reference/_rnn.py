@@ -41,7 +41,7 @@ def _definition(name: str, cell: Cell) -> Callable[..., tuple[Array, Any]]:
     ) -> tuple[Array, Any]:
         flags = has_biases, num_layers, dropout, train, bidirectional, batch_first
         stack = check(cell, x, hx, params, *flags, lengths, resets, key, precision, mask, reverse)
-        return run_stack(stack, scan_layer)
+        return run_stack(stack, scan_layers)
 
     layers.__name__ = layers.__qualname__ = name
     layers.__module__, layers.__doc__ = __name__, f"The definition of `pallas_ops.{name}`."
@@ -71,16 +71,21 @@ lstm = _definition("lstm", LSTM)
 
 
 class Layer(NamedTuple):
-    """What one layer runs over."""
+    """One layer, for an input of (T, B, I) that is 0 outside `valid`."""
 
     cell: Cell
-    x: Array  # (T, B, I), and 0 outside `valid`
     weights: Sequence[Weights]  # by direction
     states: Sequence[State]  # by direction, each array (B, features)
     valid: Array | None  # (T, B): the step is within its row's length, and not masked
     resets: Array | None  # (T, B), false outside `valid`
     reverse: bool  # the only direction runs backward
     precision: Precision
+    kept: Array | None  # (T, B, I): what dropout leaves of its input
+    dropout: float
+
+
+type RunLayer = Callable[[Layer, Array], list[tuple[Array, State]]]
+type RunLayers = Callable[[Sequence[Layer], Array], tuple[Array, list[State]]]
 
 
 def step(
@@ -137,12 +142,25 @@ def biases_of(cell: Cell, weights: Weights) -> list[Array]:
     return [*sums[:-1], b_ih[-1], b_hh[-1]] if cell.gated_bias else sums
 
 
-def scan_layer(layer: Layer) -> list[tuple[Array, State]]:
+def one_by_one(run: RunLayer, layers: Sequence[Layer], x: Array) -> tuple[Array, list[State]]:
+    """The last layer's output, and the last state of each layer in each direction."""
+    last_states: list[State] = []
+    for layer in layers:
+        results = run(layer, dropped(x, layer.kept, layer.dropout))
+        x = jnp.concatenate([output for output, _ in results], axis=-1)
+        last_states += [state for _, state in results]
+    return x, last_states
+
+
+def _scan_layer(layer: Layer, x: Array) -> list[tuple[Array, State]]:
     """For each direction, every step's output and the last state."""
-    return [_scan_direction(layer, direction) for direction in range(len(layer.weights))]
+    return [_scan_direction(layer, x, direction) for direction in range(len(layer.weights))]
 
 
-def _scan_direction(layer: Layer, direction: int) -> tuple[Array, State]:
+scan_layers = functools.partial(one_by_one, _scan_layer)
+
+
+def _scan_direction(layer: Layer, x: Array, direction: int) -> tuple[Array, State]:
     weights, precision = layer.weights[direction], layer.precision
     matrices = matrices_of(layer.cell, weights.w_hh, weights.w_hr)
     biases = biases_of(layer.cell, weights)
@@ -150,7 +168,7 @@ def _scan_direction(layer: Layer, direction: int) -> tuple[Array, State]:
     def advance(state: State, now: tuple) -> tuple[State, Array]:
         return step(layer.cell, matrices, biases, precision, state, *now)
 
-    xs = product(jnp.dot, layer.x, weights.w_ih.T, precision), layer.valid, layer.resets
+    xs = product(jnp.dot, x, weights.w_ih.T, precision), layer.valid, layer.resets
     init = typed_as_next(advance, layer.states[direction], xs)
     reverse = layer.reverse or direction == 1
     state, outputs = lax.scan(advance, init, xs, reverse=reverse, unroll=UNROLL)
@@ -164,11 +182,9 @@ def typed_as_next(step: Callable[[State, Any], tuple[State, Array]], init: State
     return jax.tree.map(lambda start, like: start + jnp.zeros_like(like), init, typical)
 
 
-@functools.partial(jax.jit, static_argnames="run_layer")
-def run_stack(
-    stack: Stack, run_layer: Callable[[Layer], list[tuple[Array, State]]]
-) -> tuple[Array, Any]:
-    """Everything around the loop over time, which is `run_layer`."""
+@functools.partial(jax.jit, static_argnames="run_layers")
+def run_stack(stack: Stack, run_layers: RunLayers) -> tuple[Array, Any]:
+    """Everything around the loops over layers and time, which are `run_layers`."""
     dtype, batched = stack.dtype, stack.x.ndim == 3
     wide = widened(dtype)
 
@@ -197,17 +213,26 @@ def run_stack(
         x = jnp.where(valid[..., None], x, 0)
         resets = None if resets is None else resets & valid
 
-    last_states: list[State] = []
-    for index, directions in enumerate(stack.layers):
+    def layer(index: int, directions: Sequence[Weights]) -> Layer:
+        count, kept = len(directions), None
         if index and stack.key is not None:
-            x = _dropout(x, stack.dropout, jax.random.fold_in(stack.key, index))
-        states = [initial_state(len(last_states) + i) for i in range(len(directions))]
-        weights = list(map(cast, directions))
-        layer = Layer(stack.cell, x, weights, states, valid, resets, stack.reverse, stack.precision)
-        results = run_layer(layer)
-        x = jnp.concatenate([output for output, _ in results], axis=-1)
-        last_states += [state for _, state in results]
+            shape = *x.shape[:2], directions[0].w_ih.shape[1]
+            kept = jax.random.bernoulli(
+                jax.random.fold_in(stack.key, index), 1 - stack.dropout, shape
+            )
+        return Layer(
+            cell=stack.cell,
+            weights=list(map(cast, directions)),
+            states=[initial_state(index * count + i) for i in range(count)],
+            valid=valid,
+            resets=resets,
+            reverse=stack.reverse,
+            precision=stack.precision,
+            kept=kept,
+            dropout=stack.dropout,
+        )
 
+    x, last_states = run_layers([layer(*each) for each in enumerate(stack.layers)], x)
     h_n, *c_n = (jnp.stack(each) for each in zip(*last_states, strict=True))
     if c_n and stack.hx is not None:
         c_n = [c_n[0].astype(stack.hx[1].dtype)]
@@ -227,9 +252,9 @@ def valid_steps(lengths: Array | None, length: int) -> Array | None:
     return jnp.arange(length, dtype=jnp.uint32)[:, None] < lengths.astype(jnp.uint32).reshape(1, -1)
 
 
-def _dropout(x: Array, rate: float, key: Array) -> Array:
+def dropped(x: Array, kept: Array | None, rate: float) -> Array:
+    if kept is None:
+        return x
     if rate == 1:
         return jnp.zeros_like(x)
-    wide = widened(x.dtype)
-    scaled = (x.astype(wide) / (1 - rate)).astype(x.dtype)
-    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), scaled, 0)
+    return jnp.where(kept, (x.astype(widened(x.dtype)) / (1 - rate)).astype(x.dtype), 0)

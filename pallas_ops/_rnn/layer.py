@@ -1,8 +1,8 @@
-"""One layer of the reference's stack, with its loop over time given to the loop compiler."""
+"""The reference's stack of layers, with their loops over time given to the loop compiler."""
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,13 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._core import compat, sharding
+from .._core import device as devices
 from .._core.backends import Choice
 from .._loops import backends, hints
 from .._loops.call import Analysis, Call, analyse
+from .._loops.kernel import target_for
+from .._loops.passes import Compiled
+from .._loops.strategy import plan_of
+from .._tiles.plan import Plan as TilePlan
 from ..reference import _rnn as definition
 from ..reference._cells import PROJECTED_LSTM, Cell, State
 from ..reference._checks import as_precision
 from ..reference._rnn_arguments import Stack, Weights
+from . import wavefront
 
 
 @dataclass(frozen=True)
@@ -108,9 +115,27 @@ def analysis_of(loop: Recurrence) -> Analysis:
 
 
 def run_stack(loop: Recurrence, choice: Choice | None, stack: Stack) -> tuple[Array, Any]:
-    is_empty = 0 in (loop.length, loop.batch, *loop.state_sizes)
-    run_layer = definition.scan_layer if choice is None or is_empty else _Runner(choice, loop)
-    return definition.run_stack(stack, run_layer)
+    if choice is None or 0 in (loop.length, loop.batch, *loop.state_sizes):
+        return definition.run_stack(stack, definition.scan_layers)
+    return definition.run_stack(stack, _Runner(choice, loop, _overlap(loop, choice, stack)))
+
+
+def _overlap(loop: Recurrence, choice: Choice, stack: Stack) -> int | None:
+    """The steps of a chunk, if the layers are to run side by side."""
+    if len(stack.layers) == 1 or len(stack.layers[0]) > 1:
+        return None
+    if not sharding.mesh_of(list(map(jax.typeof, jax.tree.leaves(stack)))).empty:
+        return None  # every chunk would add up the weights' gradients among the devices
+    device = devices.target()
+    target = target_for(choice.backend.name, device, choice.tactic)
+    compiled = analysis_of(loop).compiled(target)
+    if not isinstance(compiled, Compiled) or choice.backend.too_slow(loop, device):
+        return None
+    match [plan_of(rows, target) for rows in compiled.kernels]:
+        case [TilePlan() as plan]:
+            copies = compat.mapped_copies()
+            return wavefront.chunk_length(plan, loop.length, len(stack.layers), copies)
+    return None
 
 
 @dataclass(frozen=True)
@@ -119,25 +144,36 @@ class _Runner:
 
     choice: Choice
     loop: Recurrence
+    chunk_length: int | None
 
-    def __call__(self, layer: definition.Layer) -> list[tuple[Array, State]]:
-        streams = layer.x, layer.valid, layer.resets
+    def __call__(self, layers: Sequence[definition.Layer], x: Array) -> tuple[Array, list[State]]:
+        if self.chunk_length is None:
+            return definition.one_by_one(self._layer, layers, x)
+        forward = replace(self, loop=replace(self.loop, reverse=False))
+        return wavefront.run(forward._recur, self.chunk_length, layers, x)
+
+    def _layer(self, layer: definition.Layer, x: Array) -> list[tuple[Array, State]]:
+        streams = x, layer.valid, layer.resets
         if len(layer.weights) == 1:
-            return [self._forward(layer.weights[0], layer.states[0], streams)]
+            return [self._direction(layer.weights[0], layer.states[0], streams)]
         # The reverse direction runs forward over reversed streams, so one launch takes both.
         directions = layer.weights, layer.states, [streams, jax.tree.map(_reversed, streams)]
         stacked = [jax.tree.map(lambda *pair: jnp.stack(pair), *each) for each in directions]
-        outputs, state = jax.vmap(self._forward)(*stacked)
+        outputs, state = jax.vmap(self._direction)(*stacked)
         first, second = ([each[i] for each in state] for i in (0, 1))
         return [(outputs[0], first), (_reversed(outputs[1]), second)]
 
-    def _forward(
+    def _direction(
         self, weights: Weights, state: State, streams: Sequence[Any]
     ) -> tuple[Array, State]:
-        loop, (x, *flags) = self.loop, streams
+        x, *flags = streams
+        projected = jnp.dot(x, weights.w_ih.T, precision=self.loop.precision)
+        return self._recur(weights, state, (projected, *flags))
+
+    def _recur(self, weights: Weights, state: State, xs: Sequence[Any]) -> tuple[Array, State]:
+        loop = self.loop
         matrices = definition.matrices_of(loop.cell, weights.w_hh, weights.w_hr)
         fixed = matrices, definition.biases_of(loop.cell, weights)
-        xs = jnp.dot(x, weights.w_ih.T, precision=loop.precision), *flags
         step = functools.partial(loop.step, *fixed)
         scan, operands = loop.traced(*fixed, definition.typed_as_next(step, state, xs), xs)
         *state, outputs = backends.run_chosen(scan, self.choice, *operands)

@@ -37,6 +37,7 @@ class Plan:
     scalars: int  # operations in the step's code
     seconds: float  # for a step of all rows
     startup_seconds: float
+    occupancy: float  # its tiles, over those that the GPU runs at once
     strategy: ClassVar[str] = "tiles"
 
 
@@ -53,11 +54,11 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
         return None
     tiling, stored, wishes = Tiling.of(program), stored_arrays(program, 1), target.wishes
 
-    def waves(arrangement: Arrangement) -> int:
+    def occupancy(arrangement: Arrangement) -> float:
         # A cluster cannot straddle groups of multiprocessors.
         eighths = 8 - (arrangement.blocks > 2) - (arrangement.blocks > PORTABLE_CLUSTER)
         cores = target.device.cores * eighths // 8
-        return ceil_div(tiling.tiles(arrangement.rows, shards), max(cores // arrangement.blocks, 1))
+        return tiling.tiles(arrangement.rows, shards) / max(cores // arrangement.blocks, 1)
 
     def unmet(arrangement: Arrangement) -> int:
         pairs = (
@@ -67,7 +68,7 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
 
     def bound(arrangement: Arrangement) -> tuple[int, float]:
         least = _least_cycles(program, arrangement, cycles)
-        return unmet(arrangement), CYCLE_SECONDS * least * waves(arrangement)
+        return unmet(arrangement), CYCLE_SECONDS * least * math.ceil(occupancy(arrangement))
 
     def rank(plan: Plan) -> tuple[int, float]:
         """A near tie goes to the smaller cluster, which leaves more of the GPU free."""
@@ -87,7 +88,7 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
         unrolled = step(each.blocks, each.warps)
         if Memory(unrolled, each._replace(bands=1)).size > 2 * limits["shared_bytes"]:
             hopeless.add(unrolled)
-        plan = _fit(unrolled, each, waves(each), limits, cycles)
+        plan = _fit(unrolled, each, occupancy(each), limits, cycles)
         best = min(filter(None, [best, plan]), key=rank, default=None)
     return best
 
@@ -119,7 +120,7 @@ def _least_cycles(program: Program, arrangement: Arrangement, cycles: Cycles) ->
 
 
 def _fit(
-    step: Step, arrangement: Arrangement, waves: int, limits: dict[str, Any], cycles: Cycles
+    step: Step, arrangement: Arrangement, occupancy: float, limits: dict[str, Any], cycles: Cycles
 ) -> Plan | None:
     memory, limit = Memory(step, arrangement), limits["shared_bytes"]
     if memory.size > limit:
@@ -148,6 +149,7 @@ def _fit(
     )
     if scalars > MOST_SCALARS:
         return None
+    waves = math.ceil(occupancy)
     loaded = sum(kept.values()) * arrangement.warps * FRAGMENT_BYTES
     startup = cycles.launch + waves * cycles.streamed_byte * loaded
     return Plan(
@@ -157,4 +159,5 @@ def _fit(
         scalars,
         CYCLE_SECONDS * total * waves,
         CYCLE_SECONDS * startup,
+        occupancy,
     )
