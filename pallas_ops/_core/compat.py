@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import checkify, config, core, dispatch, distributed
+from jax._src import checkify, config, core, dispatch, distributed, lib
 from jax._src.interpreters import batching, partial_eval
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -252,6 +252,13 @@ def _ptx_version(cc: int) -> int | None:
     return None if _is_triton_36() else _OLDEST_PTX.get(max(cc, 90))
 
 
+def _math_library() -> dict[str, str]:
+    """XLA's, in place of the old one in Triton 3.6, whose `pow` misses results that are exact."""
+    folders = filter(None, [lib.cuda_path, "/usr/local/cuda"] * _is_triton_36())
+    paths = (Path(folder, "nvvm/libdevice/libdevice.10.bc") for folder in folders)
+    return next(({"libdevice": str(path)} for path in paths if path.exists()), {})
+
+
 def triton_call(
     *args: Any, kernel: Any, aliases: dict[int, int] | None = None, **options: Any
 ) -> Any:
@@ -266,9 +273,13 @@ def triton_call(
             # Triton marks a tuple as static, but not its elements.
             options[name] = tuple(map(constexpr, value))
     # Triton 3.9 warns unless the first is stated, since its default is about to change.
-    compiler = {"enable_fp_fusion": True, "ptx_version": _ptx_version(device.target().cc)}
+    compiler: dict[str, Any] = {
+        "enable_fp_fusion": True,
+        "ptx_version": _ptx_version(device.target().cc),
+    }
     if kernel.__name__ == PLAIN_KERNEL:  # as in XLA, integers wrap and subnormals are kept
         compiler |= {"sanitize_overflow": False, "enable_reflect_ftz": False}
+        compiler["extern_libs"] = tuple(_math_library().items())
     with warnings.catch_warnings():
         # jax-triton prefers Refs to aliases, but the operand of a lowering rule is a value.
         warnings.filterwarnings("ignore", "input_output_aliases", DeprecationWarning)
