@@ -84,6 +84,28 @@ def test_each_kernel(shapes, columns, dtype):
     check(shapes, columns, dtype)
 
 
+@pytest.mark.parametrize("shapes", [[(32, 32)] * 3, [(150, 150), (20, 20)]], ids=str)
+def test_tf32_has_no_bias(shapes):
+    """Truncation would leave each of these positive sums 0.07% low for every factor."""
+    factors, x = jax.tree.map(np.abs, arrays(shapes, (2,)))
+
+    def function(factors, x, backend):
+        result, pull = jax.vjp(functools.partial(po.kron_matmul, backend=backend), factors, x)
+        return result, pull(x)
+
+    actual = run(function, factors, x, backend="triton")
+    with jax.default_matmul_precision("highest"):
+        expected = run(function, factors, x, backend="reference")
+    for got, want in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert abs(np.mean(np.float64(got) / want) - 1) < 5e-5
+
+
+def test_tf32_keeps_special_values_and_exact_ones():
+    nans = np.uint32([0x7FFFFFFF, 0xFFFFFFFF]).view("float32")
+    x = np.float32([[*nans, np.inf, -np.inf, 2047, -1.5, 0]])
+    assert_equal(run(po.kron_matmul, [np.ones((1, 1), "float32")], x, backend="triton"), x)
+
+
 @pytest.mark.parametrize("shapes", EACH_KERNEL[::2], ids=str)
 def test_true_float32(shapes):
     with jax.default_matmul_precision("highest"):

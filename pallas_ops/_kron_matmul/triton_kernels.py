@@ -39,10 +39,24 @@ def _contract_first_axis(matrix: tl.tensor, tile: tl.tensor, PRECISION: tl.const
     Q: tl.constexpr = matrix.shape[1]
     OTHERS: tl.constexpr = tile.shape[0] // Q
     BLOCK: tl.constexpr = tile.shape[1]
-    product = tl.dot(matrix, tl.reshape(tile, (Q, OTHERS * BLOCK)), None, PRECISION).to(tile.dtype)
+    product = _dot(matrix, tl.reshape(tile, (Q, OTHERS * BLOCK)), None, PRECISION).to(tile.dtype)
     return tl.reshape(
         tl.permute(tl.reshape(product, (P, OTHERS, BLOCK)), (1, 0, 2)), (OTHERS * P, BLOCK)
     )
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == "tf32" and a.dtype == tl.float32:
+        a, b = _for_rounding(a), _for_rounding(b)
+    return tl.dot(a, b, total, PRECISION)
+
+
+@triton.jit
+def _for_rounding(x: tl.tensor) -> tl.tensor:
+    """Adds half of TF32's last place, so that tensor cores round where they would truncate."""
+    sign_and_exponent = x.to(tl.int32, bitcast=True) & -(1 << 23)
+    return x + sign_and_exponent.to(tl.float32, bitcast=True) * 2.0**-11
 
 
 @triton.constexpr_function
@@ -100,9 +114,7 @@ def kron_matmul_tiled(
         matrix = tl.load(
             factor + p * DEPTH + q[None, :], (p < ROWS) & (q[None, :] < DEPTH), other=0
         )
-        total = tl.dot(
-            matrix, _load(x, q[:, None], column, DEPTH, COLUMNS, AFTER), total, PRECISION
-        )
+        total = _dot(matrix, _load(x, q[:, None], column, DEPTH, COLUMNS, AFTER), total, PRECISION)
     out += group * (ROWS * COLUMNS)
     tl.store(out + _offsets(p, column, ROWS, AFTER), total, (p < ROWS) & (column < COLUMNS))
 
@@ -133,7 +145,7 @@ def kron_matmul_gradient(
     for turn in range(TURNS):
         column = (program % runs * TURNS + turn) * BLOCKS[2] + tl.arange(0, BLOCKS[2])
         left = _load(cotangent, p, column[None, :], ROWS, COLUMNS, AFTER)
-        total = tl.dot(left, _load(x, q, column[:, None], DEPTH, COLUMNS, AFTER), total, PRECISION)
+        total = _dot(left, _load(x, q, column[:, None], DEPTH, COLUMNS, AFTER), total, PRECISION)
     tl.store(
         sums + program.to(tl.int64) * (ROWS * DEPTH) + p * DEPTH + q,
         total,

@@ -106,8 +106,13 @@ def _binary(builder, a, b, operation):
     return _Handle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
-def _dot(_, a, b, total, *options):
-    return _Handle(a.data.astype(np.float32) @ b.data.astype(np.float32) + total.data, tl.float32)
+def _dot(_, a, b, total, precision, *options):
+    """Tensor cores truncate float32 to TF32."""
+    kept = np.int32(-0x2000 if precision.name == "TF32" else -1)
+    a, b = (
+        (each.data.astype(np.float32).view(np.int32) & kept).view(np.float32) for each in (a, b)
+    )
+    return _Handle(a @ b + total.data, tl.float32)
 
 
 @functools.cache
