@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import os
 import re
+import subprocess
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -11,10 +14,11 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from pallas_ops._core import device, tuning
+from pallas_ops._core import compat, device, tuning
 
 from .interpreters import host
 
+ROOT = Path(__file__).parent.parent
 GPU = device.local_gpu()
 ON_GPU = GPU is not None
 TARGETS = {
@@ -34,6 +38,15 @@ CUDNN = pytest.param(
     ),
 )
 RECURRENT_KERNELS = [MOSAIC, "triton"]
+
+
+def output_of(*command, cwd=ROOT, **variables):
+    command = list(map(str, command))
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def launches(compiled, backend):
@@ -62,6 +75,20 @@ def forced(settings):
 
 def lower_for_cuda(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def ptx_of(function, *args):
+    """That of its one Triton kernel, which must not have been compiled before."""
+    programs, finish = [], compat._with_shared_memory
+
+    def record(compiled):
+        programs.append(finish(compiled))
+        return programs[-1]
+
+    with mock.patch.object(compat, "_with_shared_memory", record):
+        lower_for_cuda(function, *args)
+    (program,) = programs
+    return program.binary
 
 
 def lowered_kernels(text, backend):

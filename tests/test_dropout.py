@@ -21,6 +21,7 @@ from .support import (
     lower_for_cuda,
     lowered_kernels,
     normal,
+    ptx_of,
     run,
     with_gradients,
 )
@@ -345,3 +346,12 @@ def test_bad_call_in_place_writes_nothing():
     with pytest.raises(ValueError, match="key is required"):
         po.feature_dropout_(ref)
     assert_equal(ref[...], np.ones((2, 3)))
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize("shape", [(501, 4099), (25, 25, 55, 55)])
+def test_an_odd_size_is_still_stored_in_vectors(shape):
+    def drop(x):
+        return po.feature_dropout(x, 0.25, key=jax.random.key(0), backend="triton")
+
+    assert "st.global.v4" in ptx_of(drop, jax.ShapeDtypeStruct(shape, jnp.bfloat16))

@@ -33,6 +33,8 @@ class Call:
     sample_stride: int
     channels: int
     channel_stride: int
+    # A stride is 0 where there is one group, since an odd one would hide the alignment.
+    out_group_stride: int
     x_group_stride: int
     key_group_stride: int
     words: int
@@ -66,6 +68,7 @@ def launch(job: Job, kernel: Any, tiles: int, warps: int, **settings: Any) -> Ar
             sample_stride=layout.sample_stride,
             channels=layout.channels,
             channel_stride=layout.channel_stride,
+            out_group_stride=layout.size * (job.groups > 1),
             x_group_stride=layout.size * (x_groups > 1),
             key_group_stride=job.words.shape[1] * (key_groups > 1),
             words=job.words.shape[1],
@@ -88,7 +91,7 @@ def begin(
 ) -> tl.tuple:
     """This program's group of `x` and `out`, its key, its first draw's number, and its tile."""
     group = (tl.program_id(0) // CALL.tiles).to(tl.int64)
-    out += group * CALL.size
+    out += group * CALL.out_group_stride
     source = out if x is None else x + group * CALL.x_group_stride
     key: tl.tuple = ()
     for i in tl.static_range(4):
