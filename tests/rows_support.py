@@ -64,7 +64,7 @@ def plans(**wishes):
         patches.enter_context(mock.patch.object(kernel, "launch", record))
         if any(wishes.values()):
             patches.enter_context(mock.patch.object(primitive, "target_for", target_for))
-        for cached in backends._run_jitted, run_stack:
+        for cached in backends._run_jitted, run_stack, launch:
             cached.clear_cache()
             patches.callback(cached.clear_cache)
         yield launched

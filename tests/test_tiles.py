@@ -13,8 +13,9 @@ import pytest
 from jax import lax
 
 import pallas_ops as po
-from pallas_ops._core import compat
+from pallas_ops._loops import strategy
 from pallas_ops._mosaic import launch as mosaic_emitter
+from pallas_ops._mosaic.writer import write
 from pallas_ops._threads import ptx
 from pallas_ops._tiles import buffers, sync, weights
 from pallas_ops._triton import launch as triton_emitter
@@ -24,7 +25,16 @@ from perf.corpus import CASES
 from . import exchanges
 from .rnn_support import Call
 from .rows_support import assert_matches, by_lax, like, plans, trained
-from .support import MOSAIC, ON_GPU, launches, lower_for_cuda, normal, with_gradients
+from .support import (
+    MOSAIC,
+    ON_GPU,
+    launches,
+    lower_for_cuda,
+    lowered_kernels,
+    normal,
+    ptx_of,
+    with_gradients,
+)
 from .test_corpus import full_size
 
 T, B = 3, 9
@@ -284,7 +294,11 @@ def test_a_broken_kernel_fails(owner, name, broken, symptom):
 
     args = normal(0, (128, 128), scale=0.1), normal(1, (2, 128)), normal(2, (4, 2, 128))
     expected = by_lax(run, *args)
-    with mock.patch.object(owner, name, broken), pytest.raises(Exception, match=symptom):
+    with (
+        mock.patch.object(strategy, "best_plan", strategy.best_plan.__wrapped__),  # with no cache
+        mock.patch.object(owner, name, broken),
+        pytest.raises(Exception, match=symptom),
+    ):
         assert_matches(jax.block_until_ready(on_tiles(run, args, blocks=2)[0]), expected, 5e-3)
     assert_matches(on_tiles(run, args, blocks=2)[0], expected, 5e-3)
 
@@ -304,8 +318,7 @@ def test_no_register_spills(problem, tmp_path):
     """Mosaic compiles only beside a GPU, so Triton writes the same thread programs as PTX."""
     from triton.backends import nvidia
 
-    (run, args), programs, declare = problem(), [], compat._with_shared_memory
-    expression = source._Writer._expression
+    (run, args), expression = problem(), source._Writer._expression
 
     def with_rank(writer, number):
         is_rank = writer.values[number].op == "rank"
@@ -314,14 +327,43 @@ def test_no_register_spills(problem, tmp_path):
     with (
         mock.patch.object(mosaic_emitter, "run", triton_emitter.run),
         mock.patch.object(source._Writer, "_expression", with_rank),
-        mock.patch.object(
-            compat, "_with_shared_memory", lambda it: programs.append(declare(it)) or it
-        ),
+        plans(),
     ):
-        lower_for_cuda(functools.partial(run, functools.partial(po.scan, backend="mosaic")), *args)
-    (program,) = programs
-    (tmp_path / "kernel.ptx").write_text(re.sub(r"\.version \S+", ".version 8.7", program.binary))
+        text = ptx_of(functools.partial(run, functools.partial(po.scan, backend="mosaic")), *args)
+    (tmp_path / "kernel.ptx").write_text(re.sub(r"\.version \S+", ".version 8.7", text))
     ptxas = os.path.join(nvidia.__path__[0], "bin", "ptxas")
     command = [ptxas, "-v", "-arch=sm_90a", "kernel.ptx"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert " 0 bytes spill stores" in report.stderr
+
+
+def _stack(x, weights):
+    return po.rnn_tanh(x, None, weights, False, len(weights) // 2, backend="mosaic")[0]
+
+
+def _scans(x, weights):
+    for w, v in zip(weights[::2], weights[1::2], strict=True):
+        x = lax.scan(lambda h, x, w=w, v=v: (jnp.tanh(x @ w + h @ v),) * 2, x[0], x)[1]
+    return x
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize("layers", [_stack, po.fuse(_scans, backend="mosaic")])
+def test_equal_layers_are_planned_and_written_once(layers):
+    gradients = jax.grad(lambda *args: layers(*args).sum(), (0, 1))
+    with plans() as launched, mock.patch.object(mosaic_emitter, "write", wraps=write) as written:
+        text = lower_for_cuda(gradients, like(5, 24, 72), [like(72, 72)] * 8)
+    assert lowered_kernels(text, "mosaic") == 8
+    assert len(set(launched)) == written.call_count == 2
+
+
+def test_layers_that_differ_in_a_constant_or_an_order_share_nothing():
+    def run(scan, w, h, xs):
+        def layer(gain, shift):
+            step = lambda h, x: (jnp.tanh(jnp.roll(h @ w, shift, 1) + gain * x), None)  # noqa: E731
+            return scan(step, h, xs)[0]
+
+        return [layer(2.0, 1), layer(3.0, 1), layer(2.0, 2)]
+
+    args = normal(0, (32, 32), scale=0.1), normal(1, (2, 32)), normal(2, (2, 2, 32), scale=0.2)
+    assert_matches(on_tiles(run, args)[0], by_lax(run, *args), 5e-3)

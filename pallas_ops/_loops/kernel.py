@@ -1,5 +1,6 @@
 """A row program's launch. It picks its plan last, when one device's share of the rows is known."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._core import compat, sharding, tuning
 from .._core.device import Device
 from .._rows.build import Rows
+from .._rows.canonical import canonical
 from .._rows.evaluate import evaluate
 from .._rows.ir import Port, Program
 from .._scalars.wishes import Wishes
@@ -41,6 +43,7 @@ def bind(target: Target, rows: Rows, *arrays: Array) -> Sequence[Array]:
     return kernel_p.bind(*arrays, rows=rows, target=target)
 
 
+@functools.partial(jax.jit, static_argnums=range(5), inline=True)
 def launch(
     target: Target,
     program: Program,
@@ -49,6 +52,7 @@ def launch(
     reverse: bool,
     *arrays: Array,
 ) -> list[Array]:
+    """Jitted, so that equal launches are written and lowered once."""
     if isinstance(plan, TilePlan):
         return tiles.run(target, program, plan, length, reverse, *arrays)
     return teams.run(target, program, plan, length, reverse, *arrays)
@@ -76,7 +80,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, rows: Rows, target: Ta
             for each, array in zip(partition.operand_labels, arrays, strict=True)
             for label, size in zip(each, array.shape, strict=True)
         }
-        share = program.with_rows(tuple(sizes[f"rows{i}"] for i in range(len(program.rows))))
+        share = canonical(
+            program.with_rows(tuple(sizes[f"rows{i}"] for i in range(len(program.rows))))
+        )
         with compat.kernel_tracing():
             plan, shards = (
                 strategy.best_plan(share, target, 1),

@@ -13,6 +13,7 @@ from .._loops.loop import Loop, Results, results_of, wide_dtype
 from .._loops.ops import Op, Values, aval_of, dtype_of, shape_of
 from .axes import Axes
 from .builder import Builder
+from .canonical import canonical
 from .indexing import put
 from .ir import Factor, Node, Port, Program, Reach, live
 from .maps import BOOL, INT32
@@ -110,7 +111,7 @@ def build(loop: Loop, axes: Axes) -> Rows:
     program = Program(
         axes.rows, tuple(consts), tuple(carries), tuple(xs), nodes, tuple(nexts), tuple(ys)
     )
-    return Rows(loop, axes, program, list(translator.firsts))
+    return Rows(loop, axes, canonical(program), list(translator.firsts))
 
 
 class _Translator:
