@@ -131,6 +131,18 @@ def _variants(grad: bool) -> list[Case]:
     ]
 
 
+def _many_rows() -> Case:
+    """Here the choice by cost is easily wrong, so the kernel is timed by name too."""
+    base = case("lstm", (100, 16384, 128), dtype="float32")
+
+    def inputs() -> tuple:
+        x, (w_ih, *others) = base.inputs()
+        return x[..., :16], [w_ih[:, :16], *others]
+
+    name, plain = f"{base.name}, 16 inputs", functools.partial(base.ours, backend="reference")
+    return replace(base, name=name, inputs=inputs, plain=plain, torch=None, also=("mosaic",))
+
+
 def _saving_against_recomputing() -> list[Case]:
     """Beside the forward pass alone, these show what each way of getting the gates back costs."""
     lstm, table = case("lstm", (1024, 64, 256)), "Saving the gates against recomputing them"
@@ -192,6 +204,7 @@ CASES = [
     case("lstm", (1024, 64, 128), 1.5, "float32", grad=True),
     case("gru", (1024, 64, 256), 3),
     case("gru", (1024, 64, 256), 3, grad=True),
+    _many_rows(),
     *_variants(grad=False),
     *_variants(grad=True),
     *_published(),

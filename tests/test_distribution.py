@@ -1,30 +1,17 @@
 """The package as it is built, installed and run."""
 
-import os
 import re
 import shutil
-import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 import pallas_ops as po
 
-from .support import ON_GPU
+from .support import ON_GPU, ROOT, output_of
 
 pytestmark = pytest.mark.uninterpreted
-ROOT = Path(__file__).parent.parent
-
-
-def output_of(*command, cwd=ROOT, **variables):
-    command = list(map(str, command))
-    done = subprocess.run(
-        command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def test_public_names():

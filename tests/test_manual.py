@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
@@ -10,8 +9,9 @@ import pallas_ops as po
 from docs import generate
 from pallas_ops.layers import equinox, nnx
 
+from .support import ROOT
+
 pytestmark = pytest.mark.uninterpreted
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

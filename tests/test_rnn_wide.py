@@ -76,6 +76,53 @@ def test_lowers(backend, call):
     assert lowered_kernels(lower_for_cuda(function, *shapes(call)), backend) == 2
 
 
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call(hidden=1024, batch=1, cell="lstm"),
+        Call(hidden=1536, batch=33, cell="lstm", dtype="bfloat16"),
+        Call(hidden=999, batch=512, cell="gru"),
+        Call(hidden=2048, batch=7, cell="rnn_tanh"),
+    ],
+    ids=repr,
+)
+def test_the_sizes_of_published_models_have_kernels(call):
+    function = functools.partial(with_gradients(call.function()), backend="mosaic")
+    assert [each.strategy for each in po.explain(function)(*shapes(call))] == ["tiles"] * 2
+
+
+@pytest.mark.parametrize("backend", RECURRENT_KERNELS)
+@pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
+def test_float32_is_as_accurate_as_tf32_at_any_scale(backend, scale):
+    """All terms are positive, so that every element must be accurate by itself."""
+    rng, hidden = np.random.default_rng(0), 320 if backend == "mosaic" else 64
+
+    def mixed(*shape):
+        return (rng.uniform(1, 2, shape) * 10.0 ** rng.integers(-4, 5, shape)).astype("float32")
+
+    # Each unit has a scale of its own, and so has each step.
+    units, steps = mixed(hidden), np.float32([1e-3, 1e3, 1.0])[:, None, None]
+    w = rng.uniform(0, 1 / hidden, (hidden, hidden)) * units / units[:, None]
+    w = (w / scale).astype("float32")
+    xs, cotangent = (steps * rng.uniform(1, 2, (3, 9, hidden)).astype("float32") for _ in range(2))
+    xs, cotangent = xs * units * np.float32(scale), cotangent / units / np.float32(scale)
+
+    def function(w, xs, backend):
+        def states(w, xs):
+            return po.scan(lambda h, x: (h @ w * scale + x,) * 2, xs[0], xs, backend=backend)[1]
+
+        result, pull = jax.vjp(states, w, xs)
+        return result, *pull(jnp.asarray(cotangent, result.dtype))
+
+    with plans(rows=8):
+        actual = run(function, w, xs, backend=backend, kernels=2)
+    with jax.enable_x64():
+        expected = function(np.float64(w), np.float64(xs), "reference")
+    for got, want in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(got, want, rtol=3e-3)
+
+
 def check(function, arrays, backend, dtype):
     actual = run(function, *arrays, backend=backend, kernels=2)
     expected = run(function, *arrays, backend="reference")

@@ -1,15 +1,27 @@
 """The kernels on each device's share: on four CPU devices, or on whatever GPUs there are."""
 
 import functools
+import json
 import re
+import sys
 
 import jax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from . import four_devices
+from .interpreters import host
 from .operators import FEATURE_DROPOUT, KERNELS, THOROUGH, TRITON_KERNELS
-from .support import ON_GPU, assert_close, launches, lower_for_cuda, lowered_kernels
+from .support import (
+    ON_GPU,
+    TARGETS,
+    assert_close,
+    launches,
+    lower_for_cuda,
+    lowered_kernels,
+    output_of,
+)
 from .test_transforms import grad, over_rows, scanned
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -126,3 +138,23 @@ def test_split_weights_are_gathered(subject, backend):
     function = jax.jit(grad(lambda *args: subject.function(*args, backend)))
     expected = grad(lambda *args: subject.function(*args, "reference"))(*args)
     assert_close(function(*placed), expected, subject.tolerance)
+
+
+def assert_holds_six_kernels_and_only_sums(calls, targets):
+    assert sum(map(calls.count, targets)) == 6
+    assert {each for each in calls if each.startswith("all-")} == {"all-reduce"}
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs four devices")
+@pytest.mark.parametrize("kind", four_devices.KINDS)
+def test_a_training_step_on_four_devices(kind, any_gpu):
+    assert_holds_six_kernels_and_only_sums(four_devices.calls(kind), [host.TARGET])
+
+
+@pytest.mark.gpu
+def test_a_training_step_on_four_mock_gpus():
+    settings = {"XLA_FLAGS": "--xla_gpu_shard_autotuning=false", "CUDA_VISIBLE_DEVICES": "0"}
+    printed = output_of(sys.executable, "-m", "tests.four_devices", **settings)
+    found = json.loads(printed.splitlines()[-1])
+    for kind in four_devices.KINDS:
+        assert_holds_six_kernels_and_only_sums(found[kind], TARGETS.values())
