@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from . import catalogue, report, schedule, tables, tune
+from . import catalogue, grid, report, schedule, tables, tune
 from .case import Case
 from .results import Run, Settings
 from .rnn import WIDTHS
@@ -55,6 +55,8 @@ def _benchmark(cases: Sequence[Case], settings: Settings, out: Path) -> bool:
     for row in run.rows:
         if not row.correct:
             print(tables.progress(row))
+    if grid.GRID in shown:
+        print(grid.summary(run.rows))
     print(f"{len(run.rows)} rows in {time.monotonic() - start:.0f} s", flush=True)
     if settings.peers:
         report.draw(out, shown, [row for row in run.rows if row.table == WIDTHS], run.machine)

@@ -1,6 +1,6 @@
 """Every case, in the order of the tables."""
 
-from . import dropout, gemm, kron, kron_matmul, loops, rnn, scan
+from . import dropout, gemm, grid, kron, kron_matmul, loops, rnn, scan
 from .case import Case
 
 
@@ -9,4 +9,4 @@ def cases(small: bool = False) -> list[Case]:
     if small:
         return loops.cases(small)
     operators = [*kron.CASES, *kron_matmul.CASES, *dropout.CASES, *gemm.CASES]
-    return [*rnn.CASES, *scan.CASES, *loops.cases(), *operators]
+    return [*rnn.CASES, *scan.CASES, *loops.cases(), *operators, *grid.CASES]

@@ -79,7 +79,7 @@ def prepare(case: Case, settings: Settings) -> Prepared:
         calls["plain"] = case.plain, *types
     if case.around:
         calls["around"] = functools.partial(case.around, backend=settings.backend), *types
-    calls |= {each: (on(each), *types) for each in case.also}
+    calls |= {each: (on(each), *types) for each in case.also if each != "reference"}
     results = jax.eval_shape(*calls["reference"])
     expected = jax.eval_shape(*calls["oracle"]) if case.oracle else results
     calls["compare"] = _compare, results, expected
@@ -97,6 +97,8 @@ def prepare(case: Case, settings: Settings) -> Prepared:
     reference, compare = timed.pop("reference"), timed.pop("compare")
     if settings.peers and case.rolled:
         timed["rolled"] = reference
+    if "reference" in case.also:
+        timed["reference"] = reference
     oracle = timed.pop("oracle", reference)
     return Prepared(case, inputs, reference, oracle, compare, timed, seconds, strategy)
 
@@ -171,7 +173,9 @@ def measure(prepared: Prepared, settings: Settings) -> Row:
 
 def _check(prepared: Prepared, inputs: tuple) -> tuple[float, bool]:
     case, expected = prepared.case, prepared.oracle(*inputs)
-    ours = [program for name, program in prepared.timed.items() if name not in PEERS]
+    ours = [
+        program for name, program in prepared.timed.items() if name not in (*PEERS, "reference")
+    ]
     errors, factors = zip(
         *(map(float, prepared.compare(program(*inputs), expected)) for program in ours), strict=True
     )

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from . import grid
 from .loops import TARGETS as LOOP_TABLES
 from .results import PEERS, Row, Run
 from .rnn import LONG, WIDTHS
@@ -16,6 +17,7 @@ _LOOP_COLUMNS = (
     *("pallas_ops µs", "Unroll 1 µs", "Unroll 8 µs", "Speed-up", "Target", "Specialist µs"),
     *("`fuse(grad)` µs", "Temporaries MB", "`lax.scan`'s MB", "Strategy", "Error"),
 )
+_GRID_COLUMNS = "Auto µs", "Mosaic µs", "Triton µs", "XLA µs", "Auto over the best", "Error"
 _APART = "… with "  # begins a further line of the case above it
 
 type Line = list[str]
@@ -102,6 +104,8 @@ def _machines(text: str) -> list[str]:
 
 
 def _columns(row: Row) -> tuple[str, ...]:
+    if row.table == grid.GRID:
+        return _GRID_COLUMNS
     return _LOOP_COLUMNS if row.table in LOOP_TABLES else _COLUMNS
 
 
@@ -125,6 +129,9 @@ def _lines(row: Row) -> list[Line]:
     ending = [f"{row.error:.0e}{remark}", f"{row.first_call_seconds:.1f}"]
     if row.table in LOOP_TABLES:
         return [[row.name, *_loop_cells(row), *ending]]
+    if row.table == grid.GRID:
+        times = _numbers(row.microseconds, "ours", *grid.CANDIDATES)
+        return [[row.name, *times, f"{grid.slowness(row):.2f}", *ending]]
     lines = [[row.name, *_numbers(row.microseconds, *_RUNNERS), *_verdict(row, "ours"), *ending]]
     for backend in (each for each in row.microseconds if each not in ("ours", *PEERS)):
         time, (speed_up, target) = f"{row.microseconds[backend]:.0f}", _verdict(row, backend)

@@ -1,0 +1,33 @@
+"""LSTMs on a grid of sizes, on every backend. It shows how well "auto" chooses by its estimates."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+
+from . import rnn
+from .results import Row
+
+GRID = "The choice by cost"
+CANDIDATES = "mosaic", "triton", "reference"
+_MOST_STATES = 2**26
+_NEAR = 1.1
+
+CASES = [
+    replace(case, table=GRID, plain=None, torch=None, also=CANDIDATES)
+    for length, batch, hidden, dtype, grad in itertools.product(
+        (8, 256), (1, 64, 1024), (48, 200, 512, 1024), ("bfloat16", "float32"), (False, True)
+    )
+    if length * batch * hidden <= _MOST_STATES
+    for case in [rnn.case("lstm", (length, batch, hidden), dtype=dtype, grad=grad)]
+]
+
+
+def slowness(row: Row) -> float:
+    """Of "auto", against the best candidate."""
+    return row.microseconds["ours"] / min(row.microseconds[name] for name in CANDIDATES)
+
+
+def summary(rows: Iterable[Row]) -> str:
+    found = [slowness(row) for row in rows if row.table == GRID and not row.failure]
+    near = sum(each <= _NEAR for each in found)
+    return f'"auto" is within {_NEAR - 1:.0%} of the best in {near} of {len(found)} cases'
