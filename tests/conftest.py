@@ -14,7 +14,10 @@ from hypothesis import HealthCheck, Phase, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Thousands of small programs compile far sooner without tuning. Subprocesses keep XLA's defaults.
-_hasty = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+_hasty = (
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+)
 if os.path.exists("/dev/nvidiactl"):
     _hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
@@ -45,6 +48,14 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 def pytest_collection_modifyitems(items):
     """Each switch to or from the interpreters clears JAX's caches."""
     items.sort(key=lambda item: item.get_closest_marker("uninterpreted") is None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects need never be visited again
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks
 
 
 def pytest_runtest_setup(item):

@@ -212,7 +212,13 @@ def test_the_plans_of_the_benchmark(name, backend):
 
     actual, launched = on_tiles(shortened, args, rows=8)
     assert launched[0].arrangement.blocks > 1
-    assert_matches(actual, by_lax(shortened, *args), 5e-3)
+    expected = by_lax(shortened, *args)
+    if name == "greedy_decode":  # TF32 may tip a near tie, and a row then goes its own way
+        second, best = np.moveaxis(np.sort(expected[1])[..., -2:], -1, 0)
+        is_clear = (best - second > 0.02).all(0)
+        assert is_clear.mean() > 0.5
+        actual, expected = jax.tree.map(lambda each: each[:, is_clear], (actual, expected))
+    assert_matches(actual, expected, 5e-3)
 
 
 @pytest.mark.parametrize("backend", [MOSAIC])

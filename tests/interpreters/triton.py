@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -11,6 +12,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from pallas_ops._core import compat
 from pallas_ops._triton import launch as emitter
 
 from . import host, libdevice, threads
@@ -29,7 +31,7 @@ def call(*args, kernel, out_type, grid, num_warps, num_stages=None, aliases=None
         given = {result: arrays[operand] for operand, result in (aliases or {}).items()}
         fresh = {i: host.poisoned(each) for i, each in enumerate(result_types) if i not in given}
         pointers = [*tree.unflatten(map(_pointer, arrays)), *map(_pointer, fresh.values())]
-        with _patched(kernel, [*arrays, *fresh.values()]):
+        with _patched(kernel.fn, [*arrays, *fresh.values()]):
             interpreter.interpreter_builder.set_grid_dim(grid, 1, 1)
             for program in range(grid):
                 interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
@@ -44,7 +46,10 @@ def launch(kernel, operands, results):
 
     Its scalars differ from thread to thread, so each holds an array here.
     """
-    function = emitter._compiled(emitter.write(kernel, len(operands) + len(results)))
+    # The source assigns nothing but tensors, so it needs none of the interpreter's slow rewriting.
+    scope = {"triton": SimpleNamespace(jit=lambda it: it), "tl": tl, "libdevice": _Libdevice()}
+    exec(emitter.write(kernel, len(operands) + len(results)), scope)
+    function = scope[compat.PLAIN_KERNEL]
 
     def run(machine):
         def assemble(text, constraints, args, dtypes, is_pure, pack):
@@ -60,16 +65,8 @@ def launch(kernel, operands, results):
 
         cluster = _scalar(machine.places["cluster"].astype(np.int32), tl.int32)
         own = {"inline_asm_elementwise": assemble, "program_id": lambda _: cluster, "range": turns}
-        with (
-            _patched(function, []),
-            mock.patch.multiple(tl, **own),
-        ):
-            scope = function.fn.__globals__
-            real, scope["libdevice"] = scope["libdevice"], _Libdevice()
-            try:
-                function(*(_scalar(np.int64([each]), tl.int64) for each in machine.memory.pointers))
-            finally:
-                scope["libdevice"] = real
+        with _patched(function, []), mock.patch.multiple(tl, **own):
+            function(*(_scalar(np.int64([each]), tl.int64) for each in machine.memory.pointers))
 
     return threads.launch(kernel, operands, results, run)
 
@@ -93,7 +90,12 @@ def _pointer(array):
 
 
 def _numpy_dtype(kind):
-    return np.dtype(jnp.bfloat16) if kind.scalar == tl.bfloat16 else _plain_dtype(kind)
+    return _by_name(kind.scalar.name) if not kind.scalar.is_ptr() else np.dtype("uint64")
+
+
+@functools.cache
+def _by_name(name):
+    return np.dtype(jnp.bfloat16) if name == "bf16" else _plain_dtype(tl.dtype(name))
 
 
 def _cast(_, source, kind, rounding=None):
@@ -139,9 +141,9 @@ def _bounds_checked(name, mask_position, buffers):
 
 
 @contextlib.contextmanager
-def _patched(kernel, buffers):
+def _patched(function, buffers):
     # Functions of tl are themselves written in tl.core, which a kernel's module does not import.
-    scopes = [interpreter._patch_lang(each.fn) for each in (kernel, tl.zeros)]
+    scopes = [interpreter._patch_lang(each) for each in (function, tl.zeros.fn)]
     try:
         with (
             np.errstate(all="ignore"),
