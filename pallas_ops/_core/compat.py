@@ -197,10 +197,8 @@ def _with_shared_memory(compiled: Any) -> Any:
     asked = re.search(r"pallas_ops_shared; // (\d+) bytes", compiled.binary)
     if not asked:
         return compiled
-    header, declaration = (
-        ".address_size 64\n",
-        ".extern .shared .align 128 .b8 pallas_ops_shared[];",
-    )
+    header = ".address_size 64\n"
+    declaration = ".extern .shared .align 128 .b8 pallas_ops_shared[];"
     binary = compiled.binary.replace(header, f"{header}{declaration}\n")
     return dataclasses.replace(compiled, binary=binary, shared_mem_bytes=int(asked[1]))
 

@@ -106,10 +106,8 @@ class _Merger:
         array = array.reshape(*self._sizes(self.grouped), *shape)
         if batch_axis is not None:
             beside_batch = [len(self.grouped) + batch_axis + i for i in range(len(self.folded))]
-            array, present = (
-                jnp.moveaxis(array, beside_batch, self.folded),
-                list(range(len(self.sizes))),
-            )
+            array = jnp.moveaxis(array, beside_batch, self.folded)
+            present = list(range(len(self.sizes)))
         summed = [i for i, level in enumerate(present) if level not in levels]
         return array.sum(summed) if summed else array
 

@@ -242,10 +242,8 @@ class _Walker:
             for each in real.ys
         }
         params = {"loop": real, "names": real.inputs}
-        operands, results = (
-            [given[each] for each in real.inputs],
-            [*last.values(), *stacked.values()],
-        )
+        operands = [given[each] for each in real.inputs]
+        results = [*last.values(), *stacked.values()]
         self.ops.append(
             Op(INNER_LOOP, operands, results, params, op.effects, origin=op.origin or op)
         )

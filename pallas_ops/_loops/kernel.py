@@ -84,11 +84,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, rows: Rows, target: Ta
             program.with_rows(tuple(sizes[f"rows{i}"] for i in range(len(program.rows))))
         )
         with compat.kernel_tracing():
-            plan, shards = (
-                strategy.best_plan(share, target, 1),
-                math.prod(program.rows) // math.prod(share.rows),
-            )
+            plan = strategy.best_plan(share, target, 1)
             assert plan
+            shards = math.prod(program.rows) // math.prod(share.rows)
             # Tiles were chosen in the hope that the rows are split over every device.
             is_hope_vain = (
                 target.may_decline and program.products and shards < compat.device_count(ctx)

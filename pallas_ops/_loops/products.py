@@ -130,15 +130,9 @@ def _lookup_of(loop: Loop, vectors: Var) -> Op | None:
         op = loop.makers.get(op.invars[0])
     if not op or op.name != "gather" or loop.kinds[op.invars[0]] != Kind.FIXED:
         return None
-    table, numbers, fill = (
-        aval_of(op.invars[0]),
-        op.params["dimension_numbers"],
-        op.params["fill_value"],
-    )
-    is_whole = table.ndim == 2 and op.params["slice_sizes"] == (1, shape_of(vectors)[-1]) == (
-        1,
-        table.shape[1],
-    )
+    table, width = aval_of(op.invars[0]), shape_of(vectors)[-1]
+    numbers, fill = op.params["dimension_numbers"], op.params["fill_value"]
+    is_whole = table.shape[1:] == (width,) and op.params["slice_sizes"] == (1, width)
     is_last = numbers.offset_dims[-1:] == (aval_of(op.outvars[0]).ndim - 1,)
     is_plain = not numbers.operand_batching_dims and (not fill or fill != fill)
     is_short = table.size <= loop.length * aval_of(vectors).size and table.shape[0] <= _TABLE_ROWS

@@ -111,10 +111,8 @@ class TileLanes(Lanes):
     def _for_every_lane(self, delivery: Delivery, size: int) -> tuple[Delivery, int]:
         """Idle lanes write past the end of the buffer. Also returns its new size."""
         scalars, positions, blocks = delivery
-        is_idle, to = (
-            blocks == NOBODY,
-            np.full(self.count, EVERYBODY) if EVERYBODY in blocks else self.blocks,
-        )
+        is_idle = blocks == NOBODY
+        to = np.full(self.count, EVERYBODY) if EVERYBODY in blocks else self.blocks
         positions, blocks = positions.copy(), np.where(is_idle, to, blocks)
         positions[is_idle] = size + len(scalars) * occurrences(blocks[is_idle])
         return Delivery(scalars, positions, blocks), max(size, positions.max() + len(scalars))

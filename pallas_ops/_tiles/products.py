@@ -138,10 +138,8 @@ class Sharer:
                 pairs.append([scalar])
         padded = np.concatenate([results, np.full_like(results[:1], NOWHERE)])
         tasks = np.stack([np.concatenate(padded[[*pair, -1][:2]], -1) for pair in pairs])
-        wanted, blocks = (
-            tasks.max(-1) // self.width,
-            np.arange(self.warps) // self.arrangement.warps,
-        )
+        wanted = tasks.max(-1) // self.width
+        blocks = np.arange(self.warps) // self.arrangement.warps
         for is_local in True, False:
             segments = self._segments(is_local)
             is_whole = (segments.elements >= 0).sum(-1) == self.depth
