@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from pallas_ops._core import compat, device, tuning
+from pallas_ops._core import compat_triton, device, tuning
 
 from .operators import KERNELS, KRON, LEAKY_RNN, RNN_RELU, SUBJECTS
 from .rnn_support import Call
@@ -217,7 +217,9 @@ def test_triton_writes_ptx_that_an_older_ptxas_assembles(cc, version, monkeypatc
 
     programs = []
     monkeypatch.setattr(device, "target", lambda: device.Device(cc))
-    monkeypatch.setattr(compat, "without_paired_adds", lambda ptx: programs.append(ptx) or ptx)
+    monkeypatch.setattr(
+        compat_triton, "without_paired_adds", lambda ptx: programs.append(ptx) or ptx
+    )
     lower_for_cuda(lambda a: po.kron(a, a, backend="triton"), np.ones((13, cc), "float32"))
     if triton.__version__.startswith("3.6."):
         version = 8.7 if cc < 100 else 8.8

@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pallas_ops as po
-from pallas_ops._core import compat
+from pallas_ops._core import compat_triton
 
 from .support import (
     FLOATS,
@@ -59,7 +59,7 @@ def test_values(a_shape, b_shape, a_dtype, b_dtype, seed):
 @more_examples
 @given(shapes, shapes, st.sampled_from(FLOATS), st.integers(0, 99))
 @example((3, 5), (7, 1), "float32", 0)
-@example((3, 2, 3, 3), (3, 2, 3, 3), "float32", 0)  # see compat.without_paired_adds
+@example((3, 2, 3, 3), (3, 2, 3, 3), "float32", 0)  # see compat_triton.without_paired_adds
 def test_gradients(a_shape, b_shape, dtype, seed):
     args = normal(seed, a_shape, dtype), normal(seed + 1, b_shape, dtype)
     actual = run(with_gradients(po.kron), *args, backend="triton", kernels=2)
@@ -221,9 +221,11 @@ def test_no_temporary_the_size_of_the_output(a_shape, b_shape):
 
 @pytest.mark.uninterpreted
 def test_ptx_has_no_addition_that_ptxas_miscompiles(monkeypatch):
-    split, programs = compat.without_paired_adds, []
+    split, programs = compat_triton.without_paired_adds, []
     monkeypatch.setattr(
-        compat, "without_paired_adds", lambda ptx: programs.append(split(ptx)) or programs[-1]
+        compat_triton,
+        "without_paired_adds",
+        lambda ptx: programs.append(split(ptx)) or programs[-1],
     )
     a = normal(0, (5, 2, 3, 3))
     lower_for_cuda(lambda a, b: po.kron(a, b, backend="triton"), a, a[:3])

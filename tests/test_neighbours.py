@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import pallas_ops as po
-from pallas_ops._core import compat
+from pallas_ops._core import compat_triton
 
 from .support import lower_for_cuda, lowered_kernels, normal
 from .test_distribution import output_of
@@ -21,19 +21,23 @@ def copy(source, target):
 
 
 @pytest.mark.skipif(
-    jax.__version_info__ >= (0, 12) or compat._is_triton_36(),
+    jax.__version_info__ >= (0, 12) or compat_triton._is_triton_36(),
     reason="jax-triton 0.4.1 does not work there by itself",
 )
 def test_a_users_own_triton_kernel_is_kept_and_not_rewritten(monkeypatch):
     import jax_triton
 
-    split, programs = compat.without_paired_adds, []
+    split, programs = compat_triton.without_paired_adds, []
     monkeypatch.setattr(
-        compat, "without_paired_adds", lambda ptx: programs.append(ptx) or split(ptx)
+        compat_triton, "without_paired_adds", lambda ptx: programs.append(ptx) or split(ptx)
     )
     x = normal(0, (7, 11))
     lower_for_cuda(lambda x: po.kron(x, x, backend="triton"), x)
-    options = {"kernel": compat.triton_kernel(COPY, "copy"), "grid": 1, "compute_capability": 90}
+    options = {
+        "kernel": compat_triton.triton_kernel(COPY, "copy"),
+        "grid": 1,
+        "compute_capability": 90,
+    }
 
     def theirs(x):
         jax_triton.triton_call(x, out_type=jax.typeof(x), has_side_effect=True, **options)

@@ -21,7 +21,6 @@ from .rows_support import clip_gradient, like, plans, with_rule
 from .scan_cells import CELLS, B, H, T, rows, weights
 from .support import (
     MOSAIC,
-    ON_GPU,
     RECURRENT_KERNELS,
     assert_close,
     assert_equal,
@@ -55,9 +54,7 @@ def trace(step, init, x):
 
 
 @pytest.fixture
-def auto_has_kernels(pretend_gpu):
-    if not ON_GPU:
-        pretend_gpu(90)
+def auto_has_kernels(any_gpu):
     if not po.scan.is_backend_supported("mosaic"):
         pytest.skip("needs Hopper")
 

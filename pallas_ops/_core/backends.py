@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ logger = logging.getLogger("pallas_ops")
 SYMBOLIC_SHAPES = "kernels need static shapes, got symbolic ones"
 # Names what an operator has left to XLA, so that `fuse` leaves it too.
 REFERENCE_SCOPE = "pallas_ops_reference"
+
+_unbuildable: set[str] = set()  # the backends that have been warned of
 
 
 class UnsupportedError(NotImplementedError):
@@ -64,6 +67,16 @@ class Choice:
         if self.named:
             raise self.refusal(reason)
         log_choice(self.operator, "reference", reason)
+
+    def failed_to_build(self, name: str, error: Exception) -> str:
+        """Warns once for each backend and returns the reason, or raises if a kernel was named."""
+        reason = f"{name} failed to build its kernel: {type(error).__name__}: {error}"
+        if self.named:
+            raise self.refusal(reason) from error
+        if name not in _unbuildable:
+            _unbuildable.add(name)
+            warnings.warn(f'pallas_ops: "auto" takes the next backend: {reason}', stacklevel=1)
+        return reason
 
 
 def lazy_run(package: str, module: str) -> Callable[..., Any]:

@@ -187,9 +187,13 @@ def lower_kernel(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -
         return sharding.run(launch, arrays, ctx.avals_out, compat.device_count(ctx))
 
     try:
-        return mlir.lower_fun(run)(ctx, *operands)
+        with compat.undone_on_error(ctx):
+            return mlir.lower_fun(run)(ctx, *operands)
     except backends.UnsupportedError as error:  # for a shape that vmap, sharding or grad made
-        return _fall_back(str(error), ctx, *operands, **params)
+        reason = str(error)
+    except Exception as error:
+        reason = launch.choice.failed_to_build(launch.choice.backend.name, error)
+    return _fall_back(reason, ctx, *operands, **params)
 
 
 def _why_auto_avoids(launch: Launch, ctx: mlir.LoweringRuleContext) -> str | None:

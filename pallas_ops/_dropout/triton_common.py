@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from .._core import compat
+from .._core import compat_triton
 from .._core.sizes import needs_64_bits
 from ..reference import _dropout as definition
 from .job import Job
@@ -53,7 +53,7 @@ def launch(job: Job, kernel: Any, tiles: int, warps: int, **settings: Any) -> Ar
     operands = (
         [None, job.words, first_sample, job.x] if in_place else [job.x, job.words, first_sample]
     )
-    return compat.triton_call(
+    return compat_triton.triton_call(
         *operands,
         kernel=kernel,
         out_type=jax.ShapeDtypeStruct((job.groups, *job.x.shape[1:]), job.x.dtype),

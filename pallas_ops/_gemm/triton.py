@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from .._core import compat, tuning
+from .._core import compat_triton, tuning
 from .._core.sizes import ceil_div, needs_64_bits, next_power_of_2
 from .product import GELU_CUBIC, GELU_LINEAR, Operand, Product
 
@@ -22,7 +22,7 @@ def run(product: Product) -> Array:
     )
     stage_bytes = 2 * blocks[2] * (blocks[0] + blocks[1])
     large = needs_64_bits(max(a.stored.size, b.stored.size, product.result.size))
-    return compat.triton_call(
+    return compat_triton.triton_call(
         a.stored,
         b.stored,
         product.bias,

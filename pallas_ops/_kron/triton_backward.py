@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from .._core import compat, tuning
+from .._core import compat_triton, tuning
 from .._core.sizes import ceil_div, needs_64_bits, next_power_of_2
 from .._core.transforms import Pullback
 from .digits import interleave, offset, steps
@@ -46,7 +46,7 @@ def run(pullback: Pullback) -> list[Array]:
     outer_runs = ceil_div(outer_size, turns * outer_block)
 
     wide = jnp.promote_types(a.dtype, jnp.float32)
-    partial_sums = compat.triton_call(
+    partial_sums = compat_triton.triton_call(
         outer,
         inner,
         cotangent,

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from .._core import compat, tuning
+from .._core import compat_triton, tuning
 from .._core.sizes import ceil_div, needs_64_bits, next_power_of_2
 from .digits import Digit, count, interleave, merge, offset, steps
 
@@ -72,7 +72,7 @@ def run(a: Array, b: Array) -> list[Array]:
     rereading = [each for each in outer if outgrows_cache and not getattr(each, large)]
     outer = [each for each in outer if each not in rereading] + rereading
     programs = count(outer) * a_rows.programs * b_rows.programs * ceil_div(width, run_length)
-    product = compat.triton_call(
+    product = compat_triton.triton_call(
         a,
         b,
         kernel=kron_forward,

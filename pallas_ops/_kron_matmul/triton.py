@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import triton.language as tl
 from jax import Array
 
-from .._core import compat, tuning
+from .._core import compat_triton, tuning
 from .._core.sizes import ceil_div, needs_64_bits, next_power_of_2
 from .._core.transforms import Pullback
 from ..reference._kron_matmul import growth
@@ -70,7 +70,7 @@ class Multiplier:
             block,
             max(next_power_of_2(common["COLUMNS"]), 1 if len(factors) > 1 else plan.LEAST_SIDE),
         )
-        return compat.triton_call(
+        return compat_triton.triton_call(
             grid,
             padded,
             kernel=triton_kernels.kron_matmul_fused,
@@ -88,7 +88,7 @@ class Multiplier:
         result, common = self._describe(factors, axis, grid)
         _, rows, depth = factor.shape
         blocks = _blocks(settings, rows, depth, common["COLUMNS"])
-        return compat.triton_call(
+        return compat_triton.triton_call(
             grid,
             factor,
             kernel=triton_kernels.kron_matmul_tiled,
@@ -116,7 +116,7 @@ class Multiplier:
             ceil_div(common["COLUMNS"], blocks[2] * ceil_div(settings["programs"], tiles)), 4
         )
         runs = ceil_div(common["COLUMNS"], blocks[2] * turns)
-        partial_sums = compat.triton_call(
+        partial_sums = compat_triton.triton_call(
             cotangent,
             grid,
             kernel=triton_kernels.kron_matmul_gradient,

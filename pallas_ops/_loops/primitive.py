@@ -176,17 +176,32 @@ def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
             return _fall_back(reason, ctx, *operands, **params)
     if not choice.named and sharding.has_hidden_split(mesh):
         return _fall_back(sharding.HIDDEN_SPLIT, ctx, *operands, **params)
-    try:
-        loop, ends, compiled = plan(**params, target=target, devices=count)
-    except ObstacleError as error:
-        return _fall_back(str(error), ctx, *operands, **params)
+    other = replace(target, backend="triton" if target.is_mosaic else "mosaic")
+    for each in [target] if compat.is_for_export(ctx) or other.why_absent() else [target, other]:
+        try:
+            planned = plan(**params, target=each, devices=count)
+        except ObstacleError as error:
+            reason = str(error)
+            break
+        try:
+            with compat.undone_on_error(ctx):
+                return _lower_plan(*planned, ctx, *operands)
+        except Exception as error:
+            reason = choice.failed_to_build(each.backend, error)
+    assert reason
+    return _fall_back(reason, ctx, *operands, **params)
 
+
+def _lower_plan(
+    loop: Loop, ends: Ends, compiled: Compiled, ctx: mlir.LoweringRuleContext, *operands: Any
+) -> Any:
     def run(*arrays: Array) -> list[Array]:
         given = ends.values(arrays)
         outputs = jaxpr_as_fun(compiled.jaxpr)(*(given[each] for each in loop.inputs))
         return ends.leaves(results_of(loop, outputs))
 
-    plain = [jax.core.ShapedArray(each.shape, each.dtype) for each in types[: len(operands)]]
+    types: Sequence[Any] = ctx.avals_in
+    plain = [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
     with compat.kernel_tracing(), sharding.without_explicit_axes():
         return mlir.lower_fun(run)(ctx.replace(avals_in=plain), *operands)
 

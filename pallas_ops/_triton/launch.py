@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from .._core import compat
+from .._core import compat_triton
 from .._core.device import WARP
 from .._threads.code import Kernel
 from .source import write
@@ -16,7 +16,7 @@ from .source import write
 def run(
     kernel: Kernel, operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[Array]:
-    return compat.triton_call(
+    return compat_triton.triton_call(
         *operands,
         kernel=_compiled(write(kernel, len(operands) + len(results))),
         out_type=list(results),
@@ -29,4 +29,4 @@ def run(
 def _compiled(source: str) -> Any:
     from triton.language.extra import libdevice
 
-    return compat.triton_kernel(source, compat.PLAIN_KERNEL, libdevice=libdevice)
+    return compat_triton.triton_kernel(source, compat_triton.PLAIN_KERNEL, libdevice=libdevice)

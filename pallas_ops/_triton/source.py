@@ -6,7 +6,7 @@ itself is never asked to reach memory, and it leaves Triton no layouts to work o
 
 from collections.abc import Iterable, Iterator
 
-from .._core.compat import PLAIN_KERNEL, SHARED_MEMORY
+from .._core.compat_triton import PLAIN_KERNEL, SHARED_MEMORY
 from .._rows.maps import INT32
 from .._threads.code import Body, Kernel
 from .expressions import assembly, expression

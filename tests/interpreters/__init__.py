@@ -10,7 +10,7 @@ from jax._src.interpreters.mlir import _platform_specific_lowerings
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
 
-from pallas_ops._core import compat, primitive
+from pallas_ops._core import compat_triton, primitive
 from pallas_ops._loops import primitive as loops
 from pallas_ops._mosaic import launch as mosaic_emitter
 from pallas_ops._triton import launch as triton_emitter
@@ -64,7 +64,7 @@ def set_active(active):
     _patches.close()
     jax.clear_caches()
     if active:
-        _patches.enter_context(mock.patch.object(compat, "triton_call", triton.call))
+        _patches.enter_context(mock.patch.object(compat_triton, "triton_call", triton.call))
         _patches.enter_context(mock.patch.object(plgpu, "kernel", mosaic.kernel))
         _patches.enter_context(mock.patch.object(triton_emitter, "run", triton.launch))
         _patches.enter_context(mock.patch.object(mosaic_emitter, "run", threads.launch))

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from pallas_ops._core import compat
+from pallas_ops._core import compat_triton
 from pallas_ops._triton import launch as emitter
 
 from . import host, libdevice, threads
@@ -23,7 +23,7 @@ _plain_dtype, _plain_binary = interpreter._get_np_dtype, _Builder.binary_op
 
 
 def call(*args, kernel, out_type, grid, num_warps, num_stages=None, aliases=None, **settings):
-    """Stands in for `compat.triton_call`."""
+    """Stands in for `compat_triton.triton_call`."""
     result_types, result_tree = jax.tree.flatten(out_type)
     arrays, tree = jax.tree.flatten(args)
 
@@ -49,7 +49,7 @@ def launch(kernel, operands, results):
     # The source assigns nothing but tensors, so it needs none of the interpreter's slow rewriting.
     scope = {"triton": SimpleNamespace(jit=lambda it: it), "tl": tl, "libdevice": _Libdevice()}
     exec(emitter.write(kernel, len(operands) + len(results)), scope)
-    function = scope[compat.PLAIN_KERNEL]
+    function = scope[compat_triton.PLAIN_KERNEL]
 
     def run(machine):
         def assemble(text, constraints, args, dtypes, is_pure, pack):

@@ -1,0 +1,110 @@
+"""Where a kernel cannot be built with what is installed."""
+
+import functools
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax._src import lib
+from triton.backends import nvidia
+
+import pallas_ops as po
+from pallas_ops._core import backends, compat_triton
+from pallas_ops._mosaic import launch as mosaic_emitter
+
+from .support import lower_for_cuda, lowered_kernels, normal
+
+pytestmark = pytest.mark.uninterpreted
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(pretend_gpu, monkeypatch):
+    pretend_gpu(90)
+    monkeypatch.setattr(backends, "_unbuildable", set())
+    compat_triton._check_assembler.cache_clear()
+    yield
+    compat_triton._check_assembler.cache_clear()
+
+
+@pytest.fixture
+def old_ptxas(monkeypatch, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/ptxas").write_text("#!/bin/sh\necho Unsupported .version >&2; exit 1\n")
+    (tmp_path / "bin/ptxas").chmod(0o755)
+    monkeypatch.setattr(lib, "cuda_path", str(tmp_path))
+
+
+@pytest.fixture
+def broken_mosaic(monkeypatch):
+    def write(*_):
+        raise NotImplementedError("an operation that this release lacks")
+
+    monkeypatch.setattr(mosaic_emitter, "write", write)
+
+
+def kernels_and_warnings(function, *args):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        text = lower_for_cuda(function, *args)
+    messages = [str(each.message) for each in caught if "pallas_ops:" in str(each.message)]
+    return {name: lowered_kernels(text, name) for name in ("mosaic", "triton")}, messages
+
+
+# No other test has these sizes, so that Triton has not compiled them.
+def products(x, backend="auto"):
+    return po.kron(x, x[:, :3], backend=backend), po.kron(x[:5], x, backend=backend)
+
+
+def filtered(x, backend="auto"):
+    return po.scan(lambda h, x: (jnp.sin(h) + x, h), x[0], x, backend=backend)
+
+
+def layer(x, backend="auto"):
+    w = jnp.eye(x.shape[-1]) / 2
+    return po.rnn_tanh(x[:, None], None, [w, w], False, backend=backend)
+
+
+@pytest.mark.parametrize(("function", "mosaic"), [(products, 0), (filtered, 1)])
+def test_an_old_ptxas_costs_triton_alone(old_ptxas, function, mosaic):
+    x = normal(0, (151, 173))
+    kernels, (message,) = kernels_and_warnings(function, x)
+    assert kernels == {"mosaic": mosaic, "triton": 0}
+    assert "Unsupported .version" in message
+    with pytest.raises(po.UnsupportedError, match=r"ptxas cannot assemble.*Unsupported"):
+        lower_for_cuda(functools.partial(function, backend="triton"), x)
+
+
+def test_triton_stands_in_for_mosaic(broken_mosaic):
+    gradient = jax.grad(lambda x: layer(x)[0].sum())
+    kernels, (message,) = kernels_and_warnings(gradient, normal(0, (153, 136)))
+    assert kernels == {"mosaic": 0, "triton": 2}
+    assert "this release lacks" in message
+
+
+def test_xla_stands_in_for_both(old_ptxas, broken_mosaic):
+    kernels, messages = kernels_and_warnings(layer, normal(0, (155, 136)))
+    assert (kernels, len(messages)) == ({"mosaic": 0, "triton": 0}, 2)
+
+
+def test_a_real_ptxas_is_accepted(monkeypatch):
+    monkeypatch.setattr(lib, "cuda_path", nvidia.__path__[0])
+    assert Path(lib.cuda_path, "bin/ptxas").exists()
+    assert kernels_and_warnings(filtered, normal(0, (157, 173))) == ({"mosaic": 0, "triton": 1}, [])
+    with pytest.raises(RuntimeError, match="version"):
+        compat_triton._check_assembler(".version 99.0", ".target sm_90a")
+
+
+def test_a_failure_inside_a_loop_over_chunks_leaves_a_valid_program(old_ptxas, broken_mosaic):
+    def total(x):
+        def step(h, x):
+            h = 0.9 * h + jnp.outer(x, x)
+            return h, h @ x
+
+        return jnp.square(po.scan(step, jnp.zeros((48, 48)), x)[1]).sum()
+
+    x = jax.ShapeDtypeStruct((64, 4096, 48), "float32")
+    gradient = jax.grad(lambda x: jax.vmap(total)(x).sum())
+    kernels, messages = kernels_and_warnings(gradient, x)
+    assert (kernels, len(messages)) == ({"mosaic": 0, "triton": 0}, 2)
