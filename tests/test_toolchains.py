@@ -96,15 +96,12 @@ def test_a_real_ptxas_is_accepted(monkeypatch):
         compat_triton._check_assembler(".version 99.0", ".target sm_90a")
 
 
-def test_a_failure_inside_a_loop_over_chunks_leaves_a_valid_program(old_ptxas, broken_mosaic):
-    def total(x):
-        def step(h, x):
-            h = 0.9 * h + jnp.outer(x, x)
-            return h, h @ x
+def test_a_function_that_is_left_half_written_is_removed(broken_mosaic, monkeypatch):
+    run = mosaic_emitter.run
 
-        return jnp.square(po.scan(step, jnp.zeros((48, 48)), x)[1]).sum()
+    def in_a_function(kernel, operands, results):
+        return jax.jit(lambda *operands: run(kernel, operands, results))(*operands)
 
-    x = jax.ShapeDtypeStruct((64, 4096, 48), "float32")
-    gradient = jax.grad(lambda x: jax.vmap(total)(x).sum())
-    kernels, messages = kernels_and_warnings(gradient, x)
-    assert (kernels, len(messages)) == ({"mosaic": 0, "triton": 0}, 2)
+    monkeypatch.setattr(mosaic_emitter, "run", in_a_function)
+    kernels, (_,) = kernels_and_warnings(layer, normal(0, (159, 136)))
+    assert kernels == {"mosaic": 0, "triton": 1}
