@@ -152,6 +152,42 @@ def test_persistent_compilation_cache_holds_kernels(tmp_path):
     assert [first[0], second[0]] == (["0", "1"] if ON_GPU else ["None"] * 2)
 
 
+SPLIT_PROGRAM = """
+import contextlib, hashlib, jax, jax.numpy as jnp, pallas_ops as po
+from jax._src import cache_key
+
+mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+x = jax.ShapeDtypeStruct((8, 8, 16), "float32", sharding=jax.NamedSharding(mesh, jax.P(None, "d")))
+functions = [
+    lambda x: po.scan(lambda h, x: (jnp.sin(h) + x, h), x[0], x, backend="triton"),
+    lambda x: po.scan(lambda h, x: (jnp.cos(h) + x, h), x[0], x, backend="triton"),
+    lambda x: po.scan(lambda h, x: (jnp.sin(h) + x, h), x[0], x, backend="mosaic"),
+    lambda x: po.feature_dropout(x, 0.25, True, key=jax.random.key(0), backend="triton"),
+    lambda x: po.feature_dropout(x, 0.75, True, key=jax.random.key(0), backend="triton"),
+]
+for context in contextlib.nullcontext, jax.set_mesh:
+    for function in functions:
+        with context(mesh):
+            lowered = jax.jit(function).trace(x).lower(lowering_platforms=("cuda",))
+        assert "CustomSPMDPartitioning" in lowered.as_text()
+        print(hashlib.sha256(cache_key._canonicalize_ir(lowered.compiler_ir(), True)).hexdigest())
+"""
+
+
+@pytest.mark.quick
+def test_the_cache_key_tells_kernels_apart_on_auto_axes():
+    settings = {
+        "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": "1",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "4",
+    }
+    first, second = (
+        output_of(sys.executable, "-c", SPLIT_PROGRAM, **settings).split() for _ in range(2)
+    )
+    assert first == second
+    assert len(set(first[:5])) == len(set(first[5:])) == 5
+
+
 @pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
 @pytest.mark.parametrize("extra", [None, "cuda"])
 def test_the_plugins_runtime_comes_with_the_cuda_extra_alone(extra):

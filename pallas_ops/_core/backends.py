@@ -70,7 +70,7 @@ class Choice:
 
     def failed_to_build(self, name: str, error: Exception) -> str:
         """Warns once for each backend and returns the reason, or raises if a kernel was named."""
-        reason = f"{name} failed to build its kernel: {type(error).__name__}: {error}"
+        reason = f"the {name} kernel cannot be built: {type(error).__name__}: {error}"
         if self.named:
             raise self.refusal(reason) from error
         if name not in _unbuildable:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, config, core, dispatch, distributed
+from jax._src import checkify, config, core, dispatch, distributed, mesh, sharding_impls
 from jax._src.interpreters import batching, partial_eval
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
@@ -118,6 +119,22 @@ def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
 def device_count(ctx: mlir.LoweringRuleContext) -> int:
     """How many devices the program spans; 1 inside `shard_map`, where the mesh has the answer."""
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+def in_cache_key(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """A context that marks operations with a digest of the function, where the cache needs one.
+
+    Without its address, a custom partitioning tells the persistent cache nothing of its work.
+    """
+    if not config.remove_custom_partitioning_ptr_from_cache_key.value:
+        return contextlib.nullcontext()
+    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
+    with (
+        sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh),
+        jax.sharding.use_abstract_mesh(mesh.empty_abstract_mesh),
+    ):
+        lowered = jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",))
+    return set_xla_metadata(pallas_ops=hashlib.sha256(lowered.as_text().encode()).hexdigest())
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from . import compat
 from .launch import Launch
 
 # A label for each axis of an array: which vmap it belongs to, BATCH, or None if it stays whole.
@@ -126,9 +127,14 @@ class Partition:
         rule = (
             f"{factors('operand', self.operand_labels)} -> {factors('result', self.result_labels)}"
         )
-        partitioned = custom_partitioning(lambda *arrays: self.on_shard({}, *arrays))
+
+        def whole(*arrays: Array) -> list[Array]:
+            return self.on_shard({}, *arrays)
+
+        partitioned = custom_partitioning(whole)
         partitioned.def_partition(partition, sharding_rule=rule)
-        return partitioned(*operands)
+        with compat.in_cache_key(whole, operands):
+            return partitioned(*operands)
 
     def _split(self, specs: Sequence[Sequence[Any]]) -> dict[str, Any]:
         """The mesh axes that split each label: those of the first operand that is split there."""
