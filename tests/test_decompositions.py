@@ -374,7 +374,9 @@ def test_operations_on_bits(x64):
             if jnp.issubdtype(x.dtype, jnp.integer):
                 found += [lax.mulhi(x, x[:, ::-1]), lax.integer_pow(x, 11), lax.square(x)]
                 continue
-            found += [lax.reduce_precision(x, *bits) for bits in [(5, 10), (8, 7), (4, 0), (2, 60)]]
+            found += [lax.reduce_precision(x, *bits) for bits in [(5, 10), (8, 7), (4, 1), (2, 60)]]
+            # With no mantissa, XLA's emitters disagree on a NaN.
+            found.append(lax.reduce_precision(jnp.where(x == x, x, 0), 4, 0))
             found += [
                 order.bind(x, x[:, ::-1]) for order in (lax.lt_to_p, lax.le_to_p, lax.eq_to_p)
             ]

@@ -1,6 +1,7 @@
 """`while_loop` in a kernel: alone, for each row of a `vmap`, and inside other loops."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -129,13 +130,12 @@ def test_a_gradient_passes_beside_it():
     check(trained(function), normal(0, (5,)), normal(1, (4, 5)), kernels=2)
 
 
-def test_the_row_programs_own_meaning(monkeypatch):
+def test_the_row_programs_own_meaning():
     def launch(target, program, plan, *rest):
         assert "loop while" in str(program)
         return evaluate(program, *rest)
 
-    monkeypatch.setattr(kernel, "launch", launch)
-    with plans():
+    with plans(), mock.patch.object(kernel, "launch", launch):
         check_fused(lambda fuse, n: fuse(jax.vmap(nested))(n), np.int32([5, 0, 2]), kernels=0)
 
 
