@@ -16,6 +16,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Thousands of small programs compile far sooner without tuning. Subprocesses keep XLA's defaults.
 _hasty = (
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_llvm_disable_expensive_passes=true "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
 )
 if os.path.exists("/dev/nvidiactl"):

@@ -52,7 +52,10 @@ def train(framework, mesh, backend):
 
 if __name__ == "__main__":
     _rnn.UNROLL = 1  # this and the next line shorten compilation, as in conftest.py
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+    )
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     address = sys.argv[1]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax._src import config
 from jax.experimental import pallas as pl
 from jax.sharding import AxisType, PartitionSpec
 
@@ -220,7 +221,8 @@ def test_it_keeps_named_scopes_and_source_lines():
         return jnp.tanh(h + x), None
 
     f = jax.jit(jax.named_scope("encoder")(lambda h, xs: lax.scan(step, h, xs)))
-    lowered = jax.jit(on_triton(f)).trace(H, XS).lower(lowering_platforms=("cuda",))
+    with config.traceback_in_locations_limit(10):
+        lowered = jax.jit(on_triton(f)).trace(H, XS).lower(lowering_platforms=("cuda",))
     text = lowered.as_text(debug_info=True)
     assert lowered_kernels(text, "triton") == 1
     assert "encoder" in text and "drive" in text
