@@ -78,6 +78,20 @@ def test_a_refusal_names_the_callers_sizes():
     assert any(line_of(function, "h @ w") in each for each in reasons)
 
 
+def test_a_refusal_names_a_large_temporary_of_a_small_state():
+    def function(h):
+        def step(h, _):
+            pairs = h[:, :, None, None] * h
+            return sum(jnp.tanh(pairs + i).max((i, i + 1)) for i in range(3)), None
+
+        return po.scan(step, h, length=99)
+
+    reasons = po.explain(function)(like(15, 15))[0].reasons
+    line, size = line_of(function, "pairs ="), f"works on {15**4} elements"
+    assert any("225 elements of state, is too large" in each for each in reasons)
+    assert any(line in each and size in each for each in reasons)
+
+
 def test_it_runs_nothing_and_takes_any_arguments():
     def function(h, xs, *, name, scale):
         jax.debug.callback(lambda: pytest.fail("it ran"))

@@ -109,7 +109,7 @@ def _widest(loop: Loop, base: Axes) -> tuple[Loop, Axes]:
     core = set(loop.core)
     allowed = {op for op in loop.ops if not obstacles(op) and not is_gemm(loop, op)}
     allowed = core | allowed.difference(loop.open_loops if loop.products else ())
-    largest = max([_SMALL_VALUE, *(2 * _largest(loop, op, base) for op in core)])
+    largest = max([_SMALL_VALUE, *(2 * elements_in_row(loop, op, base) for op in core)])
     while True:
         trial = _with(loop, allowed)
         axes = Axes(trial)
@@ -160,23 +160,23 @@ def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
     if op.name == "constant":
         return (
             axes.local_size(op.outvars[0]) < aval_of(op.outvars[0]).size
-            or _largest(loop, op, axes) > largest
+            or elements_in_row(loop, op, axes) > largest
         )
     if op.name == "iota":  # along rows, it is read like any other array
         axis, shape = op.params["dimension"], axes.local_shape(op.outvars[0])
         return shape[axis] < op.params["shape"][axis] or math.prod(shape) > largest
     is_float = jnp.issubdtype(dtype_of(op.outvars[0]), jnp.floating)  # masks fold to constants
     if loop.kind_of(op) == Kind.FIXED and is_float and instructions(op):  # its code would be long
-        return _largest(loop, op, axes) > _SMALL_VALUE
+        return elements_in_row(loop, op, axes) > _SMALL_VALUE
     if op.name in ("gather", "dynamic_slice") and loop.kinds[op.invars[0]] != Kind.LOOPED:
         # With its indices known beforehand, a lookup is better as a stream, which loads ahead.
         is_known = loop.kind_of(op) != Kind.LOOPED
         is_large = axes.local_size(op.invars[0]) > _SMALL_TABLE
         return (is_known and is_large) or axes.local_size(op.outvars[0]) > largest
-    return _largest(loop, op, axes) > largest
+    return elements_in_row(loop, op, axes) > largest
 
 
-def _largest(loop: Loop, op: Op, axes: Axes) -> int:
+def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
     """The most elements that it works on in a row."""
     if op in loop.products:
         return max(map(axes.local_size, [op.invars[1 - loop.products[op]], *op.outvars]))
@@ -191,13 +191,15 @@ def _largest(loop: Loop, op: Op, axes: Axes) -> int:
     variables = op.outvars if op.name in ("gather", "dynamic_slice") else (*op.invars, *op.outvars)
     weights = {weights_of(loop, each) for each in loop.products} if inner else ()
     variables = [each for each in variables if each not in weights]
-    return max([*map(axes.local_size, variables), *(_largest(loop, each, axes) for each in inner)])
+    return max(
+        [*map(axes.local_size, variables), *(elements_in_row(loop, each, axes) for each in inner)]
+    )
 
 
 def _check_size(core: Loop, axes: Axes) -> None:
     reasons = []
     for op in core.ops:
-        if (size := _largest(core, op, axes)) > _LARGEST_VALUE:
+        if (size := elements_in_row(core, op, axes)) > _LARGEST_VALUE:
             reasons.append(op.describe(f"works on {size} elements for each row"))
     for carry in core.carries if reasons else ():
         for size, ops in axes.couplings(carry):
@@ -220,7 +222,7 @@ class _Costs:
 
     def __init__(self, loop: Loop, axes: Axes) -> None:
         self.loop, self.axes = loop, axes
-        largest = max((_largest(loop, op, axes) for op in loop.core), default=1)
+        largest = max((elements_in_row(loop, op, axes) for op in loop.core), default=1)
         state = max(map(axes.local_size, loop.carries), default=1)
         lanes = 1 if state <= 16 else 128 if state > 64 and largest > _SMALL_VALUE else 32
         lanes = _TILE_LANES if loop.products else lanes
@@ -241,7 +243,7 @@ class _Costs:
         return moved + access + (passes - 1) * self.launch
 
     def inside(self, op: Op) -> float:
-        work = instructions(op) * _largest(self.loop, op, self.axes) * self.instruction
+        work = instructions(op) * elements_in_row(self.loop, op, self.axes) * self.instruction
         if self.loop.products and op.name.startswith("reduce"):
             before, after = map(self.axes.local_size, (*op.invars, *op.outvars))
             work += _EXCHANGE_CYCLES * CYCLE_SECONDS * (before > _SHORT_REDUCTION * after)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
@@ -17,7 +18,7 @@ from .._tiles import plan as tiles
 from . import products, split
 from .loop import Loop, ObstacleError
 from .ops import aval_of, shape_of, type_name
-from .stage import inside_of
+from .stage import elements_in_row, inside_of
 
 type Plan = teams.Plan | tiles.Plan
 
@@ -91,15 +92,20 @@ def rows_of(loop: Loop, target: Target) -> Rows:
     if loop.products:
         reasons = (op.describe("has weights that do not fit on chip") for op in loop.products)
         raise ObstacleError(*dict.fromkeys(reasons))
-    mixing = [
-        op.describe(f"mixes the {size} elements along an axis")
-        for carry in loop.carries
-        for size, ops in axes.couplings(carry)
-        for op in ops[:1]
-    ]
-    size = sum(each.node.size for each in rows.program.carries)
-    problem = f"a row of {state}, with {size} elements of state, is too large for one block"
-    raise ObstacleError(problem, *dict.fromkeys(mixing))
+    raise ObstacleError(*dict.fromkeys(_why_too_large(rows, axes)))
+
+
+def _why_too_large(rows: Rows, axes: Axes) -> Iterator[str]:
+    loop, size = rows.loop, sum(each.node.size for each in rows.program.carries)
+    state = ", ".join(map(type_name, loop.carries))
+    yield f"a row of {state}, with {size} elements of state, is too large for one block"
+    elements = {op: elements_in_row(loop, op, axes) for op in loop.ops}
+    if (most := max(elements.values(), default=0)) > size:
+        widest = max(elements, key=elements.__getitem__)
+        yield widest.describe(f"works on {most} elements for each row")
+    for carry in loop.carries:
+        for length, ops in axes.couplings(carry):
+            yield from (op.describe(f"mixes the {length} elements along an axis") for op in ops[:1])
 
 
 @functools.lru_cache(maxsize=64)
