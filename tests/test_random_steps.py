@@ -1,12 +1,15 @@
 """Generated programs against `lax.scan`: after every pass, in the evaluator, and as kernels."""
 
+import contextlib
 import functools
 import os
+import re
 from unittest import mock
 
 import jax
 import pytest
 from jax import lax
+from jax.interpreters import partial_eval as pe
 
 import pallas_ops as po
 from pallas_ops._core import device
@@ -21,6 +24,17 @@ from .support import ON_GPU, launches
 FIRST = int(os.environ.get("RANDOM_STEPS_FROM", 0))
 TARGET = kernel.target_for("triton", device.target())
 PASSES = passes.passes(TARGET)
+
+
+@contextlib.contextmanager
+def skipped_if_too_large():
+    """A soak run meets a few programs that rightly get no kernel. Each of CI's must get one."""
+    try:
+        yield
+    except po.UnsupportedError as error:
+        if FIRST and re.search("too large for one block|elements for each row", str(error)):
+            pytest.skip(str(error))
+        raise
 
 
 def by_evaluator(inner, values):
@@ -69,15 +83,17 @@ def fused(program):
 
 @pytest.mark.skipif(ON_GPU, reason="it builds no kernel")
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + 203))
+@skipped_if_too_large()
 def test_every_pass_keeps_the_result(seed):
     program, changing = random_step(seed, wide=seed % 4 == 0), set()
     want, step = expected(program), jax.make_jaxpr(fused(program))(*program.args)
+    live, _ = pe.dce_jaxpr(step.jaxpr, [True] * len(step.out_avals))
 
     def check(passes, run):
         planned, args = [], jax.tree.leaves(program.args)
         with compiled_by(loop.chain(passes, run), planned):
             leaves = jax.jit(functools.partial(jax.core.eval_jaxpr, step, step.consts))(*args)
-        assert planned or "pallas_ops_loop" not in str(step), str(program)
+        assert planned or "pallas_ops_loop" not in str(live), str(program)
         assert_same_result(jax.tree.unflatten(jax.tree.structure(want), leaves), want, program)
 
     def check_each_pass():
@@ -98,6 +114,7 @@ def test_every_pass_keeps_the_result(seed):
     [(False, 1, 1), (False, 4, 1), (True, 32, 2), (True, 64, 1)],
 )
 @pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1007))
+@skipped_if_too_large()
 def test_kernels_keep_the_result(seed, wide, lanes, stripe):
     program = random_step(seed + 100 * lanes, wide)
     with plans(lanes=lanes, stripe=stripe):
