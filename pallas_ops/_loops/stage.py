@@ -196,14 +196,21 @@ def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
     )
 
 
-def _check_size(core: Loop, axes: Axes) -> None:
-    reasons = []
-    for op in core.ops:
-        if (size := elements_in_row(core, op, axes)) > _LARGEST_VALUE:
-            reasons.append(op.describe(f"works on {size} elements for each row"))
-    for carry in core.carries if reasons else ():
+def size_reasons(loop: Loop, axes: Axes, large: list[Op]) -> list[str]:
+    """Names the large operations, then those that keep the state from splitting into rows."""
+    reasons = [
+        op.describe(f"works on {elements_in_row(loop, op, axes)} elements for each row")
+        for op in large
+    ]
+    for carry in loop.carries:
         for size, ops in axes.couplings(carry):
             reasons += [op.describe(f"mixes the {size} elements along an axis") for op in ops[:1]]
+    return reasons
+
+
+def _check_size(core: Loop, axes: Axes) -> None:
+    large = [op for op in core.ops if elements_in_row(core, op, axes) > _LARGEST_VALUE]
+    reasons = size_reasons(core, axes, large) if large else []
     held = max(
         (
             math.prod(size for size, axis in axes.factors(each) if axis is not None)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
@@ -18,7 +17,7 @@ from .._tiles import plan as tiles
 from . import products, split
 from .loop import Loop, ObstacleError
 from .ops import aval_of, shape_of, type_name
-from .stage import elements_in_row, inside_of
+from .stage import elements_in_row, inside_of, size_reasons
 
 type Plan = teams.Plan | tiles.Plan
 
@@ -92,20 +91,11 @@ def rows_of(loop: Loop, target: Target) -> Rows:
     if loop.products:
         reasons = (op.describe("has weights that do not fit on chip") for op in loop.products)
         raise ObstacleError(*dict.fromkeys(reasons))
-    raise ObstacleError(*dict.fromkeys(_why_too_large(rows, axes)))
-
-
-def _why_too_large(rows: Rows, axes: Axes) -> Iterator[str]:
-    loop, size = rows.loop, sum(each.node.size for each in rows.program.carries)
-    state = ", ".join(map(type_name, loop.carries))
-    yield f"a row of {state}, with {size} elements of state, is too large for one block"
-    elements = {op: elements_in_row(loop, op, axes) for op in loop.ops}
-    if (most := max(elements.values(), default=0)) > size:
-        widest = max(elements, key=elements.__getitem__)
-        yield widest.describe(f"works on {most} elements for each row")
-    for carry in loop.carries:
-        for length, ops in axes.couplings(carry):
-            yield from (op.describe(f"mixes the {length} elements along an axis") for op in ops[:1])
+    size = sum(each.node.size for each in rows.program.carries)
+    problem = f"a row of {state}, with {size} elements of state, is too large for one block"
+    larger = {op: n for op in loop.ops if (n := elements_in_row(loop, op, axes)) > size}
+    widest = [max(larger, key=larger.__getitem__)] if larger else []
+    raise ObstacleError(problem, *dict.fromkeys(size_reasons(loop, axes, widest)))
 
 
 @functools.lru_cache(maxsize=64)
