@@ -1,6 +1,7 @@
-"""Where a kernel cannot be built with what is installed."""
+"""Where a kernel cannot be built with what is installed, or could be built wrongly."""
 
 import functools
+import re
 import warnings
 from pathlib import Path
 
@@ -14,7 +15,8 @@ import pallas_ops as po
 from pallas_ops._core import backends, compat_triton
 from pallas_ops._mosaic import launch as mosaic_emitter
 
-from .support import lower_for_cuda, lowered_kernels, normal
+from .rows_support import plans
+from .support import lower_for_cuda, lowered_kernels, normal, ptx_of
 
 pytestmark = pytest.mark.uninterpreted
 
@@ -105,3 +107,22 @@ def test_a_function_that_is_left_half_written_is_removed(broken_mosaic, monkeypa
     monkeypatch.setattr(mosaic_emitter, "run", in_a_function)
     kernels, (_,) = kernels_and_warnings(layer, normal(0, (159, 136)))
     assert kernels == {"mosaic": 0, "triton": 1}
+
+
+SHIFTS = {
+    "pad": lambda h, x: jnp.pad(h[1:], (0, 1)) + x,
+    "set": lambda h, x: (jnp.roll(h, 1) + x).at[0].set(1.0),
+}
+
+
+@pytest.mark.parametrize("shift", SHIFTS.values(), ids=SHIFTS)
+def test_no_barrier_is_copied_into_a_branch(shift):
+    """The LLVM of Triton 3.6 would give the lanes at the edge a loop of their own."""
+
+    def function(h, xs):
+        return po.scan(lambda h, x: (shift(h, x), None), h, xs, backend="triton")[0]
+
+    with plans(lanes=128):
+        ptx = ptx_of(function, normal(0, 71), normal(1, (2, 71)))
+    assert "bar.sync" in ptx
+    assert len(re.findall(r"\bbra\b", ptx)) <= 1  # the loop over time, unless it is unrolled

@@ -18,11 +18,12 @@ from typing import Any
 from jax._src import lib
 from jax._src.interpreters import partial_eval
 
-from . import device
+from . import buffers, device
 
 # The name of a Triton kernel that has no tensors, and how it asks for bytes of shared memory.
 PLAIN_KERNEL = "pallas_ops_loop"
 SHARED_MEMORY = "mov.u32 $0, pallas_ops_shared; // {} bytes"
+_CONVERGENT = "llvm.nvvm.activemask"  # any intrinsic would do that LLVM knows to be so
 # Up to Hopper, that of CUDA 12.6, the oldest that JAX takes. Then of the first that knows the GPU.
 _OLDEST_PTX = {90: 85, 100: 87, 101: 87, 103: 88, 110: 90, 120: 87, 121: 88}
 
@@ -103,8 +104,8 @@ class _PlainBackend:
     """Triton's compiler without its passes over layouts, which take time and have no work here."""
 
     def __init__(self, backend: Any) -> None:
-        self.make_ttir, self.make_llir = backend.make_ttir, backend.make_llir
-        self.make_ptx = backend.make_ptx
+        self.make_ttir, self.make_ptx = backend.make_ttir, backend.make_ptx
+        self._make_llir = backend.make_llir
 
     def make_ttgir(self, module: Any, metadata: Any, options: Any, capability: int) -> Any:
         from triton._C.libtriton import ir, passes
@@ -114,6 +115,26 @@ class _PlainBackend:
         manager.run(module, "make_ttgir")
         metadata["tensordesc_meta"] = []
         return module
+
+    def make_llir(self, *args: Any) -> str:
+        """Once that is optimised, the marks of `convergent_mark` have done their work."""
+        mark = rf"(tail )?call [\w ]*@{_CONVERGENT}\(\).*"
+        return re.sub(mark, "add i32 0, 0", self._make_llir(*args))
+
+
+def convergent_mark() -> Any:
+    """A function for kernels. LLVM copies neither a block nor a loop that calls it into branches.
+
+    Triton cannot say so of inline PTX. A barrier that a warp's threads reach apart would hang.
+    """
+    import triton.language as tl
+
+    @tl.core.extern
+    def together(_semantic: Any = None) -> Any:
+        symbols = {(): (_CONVERGENT, tl.int32)}
+        return tl.core.extern_elementwise("", "", [], symbols, False, _semantic=_semantic)
+
+    return together
 
 
 def triton_kernel(source: str, entry: str, **scope: Any) -> Any:
@@ -177,8 +198,8 @@ def triton_call(
     with warnings.catch_warnings():
         # jax-triton prefers Refs to aliases, but the operand of a lowering rule is a value.
         warnings.filterwarnings("ignore", "input_output_aliases", DeprecationWarning)
-        return _jax_triton().triton_call(
-            *args,
+        launch = functools.partial(
+            _jax_triton().triton_call,
             kernel=kernel,
             name=kernel.__name__,
             input_output_aliases=aliases,
@@ -186,3 +207,4 @@ def triton_call(
             backend_options=compiler,
             **options,
         )
+        return buffers.aligned(launch, *args)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.buffer_callback import buffer_callback
 
+from .._core import buffers, tuning
 from .._core import device as devices
-from .._core import tuning
 from .._core.backends import UnsupportedError
 from ..reference._gemm import Epilogue
 from .product import Product
@@ -88,8 +88,9 @@ def run(product: Product) -> Array:
         jax.ShapeDtypeStruct(product.result.shape, bits),
         jax.ShapeDtypeStruct((max(workspace, 16),), jnp.uint8),
     ]
-    result, _ = buffer_callback(functools.partial(_execute, problem), types)(
-        *(lax.bitcast_convert_type(each, f"uint{8 * each.itemsize}") for each in arrays)
+    result, _ = buffers.aligned(
+        buffer_callback(functools.partial(_execute, problem), types),
+        *(lax.bitcast_convert_type(each, f"uint{8 * each.itemsize}") for each in arrays),
     )
     return lax.bitcast_convert_type(result, product.result.dtype)
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from .._core import buffers
 from .._core import mosaic as instructions
 from .._core.device import SWIZZLE_BYTES
 from .._core.mosaic import divide
@@ -56,7 +57,7 @@ def run(product: Product) -> Array:
         _Block(product, plan, a, b, bias, out, **scratch).run()
 
     clustered: dict[str, Any] = {"cluster": (plan.cluster,), "cluster_names": ("peer",)}
-    return plgpu.kernel(
+    launch = plgpu.kernel(
         gemm,
         out_type=[result],
         scratch_types=scratch,
@@ -66,7 +67,8 @@ def run(product: Product) -> Array:
         thread_name="warpgroup",
         compiler_params=instructions.COMPILER_PARAMS,
         **(clustered if plan.cluster > 1 else {}),
-    )(*operands)[0]
+    )
+    return buffers.aligned(launch, *operands)[0]
 
 
 @dataclass

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from .._core import compat
+from .._core import buffers, compat
 from .._core.device import WARPGROUP
 from .._core.mosaic import COMPILER_PARAMS
 from .._core.sizes import ceil_div
@@ -30,7 +30,7 @@ def run(
         plgpu.inline_mgpu(arg_types=types)(inline)(lax.axis_index("cluster"), rank, *refs)
 
     clustered: dict[str, Any] = {"cluster": (kernel.blocks,), "cluster_names": ("rank",)}
-    arrays = plgpu.kernel(
+    launch = plgpu.kernel(
         pallas_ops_loop,
         out_type=[jax.ShapeDtypeStruct((each.size,), each.dtype) for each in results],
         scratch_types=[plgpu.SMEM((max(ceil_div(kernel.shared_bytes, 4), 1),), jnp.int32)],
@@ -40,5 +40,6 @@ def run(
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
         **clustered if kernel.blocks > 1 else {},
-    )(*(operand.ravel() for operand in operands))
+    )
+    arrays = buffers.aligned(launch, *(operand.ravel() for operand in operands))
     return [array.reshape(like.shape) for array, like in zip(arrays, results, strict=True)]

@@ -55,7 +55,7 @@ class _Writer:
                     *args,
                     result_types=list(map(type_of, results)),
                     has_side_effects=effect is not None,
-                    convergent=".sync" in text or ".aligned" in text,
+                    convergent=value.detail.is_collective,
                 )
             case "result":
                 return args[0][value.detail]

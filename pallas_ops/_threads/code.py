@@ -34,6 +34,11 @@ class Assembly(NamedTuple):
     results: tuple[np.dtype, ...]
     effect: int | None  # tells it from an equal one. None if it may be moved, merged or dropped
 
+    @property
+    def is_collective(self) -> bool:
+        """Whether a warp's threads must come to it together, and so not by separate branches."""
+        return ".sync" in self.text or ".aligned" in self.text
+
 
 @dataclass(frozen=True, eq=False)
 class Body:

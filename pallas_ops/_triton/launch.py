@@ -29,4 +29,5 @@ def run(
 def _compiled(source: str) -> Any:
     from triton.language.extra import libdevice
 
-    return compat_triton.triton_kernel(source, compat_triton.PLAIN_KERNEL, libdevice=libdevice)
+    scope = {"libdevice": libdevice, "together": compat_triton.convergent_mark()}
+    return compat_triton.triton_kernel(source, compat_triton.PLAIN_KERNEL, **scope)

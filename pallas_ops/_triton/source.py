@@ -29,6 +29,9 @@ class _Writer:
 
     def _lines(self, number: int) -> Iterator[str]:
         value = self.values[number]
+        is_effect = value.op == "assembly" and value.detail.effect is not None
+        if is_effect and value.detail.is_collective:
+            yield "together()"
         if value.op not in ("loop", "repeat"):
             yield f"v{number} = {self._expression(number)}"
             return

@@ -48,6 +48,7 @@ def launch(kernel, operands, results):
     """
     # The source assigns nothing but tensors, so it needs none of the interpreter's slow rewriting.
     scope = {"triton": SimpleNamespace(jit=lambda it: it), "tl": tl, "libdevice": _Libdevice()}
+    scope["together"] = lambda: None
     exec(emitter.write(kernel, len(operands) + len(results)), scope)
     function = scope[compat_triton.PLAIN_KERNEL]
 
