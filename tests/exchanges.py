@@ -14,6 +14,8 @@ import pallas_ops as po
 from .rows_support import plans
 from .support import normal
 
+ROWS = 3, 7  # a cluster sends a small batch in another way
+
 
 def _norm(x):
     return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
@@ -50,6 +52,14 @@ KINDS = {
         *("mosaic", {"blocks": 16}, 512, [(512, 512)]),
         lambda xp, h, w: _norm(h @ w),
     ),
+    "vectors and a norm through a mailbox": (
+        *("mosaic", {"spread": True, "blocks": 16}, 256, [(256, 256)]),
+        lambda xp, h, w: _norm(h @ w),
+    ),
+    "partial sums through a mailbox": (
+        *("triton", {"spread": True, "blocks": 8}, 128, [(128, 1024), (1024, 128)]),
+        lambda xp, h, up, down: xp.tanh(h @ up) @ down,
+    ),
     "a team's cells, in a while_loop": (
         *("triton", {"lanes": 64}, 70, []),
         lambda xp, h: (
@@ -59,10 +69,10 @@ KINDS = {
 }
 
 
-def check(name):
+def check(name, rows):
     backend, wishes, width, shapes, step = KINDS[name]
     weights = [normal(i, shape, scale=shape[0] ** -0.5) for i, shape in enumerate(shapes)]
-    h, xs = normal(7, (3, width)), normal(8, (4, 3, width))
+    h, xs = normal(7, (rows, width)), normal(8, (4, rows, width))
 
     def run(weights, h, xs):
         advance = functools.partial(step, jnp)
@@ -71,7 +81,8 @@ def check(name):
     with plans(**wishes) as launched:
         actual = jax.jit(run)(weights, h, xs)
     (plan,) = launched
-    assert all(getattr(getattr(plan, "arrangement", plan), it) == wishes[it] for it in wishes)
+    made = getattr(plan, "arrangement", plan)
+    assert all(getattr(made, it.replace("spread", "is_spread")) == wishes[it] for it in wishes)
     for x in xs:
         h = step(np, h + x, *weights)
     np.testing.assert_allclose(actual, h, atol=3e-2)
@@ -79,5 +90,6 @@ def check(name):
 
 if __name__ == "__main__":
     for each in KINDS:
-        check(each)
+        for rows in ROWS:
+            check(each, rows)
         print(f"ran {each}", flush=True)

@@ -62,7 +62,7 @@ def plans(**wishes):
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(kernel, "launch", record))
-        if any(wishes.values()):
+        if "spread" in wishes or any(wishes.values()):
             patches.enter_context(mock.patch.object(primitive, "target_for", target_for))
         for cached in backends._run_jitted, run_stack, launch:
             cached.clear_cache()

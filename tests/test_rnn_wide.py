@@ -115,7 +115,7 @@ def test_float32_is_as_accurate_as_tf32_at_any_scale(backend, scale):
         result, pull = jax.vjp(states, w, xs)
         return result, *pull(jnp.asarray(cotangent, result.dtype))
 
-    with plans(rows=8):
+    with plans(rows=8, spread=False):
         actual = run(function, w, xs, backend=backend, kernels=2)
     with jax.enable_x64():
         expected = function(np.float64(w), np.float64(xs), "reference")
@@ -154,7 +154,8 @@ def check(function, arrays, backend, dtype):
     ids=repr,
 )
 def test_wide_layers(backend, call):
-    check(with_gradients(call.function()), call.arrays(), backend, call.dtype)
+    with plans(spread=False):
+        check(with_gradients(call.function()), call.arrays(), backend, call.dtype)
 
 
 @on_mosaic
@@ -166,7 +167,7 @@ def test_each_arrangement_of_a_cluster(backend, blocks, warps, rows):
     call = Call(LENGTH, 41, hidden=250, cell="gru", dtype="bfloat16", lengths=True)
     with plans(blocks=blocks, warps=warps, rows=rows) as launched:
         check(with_gradients(call.function()), call.arrays(), backend, call.dtype)
-    assert {plan.arrangement for plan in launched} == {(blocks, warps, rows // 8)}
+    assert {plan.arrangement[:3] for plan in launched} == {(blocks, warps, rows // 8)}
 
 
 @pytest.mark.gpu
@@ -193,6 +194,8 @@ def test_a_crowded_gpu_gives_the_same_bits_a_thousand_times(backend, cell, hidde
         )
 
     function = jax.jit(functools.partial(with_gradients(ensemble), backend=backend))
+    with plans(spread=False):
+        function = function.lower(*arrays).compile()
     first = function(*arrays)
     assert_close(first[0], ensemble(*arrays, "reference"), tolerance(call.dtype))
     differs = jax.jit(lambda count, a, b: count + (relative_error(a, b) != 0))

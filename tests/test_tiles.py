@@ -19,7 +19,6 @@ from pallas_ops._mosaic.writer import write
 from pallas_ops._threads import ptx
 from pallas_ops._tiles import buffers, sync, weights
 from pallas_ops._triton import launch as triton_emitter
-from pallas_ops._triton import source
 from perf.corpus import CASES
 
 from . import exchanges
@@ -234,8 +233,9 @@ def test_a_norm_across_the_largest_cluster(backend):
 
 @pytest.mark.parametrize("backend", [MOSAIC])
 @pytest.mark.parametrize("name", exchanges.KINDS)
-def test_each_exchange(name, backend):
-    exchanges.check(name)
+@pytest.mark.parametrize("rows", exchanges.ROWS)
+def test_each_exchange(name, rows, backend):
+    exchanges.check(name, rows)
 
 
 def test_weights_are_held_once_however_often_they_are_used():
@@ -324,17 +324,8 @@ def test_no_register_spills(problem, tmp_path):
     """Mosaic compiles only beside a GPU, so Triton writes the same thread programs as PTX."""
     from triton.backends import nvidia
 
-    (run, args), expression = problem(), source._Writer._expression
-
-    def with_rank(writer, number):
-        is_rank = writer.values[number].op == "rank"
-        return "tl.program_id(1)" if is_rank else expression(writer, number)
-
-    with (
-        mock.patch.object(mosaic_emitter, "run", triton_emitter.run),
-        mock.patch.object(source._Writer, "_expression", with_rank),
-        plans(),
-    ):
+    run, args = problem()
+    with mock.patch.object(mosaic_emitter, "run", triton_emitter.run), plans():
         text = ptx_of(functools.partial(run, functools.partial(po.scan, backend="mosaic")), *args)
     (tmp_path / "kernel.ptx").write_text(re.sub(r"\.version \S+", ".version 8.7", text))
     ptxas = os.path.join(nvidia.__path__[0], "bin", "ptxas")
@@ -373,3 +364,27 @@ def test_layers_that_differ_in_a_constant_or_an_order_share_nothing():
 
     args = normal(0, (32, 32), scale=0.1), normal(1, (2, 32)), normal(2, (2, 2, 32), scale=0.2)
     assert_matches(on_tiles(run, args)[0], by_lax(run, *args), 5e-3)
+
+
+@pytest.mark.parametrize("backend", [MOSAIC])
+@pytest.mark.parametrize(
+    ("batch", "blocks", "dtype"),
+    [
+        (1, 4, "float32"),
+        (2, 5, "float32"),
+        (3, 3, "float32"),
+        (4, 2, "bfloat16"),
+        (1, 2, "float16"),
+    ],
+)
+def test_a_small_batch_sends_each_row_once(batch, blocks, dtype, backend):
+    def run(scan, w, h, xs):
+        return scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, h, xs)
+
+    width = 200 if dtype == "float32" else 256
+    shapes = (width, width), (batch, width), (T + 1, batch, width)
+    args = [normal(i, shape, dtype, 1 if i else 0.05) for i, shape in enumerate(shapes)]
+    actual, launched = on_tiles(trained(run), args, blocks=blocks, warps=4)
+    for plan in launched:
+        assert any(it.op == "publish" and it.detail.is_folded for it in plan.step.values)
+    assert_matches(actual, by_lax(trained(run), *args), 5e-3 if dtype == "float32" else 3e-2)

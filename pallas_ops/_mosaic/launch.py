@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .._core import buffers, compat
 from .._core.device import WARPGROUP
-from .._core.mosaic import COMPILER_PARAMS
+from .._core.mosaic import COMPILER_PARAMS, divide
 from .._core.sizes import ceil_div
 from .._threads.code import Kernel
 from .writer import Places, write
@@ -23,23 +23,43 @@ def run(
         *pointers, shared = map(compat.mosaic_address, refs)
         write(kernel, Places(cluster.registers.item(), rank.registers.item(), pointers, shared))
 
-    def pallas_ops_loop(*refs: Any) -> None:
-        rank = lax.axis_index("rank") if kernel.blocks > 1 else jnp.int32(0)
-        types = [plgpu.Layout.WG_SPLAT] * 2 + [compat.mosaic_read_only()] * len(operands)
-        types += [plgpu.RefType()] * (len(results) + 1)
-        plgpu.inline_mgpu(arg_types=types)(inline)(lax.axis_index("cluster"), rank, *refs)
+    is_clustered = kernel.blocks > 1 and not kernel.is_spread
+    count = len(operands) - kernel.is_spread
 
-    clustered: dict[str, Any] = {"cluster": (kernel.blocks,), "cluster_names": ("rank",)}
-    launch = plgpu.kernel(
-        pallas_ops_loop,
-        out_type=[jax.ShapeDtypeStruct((each.size,), each.dtype) for each in results],
-        scratch_types=[plgpu.SMEM((max(ceil_div(kernel.shared_bytes, 4), 1),), jnp.int32)],
-        grid=(kernel.clusters,),
-        grid_names=("cluster",),
-        num_threads=kernel.threads // WARPGROUP,
-        thread_name="warpgroup",
-        compiler_params=COMPILER_PARAMS,
-        **clustered if kernel.blocks > 1 else {},
+    def launch(arrays: Sequence[Array], *updated: Any) -> Sequence[Array]:
+        def pallas_ops_loop(*refs: Any) -> None:
+            places = (
+                lax.axis_index("cluster"),
+                lax.axis_index("rank") if is_clustered else jnp.int32(0),
+            )
+            if kernel.is_spread:
+                places = divide(places[0], kernel.blocks)
+            types = [plgpu.Layout.WG_SPLAT] * 2 + [compat.mosaic_read_only()] * count
+            types += [plgpu.RefType()] * (len(updated) + len(results) + 1)
+            plgpu.inline_mgpu(arg_types=types)(inline)(
+                *places, *refs[:count], *updated, *refs[count:]
+            )
+
+        clustered: dict[str, Any] = {"cluster": (kernel.blocks,), "cluster_names": ("rank",)}
+        return plgpu.kernel(
+            pallas_ops_loop,
+            out_type=[jax.ShapeDtypeStruct((each.size,), each.dtype) for each in results],
+            scratch_types=[plgpu.SMEM((max(ceil_div(kernel.shared_bytes, 4), 1),), jnp.int32)],
+            grid=(kernel.clusters * (1 if is_clustered else kernel.blocks),),
+            grid_names=("cluster",),
+            num_threads=kernel.threads // WARPGROUP,
+            thread_name="warpgroup",
+            compiler_params=COMPILER_PARAMS,
+            **clustered if is_clustered else {},
+        )(*arrays)
+
+    def updating(*arrays: Array) -> list[Array]:
+        ref = jax.new_ref(arrays[-1])
+        return [*launch(arrays[:-1], ref), jax.freeze(ref)]
+
+    flat = (operand.ravel() for operand in operands)
+    arrays = buffers.aligned(
+        jax.jit(updating) if kernel.is_spread else lambda *it: launch(it), *flat
     )
-    arrays = buffers.aligned(launch, *(operand.ravel() for operand in operands))
-    return [array.reshape(like.shape) for array, like in zip(arrays, results, strict=True)]
+    likes: list[Any] = [*results, *operands[count:]]
+    return [array.reshape(like.shape) for array, like in zip(arrays, likes, strict=True)]

@@ -14,7 +14,8 @@ class Wishes(NamedTuple):
     blocks: int = 0  # for each tile
     warps: int = 0  # in each of them
     rows: int = 0  # in a tile
+    spread: bool | None = None  # whether its blocks meet in global memory
 
     @property
     def is_for_tiles(self) -> bool:
-        return any((self.blocks, self.warps, self.rows))
+        return any((self.blocks, self.warps, self.rows, self.spread))

@@ -147,10 +147,14 @@ def launch(
     arrays: Sequence[Array | None],
     extras: Sequence[Array],
 ) -> list[Array]:
-    """The kernel takes the inputs' arrays, less those that are None, and then `extras`."""
+    """The kernel takes the inputs' arrays, less those that are None, and then `extras`.
+
+    The last of those follows the results, if the kernel updates it.
+    """
     inputs, results = stored[: len(arrays)], stored[len(arrays) :]
     given = zip(arrays, inputs, strict=True)
     operands = [each.arranged(array) for array, each in given if array is not None]
     types = [jax.ShapeDtypeStruct(each.shape, each.port.node.dtype) for each in results]
-    pairs = zip(emit(kernel, [*operands, *extras], types), results, strict=True)
-    return [array.transpose(np.argsort(each.axes)) for array, each in pairs]
+    made = emit(kernel, [*operands, *extras], types)
+    pairs = zip(made, results, strict=False)
+    return [*(array.transpose(np.argsort(it.axes)) for array, it in pairs), *made[len(results) :]]

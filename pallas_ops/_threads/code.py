@@ -117,6 +117,8 @@ class Kernel:
     blocks: int  # in a cluster
     threads: int  # in a block
     shared_bytes: int
+    # Then its clusters are only numbers, and it updates its last operand, which it returns last.
+    is_spread: bool = False
 
     @functools.cached_property
     def _live(self) -> set[int]:

@@ -9,6 +9,7 @@ from .code import Code
 
 _LARGEST_OFFSET = 2**31 - 1
 _MANY_STORES = 8
+GIVEN_UP = 2**62  # in a counter
 
 
 def to_word(code: Code, value: int) -> int:
@@ -211,6 +212,25 @@ def send(
 def receive(code: Code, barrier: int, parity: int) -> None:
     wait = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
     code.effect(f"{{ .reg .pred done; retry: {wait} @!done bra retry; }}", barrier, parity)
+
+
+def count_in(code: Code, address: int, offset: int, mask: int) -> None:
+    """Adds 1 to a global counter, once all writes that this thread knows of have landed."""
+    _masked(code, mask, f"red.release.gpu.global.add.u64 [$0+{offset}], 1;", address)
+
+
+def await_count(code: Code, address: int, offset: int, count: int, looks: int, mask: int) -> None:
+    """After that many looks it sets GIVEN_UP, with which a counter is past any count."""
+    counter = f"[$0+{offset}]"
+    code.effect(
+        "{ .reg .pred p; .reg .u32 left; .reg .u64 seen; @!$2 bra done; "
+        f"mov.u32 left, {looks}; look: setp.eq.u32 p, left, 0; @p bra quit; sub.u32 left, left, 1; "
+        f"ld.acquire.gpu.global.u64 seen, {counter}; setp.lt.u64 p, seen, $1; @p bra look; "
+        f"bra done; quit: red.relaxed.gpu.global.or.b64 {counter}, {GIVEN_UP}; done: }}",
+        address,
+        count,
+        mask,
+    )
 
 
 def load_matrices(code: Code, address: int, offset: int, is_transposed: bool) -> list[int]:

@@ -14,9 +14,11 @@ LANES_IN_WARP, BAND_ROWS = 8, 8
 
 
 class Arrangement(NamedTuple):
-    blocks: int  # in the cluster
+    blocks: int  # in the tile
     warps: int  # in a block
     bands: int = 1  # of 8 rows
+    is_spread: bool = False  # its blocks meet in global memory, and are no cluster
+    period: int = BAND_ROWS  # after which the rows of a band repeat, in a batch that small
 
     @property
     def lanes(self) -> int:
@@ -33,6 +35,11 @@ class Arrangement(NamedTuple):
     @property
     def rows(self) -> int:
         return self.bands * BAND_ROWS
+
+    @property
+    def twins(self) -> int:
+        """The threads of a lane that hold the same rows."""
+        return BAND_ROWS // max(self.period, 2)
 
     @property
     def block_of_lane(self) -> np.ndarray:

@@ -51,7 +51,7 @@ class Write(NamedTuple):
     offset: int
     values: tuple[int, ...]
     lane_offset: int
-    stays: int  # whether the lane writes to its own block directly
+    mask: int  # whether the lane stores it: in its own block, or in the mailbox if it has one
     is_sent: bool  # by every lane, since a mask would cost a branch
     block: int | None  # which it is sent to, or None for all others
 
@@ -60,7 +60,7 @@ class Write(NamedTuple):
         return [
             *self.values,
             self.lane_offset,
-            self.stays,
+            self.mask,
             *([] if self.block is None else [self.block]),
         ]
 
@@ -72,7 +72,10 @@ class Buffer:
     format: Format
     size: int  # bytes for each band
     writes: tuple[Write, ...]
-    traffic: np.ndarray  # the bytes of a band that each warp of the cluster sends to each block
+    traffic: np.ndarray  # the bytes of a band that each warp of the tile sends to each block
+    # Only the distinct rows are sent, and twin threads send them to different blocks.
+    is_folded: bool = False
+    copies: int = 1  # in a mailbox: one for all blocks, or one for each
 
     @property
     def is_remote(self) -> bool:

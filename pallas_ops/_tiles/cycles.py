@@ -13,6 +13,8 @@ class Cycles(NamedTuple):
     barrier: float
     flight: float
     sent_byte: float
+    meeting: float
+    mailed_byte: float
     multiply: float
     product: float
     shared_load: float
@@ -21,6 +23,11 @@ class Cycles(NamedTuple):
     access: float
     sector: float
     launch: float
+    verdict: float
+
+    def when_spread(self) -> "Cycles":
+        launch = self.launch + self.verdict
+        return self._replace(flight=self.meeting, sent_byte=self.mailed_byte, launch=launch)
 
     def of_sending(self, size: float) -> float:
         return self.flight + self.sent_byte * size

@@ -40,7 +40,7 @@ class Timer:
         self.step, self.arrangement, self.cycles, self.homes = step, arrangement, cycles, homes
 
     def of_step(self) -> float:
-        step, (_, warps, bands) = self.step, self.arrangement
+        step, (_, warps, bands, *_) = self.step, self.arrangement
         sectors = 8 * bands * warps * len(step.stores)
         return overlapped(self._of_turn(step.main), self.cycles.sector * sectors)
 
@@ -61,7 +61,11 @@ class Timer:
                 size = self.arrangement.bands * max(sent.max(), traffic.sum(0).max())
                 meanwhile = self._of_work(schedule, spare)
                 total += self._of_work(schedule, urgent)
-                if action.exchange.is_remote:
+                if action.exchange.is_remote and self.arrangement.is_spread:
+                    # The copy starts only once all have met.
+                    total += overlapped(self.cycles.flight, meanwhile)
+                    total += self.cycles.sent_byte * size
+                elif action.exchange.is_remote:
                     total += overlapped(self.cycles.of_sending(size), meanwhile)
                 else:
                     total += self.cycles.barrier + meanwhile
@@ -93,7 +97,7 @@ class Timer:
         return alone + overlapped(issued, max(ready.values(), default=0))
 
     def _of_product(self, product: Multiplication, starts: Iterable[int]) -> float:
-        (_, warps, bands), weights = self.arrangement, product.weights
+        (_, warps, bands, *_), weights = self.arrangement, product.weights
         held, shared, _ = self.homes.get(weights, (weights.fragments, 0, 0))
         loads = bands * len(set(zip(starts, product.offsets, strict=True))) * weights.depth / 2
         count = bands * len(product.tasks) * weights.depth

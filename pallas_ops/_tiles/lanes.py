@@ -1,4 +1,4 @@
-"""How a tile's lanes exchange elements, within a warp, a block or the cluster.
+"""How a tile's lanes exchange elements, within a warp, a block or the tile.
 
 Its scalar programs have two more operations.
 
@@ -27,7 +27,7 @@ from .._scalars.lanes import (
     uniform,
 )
 from .._scalars.scalars import Scalars
-from .arrangement import LANES_IN_WARP, Arrangement
+from .arrangement import BAND_ROWS, LANES_IN_WARP, Arrangement
 from .buffers import EVERYBODY, NOBODY, WORDS, Buffer, Format, Write
 from .places import dealt, gathered, occurrences
 
@@ -81,24 +81,49 @@ class TileLanes(Lanes):
         if key not in self._published:
             first = deliveries[0].scalars
             form = Format(self.scalars.dtype(first[0]), len(first))
-            writes, sent = [], np.zeros((self.count, self.arrangement.blocks), int)
-            for delivery in [*deliveries, *self._zeros(deliveries, size, form)]:
-                if is_sent := bool((self._receivers(delivery) & ~self._own_block()).any()):
-                    delivery, size = self._for_every_lane(delivery, size)
-                    sent += (
-                        ~self._own_block()
-                        if EVERYBODY in delivery.blocks
-                        else self._receivers(delivery)
-                    )
-                writes.append(self._write(delivery, form, is_sent))
-            width = form.position_bytes
-            traffic = (
-                sent.reshape(-1, LANES_IN_WARP, self.arrangement.blocks).sum(1) * form.run * width
-            )
-            buffer = Buffer(form, round_up(size * width, _ALIGNMENT), tuple(writes), traffic)
-            args = [each for write in writes for each in write.scalars]
+            is_mailed = self.arrangement.is_spread and any(map(self._leaves, deliveries))
+            buffer = (self._mailed if is_mailed else self._direct)(deliveries, size, form)
+            args = [each for write in buffer.writes for each in write.scalars]
             self._published[key] = self.scalars.add("publish", args, INT32, buffer)
         return self._published[key]
+
+    def _leaves(self, delivery: Delivery) -> bool:
+        """Whether any of it goes to another block."""
+        is_away = (delivery.blocks != NOBODY) & (delivery.blocks != self.blocks)
+        return self.arrangement.blocks > 1 and bool(is_away.any())
+
+    def _direct(self, deliveries: Sequence[Delivery], size: int, form: Format) -> Buffer:
+        writes, sent = [], np.zeros((self.count, self.arrangement.blocks), int)
+        is_folded = form.is_by_rows and self.arrangement.period < BAND_ROWS
+        is_folded = is_folded and any(EVERYBODY in each.blocks for each in deliveries)
+        for delivery in [*deliveries, *self._zeros(deliveries, size, form)]:
+            if is_sent := self._leaves(delivery):
+                delivery, size = self._for_every_lane(delivery, size)
+                is_for_all = EVERYBODY in delivery.blocks
+                sent += (
+                    (is_folded | ~self._own_block()) if is_for_all else self._receivers(delivery)
+                )
+            writes.append(self._write(delivery, form, is_sent))
+        width = form.position_bytes
+        traffic = sent.reshape(-1, LANES_IN_WARP, self.arrangement.blocks).sum(1) * form.run * width
+        traffic = traffic * self.arrangement.period // BAND_ROWS if is_folded else traffic
+        return Buffer(form, round_up(size * width, _ALIGNMENT), tuple(writes), traffic, is_folded)
+
+    def _mailed(self, deliveries: Sequence[Delivery], size: int, form: Format) -> Buffer:
+        """A mailbox starts as zeros, and each block copies all of its part."""
+        size, writes = round_up(size * form.position_bytes, _ALIGNMENT), []
+        is_for_all = any(EVERYBODY in each.blocks for each in deliveries)
+        for scalars, positions, blocks in deliveries:
+            is_used = blocks != NOBODY
+            assert ((blocks[is_used] == EVERYBODY) == is_for_all).all()
+            offsets = form.offsets(positions) + size * np.maximum(blocks, 0)
+            offset, lane_offset = self.split(filled(offsets, is_used))
+            writes.append(Write(offset, scalars, lane_offset, self.per_lane(is_used), False, None))
+        # A block also writes as much as it reads, unless all read the same.
+        warps, blocks_in_tile = self.count // LANES_IN_WARP, self.arrangement.blocks
+        traffic = np.full((warps, blocks_in_tile), size * (2 - is_for_all) / warps)
+        copies = 1 if is_for_all else blocks_in_tile
+        return Buffer(form, size, tuple(writes), traffic, copies=copies)
 
     def _own_block(self) -> np.ndarray:
         return self.blocks[:, None] == np.arange(self.arrangement.blocks)
@@ -121,9 +146,9 @@ class TileLanes(Lanes):
         scalars, positions, blocks = delivery
         offset, lane_offset = self.split(form.offsets(filled(positions, blocks != NOBODY)))
         is_directed = is_sent and EVERYBODY not in blocks
-        stays = self.per_lane((blocks != NOBODY) & (not is_directed))
+        mask = self.per_lane((blocks != NOBODY) & (not is_directed))
         block = self.per_lane(blocks) if is_directed else None
-        return Write(offset, scalars, lane_offset, stays, is_sent, block)
+        return Write(offset, scalars, lane_offset, mask, is_sent, block)
 
     def _zeros(self, deliveries: Sequence[Delivery], size: int, form: Format) -> list[Delivery]:
         is_empty = np.ones((self.arrangement.blocks, size // form.run), bool)
@@ -166,7 +191,10 @@ class TileLanes(Lanes):
         if is_in_warp:
             source = self.per_lane(sources % LANES_IN_WARP)
             return self.by_words(scalar, lambda word: s.add("shuffle", (word, source), INT32))
-        if is_alike:  # each lane serves one block, or two
+        if is_alike and self.arrangement.is_spread:
+            blocks = [np.where(own % LANES_IN_WARP, NOBODY, EVERYBODY)]
+            positions, sources = warps, sources // LANES_IN_WARP
+        elif is_alike:  # each lane serves one block, or two
             turns = range(0, self.arrangement.blocks, LANES_IN_WARP)
             served = (own % LANES_IN_WARP + first for first in turns)
             blocks = [np.where(to < self.arrangement.blocks, to, NOBODY) for to in served]

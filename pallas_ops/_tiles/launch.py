@@ -1,12 +1,19 @@
 """Launches a row program on one device's arrays, in tiles."""
 
-import jax.numpy as jnp
-from jax import Array
+import functools
+from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._rows.evaluate import evaluate
 from .._rows.ir import Port, Program
 from .._threads import arrays
 from .._threads.code import Kernel
+from .._threads.ptx import GIVEN_UP
 from .._threads.target import Target
+from .memory import COUNTER_BYTES
 from .plan import Plan
 from .rows import Tiling, stored_arrays
 from .streams import Extras
@@ -23,9 +30,12 @@ def run(
     for each in plan.step.weights:
         port, array = given[each.const]
         weights.append(packed(each, port, tuple(tiling.groups), array))
-    extras = Extras(weights, plan.step.tables.arrays(), [])
+    extras = Extras(weights, plan.step.tables.arrays(), [], [])
     if program.active in given:
         extras.spans.append(_spans(tiling, arrangement.rows, *given[program.active]))
+    clusters, mailbox = tiling.tiles(arrangement.rows), plan.memory.mailbox
+    if arrangement.is_spread:
+        extras.mailboxes.append(jnp.zeros((clusters, mailbox.size // 4), jnp.int32))
     # Only their packed form is read, and XLA need not compute any other.
     unread = given.keys() - program.read_by_element
     inputs = [None if node in unread else array for node, (_, array) in given.items()]
@@ -33,11 +43,46 @@ def run(
     stored = stored_arrays(program, length)
     writer = Writer(plan, stored, length, reverse, [each is not None for each in inputs], extras)
     writer.run()
-    clusters, size = tiling.tiles(arrangement.rows), plan.memory.size
-    kernel = Kernel(writer.code, clusters, arrangement.blocks, arrangement.threads, size)
-    return arrays.launch(
-        target.emit, kernel, stored, inputs, [each for part in extras for each in part]
+    kernel = Kernel(
+        writer.code,
+        clusters,
+        arrangement.blocks,
+        arrangement.threads,
+        plan.memory.size,
+        arrangement.is_spread,
     )
+    flat = [each for part in extras for each in part]
+    results = arrays.launch(target.emit, kernel, stored, inputs, flat)
+    if not arrangement.is_spread:
+        return results
+    high_words = results.pop()[:, 1 :: COUNTER_BYTES // 4][:, : len(mailbox.exchanges)]
+    has_failed = (high_words >= GIVEN_UP >> 32).any()
+    return _redone(program, length, reverse, has_failed, operands, results)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _redone(
+    program: Program,
+    length: int,
+    reverse: bool,
+    has_failed: Array,
+    operands: Sequence[Array],
+    results: list[Array],
+) -> list[Array]:
+    """XLA's loop, of no steps unless a wait gave up. A `cond` would copy the results either way."""
+    start, count = len(program.consts), len(program.carries)
+    consts, init, xs = operands[:start], operands[start : start + count], operands[start + count :]
+
+    def step(number: Array, results: list[Array]) -> list[Array]:
+        time = length - 1 - number if reverse else number
+        now = (lax.dynamic_slice_in_dim(each, time, 1) for each in xs)
+        made = evaluate(program, 1, False, *consts, *results[:count], *now)
+        pairs = zip(results[count:], made[count:], strict=True)
+        return [*made[:count], *(lax.dynamic_update_slice_in_dim(*it, time, 0) for it in pairs)]
+
+    carries = [jnp.where(has_failed, *pair) for pair in zip(init, results, strict=False)]
+    steps = jnp.where(has_failed, jnp.int32(length), jnp.int32(0))
+    return lax.fori_loop(jnp.int32(0), steps, step, [*carries, *results[count:]])
 
 
 def _spans(tiling: Tiling, height: int, port: Port, flags: Array) -> Array:

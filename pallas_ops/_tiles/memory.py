@@ -8,7 +8,7 @@ from .schedule import Exchange, Schedule
 from .step import Step
 from .weights import FRAGMENT_BYTES, Weights
 
-BARRIER_BYTES, TOKEN_BYTES = 8, 4
+BARRIER_BYTES, TOKEN_BYTES, COUNTER_BYTES = 8, 4, 256
 _ALIGNMENT = 256
 
 
@@ -28,12 +28,33 @@ class Home(NamedTuple):
     start: int  # of those in shared memory
 
 
+class Slot(NamedTuple):
+    """Where a buffer that is mailed starts: in shared memory, and in the mailbox for even turns."""
+
+    shared: int
+    mailed: int
+
+
+class Mailbox(NamedTuple):
+    """A spread tile's part of global memory: a counter for each exchange, and then two halves."""
+
+    exchanges: list[Exchange]
+    slots: dict[int, Slot]
+    half: int
+
+    @property
+    def size(self) -> int:
+        return COUNTER_BYTES * len(self.exchanges) + 2 * self.half
+
+
 class Memory:
     def __init__(self, step: Step, arrangement: Arrangement) -> None:
         self._step, self._arrangement = step, arrangement
         remote = [it for each in step.schedules for it in each.exchanges if it.is_remote]
-        self._barriers = {exchange: 2 * BARRIER_BYTES * i for i, exchange in enumerate(remote)}
-        self.size = round_up(2 * BARRIER_BYTES * len(remote), _ALIGNMENT)
+        mailed, sent = (remote, []) if arrangement.is_spread else ([], remote)
+        self._barriers = {exchange: 2 * BARRIER_BYTES * i for i, exchange in enumerate(sent)}
+        self.size = round_up(2 * BARRIER_BYTES * len(sent), _ALIGNMENT)
+        self.mailbox = self._mailbox(mailed)
         self.regions: dict[Exchange, Region] = {}
         self.offsets: dict[int, int] = {}  # of each buffer in its half. A token comes first
         for schedule in step.schedules:
@@ -41,6 +62,15 @@ class Memory:
         self.stage_bytes = step.ring.row_bytes * arrangement.rows
         self.stages, self.ring = 0, 0
         self.homes: dict[Weights, Home] = {}
+
+    def _mailbox(self, exchanges: list[Exchange]) -> Mailbox:
+        slots, start, half = {}, COUNTER_BYTES * len(exchanges), 0
+        for number in (each for exchange in exchanges for each in exchange.buffers):
+            if (buffer := self._step.values[number].detail).is_remote:
+                size = self._arrangement.bands * int(buffer.size)
+                slots[number] = Slot(self._take(size), start + half)
+                half += size * buffer.copies
+        return Mailbox(exchanges, slots, half)
 
     def takes_turns(self, schedule: Schedule) -> bool:
         """Whether its exchanges all use one region, which is safe while none leaves the block."""
@@ -59,7 +89,7 @@ class Memory:
 
     def _fill_half(self, exchange: Exchange) -> int:
         size = round_up(TOKEN_BYTES * len(exchange.traffic) * exchange.has_token, _ALIGNMENT)
-        for number in exchange.buffers:
+        for number in (each for each in exchange.buffers if each not in self.mailbox.slots):
             self.offsets[number] = size
             size += self._arrangement.bands * self._step.values[number].detail.size
         return size

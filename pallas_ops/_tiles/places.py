@@ -55,7 +55,7 @@ def dealt(size: int, arrangement: Arrangement) -> np.ndarray:
 
 def _deal(places: np.ndarray, width: int, arrangement: Arrangement) -> tuple[np.ndarray, ...]:
     """Each place's scalar and lane. A lane takes neighbours where it can, to move them at once."""
-    blocks, warps, _ = arrangement
+    blocks, warps, *_ = arrangement
 
     def share(stripe: int) -> int:
         """The warps' worth of places in each block. A very narrow family stays in one."""

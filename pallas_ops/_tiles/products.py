@@ -17,7 +17,7 @@ import numpy as np
 from .._core.sizes import ceil_div, round_up
 from .._rows.ir import Node
 from .._scalars.lanes import NOWHERE
-from .arrangement import LANES_IN_WARP, Arrangement
+from .arrangement import BAND_ROWS, LANES_IN_WARP, Arrangement
 from .buffers import EVERYBODY, NOBODY, Format
 from .cycles import Cycles
 from .places import occurrences
@@ -78,7 +78,7 @@ class Sharer:
         return min(ways, key=lambda way: self._cost(way, cycles))
 
     def _cost(self, way: Sharing, cycles: Cycles) -> float:
-        blocks, warps, _ = self.arrangement
+        blocks, warps, *_ = self.arrangement
         spans = way.segments.elements.shape[-1] // self.span
         fragments, loads = 2 * spans * len(way.results), spans * len(np.unique(way.segment, axis=0))
         total = cycles.of_product(warps, fragments, loads) + cycles.held_fragment * fragments
@@ -89,10 +89,13 @@ class Sharer:
                 * (blocks - 1)
                 / blocks
             )
+            if Format(self.dtype, self.run).is_by_rows:
+                sent *= self.arrangement.period / BAND_ROWS
             total += cycles.of_sending(sent) - cycles.barrier
         if way.is_scattered:
             terms = np.bincount(way.results[way.results >= 0]).max()
             sent = 32 * TASK_RESULTS * len(way.results) * warps * (blocks - 1) / blocks
+            sent *= 1 + self.arrangement.is_spread  # it is copied once more
             total += cycles.of_sending(sent) if blocks > 1 and not is_gathered else cycles.barrier
             total += 2 * warps * (terms * len(self.results) + 2 * len(way.results))
         return total
@@ -152,7 +155,7 @@ class Sharer:
     def _scattered(self, cuts: int, is_local: bool) -> Sharing:
         """Unless `is_local`, a block has the whole vectors, and only its warps share them out."""
         segments, (results, _, lanes) = self._segments(is_local, cuts), self._in_order(self.results)
-        (blocks, warps, _), found = self.arrangement, []
+        (blocks, warps, *_), found = self.arrangement, []
         for block, firsts in enumerate(segments.elements[..., 0]):
             own = results[is_local | (self.arrangement.block_of_lane[lanes] == block)]
             found.append(

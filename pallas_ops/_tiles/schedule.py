@@ -130,7 +130,7 @@ class Schedule:
             Exchange(buffers, np.sum([self._values[each].detail.traffic for each in buffers], 0))
             for buffers in levels.values()
         ]
-        remote = [exchange for exchange in found if exchange.is_remote]
+        remote = [it for it in found if it.is_remote and not arrangement.is_spread]
         # With a second barrier in the turn, one warp speaks for its block.
         speakers = arrangement.warps if len(found) > 1 else 1
         own = np.eye(arrangement.blocks, dtype=bool).repeat(arrangement.warps // speakers, 0)

@@ -21,8 +21,9 @@ class Extras(NamedTuple):
     """What a kernel takes after the program's inputs."""
 
     weights: list[Array]
-    tables: list[Array]  # none or one, as is the next
+    tables: list[Array]  # none or one, as are the others
     spans: list[Array]
+    mailboxes: list[Array]
 
 
 class Copy(NamedTuple):
@@ -48,7 +49,11 @@ class Streams:
         tiles = ceil_div(self.tiling.rows, plan.arrangement.rows)
         group, tile = (code.op(name, code.place("cluster"), by=tiles) for name in ("div", "rem"))
         self.group = arrays.unravelled(code, group, self.tiling.groups)
-        self._pair = code.op("mul", code.op("and", code.place("thread"), by=3), by=2)
+        pair = code.op("mul", code.op("and", code.place("thread"), by=3), by=2)
+        self._pair, self._is_first_twin = pair, code.constant(True, BOOL)
+        if (period := plan.arrangement.period) < BAND_ROWS:
+            self._pair = code.op("rem", pair, by=period)
+            self._is_first_twin = code.op("lt", pair, by=period)
         self._top = code.op("mul", tile, by=plan.arrangement.rows)
         first = code.map("add", self._top, self._pair)
         tops = range(0, plan.arrangement.rows, BAND_ROWS)
@@ -62,6 +67,7 @@ class Streams:
         indices = arrays.unravelled(code, code.op("min", number, by=count - 1 - is_paired), batch)
         is_whole = count % self.plan.arrangement.rows == 0
         exists = code.constant(True, BOOL) if is_whole else code.op("lt", number, by=count)
+        exists = code.both(exists, self._is_first_twin)
         return _Row(self.group | indices, exists, second * is_paired)
 
     def _place(self, port: int, offset: int, lane_offset: int, row: _Row) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Writes a tile's exchanges. `schedule.py` says why no buffer is overwritten too soon.
 
-Blocks meet only inside a cluster, which the GPU schedules whole, so no launch can wait on a block
-that is not running.
+These blocks meet inside a cluster, which the GPU schedules whole, so none can wait on a block that
+is not running.
 """
 
 import itertools
@@ -74,7 +74,10 @@ class Sync:
     def publish(self, number: int, turn: int, known: Callable[[int], Sequence[int]]) -> None:
         """What goes to other blocks leaves first, since it takes longest."""
         code, buffer, blocks = self.code, self.values[number].detail, self.arrangement.blocks
-        pieces = [(write, self._pieces(buffer, write, known)) for write in buffer.writes]
+        pieces = [(write, self._pieces(buffer, write, known, self.pair)) for write in buffer.writes]
+        if buffer.is_folded:
+            self._send_folded(number, turn, known)
+            pieces = [(write, parts) for write, parts in pieces if not write.is_sent]
         for distance in range(1, blocks if buffer.is_remote else 1):
             peer = code.op("rem", code.op("add", self.rank, by=distance), by=blocks)
             for write, parts in pieces:
@@ -84,23 +87,39 @@ class Sync:
         for write, parts in pieces:
             for own, offset, words in parts:
                 address, start = self.place(number, turn, own)
-                ptx.store(code, address, start + offset, words, known(write.stays)[0])
+                ptx.store(code, address, start + offset, words, known(write.mask)[0])
 
-    def _send(self, number: int, turn: int, parts: Sequence[tuple], block: int) -> None:
+    def _send_folded(self, number: int, turn: int, known: Callable[[int], Sequence[int]]) -> None:
+        """To every block, this one last. Each instruction serves as many as a row has twins."""
+        code, buffer, blocks = self.code, self.values[number].detail, self.arrangement.blocks
+        twins = self.arrangement.twins
+        twin, pair = (code.op(name, self.pair, by=4 // twins) for name in ("div", "rem"))
+        for first in range(0, blocks, twins):
+            peer = code.op(
+                "rem", code.op("add", code.map("add", self.rank, twin), by=first + 1), by=blocks
+            )
+            mask = code.op("lt", twin, by=blocks - first) if first + twins > blocks else None
+            for write in (each for each in buffer.writes if each.is_sent):
+                parts = self._pieces(buffer, write, known, pair)[: self.arrangement.period]
+                self._send(number, turn, parts, peer, mask)
+
+    def _send(
+        self, number: int, turn: int, parts: Sequence[tuple], block: int, mask: int | None = None
+    ) -> None:
         code, base = self.code, ptx.in_block(self.code, self.shared, block)
         for own, offset, words in parts:
             address, start = self.place(number, turn, own, base)
             barrier = self._barrier(self.exchanges[number], turn, base)
-            ptx.send(code, address, start + offset, words, barrier, None)
+            ptx.send(code, address, start + offset, words, barrier, mask)
 
     def _pieces(
-        self, buffer: Buffer, write: Write, known: Callable[[int], Sequence[int]]
+        self, buffer: Buffer, write: Write, known: Callable[[int], Sequence[int]], pair: int
     ) -> list[tuple[int, int, list[int]]]:
         """For each store: the thread's own offset, that of all threads, and the words."""
         code, rows = self.code, list(zip(*map(known, write.values), strict=True))
-        own, pieces = self._own_offset(known(write.lane_offset)[0], buffer.format), []
+        own, pieces = self._own_offset(known(write.lane_offset)[0], buffer.format, pair), []
         for band, (first, second) in enumerate(itertools.batched(rows, 2)):
-            offset = write.offset + band * buffer.size
+            offset = write.offset + band * buffer.size * buffer.copies
             if buffer.format.is_by_rows:
                 pieces.append((own, offset, ptx.to_words(code, first)))
                 pieces.append(
@@ -110,10 +129,8 @@ class Sync:
                 pieces.append((own, offset, ptx.to_words(code, [*first, *second])))
         return pieces
 
-    def _own_offset(self, lane_offset: int, form: Format) -> int:
-        return self.code.map(
-            "add", lane_offset, self.code.op("mul", self.pair, by=form.thread_bytes)
-        )
+    def _own_offset(self, lane_offset: int, form: Format, pair: int) -> int:
+        return self.code.map("add", lane_offset, self.code.op("mul", pair, by=form.thread_bytes))
 
     def read(self, number: int, turn: int, offset: int, lane_offsets: Sequence[int]) -> list[int]:
         """A word for each row. Those of a thread's two rows are neighbours."""
@@ -121,7 +138,7 @@ class Sync:
         for band in range(self.arrangement.bands):
             pair = lane_offsets[2 * band : 2 * band + 2]
             for i, own in enumerate(distinct := dict.fromkeys(pair)):
-                address, start = self.place(number, turn, self._own_offset(own, WORDS))
+                address, start = self.place(number, turn, self._own_offset(own, WORDS, self.pair))
                 past = start + offset + band * size + 4 * i
                 words += ptx.load(self.code, address, past, 8 // len(distinct))
         return words
@@ -133,8 +150,8 @@ class Sync:
         if not buffer.format.is_by_rows:
             line = code.op("mul", thread, by=16)
         else:  # thread 8 * i + r points to line i of row r
-            line = code.constant(0)
-            for mask, factor in (1, OTHER_ROW), (6, 8), (8, 8), (16, 16):
+            line, rows = code.constant(0), self.arrangement.period - 1 if buffer.is_folded else 7
+            for mask, factor in (rows & 1, OTHER_ROW), (rows & 6, 8), (8, 8), (16, 16):
                 line = code.map(
                     "xor", line, code.op("mul", code.op("and", thread, by=mask), by=factor)
                 )
@@ -147,7 +164,7 @@ class Sync:
         ]
 
     def expect(self, exchange: Exchange, turn: int) -> None:
-        code, (blocks, warps, bands) = self.code, self.arrangement
+        code, (blocks, warps, bands, *_) = self.code, self.arrangement
         sizes = bands * exchange.traffic.sum(0) + exchange.has_token * TOKEN_BYTES * warps * (
             blocks - 1
         )
@@ -162,7 +179,7 @@ class Sync:
 
     def _send_tokens(self, exchange: Exchange, turn: int) -> None:
         """Thread i of each warp tells block i that the warp has come this far."""
-        code, (blocks, warps, _) = self.code, self.arrangement
+        code, (blocks, warps, *_) = self.code, self.arrangement
         to, warp = (code.op(name, self.thread, by=WARP) for name in ("rem", "div"))
         mask = code.map("and", code.op("lt", to, by=blocks), code.map("ne", to, self.rank))
         base = ptx.in_block(code, self.shared, code.op("min", to, by=blocks - 1))

@@ -10,6 +10,7 @@ import jax
 from .._threads import ptx
 from .._threads.arrays import Storage
 from .._threads.code import Code
+from .mail import Mail
 from .multiplier import Multiplier
 from .plan import Plan
 from .ring import Run
@@ -74,9 +75,12 @@ class Writer:
         self.plan, self.step, self.length, self.reverse = plan, plan.step, length, reverse
         fresh = map(code.pointer, itertools.count())
         inputs = [next(fresh) if flag else -1 for flag in is_passed]
-        weights, self.tables, spans = ([next(fresh) for _ in part] for part in extras)
+        weights, self.tables, spans, mailboxes = ([next(fresh) for _ in part] for part in extras)
         pointers = [*inputs, *(next(fresh) for _ in self.step.program.results)]
-        self.streams, self.sync = Streams(code, plan, stored, pointers), Sync(code, plan)
+        self.streams = Streams(code, plan, stored, pointers)
+        self.sync = (
+            Mail(code, plan, mailboxes[0], plan.patience(length)) if mailboxes else Sync(code, plan)
+        )
         self.multiplier = Multiplier(code, plan, self.sync, self._own_weights(weights))
         self.count, self.zero = len(self.streams.rows), code.constant(0)
         lane = code.op("div", code.place("thread"), by=_LANE_THREADS)
@@ -91,7 +95,7 @@ class Writer:
 
     def _own_weights(self, pointers: Sequence[int]) -> list[int]:
         ports = {port.node: port for port in self.step.program.consts}
-        (blocks, warps, _), groups, found = self.plan.arrangement, self.streams.tiling.groups, []
+        (blocks, warps, *_), groups, found = self.plan.arrangement, self.streams.tiling.groups, []
         for weights, address in zip(self.step.weights, pointers, strict=True):
             size = blocks * warps * weights.fragments * FRAGMENT_BYTES
             for axis in reversed([it for it in groups if it in ports[weights.const].axes]):

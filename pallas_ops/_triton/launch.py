@@ -16,11 +16,13 @@ from .source import write
 def run(
     kernel: Kernel, operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[Array]:
+    updated = [jax.ShapeDtypeStruct(it.shape, it.dtype) for it in operands[-1:] if kernel.is_spread]
     return compat_triton.triton_call(
         *operands,
         kernel=_compiled(write(kernel, len(operands) + len(results))),
-        out_type=list(results),
-        grid=kernel.clusters,
+        out_type=[*results, *updated],
+        aliases={len(operands) - 1: len(results)} if updated else None,
+        grid=kernel.clusters * kernel.blocks,
         num_warps=kernel.threads // WARP,
     )
 

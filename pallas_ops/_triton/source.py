@@ -55,7 +55,9 @@ class _Writer:
             case "shared":
                 return f"{assembly(SHARED_MEMORY.format(self.kernel.shared_bytes), [INT32])}[0]"
             case "cluster":
-                return "tl.program_id(0)"
+                return f"tl.program_id(0) // {self.kernel.blocks}"
+            case "rank":
+                return f"tl.program_id(0) % {self.kernel.blocks}"
             case "pointer":
                 return f"P{value.detail}.to(tl.int64, bitcast=True)"
             case "assembly":

@@ -19,6 +19,7 @@ class GlobalMemory:
             [_GAP, *(-(-each.nbytes // _GAP) * _GAP + _GAP for each in arrays)]
         )
         self._results = list(zip(self._starts[len(operands) :], results, strict=False))
+        self.operands = operands
         self.pointers = self._starts[:-1] + GLOBAL_START
         self._bytes = np.zeros(self._starts[-1], np.uint8)
         self._is_readable, self._is_writable = np.zeros((2, len(self._bytes)), bool)
@@ -79,12 +80,23 @@ class SharedMemory:
         count = max(size // 4, 1)
         return np.repeat(threads, count), (places[:, None] // 4 + np.arange(count)).ravel()
 
-    def _has_seen(self, threads, warps, times):
+    def has_seen(self, threads, warps, times):
         return self._known[threads // WARP, warps % self._known.shape[1]] >= times
+
+    def known_blocks(self):
+        """Up to which time each warp knows that all of each block has come."""
+        return self._known.reshape(len(self._known), self._blocks, -1).min(-1)
+
+    def learn(self, warp, progress):
+        self._known[warp] = np.maximum(self._known[warp], progress)
+
+    def tick(self):
+        self._time += 1
+        return self._time
 
     def _follows_write(self, threads, words):
         writers = self._writer[words]
-        return (writers == threads) | self._has_seen(threads, writers // WARP, self._written[words])
+        return (writers == threads) | self.has_seen(threads, writers // WARP, self._written[words])
 
     def load(self, threads, addresses, size):
         places = self._places(threads, addresses, size)
@@ -109,11 +121,11 @@ class SharedMemory:
         assert not self._awaited[words].any(), "a write over what is still on its way"
         assert self._follows_write(threads, words).all(), "a write races with a write"
         readers, times = self._reader[words], self._read[words]
-        whole_block = self._known.reshape(len(self._known), self._blocks, -1).min(-1)
+        whole_block = self.known_blocks()
         is_over = np.where(
             readers == _SEVERAL,
             whole_block[threads // WARP, 4 * words // self._size % self._blocks] >= times,
-            self._has_seen(threads, self._reading_warp[words], times),
+            self.has_seen(threads, self._reading_warp[words], times),
         )
         assert (is_over | (readers == _NOBODY) | (readers == threads)).all(), (
             "a write races with a read"
@@ -140,7 +152,7 @@ class SharedMemory:
         is_done = (self._awaited > 0) & (self._awaited < self._group - pending)
         self._awaited[is_done], self._written[is_done] = 0, self._time
 
-    def _progress(self):
+    def progress(self):
         """What each warp could tell another now."""
         known, warps = self._known.copy(), np.arange(len(self._known))
         known[warps, warps % known.shape[1]] = self._time
@@ -148,7 +160,7 @@ class SharedMemory:
 
     def sync(self, scope):
         count = {"warp": 1, "block": self._warps, "cluster": self._known.shape[1]}[scope]
-        together = self._progress().reshape(-1, count, self._known.shape[1]).max(1)
+        together = self.progress().reshape(-1, count, self._known.shape[1]).max(1)
         self._known = together.repeat(count, 0)
 
     def open_barriers(self, threads, addresses):
@@ -161,7 +173,7 @@ class SharedMemory:
             self._barriers[place].missing += size
 
     def send(self, threads, addresses, data, barriers):
-        places, progress = self._places(threads, barriers, 8, is_remote=True), self._progress()
+        places, progress = self._places(threads, barriers, 8, is_remote=True), self.progress()
         assert (addresses // _RANK == barriers // _RANK).all(), "the barrier of another block"
         self.store(threads, addresses, data, -1 - places, is_remote=True)
         for place in np.unique(places).tolist():

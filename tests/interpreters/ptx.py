@@ -6,11 +6,16 @@ import re
 import jax.numpy as jnp
 import numpy as np
 
+from .mailbox import Mailbox
 from .memory import WARP, SharedMemory
 
 _FLOATS = {"bf16": np.dtype(jnp.bfloat16), "f16": np.dtype("float16"), "tf32": np.dtype("float32")}
 _WAIT = re.compile(r"\{ \.reg \.pred done; retry: (\S+) done, (.*); @!done bra retry; \}")
 _SKIPPED = re.compile(r"\{ @!(\S+) bra skip; (.*) skip: \}")
+_COUNTED = re.compile(
+    r".*@!(\S+) bra done; mov.u32 left, (\d+); look: .* ld.acquire.gpu.global.u64 seen, (\S+); "
+    r"setp.lt.u64 p, seen, (\S+); @p bra look; .*"
+)
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -19,6 +24,7 @@ def _parsed(text):
     """For each instruction: the operand that masks it, its name, and its operands' words."""
     instructions = []
     text = _SKIPPED.sub(lambda found: found[2].replace("st.", f"@{found[1]} st."), text)
+    text = _COUNTED.sub(r"@\1 await \3, \4, \2", text)
     for line in filter(str.strip, _WAIT.sub(r"\1 \2", text).partition("//")[0].split(";")):
         mask, name, rest = re.fullmatch(r"\s*(?:@\$(\d+) )?(\S+) ?(.*)", line).groups()
         operands = re.findall(r"\{.*?\}|[^, ]+", rest)
@@ -59,6 +65,10 @@ class Machine:
             len(clusters), kernel.blocks, kernel.threads, kernel.shared_bytes
         )
         self.threads = np.arange(len(clusters) * size)
+        self.mailbox = None
+        if kernel.is_spread:
+            start = memory.pointers[len(memory.operands) - 1]
+            self.mailbox = Mailbox(memory.operands[-1], start, self.shared, kernel.threads)
         self.places = {
             "thread": self.threads % kernel.threads,
             "rank": self.threads % size // kernel.threads,
@@ -136,7 +146,9 @@ class Machine:
 
     def _st(self, name, threads, address, words, barrier=None):
         data = _bytes(words, _size(name))
-        if ".global" in name:
+        if ".global" in name and self._is_mail(address):
+            self.mailbox.store(threads, sum(address), data)
+        elif ".global" in name:
             self.memory.store(sum(address), data)
         elif ".async" in name:
             self.shared.send(threads, sum(address), data, sum(barrier))
@@ -151,7 +163,22 @@ class Machine:
         else:
             to, source, (size,) = operands
             assert size in ((16,) if ".cg" in name else (4, 8, 16))
-            self.shared.start_copy(threads, sum(to), self.memory.load(sum(source), size))
+            if self._is_mail(source):
+                assert ".cg" in name, "L1 may hold an old copy"
+                data = self.mailbox.load(threads, sum(source), size)
+            else:
+                data = self.memory.load(sum(source), size)
+            self.shared.start_copy(threads, sum(to), data)
+
+    def _is_mail(self, address):
+        return self.mailbox and self.mailbox.holds(sum(address))
+
+    def _red(self, name, threads, address, amount):
+        assert (name, amount) == ("red.release.gpu.global.add.u64", [1])
+        self.mailbox.count_in(threads, sum(address))
+
+    def _await(self, name, threads, address, count, looks):
+        self.mailbox.await_count(threads, sum(address), *count, *looks)
 
     def _bar(self, name, threads, _):
         self.shared.sync({"bar.sync": "block", "bar.warp.sync": "warp"}[name])
@@ -165,6 +192,7 @@ class Machine:
             self.shared.sync("block")
             return [operands[1][0].any()]
         if ".wait" in name:
+            assert not self.mailbox, "spread blocks are no cluster"
             self.shared.sync("cluster")
 
     def _fence(self, name, threads):

@@ -1,5 +1,6 @@
 """Runs a thread program on a CPU: the very one that a GPU would be given, clusters and all."""
 
+import jax
 import numpy as np
 
 from pallas_ops._rows.maps import MAPS
@@ -27,9 +28,10 @@ def launch(kernel, operands, results, run=None):
             with np.errstate(all="ignore"):
                 run(machine) if run else _Threads(kernel, machine).run(None, ())
             machine.shared.close()
-        return memory.results()
+        return [*memory.results(), *arrays[-1:] * kernel.is_spread]
 
-    return host.call(job, list(results), *operands)
+    updated = [jax.ShapeDtypeStruct(it.shape, it.dtype) for it in operands[-1:] * kernel.is_spread]
+    return host.call(job, [*results, *updated], *operands)
 
 
 def apply(name, args, dtype):

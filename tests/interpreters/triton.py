@@ -64,8 +64,9 @@ def launch(kernel, operands, results):
             ends = (np.unique(each.handle.data).item() for each in ends)
             return (_scalar(np.int32([turn]), tl.int32) for turn in range(*ends))
 
-        cluster = _scalar(machine.places["cluster"].astype(np.int32), tl.int32)
-        own = {"inline_asm_elementwise": assemble, "program_id": lambda _: cluster, "range": turns}
+        blocks = machine.places["cluster"] * kernel.blocks + machine.places["rank"]
+        block = _scalar(blocks.astype(np.int32), tl.int32)
+        own = {"inline_asm_elementwise": assemble, "program_id": lambda _: block, "range": turns}
         with _patched(function, []), mock.patch.multiple(tl, **own):
             function(*(_scalar(np.int64([each]), tl.int64) for each in machine.memory.pointers))
 
