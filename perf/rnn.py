@@ -143,6 +143,17 @@ def _many_rows() -> Case:
     return replace(base, name=name, inputs=inputs, plain=plain, torch=None, also=("mosaic",))
 
 
+def _true_float32(hidden: int, grad: bool) -> Case:
+    base = case("lstm", (256, 64, hidden), 1.0, "float32", grad)
+
+    def exactly(function: Any, *args: Any, **options: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **options)
+
+    ours, plain = (functools.partial(exactly, each) for each in (base.ours, base.plain))
+    return replace(base, name=f"{base.name}, highest", ours=ours, plain=plain, torch=None)
+
+
 def _saving_against_recomputing() -> list[Case]:
     """Beside the forward pass alone, these show what each way of getting the gates back costs."""
     lstm, table = case("lstm", (1024, 64, 256)), "Saving the gates against recomputing them"
@@ -205,6 +216,7 @@ CASES = [
     case("gru", (1024, 64, 256), 3),
     case("gru", (1024, 64, 256), 3, grad=True),
     _many_rows(),
+    *(_true_float32(hidden, grad) for hidden in (128, 256) for grad in (False, True)),
     *_variants(grad=False),
     *_variants(grad=True),
     *_published(),

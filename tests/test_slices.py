@@ -56,7 +56,8 @@ def on_slices(name, flat, backend):
 @cases(("mm", CUDNN))
 def test_values(name, backend):
     function = functools.partial(on_slices, name)
-    expected = run(function, FLAT, backend="reference")
+    with jax.disable_jit():  # or XLA would hand such slices to cuBLAS too
+        expected = function(jnp.asarray(FLAT), "reference")
     assert_close(run(function, FLAT, backend=backend), expected, 2e-2)
 
 

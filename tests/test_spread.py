@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, PartitionSpec
 
 from pallas_ops._core.autotuning import relative_error
 from pallas_ops._loops import strategy
@@ -221,3 +222,15 @@ def test_true_float32_is_spread_sooner(kernel_alone):
         actual, (launched,) = on_tiles(tanh_layer, args, "triton", rows=8)
         assert_matches(actual, by_lax(tanh_layer, *args), 1e-5)
     assert launched.arrangement.is_spread
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs several devices")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_each_device_of_a_mesh_redoes_its_own_rows(kind, impatient):
+    args, mesh = arrays_of(64), jax.make_mesh((2,), ("data",), axis_types=(kind,))
+    specs = PartitionSpec(), PartitionSpec("data"), PartitionSpec(None, "data")
+    with jax.set_mesh(mesh):
+        split = list(map(jax.device_put, args, specs))
+        actual, launched = on_tiles(tanh_layer, split, "triton", spread=True)
+    assert {each.arrangement.is_spread for each in launched} == {True}
+    assert_matches(actual, by_lax(tanh_layer, *args), 5e-3)

@@ -13,13 +13,14 @@ from .._rows.build import Rows, build
 from .._rows.ir import Program, check
 from .._teams import plan as teams
 from .._threads.target import Target
-from .._tiles import plan as tiles
+from .._tiles import search as tiles
+from .._tiles.plan import Plan as TilePlan
 from . import products, split
 from .loop import Loop, ObstacleError
 from .ops import aval_of, shape_of, type_name
 from .stage import elements_in_row, inside_of, size_reasons
 
-type Plan = teams.Plan | tiles.Plan
+type Plan = teams.Plan | TilePlan
 
 _TEAM_WEIGHTS = 16 * 1024  # elements for each row, beyond which a team cannot compete with tiles
 _TILE_HANDICAP = 1.2  # a near tie goes to a team, which multiplies in true float32

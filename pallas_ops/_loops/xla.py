@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from .._core import tuning
 from .._threads.target import Target
-from . import strategy
+from . import products, strategy
 from .loop import TYPICAL_TURNS, Kind, Loop
-from .ops import Op, aval_of, bytes_of, nested, product_dtype, shape_of
+from .ops import Op, aval_of, bytes_of, is_exact, nested, product_dtype, shape_of
 
 if TYPE_CHECKING:
     from .passes import Compiled
@@ -68,6 +68,8 @@ def _step_seconds(loop: Loop, settings: dict[str, float], shards: int) -> float:
         if op.name in ("scan", "pallas_ops_loop"):
             length = op.params["length"] if op.name == "scan" else op.params["layout"].length
             seconds += settings["launch_seconds"] * length
+        elif products.is_gemm(loop, op):
+            seconds += _gemm_seconds(op, settings, shards)
         elif op.name.startswith((*_LAUNCHES, *_LOOPS)):
             moved = sum(map(bytes_of, (*op.invars, *op.outvars)))
             launches = 3 if op.name.startswith(("cum", *_SOLVES)) else 1
@@ -81,10 +83,24 @@ def _step_seconds(loop: Loop, settings: dict[str, float], shards: int) -> float:
     return seconds
 
 
+def _depth_bytes(dot: Op) -> int:
+    summed = dot.params["dimension_numbers"][0][0]
+    return math.prod(shape_of(dot.invars[0])[it] for it in summed) * product_dtype(dot).itemsize
+
+
 def _multiplying(op: Op, settings: dict[str, float]) -> float:
     if op.name != "dot_general":
         return 0
-    summed = op.params["dimension_numbers"][0][0]
-    depth = math.prod(shape_of(op.invars[0])[axis] for axis in summed)
-    size = depth * aval_of(op.outvars[0]).size * product_dtype(op).itemsize
+    size = _depth_bytes(op) * aval_of(op.outvars[0]).size
     return size / settings["multiplied_bytes_per_second"]
+
+
+def _gemm_seconds(dot: Op, settings: dict[str, float], shards: int) -> float:
+    """Its operands are in L2. It is too small for its loads to hide behind its products."""
+    moved = sum(map(bytes_of, (*dot.invars, *dot.outvars))) / settings["cached_bytes_per_second"]
+    seconds = settings["launch_seconds"] + moved / shards
+    if min(map(bytes_of, dot.invars)) <= _depth_bytes(dot):
+        return seconds  # by one vector, it is a reduction
+    depth = min(_depth_bytes(dot), settings["deepest_bytes"]) * settings["depth_byte_seconds"]
+    slowness = settings["true_float32_slowness"] if is_exact(dot) else 1
+    return seconds + slowness * (depth + _multiplying(dot, settings) / shards)

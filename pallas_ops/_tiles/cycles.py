@@ -18,16 +18,13 @@ class Cycles(NamedTuple):
     multiply: float
     product: float
     shared_load: float
+    lone_load: float
     held_fragment: float
     streamed_byte: float
     access: float
     sector: float
     launch: float
     verdict: float
-
-    def when_spread(self) -> "Cycles":
-        launch = self.launch + self.verdict
-        return self._replace(flight=self.meeting, sent_byte=self.mailed_byte, launch=launch)
 
     def of_sending(self, size: float) -> float:
         return self.flight + self.sent_byte * size
@@ -42,5 +39,9 @@ def overlapped(first: float, second: float) -> float:
     return max(first, second) + min(first, second) / 3
 
 
-def measured() -> Cycles:
-    return Cycles(**tuning.lookup(__package__, "cycles"))
+def measured(is_spread: bool) -> Cycles:
+    cycles = Cycles(**tuning.lookup(__package__, "cycles"))
+    if not is_spread:
+        return cycles
+    launch = cycles.launch + cycles.verdict
+    return cycles._replace(flight=cycles.meeting, sent_byte=cycles.mailed_byte, launch=launch)

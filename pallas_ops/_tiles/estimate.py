@@ -20,6 +20,7 @@ _OTHERS: dict[str, tuple[float, float]] = {
     "shuffle": (2, 26),
     "read": (2, 30),
 }
+_HIDDEN_LOADS = 40  # of fragments, behind the products of those in registers
 _LOOKUP = 150  # cycles for a load whose address the step computes
 
 
@@ -103,6 +104,8 @@ class Timer:
         count = bands * len(product.tasks) * weights.depth
         streamed = (weights.fragments - held - shared) * warps * FRAGMENT_BYTES
         on_chip = self.cycles.of_product(warps, count, loads + shared)
+        # A scheduler with one warp has no other work while weights come from shared memory.
+        on_chip += self.cycles.lone_load * max(shared - _HIDDEN_LOADS, 0) * (warps == SCHEDULERS)
         return on_chip + self.cycles.streamed_byte * streamed
 
 

@@ -19,7 +19,7 @@ from .._rows.ir import Node
 from .._scalars.lanes import NOWHERE
 from .arrangement import BAND_ROWS, LANES_IN_WARP, Arrangement
 from .buffers import EVERYBODY, NOBODY, Format
-from .cycles import Cycles
+from .cycles import Cycles, measured
 from .places import occurrences
 
 TASK_RESULTS = 2 * LANES_IN_WARP
@@ -71,7 +71,8 @@ class Sharer:
         vectors = (self.vectors // self.depth).reshape(-1, run, self.arrangement.lanes)
         return bool((vectors == vectors[:, :1]).all())
 
-    def best(self, cycles: Cycles) -> Sharing:
+    def best(self) -> Sharing:
+        cycles = measured(self.arrangement.is_spread)
         cuts = [n for n in (1, 2, 4, 8) if n == 1 or n * self.span <= self.depth]
         ways = [*self._gathered(), *(self._scattered(n, True) for n in cuts)]
         ways += [self._scattered(n, False) for n in cuts if self.arrangement.blocks > 1]
@@ -156,22 +157,18 @@ class Sharer:
         """Unless `is_local`, a block has the whole vectors, and only its warps share them out."""
         segments, (results, _, lanes) = self._segments(is_local, cuts), self._in_order(self.results)
         (blocks, warps, *_), found = self.arrangement, []
+        homes = self.arrangement.block_of_lane[lanes]
         for block, firsts in enumerate(segments.elements[..., 0]):
-            own = results[is_local | (self.arrangement.block_of_lane[lanes] == block)]
-            found.append(
-                [
-                    (segment, made[start : start + TASK_RESULTS])
-                    for segment in np.flatnonzero(firsts >= 0)
-                    for made in [own[own // self.width == firsts[segment] // self.depth]]
-                    for start in range(0, len(made), TASK_RESULTS)
-                ]
-            )
-        count = ceil_div(max(map(len, found)), warps)
+            own = results if is_local else results[homes == block]
+            used, vectors = np.flatnonzero(firsts >= 0), own // self.width
+            made = [_in_tasks(own[vectors == firsts[each] // self.depth]) for each in used]
+            found.append((np.repeat(used, list(map(len, made))), made))
+        count = ceil_div(max(len(used) for used, _ in found), warps)
         numbers = np.zeros((blocks, warps * count), int)
         tasks = np.full((blocks, warps * count, TASK_RESULTS), NOWHERE)
-        for block, listed in enumerate(found):
-            for i, (segment, made) in enumerate(listed):
-                numbers[block, i], tasks[block, i, : len(made)] = segment, made
+        for block, (used, made) in enumerate(found):
+            if made:
+                numbers[block, : len(used)], tasks[block, : len(used)] = used, np.concatenate(made)
         numbers, tasks = numbers.reshape(self.warps, count), tasks.reshape(self.warps, count, -1)
         return Sharing(segments, numbers.T, tasks.swapaxes(0, 1), True)
 
@@ -190,6 +187,11 @@ class Sharer:
         firsts[scalars, lanes] = cells[elements]
         blocks = np.where(is_made, homes[made], NOBODY)
         return Sums(terms * stride + cells[made], blocks, terms.max() + 1, stride, firsts)
+
+
+def _in_tasks(results: np.ndarray) -> np.ndarray:
+    padding = np.full(-len(results) % TASK_RESULTS, NOWHERE)
+    return np.concatenate([results, padding]).reshape(-1, TASK_RESULTS)
 
 
 def halves_of(way: Sharing) -> np.ndarray:

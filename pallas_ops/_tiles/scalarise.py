@@ -20,7 +20,6 @@ from .._scalars.lanes import EVERY_LANE, LEAST_SPREAD, NOWHERE, Codes, Team, fil
 from .._scalars.scalarise import Scalariser
 from .arrangement import LANES_IN_WARP, Arrangement
 from .buffers import Format
-from .cycles import Cycles
 from .lanes import MOST_UNIFORM, Delivery, TileLanes
 from .places import places_of, reduced_terms
 from .products import Sharer, Sharing, halves_of
@@ -44,11 +43,10 @@ class TileScalariser(Scalariser[TileLanes]):
         arrangement: Arrangement,
         strides: Sequence[Sequence[int]],
         device: Device,
-        cycles: Cycles,
     ) -> None:
         lanes = functools.partial(TileLanes, arrangement)
         super().__init__(program, Team(arrangement.lanes), lanes, strides)
-        self.arrangement, self.device, self.cycles = arrangement, device, cycles
+        self.arrangement, self.device = arrangement, device
         self.places = places_of(program)
         self._weights: dict[tuple, Weights] = {}
 
@@ -115,7 +113,7 @@ class TileScalariser(Scalariser[TileLanes]):
         s, lanes, codes = self.scalars, self.lanes, self.codes[node.args[0]]
         given, wanted = lanes.as_held(codes), self.places.positions(node, self.arrangement)
         sharer = Sharer(node, given, wanted, self.arrangement)
-        way, vectors = sharer.best(self.cycles), lanes.fetch(codes, given)
+        way, vectors = sharer.best(), lanes.fetch(codes, given)
         terms = [
             self._multiply(node, way, *each) for each in self._terms(vectors, node.detail.is_exact)
         ]

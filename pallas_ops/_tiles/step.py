@@ -17,7 +17,6 @@ from .._scalars.scalarise import Store
 from .._scalars.scalars import BEFORE, STEP
 from .._threads.arrays import Storage, Tables
 from .arrangement import Arrangement
-from .cycles import Cycles
 from .ring import WIDEST_ACCESS, Ring, Run
 from .scalarise import TileScalariser
 from .schedule import Compute, Schedule
@@ -30,11 +29,10 @@ class Step:
         arrangement: Arrangement,
         stored: Sequence[Storage],
         device: Device,
-        cycles: Cycles,
     ) -> None:
         self.program, self._stored = program, stored
         strides = [storage.strides for storage in stored]
-        scalariser = TileScalariser(program, arrangement, strides, device, cycles)
+        scalariser = TileScalariser(program, arrangement, strides, device)
         unrolled = self.unrolled = scalariser.run()
         self.scalars, self._by_lane = unrolled.scalars, scalariser.lanes.by_lane
         self.values, loop = self.scalars.values, unrolled.loop

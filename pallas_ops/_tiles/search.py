@@ -1,0 +1,138 @@
+"""Finds a row program's fastest plan on tiles: tries each arrangement that might be, in order."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from .._core import tuning
+from .._core.device import CYCLE_SECONDS
+from .._core.sizes import ceil_div
+from .._rows.ir import Program
+from .._threads.target import PORTABLE_CLUSTER, Target
+from .arrangement import BAND_ROWS, LANES_IN_WARP, Arrangement
+from .cycles import SCHEDULERS, measured
+from .memory import Memory
+from .places import places_of
+from .plan import Plan, fitted
+from .rows import Tiling, stored_arrays
+from .step import Step
+from .weights import FRAGMENT_BYTES
+
+_MOST_HOPELESS = 3  # tiles whose buffers are far too large, after which only one block is tried
+_HELD_BYTES = 400 * 1024  # about the most weights that a block keeps on chip
+_WIDE_BYTES = 2560 * 1024  # of weights, beyond which a cluster of 8 might not hold them
+_SPREAD_SHARES = 2, 3, 4, 6, 8, 12, 16  # warps' worth of a state, in each block of a spread tile
+_MOST_SPREAD_PRODUCTS = 4  # the blocks meet for each, which takes as long as a launch
+_MOST_SPREAD_STEPS = 6  # that are unrolled. With thousands of lanes, each takes a while
+_SPREAD_HANDICAP = 1.25  # it must be clearly faster, since it needs the GPU to itself
+
+
+def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
+    """The fastest, among those nearest to what a tactic asks for."""
+    return _Search(program, shards, target).run()
+
+
+class _Search:
+    def __init__(self, program: Program, shards: int, target: Target) -> None:
+        self.program, self.shards, self.target = program, shards, target
+        self.limits = tuning.lookup(__package__, "limits", cc=target.device.cc)
+        self.tiling, self.stored = Tiling.of(program), stored_arrays(program, 1)
+        uses = {(it.args[1], it.detail, it.args[0].dtype) for it in program.products}
+        sizes = [(weights.size * dtype.itemsize, use.is_exact) for weights, use, dtype in uses]
+        self.largest = max(size for size, _ in sizes)
+        # True float32 holds each weight in two parts.
+        self.weight_bytes = sum(size * (1 + is_exact) for size, is_exact in sizes)
+        self.steps: dict[Arrangement, Step] = {}  # each serves any number of bands
+
+    def run(self) -> Plan | None:
+        if self.largest > self.limits["most_weight_bytes"]:
+            return None
+        best, hopeless = None, set[Arrangement]()
+        for each in sorted(self._arrangements(), key=self._bound):
+            lowest = each._replace(bands=1)
+            if best and self._bound(each) >= self._rank(best):
+                break
+            if each.blocks > 1 and not best and len(hopeless) >= _MOST_HOPELESS:
+                continue
+            spread = sum(it.is_spread for it in {*self.steps, lowest})
+            if best and each.is_spread and spread > _MOST_SPREAD_STEPS:
+                continue
+            if lowest not in self.steps:
+                self.steps[lowest] = Step(self.program, lowest, self.stored, self.target.device)
+            if Memory(self.steps[lowest], lowest).size > 2 * self.limits["shared_bytes"]:
+                hopeless.add(lowest)
+            plan = fitted(self.steps[lowest], each, self._occupancy(each), self.limits)
+            best = min(filter(None, [best, plan]), key=self._rank, default=None)
+        return best
+
+    def _arrangements(self) -> Iterator[Arrangement]:
+        target, rows = self.target, ceil_div(self.tiling.rows, self.shards)
+        runs = ceil_div(max(places_of(self.program).widths.values(), default=1), LANES_IN_WARP)
+        heights = [bands for bands in (1, 2, 4) if bands == 1 or rows > bands * BAND_ROWS // 2]
+        for blocks, warps in self._clusters(runs):
+            period = min(1 << (rows - 1).bit_length(), BAND_ROWS) if blocks > 1 else BAND_ROWS
+            yield from (Arrangement(blocks, warps, bands, period=period) for bands in heights)
+
+        # Buffers and the step's own values take a good part of a block.
+        is_beyond = self.weight_bytes > min(target.largest_cluster * _HELD_BYTES / 2, _WIDE_BYTES)
+        is_worth_trying = is_beyond and len(self.program.products) <= _MOST_SPREAD_PRODUCTS
+        if target.wishes.spread or is_worth_trying:
+            counts = {ceil_div(runs, share) for share in _SPREAD_SHARES}
+            counts = {each for each in counts if each <= target.device.cores}
+            counts = (counts | {target.wishes.blocks}) - {0, 1}
+            for shape in itertools.product(sorted(counts), (4, 8), heights):
+                yield Arrangement(*shape, is_spread=True)
+
+    def _clusters(self, runs: int) -> Iterator[tuple[int, int]]:
+        """Blocks and warps, for a state that would fill `runs` warps."""
+        is_wide = self.weight_bytes > _WIDE_BYTES or self.target.wishes.blocks > PORTABLE_CLUSTER
+        most = self.target.largest_cluster
+        most = most if is_wide else min(most, PORTABLE_CLUSTER)
+        for warps, blocks in itertools.product((4, 8, 16), range(1, most + 1)):
+            # More blocks or warps must leave each lane less to do, or hold more of wide weights.
+            sharing = 1 if warps == 8 and blocks > PORTABLE_CLUSTER else warps
+            share = ceil_div(runs, blocks * sharing)
+            if blocks > 1 and share == ceil_div(runs, (blocks - 1) * sharing):
+                continue
+            if warps == 4 or ceil_div(runs, blocks * sharing // 2) > warps // 8:
+                yield blocks, warps
+
+    def _occupancy(self, arrangement: Arrangement) -> float:
+        # A cluster cannot straddle groups of multiprocessors.
+        eighths = 8 - (arrangement.blocks > 2) - (arrangement.blocks > PORTABLE_CLUSTER)
+        cores = self.target.device.cores * (8 if arrangement.is_spread else eighths) // 8
+        return self._tiles(arrangement) / max(cores // arrangement.blocks, 1)
+
+    def _tiles(self, arrangement: Arrangement) -> int:
+        return self.tiling.tiles(arrangement.rows, self.shards)
+
+    def _unmet(self, arrangement: Arrangement) -> int:
+        wishes, names = self.target.wishes, ("blocks", "warps", "rows")
+        unmet = sum(getattr(wishes, it) not in (0, getattr(arrangement, it)) for it in names)
+        return unmet + (len(names) + 1) * (wishes.spread not in (None, arrangement.is_spread))
+
+    def _rank(self, plan: Plan) -> tuple[int, float]:
+        """A near tie goes to the smaller cluster, which leaves more of the GPU free."""
+        arrangement = plan.arrangement
+        handicap = _SPREAD_HANDICAP if arrangement.is_spread else 1 + arrangement.blocks / 100
+        mail = plan.memory.mailbox.size * self._tiles(arrangement)
+        handicap += plan.scalars > self.target.wishes.quick_scalars
+        handicap += mail > self.limits["most_mail_bytes"]
+        return self._unmet(arrangement), plan.seconds * handicap
+
+    def _bound(self, arrangement: Arrangement) -> tuple[int, float]:
+        """No plan for it ranks better."""
+        (blocks, _, bands, *_), products = arrangement, self.program.products
+        cycles = measured(arrangement.is_spread)
+        vectors = [it.args[0].size * it.args[0].dtype.itemsize for it in products]
+        work = sum(it.size * it.args[0].shape[-1] * it.args[0].dtype.itemsize for it in products)
+        least = cycles.multiply * bands * work / FRAGMENT_BYTES / blocks / SCHEDULERS
+        least += cycles.product
+        least += cycles.streamed_byte * max(self.weight_bytes / blocks - _HELD_BYTES, 0)
+        if arrangement.is_spread:  # either the vectors are mailed, or partial sums both ways
+            mailed = max(map(min, vectors, (8 * it.size for it in products)))
+            least = _SPREAD_HANDICAP * (1.2 * least + cycles.of_sending(arrangement.rows * mailed))
+        else:
+            least = 1.2 * (least + (cycles.flight if blocks > 1 else cycles.barrier))
+        waves = math.ceil(self._occupancy(arrangement))
+        return self._unmet(arrangement), CYCLE_SECONDS * least * waves
