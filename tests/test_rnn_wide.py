@@ -89,12 +89,14 @@ def test_lowers(backend, call):
 )
 def test_the_sizes_of_published_models_have_kernels(call):
     function = functools.partial(with_gradients(call.function()), backend="mosaic")
-    assert [each.strategy for each in po.explain(function)(*shapes(call))] == ["tiles"] * 2
+    report = po.explain(function)(*shapes(call))
+    assert [each.strategy for each in report] == ["spread tiles"] * 2
 
 
 @pytest.mark.parametrize("backend", RECURRENT_KERNELS)
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
-def test_float32_is_as_accurate_as_tf32_at_any_scale(backend, scale):
+@pytest.mark.parametrize("spread", [False, True])
+def test_float32_is_as_accurate_as_tf32_at_any_scale(backend, scale, spread):
     """All terms are positive, so that every element must be accurate by itself."""
     rng, hidden = np.random.default_rng(0), 320 if backend == "mosaic" else 64
 
@@ -115,7 +117,7 @@ def test_float32_is_as_accurate_as_tf32_at_any_scale(backend, scale):
         result, pull = jax.vjp(states, w, xs)
         return result, *pull(jnp.asarray(cotangent, result.dtype))
 
-    with plans(rows=8, spread=False):
+    with plans(rows=8, spread=spread):
         actual = run(function, w, xs, backend=backend, kernels=2)
     with jax.enable_x64():
         expected = function(np.float64(w), np.float64(xs), "reference")

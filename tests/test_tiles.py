@@ -177,7 +177,7 @@ def on_tiles(run, args, backend="mosaic", **wishes):
         scan = functools.partial(po.scan, backend=backend)
         compiled = jax.jit(functools.partial(run, scan)).lower(*args).compile()
     assert launches(compiled, backend)
-    return compiled(*args), [plan for plan in launched if plan.strategy == "tiles"]
+    return compiled(*args), [plan for plan in launched if "tiles" in plan.strategy]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The thread program's operations. Besides constants and the maps, they are these.
 
     thread     its number in the block
-    cluster    the number of its cluster, which is one block unless the kernel says otherwise
+    cluster    the number of its cluster, or of its spread tile. It may be one block
     rank       its block's number in the cluster
     pointer    the address of array `detail`, among the operands and then the results
     shared     the address of the block's shared memory

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from .._core import tuning
 from .._core.device import CYCLE_SECONDS, REGISTERS_PER_BLOCK, REGISTERS_PER_THREAD
@@ -27,7 +27,10 @@ class Plan:
     seconds: float  # for a step of all rows
     startup_seconds: float
     occupancy: float  # its tiles, over those that the GPU runs at once
-    strategy: ClassVar[str] = "tiles"
+
+    @property
+    def strategy(self) -> str:
+        return "spread tiles" if self.arrangement.is_spread else "tiles"
 
     def patience(self, length: int) -> int:
         """How often a wait may look at its counter. A tile may have to wait for another to end."""
