@@ -71,7 +71,7 @@ def test_bad_backend_arguments():
         (None, {}, "reference: there is no CUDA GPU"),
         (90, {}, "mosaic"),
         (90, {"hidden": 256, "length": 50}, "mosaic"),
-        (90, {"hidden": 256}, "reference: not mosaic: XLA's loop is faster"),
+        (90, {"hidden": 256, "length": 2}, "reference: not mosaic: XLA's loop is faster"),
         (90, {"precision": "highest"}, "triton"),
         (90, {"precision": "highest", "dtype": "bfloat16"}, "mosaic"),
         (90, {"hidden": 3500, "dtype": "bfloat16"}, "reference: not mosaic: dot_general at"),

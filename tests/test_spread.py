@@ -100,7 +100,9 @@ def test_the_widest_layers(call, kernel_alone):
 
 @pytest.mark.uninterpreted
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])
-@pytest.mark.parametrize(("hidden", "is_spread"), [(128, False), (1024, True)])
+@pytest.mark.parametrize(
+    ("hidden", "is_spread"), [(128, False), pytest.param(1024, True, marks=pytest.mark.quick)]
+)
 def test_only_wide_weights_are_spread(backend, hidden, is_spread):
     call = Call(100, 32, hidden=hidden, cell="lstm", dtype="bfloat16")
     function = functools.partial(with_gradients(call.function()), backend=backend)

@@ -1,5 +1,6 @@
 """Launches a thread program through Pallas Mosaic GPU, on Hopper."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,47 +20,46 @@ from .writer import Places, write
 def run(
     kernel: Kernel, operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[Array]:
+    def updating(*arrays: Array) -> list[Array]:
+        ref = jax.new_ref(arrays[-1])
+        return [*_launch(kernel, results, [ref], *arrays[:-1]), jax.freeze(ref)]
+
+    plain = functools.partial(_launch, kernel, results, [])
+    launch = jax.jit(updating) if kernel.is_spread else plain
+    arrays = buffers.aligned(launch, *(operand.ravel() for operand in operands))
+    shapes = [*(each.shape for each in results), *(each.shape for each in operands[-1:])]
+    return [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=False)]
+
+
+def _launch(
+    kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], updated: Sequence[Any], *inputs: Array
+) -> Sequence[Array]:
+    """Every array is flat, and `updated` are refs."""
+    is_clustered, count = kernel.blocks > 1 and not kernel.is_spread, len(inputs)
+
     def inline(_: Any, cluster: Any, rank: Any, *refs: Any) -> None:
         *pointers, shared = map(compat.mosaic_address, refs)
         write(kernel, Places(cluster.registers.item(), rank.registers.item(), pointers, shared))
 
-    is_clustered = kernel.blocks > 1 and not kernel.is_spread
-    count = len(operands) - kernel.is_spread
+    def pallas_ops_loop(*refs: Any) -> None:
+        rank = lax.axis_index("rank") if is_clustered else jnp.int32(0)
+        cluster = lax.axis_index("cluster")
+        if kernel.is_spread:
+            cluster, rank = divide(cluster, kernel.blocks)
+        types = [plgpu.Layout.WG_SPLAT] * 2 + [compat.mosaic_read_only()] * count
+        types += [plgpu.RefType()] * (len(updated) + len(results) + 1)
+        refs = *refs[:count], *updated, *refs[count:]
+        plgpu.inline_mgpu(arg_types=types)(inline)(cluster, rank, *refs)
 
-    def launch(arrays: Sequence[Array], *updated: Any) -> Sequence[Array]:
-        def pallas_ops_loop(*refs: Any) -> None:
-            places = (
-                lax.axis_index("cluster"),
-                lax.axis_index("rank") if is_clustered else jnp.int32(0),
-            )
-            if kernel.is_spread:
-                places = divide(places[0], kernel.blocks)
-            types = [plgpu.Layout.WG_SPLAT] * 2 + [compat.mosaic_read_only()] * count
-            types += [plgpu.RefType()] * (len(updated) + len(results) + 1)
-            plgpu.inline_mgpu(arg_types=types)(inline)(
-                *places, *refs[:count], *updated, *refs[count:]
-            )
-
-        clustered: dict[str, Any] = {"cluster": (kernel.blocks,), "cluster_names": ("rank",)}
-        return plgpu.kernel(
-            pallas_ops_loop,
-            out_type=[jax.ShapeDtypeStruct((each.size,), each.dtype) for each in results],
-            scratch_types=[plgpu.SMEM((max(ceil_div(kernel.shared_bytes, 4), 1),), jnp.int32)],
-            grid=(kernel.clusters * (1 if is_clustered else kernel.blocks),),
-            grid_names=("cluster",),
-            num_threads=kernel.threads // WARPGROUP,
-            thread_name="warpgroup",
-            compiler_params=COMPILER_PARAMS,
-            **clustered if is_clustered else {},
-        )(*arrays)
-
-    def updating(*arrays: Array) -> list[Array]:
-        ref = jax.new_ref(arrays[-1])
-        return [*launch(arrays[:-1], ref), jax.freeze(ref)]
-
-    flat = (operand.ravel() for operand in operands)
-    arrays = buffers.aligned(
-        jax.jit(updating) if kernel.is_spread else lambda *it: launch(it), *flat
-    )
-    likes: list[Any] = [*results, *operands[count:]]
-    return [array.reshape(like.shape) for array, like in zip(arrays, likes, strict=True)]
+    clustered: dict[str, Any] = {"cluster": (kernel.blocks,), "cluster_names": ("rank",)}
+    return plgpu.kernel(
+        pallas_ops_loop,
+        out_type=[jax.ShapeDtypeStruct((each.size,), each.dtype) for each in results],
+        scratch_types=[plgpu.SMEM((max(ceil_div(kernel.shared_bytes, 4), 1),), jnp.int32)],
+        grid=(kernel.clusters * (1 if is_clustered else kernel.blocks),),
+        grid_names=("cluster",),
+        num_threads=kernel.threads // WARPGROUP,
+        thread_name="warpgroup",
+        compiler_params=COMPILER_PARAMS,
+        **clustered if is_clustered else {},
+    )(*inputs)

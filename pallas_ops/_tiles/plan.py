@@ -62,10 +62,8 @@ def fitted(
 
     total = Timer(step, arrangement, cycles, memory.homes).of_step()
     total += limits["latency_cycles"] * bool(memory.stage_bytes and not memory.stages)
-    spilled = max(-registers - spare // 2, 0)
-    total += (
-        arrangement.warps * spilled * (2 + spilled / 10)
-    )  # the more there are, the fewer fit L1
+    spilled = max(-registers - spare // 2, 0)  # the more there are, the fewer stay in L1
+    total += arrangement.warps * spilled * (2 + spilled / 10)
     kept = {each: home.held + home.shared for each, home in memory.homes.items()}
     products = (step.values[each] for each in step.live if step.values[each].op == "multiply")
     scalars = arrangement.bands * (
