@@ -16,7 +16,7 @@ from pallas_ops._core.autotuning import relative_error
 from pallas_ops._loops import strategy
 from pallas_ops._threads import ptx
 from pallas_ops._threads.target import Target
-from pallas_ops._tiles import launch, mail, plan
+from pallas_ops._tiles import launch, mail, plan, search
 
 from .rnn_support import Call
 from .rows_support import assert_matches, by_lax, plans, trained
@@ -110,6 +110,19 @@ def test_only_wide_weights_are_spread(backend, hidden, is_spread):
         text = lower_for_cuda(function, *shapes(call))
     assert [each.arrangement.is_spread for each in launched] == [is_spread] * 2
     assert (lowered_kernels(text, backend), "stablehlo.while" in text) == (2, is_spread)
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize(("backend", "batch"), [("auto", 24), ("mosaic", 1000)])
+def test_a_first_call_unrolls_few_steps_and_each_once(backend, batch, pretend_gpu):
+    """For the large batch, dozens of arrangements are about as good."""
+    pretend_gpu(90)
+    call = Call(200, batch, hidden=1000, cell="lstm", dtype="bfloat16")
+    with mock.patch.object(search, "Step", wraps=search.Step) as unrolled:
+        text = lower_for_cuda(functools.partial(call.function(), backend=backend), *shapes(call))
+    arrangements = [each.args[1] for each in unrolled.call_args_list]
+    assert lowered_kernels(text, "mosaic") == 1
+    assert 0 < len(set(arrangements)) == len(arrangements) <= 14
 
 
 @each_kernel
@@ -210,7 +223,7 @@ def _one_short(await_count):
 )
 def test_a_broken_kernel_fails(owner, name, broken, symptom):
     with (
-        mock.patch.object(strategy, "best_plan", strategy.best_plan.__wrapped__),  # with no cache
+        mock.patch.object(strategy, "_searched", strategy._searched.__wrapped__),  # with no cache
         mock.patch.object(owner, name, broken),
         pytest.raises(Exception, match=symptom),
     ):

@@ -301,7 +301,7 @@ def test_a_broken_kernel_fails(owner, name, broken, symptom):
     args = normal(0, (128, 128), scale=0.1), normal(1, (2, 128)), normal(2, (4, 2, 128))
     expected = by_lax(run, *args)
     with (
-        mock.patch.object(strategy, "best_plan", strategy.best_plan.__wrapped__),  # with no cache
+        mock.patch.object(strategy, "_searched", strategy._searched.__wrapped__),  # with no cache
         mock.patch.object(owner, name, broken),
         pytest.raises(Exception, match=symptom),
     ):

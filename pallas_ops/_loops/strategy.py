@@ -99,9 +99,14 @@ def rows_of(loop: Loop, target: Target) -> Rows:
     raise ObstacleError(problem, *dict.fromkeys(size_reasons(loop, axes, widest)))
 
 
-@functools.lru_cache(maxsize=64)
 def best_plan(program: Program, target: Target, shards: int) -> Plan | None:
     """For one of that many shares of its rows. Whether there is one does not depend on them."""
+    # Tracing and lowering differ only in that field, and can share one search.
+    return _searched(program, replace(target, may_decline=False), shards)
+
+
+@functools.lru_cache(maxsize=64)
+def _searched(program: Program, target: Target, shards: int) -> Plan | None:
     return (tiles.best_plan if program.products else teams.best_plan)(program, shards, target)
 
 

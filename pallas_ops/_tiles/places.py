@@ -26,6 +26,7 @@ _TRIED_WIDTHS, _TYPICAL_LANES, _EXCHANGE = 4, 64, 100  # the last in instruction
 class Places:
     def __init__(self, by_node: dict[Node, np.ndarray]) -> None:
         self._by_node, self.widths = by_node, Counter[int]()
+        self._positions: dict[tuple[int, Arrangement], np.ndarray] = {}
         for places in {id(each): each for each in by_node.values()}.values():
             for family in np.unique(places // _FAMILY).tolist():
                 width = int((places[places // _FAMILY == family] % _FAMILY).max()) + 1
@@ -35,16 +36,19 @@ class Places:
         """For each scalar that a node takes, which element is in each lane."""
         if node not in self._by_node:
             return dealt(node.size, arrangement)
-        families, places = np.divmod(self._by_node[node], _FAMILY)
-        scalars, lanes = np.empty((2, node.size), int)
+        key = id(self._by_node[node]), arrangement  # most nodes share their places with others
+        if key not in self._positions:
+            self._positions[key] = self._dealt(self._by_node[node], arrangement)
+        return self._positions[key]
+
+    def _dealt(self, numbered: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+        families, places = np.divmod(numbered, _FAMILY)
+        scalars, lanes = np.empty((2, len(numbered)), int)
         for family in np.unique(families).tolist():
             own = families == family
             scalars[own], lanes[own] = _deal(places[own], self.widths[family], arrangement)
-        return gathered(
-            np.stack([families, occurrences(self._by_node[node]), scalars]),
-            lanes,
-            arrangement.lanes,
-        )
+        keys = np.stack([families, occurrences(numbered), scalars])
+        return gathered(keys, lanes, arrangement.lanes)
 
 
 def dealt(size: int, arrangement: Arrangement) -> np.ndarray:

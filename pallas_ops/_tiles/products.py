@@ -9,6 +9,7 @@ and so read less of them, even where their block has received them whole.
 A task is one warp's 16 results, over one segment of a buffer. All warps have equally many.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -63,6 +64,8 @@ class Sharer:
         self.span = SPAN_BYTES // Format(self.dtype).position_bytes
         self.warps = arrangement.blocks * arrangement.warps
         self.run = next(filter(self._may_run, (4, 2, 1)))
+        self._ordered_vectors = self._in_order(vectors, self.run)
+        self._ordered_results = self._in_order(results)
 
     def _may_run(self, run: int) -> bool:
         """Whether each lane's scalars come in such runs of one vector."""
@@ -81,7 +84,8 @@ class Sharer:
     def _cost(self, way: Sharing, cycles: Cycles) -> float:
         blocks, warps, *_ = self.arrangement
         spans = way.segments.elements.shape[-1] // self.span
-        fragments, loads = 2 * spans * len(way.results), spans * len(np.unique(way.segment, axis=0))
+        fragments = 2 * spans * len(way.results)
+        loads = spans * len({each.tobytes() for each in way.segment})
         total = cycles.of_product(warps, fragments, loads) + cycles.held_fragment * fragments
         if is_gathered := EVERYBODY in way.segments.blocks and blocks > 1:
             sent = (
@@ -112,7 +116,7 @@ class Sharer:
         return positions.reshape(len(positions), self.warps, LANES_IN_WARP)
 
     def _segments(self, is_local: bool, cuts: int = 1) -> Segments:
-        elements, scalars, lanes = self._in_order(self.vectors, self.run)
+        elements, scalars, lanes = self._ordered_vectors
         homes = self.arrangement.block_of_lane[lanes] * is_local
         vectors = elements // self.depth
         keys, parts = np.unique(homes * (vectors.max() + 1) + vectors, return_inverse=True)
@@ -155,13 +159,18 @@ class Sharer:
 
     def _scattered(self, cuts: int, is_local: bool) -> Sharing:
         """Unless `is_local`, a block has the whole vectors, and only its warps share them out."""
-        segments, (results, _, lanes) = self._segments(is_local, cuts), self._in_order(self.results)
+        segments, (results, _, lanes) = self._segments(is_local, cuts), self._ordered_results
         (blocks, warps, *_), found = self.arrangement, []
-        homes = self.arrangement.block_of_lane[lanes]
+        homes, vectors = self.arrangement.block_of_lane[lanes], results // self.width
+
+        @functools.cache
+        def tasks_of(vector: int, home: int | None) -> np.ndarray:
+            is_own = True if home is None else homes == home
+            return _in_tasks(results[(vectors == vector) & is_own])
+
         for block, firsts in enumerate(segments.elements[..., 0]):
-            own = results if is_local else results[homes == block]
-            used, vectors = np.flatnonzero(firsts >= 0), own // self.width
-            made = [_in_tasks(own[vectors == firsts[each] // self.depth]) for each in used]
+            used, home = np.flatnonzero(firsts >= 0), None if is_local else block
+            made = [tasks_of(each, home) for each in (firsts[used] // self.depth).tolist()]
             found.append((np.repeat(used, list(map(len, made))), made))
         count = ceil_div(max(len(used) for used, _ in found), warps)
         numbers = np.zeros((blocks, warps * count), int)
@@ -173,7 +182,7 @@ class Sharer:
         return Sharing(segments, numbers.T, tasks.swapaxes(0, 1), True)
 
     def sums(self, way: Sharing) -> Sums:
-        elements, scalars, lanes = self._in_order(self.results)
+        elements, scalars, lanes = self._ordered_results
         homes, cells = np.empty((2, len(elements)), int)
         homes[elements] = self.arrangement.block_of_lane[lanes]
         cells[elements] = occurrences(homes[elements])

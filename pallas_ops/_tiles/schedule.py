@@ -76,6 +76,7 @@ class Schedule:
         """`nexts` has the next value of each carry."""
         self._values, self._nexts = scalars.values, nexts
         self._inputs = {each: inputs_of(scalars, each) for each in body if each not in nexts}
+        self._dependencies: dict[Compute, list[Compute]] = {}
         self._waits: dict[Compute, int] = {}  # how many exchanges must have ended
         self._is_looped: dict[Compute, bool] = {}
         self._done: set[Compute] = set()
@@ -99,13 +100,14 @@ class Schedule:
         self._order(wanted)
 
     def dependencies(self, item: Compute) -> list[Compute]:
-        found = []
-        for arg in self._inputs[item.scalar]:
-            if item.is_ahead and arg in self._nexts:
-                found.append(Compute(self._nexts[arg]))
-            else:
-                found.append(Compute(arg, item.is_ahead))
-        return found
+        if item not in self._dependencies:
+            self._dependencies[item] = [
+                Compute(self._nexts[arg])
+                if item.is_ahead and arg in self._nexts
+                else Compute(arg, item.is_ahead)
+                for arg in self._inputs[item.scalar]
+            ]
+        return self._dependencies[item]
 
     def _rank(self, items: Iterable[Compute]) -> None:
         for item in items:

@@ -23,7 +23,7 @@ _HELD_BYTES = 400 * 1024  # about the most weights that a block keeps on chip
 _WIDE_BYTES = 2560 * 1024  # of weights, beyond which a cluster of 8 might not hold them
 _SPREAD_SHARES = 2, 3, 4, 6, 8, 12, 16  # warps' worth of a state, in each block of a spread tile
 _MOST_SPREAD_PRODUCTS = 4  # the blocks meet for each, which takes as long as a launch
-_MOST_SPREAD_STEPS = 6  # that are unrolled. With thousands of lanes, each takes a while
+_MOST_CLUSTER_STEPS, _MOST_SPREAD_STEPS = 8, 6  # unrolled in search of a better plan
 _SPREAD_HANDICAP = 1.25  # it must be clearly faster, since it needs the GPU to itself
 
 
@@ -54,8 +54,10 @@ class _Search:
                 break
             if each.blocks > 1 and not best and len(hopeless) >= _MOST_HOPELESS:
                 continue
-            spread = sum(it.is_spread for it in {*self.steps, lowest})
-            if best and each.is_spread and spread > _MOST_SPREAD_STEPS:
+            if any(it.blocks == each.blocks == 1 and it.warps < each.warps for it in hopeless):
+                continue  # more warps have only more to exchange
+            tried = sum(it.is_spread == each.is_spread for it in {*self.steps, lowest})
+            if best and tried > (_MOST_SPREAD_STEPS if each.is_spread else _MOST_CLUSTER_STEPS):
                 continue
             if lowest not in self.steps:
                 self.steps[lowest] = Step(self.program, lowest, self.stored, self.target.device)
