@@ -95,7 +95,7 @@ def test_the_widest_layers(call, kernel_alone):
     function = with_gradients(call.function())
     with plans(spread=True) as launched:
         check(function, call.arrays(), FASTEST, call.dtype)
-    assert all(each.arrangement.blocks > 16 for each in launched)
+    assert [each.arrangement.is_spread for each in launched] == [True, True]
 
 
 @pytest.mark.uninterpreted
