@@ -82,20 +82,21 @@ def test_rows_that_stop_early_in_both_directions(backend, kernel_alone):
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("call", "fewest_blocks"),
     [
-        Call(3, 1, hidden=1024, cell="lstm"),
-        Call(9, 33, hidden=1536, cell="lstm", dtype="bfloat16", lengths=True),
-        Call(9, 200, hidden=999, cell="gru", resets=True),
-        Call(9, 7, hidden=2048, cell="rnn_tanh"),
+        (Call(3, 1, hidden=1024, cell="lstm"), 17),
+        (Call(9, 33, hidden=1536, cell="lstm", dtype="bfloat16", lengths=True), 17),
+        (Call(9, 200, hidden=999, cell="gru", resets=True), 16),  # its many tiles share the GPU
+        (Call(9, 7, hidden=2048, cell="rnn_tanh"), 17),
     ][: None if ON_GPU else 1],
     ids=repr,
 )
-def test_the_widest_layers(call, kernel_alone):
+def test_the_widest_layers(call, fewest_blocks, kernel_alone):
     function = with_gradients(call.function())
     with plans(spread=True) as launched:
         check(function, call.arrays(), FASTEST, call.dtype)
     assert [each.arrangement.is_spread for each in launched] == [True, True]
+    assert all(each.arrangement.blocks >= fewest_blocks for each in launched)
 
 
 @pytest.mark.uninterpreted
