@@ -20,8 +20,9 @@ from .random_steps import assert_same_result, random_step
 from .rows_support import plans
 from .support import ON_GPU, launches
 
-# A soak run starts elsewhere, as in RANDOM_STEPS_FROM=5000.
+# A soak run starts elsewhere and goes further: RANDOM_STEPS_FROM=5000 RANDOM_KERNELS=200.
 FIRST = int(os.environ.get("RANDOM_STEPS_FROM", 0))
+KERNELS = int(os.environ.get("RANDOM_KERNELS", 7))  # for each size of team
 TARGET = kernel.target_for("triton", device.target())
 PASSES = passes.passes(TARGET)
 
@@ -113,7 +114,7 @@ def test_every_pass_keeps_the_result(seed):
     ("wide", "lanes", "stripe"),
     [(False, 1, 1), (False, 4, 1), (True, 32, 2), (True, 64, 1)],
 )
-@pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1007))
+@pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1000 + KERNELS))
 @skipped_if_too_large()
 def test_kernels_keep_the_result(seed, wide, lanes, stripe):
     program = random_step(seed + 100 * lanes, wide)

@@ -85,6 +85,16 @@ def test_triton_stands_in_for_mosaic(broken_mosaic):
     assert "this release lacks" in message
 
 
+def test_a_long_error_keeps_its_start_and_its_end(monkeypatch):
+    def write(*_):
+        raise RuntimeError("at line 7:\n" + "v = u + 1\n" * 5000 + "no such type")
+
+    monkeypatch.setattr(mosaic_emitter, "write", write)
+    with pytest.raises(po.UnsupportedError, match=r"at line 7.*no such type") as caught:
+        lower_for_cuda(functools.partial(layer, backend="mosaic"), normal(0, (161, 136)))
+    assert len(str(caught.value)) < 1000
+
+
 def test_xla_stands_in_for_both(old_ptxas, broken_mosaic):
     kernels, messages = kernels_and_warnings(layer, normal(0, (155, 136)))
     assert (kernels, len(messages)) == ({"mosaic": 0, "triton": 0}, 2)

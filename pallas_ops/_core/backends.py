@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import reprlib
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ SYMBOLIC_SHAPES = "kernels need static shapes, got symbolic ones"
 REFERENCE_SCOPE = "pallas_ops_reference"
 
 _unbuildable: set[str] = set()  # the backends that have been warned of
+_abridged = reprlib.Repr(maxstring=600)
 
 
 class UnsupportedError(NotImplementedError):
@@ -70,7 +72,8 @@ class Choice:
 
     def failed_to_build(self, name: str, error: Exception) -> str:
         """Warns once for each backend and returns the reason, or raises if a kernel was named."""
-        reason = f"the {name} kernel cannot be built: {type(error).__name__}: {error}"
+        cause = _abridged.repr(str(error))  # a compiler may quote its whole source
+        reason = f"the {name} kernel cannot be built: {type(error).__name__}: {cause}"
         if self.named:
             raise self.refusal(reason) from error
         if name not in _unbuildable:

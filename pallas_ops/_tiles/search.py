@@ -100,10 +100,12 @@ class _Search:
                 yield blocks, warps
 
     def _occupancy(self, arrangement: Arrangement) -> float:
-        # A cluster cannot straddle groups of multiprocessors.
-        eighths = 8 - (arrangement.blocks > 2) - (arrangement.blocks > PORTABLE_CLUSTER)
-        cores = self.target.device.cores * (8 if arrangement.is_spread else eighths) // 8
-        return self._tiles(arrangement) / max(cores // arrangement.blocks, 1)
+        blocks, cores = arrangement.blocks, self.target.device.cores
+        if not arrangement.is_spread:
+            # A cluster cannot straddle groups of up to 18 multiprocessors, so 7 fit as 8 do.
+            cores = cores * (8 - (blocks > 2) - (blocks > PORTABLE_CLUSTER)) // 8
+            blocks += blocks == 7
+        return self._tiles(arrangement) / max(cores // blocks, 1)
 
     def _tiles(self, arrangement: Arrangement) -> int:
         return self.tiling.tiles(arrangement.rows, self.shards)

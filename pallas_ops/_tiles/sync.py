@@ -74,10 +74,10 @@ class Sync:
     def publish(self, number: int, turn: int, known: Callable[[int], Sequence[int]]) -> None:
         """What goes to other blocks leaves first, since it takes longest."""
         code, buffer, blocks = self.code, self.values[number].detail, self.arrangement.blocks
-        pieces = [(write, self._pieces(buffer, write, known, self.pair)) for write in buffer.writes]
+        writes = [each for each in buffer.writes if not (buffer.is_folded and each.is_sent)]
+        pieces = [(write, self._pieces(buffer, write, known, self.pair)) for write in writes]
         if buffer.is_folded:
             self._send_folded(number, turn, known)
-            pieces = [(write, parts) for write, parts in pieces if not write.is_sent]
         for distance in range(1, blocks if buffer.is_remote else 1):
             peer = code.op("rem", code.op("add", self.rank, by=distance), by=blocks)
             for write, parts in pieces:
