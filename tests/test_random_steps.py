@@ -118,7 +118,10 @@ def test_every_pass_keeps_the_result(seed):
 @skipped_if_too_large()
 def test_kernels_keep_the_result(seed, wide, lanes, stripe):
     program = random_step(seed + 100 * lanes, wide)
-    with plans(lanes=lanes, stripe=stripe):
-        compiled = jax.jit(fused(program)).lower(*program.args).compile()
+    with plans(lanes=lanes, stripe=stripe) as launched:
+        lowered = jax.jit(fused(program)).lower(*program.args)
+    if FIRST and any(plan.scalars > TARGET.wishes.quick_scalars for plan in launched):
+        pytest.skip('on so few lanes it compiles for minutes, so "auto" would not take it')
+    compiled = lowered.compile()
     assert launches(compiled, "triton"), str(program)
     assert_same_result(compiled(*program.args), expected(program), program)
