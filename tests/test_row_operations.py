@@ -336,6 +336,18 @@ def test_a_matrix_state_is_saved_only_now_and_then(monkeypatch, length, reverse)
     check(trained(functools.partial(delta_rule, reverse=reverse)), *args, kernels=3, lanes=16)
 
 
+@pytest.mark.parametrize("is_cell", [False, True])
+def test_only_a_cell_copies_its_states_from_its_outputs(is_cell):
+    def loss(w, xs):
+        def step(h, x):
+            return (jnp.sin(x + h @ w if is_cell else x * h),) * 2
+
+        return po.scan(step, xs[0], xs, backend="triton")[1].sum()
+
+    program = jax.make_jaxpr(jax.grad(loss, (0, 1)))(like(32, 32), like(5, 4, 32))
+    assert ("concatenate" in str(program)) == is_cell
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [24, 128])
 def test_training_a_matrix_state_takes_no_more_memory_than_lax_scan(size):

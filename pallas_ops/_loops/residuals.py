@@ -22,6 +22,7 @@ from .ops import (
     dtype_of,
     inline,
     needed,
+    nested,
     shape_of,
 )
 
@@ -39,7 +40,7 @@ def choose(
     With `narrow`, all floats but the carries may be saved in that dtype. Then only bytes count, and
     the earliest values win: a gate's input survives rounding, and its output, near 1, does not.
     """
-    stored = {*loop.xs, *ys, *(carry for carry, after in loop.carries.items() if after in ys)}
+    stored = {*loop.xs, *ys, *among_outputs(loop, ys)}
     exact = {*stored, *loop.carries, *loop.carries.values()}
 
     def dtype(var: Var) -> np.dtype:
@@ -67,6 +68,15 @@ def choose(
     return {
         var: dtype(var) for var, kind in loop.kinds.items() if var in cut and kind != Kind.FIXED
     }
+
+
+def among_outputs(loop: Loop, ys: Sequence[Var]) -> list[Var]:
+    """The carries that are not saved, since `one_step_earlier` can copy them from `ys`.
+
+    Beside a cell's products that copy is cheap. Any other loop stores them again in less time.
+    """
+    is_cell = any(each.primitive is lax.dot_general_p for each in nested(loop.ops))
+    return [carry for carry, after in loop.carries.items() if is_cell and after in ys]
 
 
 def one_step_earlier(first: Array, nexts: Array, reverse: bool) -> Array:

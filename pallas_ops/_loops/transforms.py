@@ -134,8 +134,7 @@ def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request
         with core.set_current_trace(trace):
             return _checkpointed(steps, tracers, jaxpr, layout, request)
     saved = residuals.choose(first, ys, wanted, request.saved_dtype)
-    # A carry's values are among the next ones, if those are stacked.
-    shifted = [each for each in saved if first.carries.get(each) in ys]
+    shifted = [each for each in residuals.among_outputs(first, ys) if each in saved]
     saving, restoring, stored = list(first.ops), list[Op](), {}
     for var in (each for each in saved if each not in (*first.xs, *shifted)):
         stored[var] = var
