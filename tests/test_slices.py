@@ -4,13 +4,15 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jaxlib.mlir import ir
 
 import pallas_ops as po
+from pallas_ops._loops import chunks
 
-from .support import CUDNN, MOSAIC, assert_close, normal, run
+from .support import CUDNN, MOSAIC, RECURRENT_KERNELS, assert_close, assert_equal, normal, run
 
 SIDE = 64
 FLAT = normal(0, 3 * SIDE * SIDE, "bfloat16", 0.25)
@@ -61,18 +63,55 @@ def test_values(name, backend):
     assert_close(run(function, FLAT, backend=backend), expected, 2e-2)
 
 
-@pytest.mark.uninterpreted
-@cases()
-def test_xla_cannot_pass_them_in_place(name, backend):
-    function = jax.jit(functools.partial(on_slices, name, backend=backend))
-    module = function.trace(FLAT).lower(lowering_platforms=("cuda",)).compiler_ir()
-    neighbours = set()
+def copies(function, *args):
+    """For each kernel, whether each operand, and then each use of a result, is behind a barrier."""
+    module = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).compiler_ir()
+    found = []
 
     def visit(op):
         if op.name == "stablehlo.custom_call":
-            neighbours.update(getattr(each.owner, "name", "an argument") for each in op.operands)
-            neighbours.update(use.owner.name for each in op.results for use in each.uses)
+            neighbours = [each.owner for each in op.operands]
+            neighbours += [use.owner for each in op.results for use in each.uses]
+            names = (getattr(each, "name", "an argument") for each in neighbours)
+            found.append([name == "stablehlo.optimization_barrier" for name in names])
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
-    assert neighbours == {"stablehlo.optimization_barrier"}
+    return found
+
+
+@pytest.mark.uninterpreted
+@cases()
+def test_xla_cannot_pass_them_in_place(name, backend):
+    found = copies(functools.partial(on_slices, name, backend=backend), FLAT)
+    assert found and all(map(all, found))
+
+
+@pytest.fixture
+def chunks_of_four(monkeypatch):
+    monkeypatch.setattr(chunks, "chunk_length", lambda length, *_: min(length, 4))
+
+
+def on_bytes(length, data, backend):
+    """Its floats start at an odd address."""
+    xs = data[1 : 1 + 4 * length * SIDE].view(jnp.float32).reshape(length, SIDE)
+    return _loop(jnp.zeros((1, SIDE)), xs, backend)
+
+
+BYTES = np.insert(normal(1, 12 * SIDE).view(np.uint8), 0, 0)
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize("backend", RECURRENT_KERNELS)
+@pytest.mark.parametrize(("length", "in_place"), [(4, [0]), (7, [0, 0]), (11, [0, 1]), (12, [1])])
+def test_only_a_loops_own_chunks_are_read_in_place(chunks_of_four, backend, length, in_place):
+    found = copies(functools.partial(on_bytes, length, backend=backend), BYTES)
+    assert sorted(each.count(False) for each in found) == in_place
+
+
+@pytest.mark.parametrize("backend", RECURRENT_KERNELS)
+@pytest.mark.parametrize("length", [4, 7, 11])
+def test_chunks_of_a_slice(chunks_of_four, backend, length):
+    xs = BYTES[1:].view(np.float32).reshape(-1, SIDE)[:length]
+    actual = run(functools.partial(on_bytes, length), BYTES, backend=backend)
+    assert_equal(actual, np.maximum.accumulate(xs).clip(0))

@@ -1,18 +1,19 @@
 """Keeps a kernel's arrays at aligned addresses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
 from jax import Array, lax
 
 
-def aligned(launch: Callable[..., Any], *args: Any) -> Any:
+def aligned(launch: Callable[..., Any], *args: Any, in_place: Container[int] = ()) -> Any:
     """`launch(*args)`, on arrays and into results that each have a buffer of their own.
 
     XLA would pass a slice in place if its size is a multiple of 256 bytes, wherever it starts.
+    It still may for the arguments numbered in `in_place`, which are known to start well.
     """
-    return _apart(launch(*_apart(args)))
+    return _apart(launch(*(it if i in in_place else _apart(it) for i, it in enumerate(args))))
 
 
 def _apart(tree: Any) -> Any:

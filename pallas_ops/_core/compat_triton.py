@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from collections.abc import Container
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -175,7 +176,11 @@ def _math_library() -> dict[str, str]:
 
 
 def triton_call(
-    *args: Any, kernel: Any, aliases: dict[int, int] | None = None, **options: Any
+    *args: Any,
+    kernel: Any,
+    aliases: dict[int, int] | None = None,
+    in_place: Container[int] = (),
+    **options: Any,
 ) -> Any:
     """`jax_triton.triton_call`, which also lowers with no GPU present.
 
@@ -207,4 +212,4 @@ def triton_call(
             backend_options=compiler,
             **options,
         )
-        return buffers.aligned(launch, *args)
+        return buffers.aligned(launch, *args, in_place=in_place)

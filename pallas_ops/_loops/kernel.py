@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, Var
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -39,26 +39,30 @@ def target_for(
         return Target(backend, device, Wishes(**tuning.lookup(__package__, "wishes")), may_decline)
 
 
-def bind(target: Target, rows: Rows, *arrays: Array) -> Sequence[Array]:
-    return kernel_p.bind(*arrays, rows=rows, target=target)
+def bind(target: Target, sliced: Container[Var], rows: Rows, *arrays: Array) -> Sequence[Array]:
+    """`sliced` are the xs that are each one of an array's equal chunks, and so are aligned."""
+    xs = enumerate(rows.loop.xs, len(arrays) - len(rows.loop.xs))
+    in_place = frozenset(number for number, each in xs if each in sliced)
+    return kernel_p.bind(*arrays, rows=rows, target=target, in_place=in_place)
 
 
-@functools.partial(jax.jit, static_argnums=range(5), inline=True)
+@functools.partial(jax.jit, static_argnums=range(6), inline=True)
 def launch(
     target: Target,
     program: Program,
     plan: strategy.Plan,
     length: int,
     reverse: bool,
+    in_place: frozenset[int],
     *arrays: Array,
 ) -> list[Array]:
     """Jitted, so that equal launches are written and lowered once."""
-    if isinstance(plan, TilePlan):
+    if isinstance(plan, TilePlan):  # its steps take far longer than a copy of their xs
         return tiles.run(target, program, plan, length, reverse, *arrays)
-    return teams.run(target, program, plan, length, reverse, *arrays)
+    return teams.run(target, program, plan, length, reverse, in_place, *arrays)
 
 
-def _result_types(*_: Any, rows: Rows, target: Target) -> list[Any]:
+def _result_types(*_: Any, rows: Rows, **__: Any) -> list[Any]:
     program, time = rows.program, (rows.loop.length,)
     return [
         jax.core.ShapedArray((*times, *port.shape), port.node.dtype)
@@ -67,7 +71,13 @@ def _result_types(*_: Any, rows: Rows, target: Target) -> list[Any]:
     ]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, rows: Rows, target: Target) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    rows: Rows,
+    target: Target,
+    in_place: frozenset[int],
+) -> Any:
     program, loop = rows.program, rows.loop
 
     def labels(ports: Sequence[Port], is_stream: bool) -> list[sharding.Labels]:
@@ -96,7 +106,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, rows: Rows, target: Ta
                 return jax.jit(evaluate, static_argnums=(0, 1, 2))(
                     share, loop.length, loop.reverse, *arrays
                 )
-            return launch(target, share, plan, loop.length, loop.reverse, *arrays)
+            return launch(target, share, plan, loop.length, loop.reverse, in_place, *arrays)
 
     partition = sharding.Partition(
         [*labels(program.consts + program.carries, False), *labels(program.xs, True)],

@@ -13,8 +13,8 @@ from .._rows.build import Rows
 from .._threads.target import Target
 from . import carries, chunks, kernel, products, strategy
 from .decompose import decompose
-from .loop import Loop, ObstacleError, Pass, arrays_of, chain, operand_types
-from .ops import ALIASES, Op, bytes_of, inline, like
+from .loop import Loop, ObstacleError, Pass, Results, arrays_of, chain, operand_types
+from .ops import ALIASES, Op, Values, bytes_of, inline, like
 from .split import split
 from .stage import stage
 
@@ -77,13 +77,21 @@ def compile_loop(loop: Loop, target: Target, streamed: int, needs_kernel: bool) 
 def _compile(loop: Loop, target: Target, chosen: Sequence[Pass], steps: int) -> Compiled:
     kernels: list[Rows] = []
 
-    def launch(loop: Loop, values: Any) -> Any:
-        kernels.append(strategy.rows_of(loop, target))
-        return kernels[-1].run(functools.partial(kernel.bind, target), values)
+    def run_chunk(chunk: Loop, given: Values) -> Results:
+        # A lone chunk, and the steps left over, may be slices of the caller's own slices.
+        is_one_of_several = chunk.length == steps <= loop.length // 2
+        slices = {id(given[each]) for each in chunk.xs if is_one_of_several}
+
+        def launch(inner: Loop, values: Values) -> Results:
+            kernels.append(rows := strategy.rows_of(inner, target))
+            sliced = {each for each in inner.xs if id(values[each]) in slices}
+            return rows.run(functools.partial(kernel.bind, target, sliced), values)
+
+        return chain(chosen, launch)(chunk, given)
 
     def function(*operands: Any) -> list[Any]:
-        run = chain([functools.partial(chunks.in_chunks, steps), *chosen], launch)
-        return arrays_of(loop, run(loop, dict(zip(loop.inputs, operands, strict=True))))
+        values = dict(zip(loop.inputs, operands, strict=True))
+        return arrays_of(loop, chunks.in_chunks(steps, loop, values, run_chunk))
 
     with compat.kernel_tracing(), sharding.without_explicit_axes():
         jaxpr = jax.make_jaxpr(function)(*operand_types(loop))

@@ -26,7 +26,7 @@ def run(
 
     plain = functools.partial(_launch, kernel, results, [])
     launch = jax.jit(updating) if kernel.is_spread else plain
-    arrays = buffers.aligned(launch, *(operand.ravel() for operand in operands))
+    arrays = buffers.aligned(launch, *map(jnp.ravel, operands), in_place=kernel.in_place)
     shapes = [*(each.shape for each in results), *(each.shape for each in operands[-1:])]
     return [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=False)]
 

@@ -21,7 +21,13 @@ from .writer import Pace, Step, write
 
 
 def run(
-    target: Target, program: Program, plan: Plan, length: int, reverse: bool, *operands: Array
+    target: Target,
+    program: Program,
+    plan: Plan,
+    length: int,
+    reverse: bool,
+    in_place: frozenset[int],
+    *operands: Array,
 ) -> list[Array]:
     settings = tuning.lookup(__package__, "launch")
     most_strided = settings["most_strided"]
@@ -42,8 +48,8 @@ def run(
         threads = max(plan.lanes, WARP)
     threads = max(threads, target.least_threads)
     pace = Pace(length, reverse, threads, _steps_ahead(step, plan, length, settings))
-    tables = step.tables.arrays()
-    return arrays.launch(target.emit, write(step, pace), stored, operands, tables)
+    kernel = dataclasses.replace(write(step, pace), in_place=in_place)
+    return arrays.launch(target.emit, kernel, stored, operands, step.tables.arrays())
 
 
 def _order(port: Port, innermost: int, lanes: int, most_strided: int) -> Sequence[int]:

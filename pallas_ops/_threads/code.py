@@ -119,6 +119,7 @@ class Kernel:
     shared_bytes: int
     # Then its clusters are only numbers, and it updates its last operand, which it returns last.
     is_spread: bool = False
+    in_place: frozenset[int] = frozenset()  # operands that, if they are slices, need no copy
 
     @functools.cached_property
     def _live(self) -> set[int]:

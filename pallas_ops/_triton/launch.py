@@ -22,6 +22,7 @@ def run(
         kernel=_compiled(write(kernel, len(operands) + len(results))),
         out_type=[*results, *updated],
         aliases={len(operands) - 1: len(results)} if updated else None,
+        in_place=kernel.in_place,
         grid=kernel.clusters * kernel.blocks,
         num_warps=kernel.threads // WARP,
     )
