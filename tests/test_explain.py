@@ -92,6 +92,19 @@ def test_a_refusal_names_a_large_temporary_of_a_small_state():
     assert any(line in each and size in each for each in reasons)
 
 
+def test_a_refusal_blames_a_mean_over_the_batch_and_not_small_weights():
+    def function(w, h):
+        def step(h, _):
+            z = h @ w
+            return jnp.tanh((z - z.mean(0)) / z.std(0)), None
+
+        return po.scan(step, h, length=99)
+
+    reasons = po.explain(function)(like(128, 128), like(96, 128))[0].reasons
+    assert any(line_of(function, ".mean") in it and "mixes the 96 " in it for it in reasons)
+    assert not any("do not fit" in each for each in reasons)
+
+
 def test_it_runs_nothing_and_takes_any_arguments():
     def function(h, xs, *, name, scale):
         jax.debug.callback(lambda: pytest.fail("it ran"))

@@ -336,6 +336,39 @@ def test_a_matrix_state_is_saved_only_now_and_then(monkeypatch, length, reverse)
     check(trained(functools.partial(delta_rule, reverse=reverse)), *args, kernels=3, lanes=16)
 
 
+def by_pairs(scan, w, xs):
+    def step(h, x):
+        return (jnp.tanh(x + (h[:, :, None] * w).sum(1)),) * 2
+
+    return scan(step, xs[0], xs)
+
+
+def synapses(scan, weights, xs):
+    """A liquid time-constant cell, with a sigmoid for each pair of neurons."""
+    gain, threshold, strength, rest = weights
+
+    def step(v, x):
+        open_ = strength**2 * jax.nn.sigmoid(gain * (v[..., None] - threshold))
+        return ((v + x + (open_ * rest).sum(1)) / (2 + open_.sum(1)),) * 2
+
+    return scan(step, xs[0], xs)
+
+
+@pytest.mark.parametrize(("function", "shape"), [(by_pairs, (256, 256)), (synapses, (4, 64, 64))])
+def test_gradients_too_large_for_a_row_are_summed_after_the_loop(function, shape):
+    weights, xs = normal(0, shape, scale=0.1), normal(1, (3, 2, shape[-1]))
+    check(trained(function), weights, xs, kernels=2)
+
+
+@pytest.mark.uninterpreted
+def test_a_broadcast_leaves_the_loop_before_it_is_repeated():
+    gradient = jax.grad(lambda *args: by_pairs(on_triton, *args)[1].sum())
+    w, xs = like(256, 256), like(64, 4, 256)
+    _, backward = po.explain(gradient)(w, xs)
+    assert backward.backend == "triton"
+    assert backward.bytes < 32 * xs.size  # and not 256 floats for each
+
+
 @pytest.mark.parametrize("is_cell", [False, True])
 def test_only_a_cell_copies_its_states_from_its_outputs(is_cell):
     def loss(w, xs):

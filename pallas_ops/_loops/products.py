@@ -24,7 +24,7 @@ def is_gemm(loop: Loop, op: Op) -> bool:
         return False
     contracted, batched = op.params["dimension_numbers"]
     depth = math.prod(shape_of(op.invars[0])[axis] for axis in contracted[0])
-    free = [math.prod(shape_of(op.invars[i])[axis] for axis in _free_axes(op, i)) for i in (0, 1)]
+    free = [math.prod(shape_of(op.invars[i])[axis] for axis in free_axes(op, i)) for i in (0, 1)]
     fixed = [n for n, var in zip(free, op.invars, strict=True) if loop.kinds[var] == Kind.FIXED]
     sides = (fixed[0], depth) if fixed else free
     if not fixed and depth == 1 and batched[0]:
@@ -32,7 +32,7 @@ def is_gemm(loop: Loop, op: Op) -> bool:
     return math.prod(sides) > SMALL_WEIGHTS and min(sides) >= _SHORT_SIDE
 
 
-def _free_axes(dot: Op, side: int) -> list[int]:
+def free_axes(dot: Op, side: int) -> list[int]:
     contracted, batched = dot.params["dimension_numbers"]
     rank = len(shape_of(dot.invars[side]))
     return [axis for axis in range(rank) if axis not in (*contracted[side], *batched[side])]
@@ -168,7 +168,7 @@ def joined(loop: Loop, values: Values, run: Run) -> Results:
     groups: dict[Hashable, list[Op]] = {}
     sides = _reshapeable(loop)
     for dot, side in sides.items():
-        weights, axis = aval_of(dot.invars[side]), _free_axes(dot, side)[-1]
+        weights, axis = aval_of(dot.invars[side]), free_axes(dot, side)[-1]
         others = weights.shape[:axis], weights.shape[axis + 1 :], weights.dtype
         groups.setdefault((dot.invars[1 - side], side, others, *dot.params.items()), []).append(dot)
     made: dict[Op, list[Op]] = {}
@@ -183,9 +183,9 @@ def joined(loop: Loop, values: Values, run: Run) -> Results:
 
 
 def _all_at_once(dot: Op, side: int, vectors: Array, *weights: Array) -> Sequence[Array]:
-    axis = _free_axes(dot, side)[-1]
+    axis = free_axes(dot, side)[-1]
     (result,) = dot(*(vectors, jnp.concatenate(weights, axis))[:: 1 if side else -1])
-    place = result.ndim - 1 - (0 if side else len(_free_axes(dot, 1)))
+    place = result.ndim - 1 - (0 if side else len(free_axes(dot, 1)))
     return lax.split(result, [each.shape[axis] for each in weights], place)
 
 

@@ -1,7 +1,7 @@
 """The pass that puts each operation before, inside or after the loop, by what it would cost."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import Var
@@ -9,12 +9,13 @@ from jax.extend.core import Var
 from .._core.device import CYCLE_SECONDS
 from .._rows.axes import Axes, state_fits
 from .._rows.rules import instructions, obstacles
+from .._tiles.arrangement import BAND_ROWS
 from . import hints, windows
 from .cut import cheapest_cut
 from .loop import Kind, Loop, ObstacleError, Results, Run
 from .ops import ALIASES, Op, Values, aval_of, bytes_of, dtype_of, free_variables, needed
 from .outside import Outside, terms_of
-from .products import is_gemm, weights_of
+from .products import free_axes, is_gemm, weights_of
 
 _BYTES_PER_SECOND, _LAUNCH_SECONDS, _THREADS = 2.5e12, 2e-6, 132 * 128
 _BYTES_PER_CYCLE = 32  # that reach one multiprocessor, and so one row
@@ -42,8 +43,11 @@ def stage(choose: Callable[[Loop], Loop], loop: Loop, values: Values, run: Run) 
     return Results(last, {each: outside.stacked(each) for each in loop.ys}, summed)
 
 
-def inside_of(loop: Loop) -> Loop:
-    """What stays in the loop. It reads the rest as xs and consts, and gives it ys and sums."""
+def inside_of(loop: Loop, is_lean: bool = False) -> Loop:
+    """What stays in the loop. It reads the rest as xs and consts, and gives it ys and sums.
+
+    A lean one keeps no work that could leave, if that is much larger than its state.
+    """
     reasons = [reason for op in loop.core for reason in obstacles(op)]
     for op in (each for each in loop.open_loops if loop.products and each in loop.core):
         reasons.append(op.describe("cannot run beside products on tensor cores"))
@@ -53,7 +57,9 @@ def inside_of(loop: Loop) -> Loop:
     core = _part(loop, loop.core, (), ())
     base = Axes(core)
     _check_size(core, base)
-    widest, axes = _widest(loop, base)
+    sizes = (elements_in_row(loop, op, base) for op in loop.core)
+    largest = 2 * max(map(base.local_size, loop.carries) if is_lean else sizes, default=0)
+    widest, axes = _widest(loop, base, max(largest, _SMALL_VALUE))
     costs = _Costs(widest, axes)
 
     # What follows the recurrence goes first, since it decides what the loop needs from before.
@@ -104,14 +110,15 @@ def _part(loop: Loop, ops: Sequence[Op], ys: Sequence[Var], sums: Sequence[Var])
     return loop.but(ops=ops, xs=xs, ys=ys, sums=sums)
 
 
-def _widest(loop: Loop, base: Axes) -> tuple[Loop, Axes]:
+def _widest(loop: Loop, base: Axes, largest: int) -> tuple[Loop, Axes]:
     """With every operation that could be inside, without making the rows large."""
     core = set(loop.core)
     allowed = {op for op in loop.ops if not obstacles(op) and not is_gemm(loop, op)}
     allowed = core | allowed.difference(loop.open_loops if loop.products else ())
-    largest = max([_SMALL_VALUE, *(2 * elements_in_row(loop, op, base) for op in core)])
+    broadcasts = (op.outvars[0] for op in core if op.name == "broadcast_in_dim")
+    repeated = {each for each in broadcasts if base.local_size(each) > largest}
     while True:
-        trial = _with(loop, allowed)
+        trial = _with(loop, allowed, repeated)
         axes = Axes(trial)
         misfits = _coupling_too_much(trial, base, axes, core)
         misfits = misfits or {op for op in trial.ops if _is_misfit(trial, op, axes, largest)} - core
@@ -120,13 +127,15 @@ def _widest(loop: Loop, base: Axes) -> tuple[Loop, Axes]:
         allowed -= misfits
 
 
-def _with(loop: Loop, allowed: Collection[Op]) -> Loop:
+def _with(loop: Loop, allowed: Collection[Op], repeated: set[Var]) -> Loop:
+    """Whatever later work needs of the `repeated` values, it computes again."""
     ops, reached = [], set(loop.carries)
     for op in loop.ops:
         looped = [each for each in op.invars if loop.kinds[each] == Kind.LOOPED]
         if op in allowed and reached.issuperset(looped):
             ops.append(op)
             reached.update(op.outvars if looped else ())
+    reached -= repeated
     wanted, sums = list(loop.ys), []
     for each in loop.sums:
         totals, stacked = terms_of(loop, each, reached.__contains__)
@@ -202,10 +211,24 @@ def size_reasons(loop: Loop, axes: Axes, large: list[Op]) -> list[str]:
         op.describe(f"works on {elements_in_row(loop, op, axes)} elements for each row")
         for op in large
     ]
-    for carry in loop.carries:
-        for size, ops in axes.couplings(carry):
-            reasons += [op.describe(f"mixes the {size} elements along an axis") for op in ops[:1]]
-    return reasons
+    return [*reasons, *(each for var in loop.carries for each in _mixing(axes.couplings(var)))]
+
+
+def product_reasons(loop: Loop, axes: Axes) -> Iterator[str]:
+    """Blames each product's weights, unless a tile's vectors would be larger."""
+    for op, side in loop.products.items():
+        vectors, weights = op.invars[1 - side], op.invars[side]
+        couplings = axes.couplings(vectors, free_axes(op, 1 - side))
+        if couplings and BAND_ROWS * axes.local_size(vectors) >= axes.local_size(weights):
+            yield op.describe(f"works on {elements_in_row(loop, op, axes)} elements for each row")
+            yield from _mixing(couplings)
+        else:
+            yield op.describe("has weights that do not fit on chip")
+
+
+def _mixing(couplings: Iterable[tuple[int, list[Op]]]) -> list[str]:
+    firsts = ((size, op) for size, ops in couplings for op in ops[:1])
+    return [op.describe(f"mixes the {size} elements along an axis") for size, op in firsts]
 
 
 def _check_size(core: Loop, axes: Axes) -> None:

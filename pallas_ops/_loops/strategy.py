@@ -1,5 +1,6 @@
 """Chooses between teams and tiles for a loop, and the plan for its row program."""
 
+import contextlib
 import functools
 import math
 from dataclasses import replace
@@ -18,7 +19,7 @@ from .._tiles.plan import Plan as TilePlan
 from . import products, split
 from .loop import Loop, ObstacleError
 from .ops import aval_of, shape_of, type_name
-from .stage import elements_in_row, inside_of, size_reasons
+from .stage import elements_in_row, inside_of, product_reasons, size_reasons
 
 type Plan = teams.Plan | TilePlan
 
@@ -31,11 +32,13 @@ def choose(target: Target, loop: Loop) -> Loop:
     """What stays inside the loop, for its best strategy. Raises an ObstacleError if none fits."""
     found = products.by_weights(loop)
     if not found:
-        return rows_of(inside_of(loop), target).loop
+        return _on_teams(loop, target).loop
     try:
         on_tiles = rows_of(inside_of(replace(loop, products=found)), target)
-    except ObstacleError as error:
-        return _on_teams(loop, target, error).loop
+    except ObstacleError:
+        with contextlib.suppress(ObstacleError):
+            return _on_teams(loop, target).loop
+        raise
     weights = {product.args[1] for product in on_tiles.program.products}
     if target.wishes.is_for_tiles or sum(each.size for each in weights) > _TEAM_WEIGHTS:
         return on_tiles.loop
@@ -53,11 +56,15 @@ def choose(target: Target, loop: Loop) -> Loop:
     return (on_teams if target.wishes.lanes else min(on_tiles, on_teams, key=cost)).loop
 
 
-def _on_teams(loop: Loop, target: Target, why_not_tiles: ObstacleError) -> Rows:
+def _on_teams(loop: Loop, target: Target) -> Rows:
+    inside = inside_of(loop)
     try:
-        return rows_of(inside_of(loop), target)
-    except ObstacleError:
-        raise why_not_tiles from None
+        return rows_of(inside, target)
+    except ObstacleError:  # a row may have no room for, say, the gradient of a weight for each pair
+        lean = inside_of(loop, is_lean=True)
+        if len(lean.ops) == len(inside.ops):
+            raise
+    return rows_of(lean, target)
 
 
 def check_whole(target: Target, loop: Loop) -> None:
@@ -90,8 +97,7 @@ def rows_of(loop: Loop, target: Target) -> Rows:
     if best_plan(rows.program, target, explicit_shards(rows)):
         return rows
     if loop.products:
-        reasons = (op.describe("has weights that do not fit on chip") for op in loop.products)
-        raise ObstacleError(*dict.fromkeys(reasons))
+        raise ObstacleError(*dict.fromkeys(product_reasons(loop, axes)))
     size = sum(each.node.size for each in rows.program.carries)
     problem = f"a row of {state}, with {size} elements of state, is too large for one block"
     larger = {op: n for op in loop.ops if (n := elements_in_row(loop, op, axes)) > size}

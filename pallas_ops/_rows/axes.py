@@ -121,9 +121,10 @@ class Axes:
     def local_size(self, var: Var) -> int:
         return math.prod(self.local_shape(var))
 
-    def couplings(self, var: Var) -> list[tuple[int, list[Op]]]:
+    def couplings(self, var: Var, among: Iterable[int] | None = None) -> list[tuple[int, list[Op]]]:
         """The size of each local axis, and the operations that make it local."""
-        leaves = [each for each in _leaves(self._axes[var]) if each.couplers]
+        axes = self._axes[var] if among is None else [self._axes[var][i] for i in among]
+        leaves = [each for each in _leaves(axes) if each.couplers]
         return [(each.size, [op for op in dict.fromkeys(each.couplers) if op]) for each in leaves]
 
     def _of(self, var: Var) -> list[_Axis]:
