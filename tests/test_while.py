@@ -160,6 +160,26 @@ def test_explain():
     assert str(report).splitlines()[1].split()[1] == "while"
 
 
+@pytest.mark.parametrize(("shape", "backend"), [((8, 64), "triton"), ((32, 64), "reference")])
+def test_one_block_takes_a_sampler_only_if_it_compiles_soon(shape, backend):
+    def arrivals(rate):
+        def wait(state):
+            key, time = state
+            key, drawn = jax.random.split(key)
+            return key, time - jnp.log(jax.random.uniform(drawn, shape)) / rate
+
+        return lax.while_loop(lambda it: (it[1] < 1).any(), wait, (jax.random.key(0), 0 * rate))[1]
+
+    (record,) = po.explain(arrivals)(like(*shape))
+    assert record.backend == backend
+    assert all("too long to compile" in each for each in record.reasons)
+
+
+def test_a_reason_inside_jax_has_no_empty_place():
+    report = po.explain(jax.random.poisson)(jax.random.key(0), like(512, 512))
+    assert "elements for each row" in str(report) and " at  on " not in str(report)
+
+
 def test_it_is_never_tuned_on_random_input(any_gpu, log):
     with po.autotune():
         jax.eval_shape(po.fuse(jax.vmap(collatz)), like(64, dtype="int32"))

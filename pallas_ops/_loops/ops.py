@@ -56,7 +56,8 @@ class Op:
     def describe(self, problem: str) -> str:
         op = self.origin or self
         types = ", ".join(map(type_name, op.invars or op.outvars))
-        place = f" at {source_info_util.summarize(op.source_info)}" if op.source_info else ""
+        line = op.source_info and source_info_util.summarize(op.source_info)  # none in JAX's own
+        place = f" at {line}" if line else ""
         return f"{op.name}{place} on {types} {problem}"
 
     def __call__(self, *args: Any) -> list[Array]:

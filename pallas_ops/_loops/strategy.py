@@ -107,8 +107,9 @@ def rows_of(loop: Loop, target: Target) -> Rows:
 
 def best_plan(program: Program, target: Target, shards: int) -> Plan | None:
     """For one of that many shares of its rows. Whether there is one does not depend on them."""
-    # Tracing and lowering differ only in that field, and can share one search.
-    return _searched(program, replace(target, may_decline=False), shards)
+    # Tracing and lowering can share one search, and for a team so can both emitters.
+    backend = target.backend if program.products else "triton"
+    return _searched(program, replace(target, backend=backend, may_decline=False), shards)
 
 
 @functools.lru_cache(maxsize=64)

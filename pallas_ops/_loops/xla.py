@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .._core import tuning
+from .._rows.build import Rows
 from .._threads.target import Target
 from . import products, strategy
 from .loop import TYPICAL_TURNS, Kind, Loop
@@ -38,11 +39,20 @@ def why_slower(loop: Loop, compiled: "Compiled", target: Target, devices: int = 
     has_tiles = any(rows.loop.products for rows in compiled.kernels)
     shards = max([devices if has_tiles else 1, *map(strategy.explicit_shards, compiled.kernels)])
     plans = [strategy.plan_of(rows, target, shards) for rows in compiled.kernels]
-    if (scalars := sum(plan.scalars for plan in plans)) > target.wishes.quick_scalars:
+    is_lone_while = loop.length == 1 and any(rows.loop.open_loops for rows in compiled.kernels)
+    most = target.wishes.quick_scalars
+    if is_lone_while and all(map(_is_one_block, compiled.kernels, plans)):
+        most = tuning.lookup(__package__, "xla")["most_scalars_in_one_block"]
+    if (scalars := sum(plan.scalars for plan in plans)) > most:
         return f"a step of {scalars} scalar operations would take too long to compile"
     if is_faster(loop, plans, shards, compiled.chunks, compiled.held):
-        return f"XLA's loop is faster over {loop.length} steps of this size"
+        steps = "steps" if is_lone_while else f"{loop.length} steps"
+        return f"XLA's loop is faster over {steps} of this size"
     return None
+
+
+def _is_one_block(rows: Rows, plan: strategy.Plan) -> bool:
+    return math.prod(rows.program.rows) == 1 and plan.strategy == "block"
 
 
 def is_faster(
