@@ -1,9 +1,10 @@
-"""Runs each kind of exchange once, for compute-sanitizer: `python -m tests.exchanges`.
+"""Runs each kind of exchange once, for compute-sanitizer: `python -m tests.exchanges [word]`.
 
 Its `racecheck` tool may crash on a program that also calls cuBLAS, so NumPy is the oracle.
 """
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -89,7 +90,8 @@ def check(name, rows):
 
 
 if __name__ == "__main__":
-    for each in KINDS:
+    word = " ".join(sys.argv[1:])
+    for each in [name for name in KINDS if word in name] or sys.exit(f"no kind has {word!r}"):
         for rows in ROWS:
             check(each, rows)
         print(f"ran {each}", flush=True)
