@@ -74,7 +74,7 @@ def test_bad_backend_arguments():
         (90, {"hidden": 256, "length": 2}, "reference: not mosaic: XLA's loop is faster"),
         (90, {"precision": "highest"}, "triton"),
         (90, {"precision": "highest", "dtype": "bfloat16"}, "mosaic"),
-        (90, {"hidden": 3500, "dtype": "bfloat16"}, "reference: not mosaic: dot_general at"),
+        (90, {"hidden": 3500, "dtype": "bfloat16"}, "reference: not mosaic: dot_general "),
         (80, {}, "triton"),
         (100, {}, "triton"),
         (75, {}, "reference: not mosaic"),

@@ -131,9 +131,9 @@ def test_a_gradient_passes_beside_it():
 
 
 def test_the_row_programs_own_meaning():
-    def launch(target, program, plan, *rest):
+    def launch(target, program, plan, length, reverse, in_place, *arrays):
         assert "loop while" in str(program)
-        return evaluate(program, *rest)
+        return evaluate(program, length, reverse, *arrays)
 
     with plans(), mock.patch.object(kernel, "launch", launch):
         check_fused(lambda fuse, n: fuse(jax.vmap(nested))(n), np.int32([5, 0, 2]), kernels=0)
