@@ -207,10 +207,7 @@ def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
 
 def size_reasons(loop: Loop, axes: Axes, large: list[Op]) -> list[str]:
     """Names the large operations, then those that keep the state from splitting into rows."""
-    reasons = [
-        op.describe(f"works on {elements_in_row(loop, op, axes)} elements for each row")
-        for op in large
-    ]
+    reasons = [_too_large(loop, op, axes) for op in large]
     return [*reasons, *(each for var in loop.carries for each in _mixing(axes.couplings(var)))]
 
 
@@ -220,10 +217,14 @@ def product_reasons(loop: Loop, axes: Axes) -> Iterator[str]:
         vectors, weights = op.invars[1 - side], op.invars[side]
         couplings = axes.couplings(vectors, free_axes(op, 1 - side))
         if couplings and BAND_ROWS * axes.local_size(vectors) >= axes.local_size(weights):
-            yield op.describe(f"works on {elements_in_row(loop, op, axes)} elements for each row")
+            yield _too_large(loop, op, axes)
             yield from _mixing(couplings)
         else:
             yield op.describe("has weights that do not fit on chip")
+
+
+def _too_large(loop: Loop, op: Op, axes: Axes) -> str:
+    return op.describe(f"works on {elements_in_row(loop, op, axes)} elements for each row")
 
 
 def _mixing(couplings: Iterable[tuple[int, list[Op]]]) -> list[str]:
