@@ -74,7 +74,12 @@ def test_bad_backend_arguments():
         (90, {"hidden": 256, "length": 2}, "reference: not mosaic: XLA's loop is faster"),
         (90, {"precision": "highest"}, "triton"),
         (90, {"precision": "highest", "dtype": "bfloat16"}, "mosaic"),
-        (90, {"hidden": 3500, "dtype": "bfloat16"}, "reference: not mosaic: dot_general "),
+        (
+            90,
+            {"hidden": 3500, "dtype": "bfloat16"},
+            "reference: not mosaic: dot_general on bfloat16[3,3500], bfloat16[3500,3500] "
+            "has weights that do not fit on chip",
+        ),
         (80, {}, "triton"),
         (100, {}, "triton"),
         (75, {}, "reference: not mosaic"),
