@@ -136,3 +136,9 @@ def test_no_barrier_is_copied_into_a_branch(shift):
         ptx = ptx_of(function, normal(0, 71), normal(1, (2, 71)))
     assert "bar.sync" in ptx
     assert len(re.findall(r"\bbra\b", ptx)) <= 1  # the loop over time, unless it is unrolled
+
+
+@pytest.mark.parametrize(("rows", "limits"), [(163, ["255"]), (163_000, [])])
+def test_threads_take_all_registers_only_where_no_block_then_waits(rows, limits):
+    ptx = ptx_of(functools.partial(filtered, backend="triton"), normal(0, (9, rows)))
+    assert re.findall(r"\.maxnreg (\d+)", ptx) == limits

@@ -111,6 +111,9 @@ class _PlainBackend:
     def make_ttgir(self, module: Any, metadata: Any, options: Any, capability: int) -> Any:
         from triton._C.libtriton import ir, passes
 
+        if options.maxnreg:
+            builder = ir.builder(module.context)
+            module.set_attr("ttg.maxnreg", builder.get_int32_attr(options.maxnreg))
         manager = ir.pass_manager(module.context)
         passes.ttir.add_convert_to_ttgpuir(manager, f"cuda:{capability}", options.num_warps, 32, 1)
         manager.run(module, "make_ttgir")
@@ -180,6 +183,7 @@ def triton_call(
     kernel: Any,
     aliases: dict[int, int] | None = None,
     in_place: Container[int] = (),
+    registers: int | None = None,
     **options: Any,
 ) -> Any:
     """`jax_triton.triton_call`, which also lowers with no GPU present.
@@ -195,6 +199,7 @@ def triton_call(
     # Triton 3.9 warns unless the first is stated, since its default is about to change.
     compiler: dict[str, Any] = {
         "enable_fp_fusion": True,
+        "maxnreg": registers,
         "ptx_version": _ptx_version(device.target().cc),
     }
     if kernel.__name__ == PLAIN_KERNEL:  # as in XLA, integers wrap and subnormals are kept

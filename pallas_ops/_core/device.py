@@ -8,7 +8,7 @@ import jax
 
 # The limits of one block on Hopper.
 SHARED_BYTES = 227 * 1024
-REGISTERS_PER_BLOCK, REGISTERS_PER_THREAD = 64 * 1024, 255
+REGISTERS_PER_CORE, REGISTERS_PER_THREAD = 64 * 1024, 255
 WARP, WARPGROUP = 32, 128  # threads
 CYCLE_SECONDS = 0.57e-9
 SWIZZLE_BYTES = 128  # of a row in shared memory

@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array
 
 from .._core import device, tuning
-from .._core.device import WARP
+from .._core.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP
 from .._core.sizes import ceil_div
 from .._rows.ir import Port, Program
 from .._threads import arrays
@@ -49,6 +49,10 @@ def run(
     threads = max(threads, target.least_threads)
     pace = Pace(length, reverse, threads, _steps_ahead(step, plan, length, settings))
     kernel = dataclasses.replace(write(step, pace), in_place=in_place)
+    # Where registers keep no block waiting, ptxas can spend them all on a better schedule.
+    on_a_core = threads * ceil_div(kernel.clusters, device.target().cores)
+    if on_a_core * REGISTERS_PER_THREAD <= REGISTERS_PER_CORE:
+        kernel = dataclasses.replace(kernel, registers=REGISTERS_PER_THREAD)
     return arrays.launch(target.emit, kernel, stored, operands, step.tables.arrays())
 
 

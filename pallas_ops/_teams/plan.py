@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.device import CYCLE_SECONDS, WARP, Device
+from .._core.device import CYCLE_SECONDS, REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP, Device
 from .._core.sizes import ceil_div, next_power_of_2
 from .._rows.builder import is_in_order
 from .._rows.ir import Node, Program, nested
@@ -23,7 +23,7 @@ from .spreads import avoided_axes, best_axis
 
 MOST_LANES = 1024
 FETCHED_REGISTERS = 128  # the most that hold the inputs of this step and later ones
-_SCHEDULERS, _REGISTERS = 4, 64 * 1024  # of a multiprocessor
+_SCHEDULERS = 4  # of a multiprocessor
 _DEPENDENT = 4  # cycles from an instruction to one that uses its result
 _SHUFFLE, _WARP_EXCHANGE, _BLOCK_EXCHANGE, _MEMORY = 30, 45, 90, 600  # cycles
 _ACCESS = 3  # cycles for a stream's element
@@ -120,7 +120,7 @@ class _Estimate:
             sum(self._registers(port.node) for port in ports)
             for ports in (program.carries, xs, program.ys)
         )
-        most = min(_REGISTERS // lanes, 255)
+        most = min(REGISTERS_PER_CORE // lanes, REGISTERS_PER_THREAD)
         free = most - _SPARE_REGISTERS - state
         if free < 0:
             return None
@@ -138,11 +138,11 @@ class _Estimate:
 
         warps = ceil_div(rows * lanes, WARP)
         together = max(warps / (device.cores * _SCHEDULERS), lanes / (WARP * _SCHEDULERS), 1)
-        resident = _REGISTERS / (WARP * _SCHEDULERS) // min(most - free + 2 * loads, most)
+        resident = REGISTERS_PER_CORE / (WARP * _SCHEDULERS) // min(most - free + 2 * loads, most)
         alone = max(latency, issued) + min(latency, issued) / 2
         fed = max(alone, _BUSY_MEMORY / max(ahead, 1) * bool(loads))
         seconds = CYCLE_SECONDS * max(fed * math.ceil(together / resident), issued * together)
-        idle = _REGISTERS * device.cores // max(rows * lanes, 1) - (most - free)
+        idle = REGISTERS_PER_CORE * device.cores // max(rows * lanes, 1) - (most - free)
         scalars = self.scalars + loads + stores + state
         return Plan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free))
 

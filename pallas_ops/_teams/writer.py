@@ -119,10 +119,13 @@ class _Writer:
 
         def several(turn: int, *values: int) -> list[int]:
             first = code.op("mul", turn, by=count)
+            # The loads then reuse those registers. Left to itself, ptxas gives them others, and
+            # copies from those in mid-turn, which waits for the memory.
+            words = [ptx.copied(code, each) for each in values[len(init) :]]
             coming = inputs(
                 code.op("min", code.op("add", first, by=count), by=length - count), count
             )
-            return [*steps(first, count, values[: len(init)], values[len(init) :]), *coming]
+            return [*steps(first, count, values[: len(init)], words), *coming]
 
         zero, turns, whole, end = map(
             code.constant, (0, length // count, length - length % count, length)

@@ -120,6 +120,7 @@ class Kernel:
     # Then its clusters are only numbers, and it updates its last operand, which it returns last.
     is_spread: bool = False
     in_place: frozenset[int] = frozenset()  # operands that, if they are slices, need no copy
+    registers: int | None = None  # that a thread may take. By default ptxas leaves room for others
 
     @functools.cached_property
     def _live(self) -> set[int]:

@@ -66,6 +66,13 @@ def advanced(code: Code, address: int, count: int, stride: int) -> int:
     return code.pure(f"mad.wide.s32 $0, $1, {stride}, $2;", count, address, results=[INT64])[0]
 
 
+def copied(code: Code, word: int) -> int:
+    """In another register. No compiler knows that an address has no sign, so none drops it."""
+    dtype = code.dtype(word)
+    zero = code.cast("convert", code.op("shift_right", code.pointer(0), by=63), dtype)
+    return code.effect(f"or.b{8 * dtype.itemsize} $0, $1, $2;", word, zero, results=[dtype])[0]
+
+
 def load(code: Code, address: int, offset: int, size: int, word: np.dtype = INT32) -> list[int]:
     """The words of `size` bytes. An address of 32 bits is in shared memory."""
     address, offset = _near(code, address, offset)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._core import tuning
-from .._core.device import CYCLE_SECONDS, REGISTERS_PER_BLOCK, REGISTERS_PER_THREAD
+from .._core.device import CYCLE_SECONDS, REGISTERS_PER_CORE, REGISTERS_PER_THREAD
 from .._scalars.wishes import MOST_SCALARS
 from .arrangement import Arrangement
 from .cycles import measured
@@ -46,7 +46,7 @@ def fitted(
     cycles = measured(arrangement.is_spread)
     if memory.size > limit or (arrangement.is_spread and not memory.mailbox.size):
         return None
-    registers = min(REGISTERS_PER_THREAD, REGISTERS_PER_BLOCK // arrangement.threads)
+    registers = min(REGISTERS_PER_THREAD, REGISTERS_PER_CORE // arrangement.threads)
     needed = registers_of(step, arrangement.bands)
     spare = round(limits["spare_registers"] * needed)
     registers -= needed + spare

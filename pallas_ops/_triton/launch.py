@@ -23,6 +23,7 @@ def run(
         out_type=[*results, *updated],
         aliases={len(operands) - 1: len(results)} if updated else None,
         in_place=kernel.in_place,
+        registers=kernel.registers,
         grid=kernel.clusters * kernel.blocks,
         num_warps=kernel.threads // WARP,
     )

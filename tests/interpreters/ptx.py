@@ -115,6 +115,9 @@ class Machine:
         assert name == "mad.wide.s32"
         return [count[0].astype(np.int64) * stride[0] + address[0]]
 
+    def _or(self, name, threads, first, second):
+        return [first[0] | second[0]]
+
     def _prmt(self, name, threads, low, high, selector):
         data = _bytes([*low, *high], 8)
         return _words(data[:, [selector[0] >> shift & 7 for shift in (0, 4, 8, 12)]], 1)
