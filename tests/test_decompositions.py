@@ -223,7 +223,9 @@ def test_factorisations_and_triangular_solves(dtype):
     definite[0, 3, 3], definite[1] = -1, 0
     a[0, :, 0] = 0
     a[1, :, 0] = [1, -2, 2, -2]
-    check(function, a, definite, normal(ROWS, 3, 2, dtype=dtype), rtol=1e-4, atol=1e-5)
+    # cuBLAS takes other pivots than LAPACK where a matrix is singular or complex.
+    with jax.default_device(jax.devices("cpu")[0]):
+        check(function, a, definite, normal(ROWS, 3, 2, dtype=dtype), rtol=1e-4, atol=1e-5)
 
 
 def test_the_largest_matrices(x64):
