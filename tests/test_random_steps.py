@@ -18,7 +18,7 @@ from pallas_ops._rows.evaluate import evaluate
 
 from .random_steps import assert_same_result, random_step
 from .rows_support import plans
-from .support import ON_GPU, launches
+from .support import ON_GPU, RECURRENT_KERNELS, launches
 
 # A soak run starts elsewhere and goes further: RANDOM_STEPS_FROM=5000 RANDOM_KERNELS=200.
 FIRST = int(os.environ.get("RANDOM_STEPS_FROM", 0))
@@ -78,8 +78,14 @@ def expected(program):
     return jax.jit(functools.partial(program.function, lax.scan))(*program.args)
 
 
-def fused(program):
-    return functools.partial(program.function, functools.partial(po.scan, backend="triton"))
+def fused(program, backend="triton"):
+    return functools.partial(program.function, functools.partial(po.scan, backend=backend))
+
+
+def needs_its_loop(traced):
+    """A gradient may not depend on the loop at all."""
+    live, _ = pe.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
+    return "pallas_ops_loop" in str(live)
 
 
 @pytest.mark.skipif(ON_GPU, reason="it builds no kernel")
@@ -88,13 +94,12 @@ def fused(program):
 def test_every_pass_keeps_the_result(seed):
     program, changing = random_step(seed, wide=seed % 4 == 0), set()
     want, step = expected(program), jax.make_jaxpr(fused(program))(*program.args)
-    live, _ = pe.dce_jaxpr(step.jaxpr, [True] * len(step.out_avals))
 
     def check(passes, run):
         planned, args = [], jax.tree.leaves(program.args)
         with compiled_by(loop.chain(passes, run), planned):
             leaves = jax.jit(functools.partial(jax.core.eval_jaxpr, step, step.consts))(*args)
-        assert planned or "pallas_ops_loop" not in str(live), str(program)
+        assert planned or not needs_its_loop(step), str(program)
         assert_same_result(jax.tree.unflatten(jax.tree.structure(want), leaves), want, program)
 
     def check_each_pass():
@@ -119,9 +124,24 @@ def test_every_pass_keeps_the_result(seed):
 def test_kernels_keep_the_result(seed, wide, lanes, stripe):
     program = random_step(seed + 100 * lanes, wide)
     with plans(lanes=lanes, stripe=stripe) as launched:
-        lowered = jax.jit(fused(program)).lower(*program.args)
+        traced = jax.jit(fused(program)).trace(*program.args)
+        lowered = traced.lower()
+    if FIRST and not needs_its_loop(traced.jaxpr):
+        pytest.skip("no result depends on its loop")
     if FIRST and any(plan.scalars > TARGET.wishes.quick_scalars for plan in launched):
         pytest.skip('on so few lanes it compiles for minutes, so "auto" would not take it')
     compiled = lowered.compile()
     assert launches(compiled, "triton"), str(program)
+    assert_same_result(compiled(*program.args), expected(program), program)
+
+
+@pytest.mark.parametrize("backend", RECURRENT_KERNELS)
+@pytest.mark.parametrize("seed", [704367, 704372])
+def test_a_kernel_may_be_given_an_empty_array(seed, backend):
+    """A roll or a pad by nothing leaves one."""
+    program = random_step(seed, wide=True)
+    with mock.patch.object(kernel, "bind", wraps=kernel.bind) as bind:
+        compiled = jax.jit(fused(program, backend)).lower(*program.args).compile()
+    assert any(not array.size for call in bind.call_args_list for array in call.args[3:])
+    assert launches(compiled, backend)
     assert_same_result(compiled(*program.args), expected(program), program)

@@ -70,7 +70,7 @@ class Rows:
     def mesh_axes(self) -> dict[int, Any]:
         """For each parallel axis that the values' types say is sharded, the mesh axes."""
         found: dict[int, Any] = {}
-        for var in self.loop.inputs:
+        for var in (each for each in self.loop.inputs if 0 not in shape_of(each)):
             factors = list(self.axes.factors(var)[len(self.axes.partial(var)) :])
             for size, entry in zip(shape_of(var), aval_of(var).sharding.spec, strict=False):
                 if entry and size > 1 and (axis := factors[0].parallel) is not None:
