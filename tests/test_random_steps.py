@@ -7,6 +7,7 @@ import re
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.interpreters import partial_eval as pe
@@ -14,10 +15,11 @@ from jax.interpreters import partial_eval as pe
 import pallas_ops as po
 from pallas_ops._core import device
 from pallas_ops._loops import kernel, loop, passes, primitive, strategy
+from pallas_ops._rows import build
 from pallas_ops._rows.evaluate import evaluate
 
 from .random_steps import assert_same_result, random_step
-from .rows_support import plans
+from .rows_support import on_triton, plans
 from .support import ON_GPU, RECURRENT_KERNELS, launches
 
 # A soak run starts elsewhere and goes further: RANDOM_STEPS_FROM=5000 RANDOM_KERNELS=200.
@@ -115,16 +117,9 @@ def test_every_pass_keeps_the_result(seed):
         check_each_pass()
 
 
-@pytest.mark.parametrize(
-    ("wide", "lanes", "stripe"),
-    [(False, 1, 1), (False, 4, 1), (True, 32, 2), (True, 64, 1)],
-)
-@pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1000 + KERNELS))
-@skipped_if_too_large()
-def test_kernels_keep_the_result(seed, wide, lanes, stripe):
-    program = random_step(seed + 100 * lanes, wide)
-    with plans(lanes=lanes, stripe=stripe) as launched:
-        traced = jax.jit(fused(program)).trace(*program.args)
+def check_kernels(program, scan, **wishes):
+    with plans(**wishes) as launched:
+        traced = jax.jit(functools.partial(program.function, scan)).trace(*program.args)
         lowered = traced.lower()
     if FIRST and not needs_its_loop(traced.jaxpr):
         pytest.skip("no result depends on its loop")
@@ -133,6 +128,57 @@ def test_kernels_keep_the_result(seed, wide, lanes, stripe):
     compiled = lowered.compile()
     assert launches(compiled, "triton"), str(program)
     assert_same_result(compiled(*program.args), expected(program), program)
+
+
+@pytest.mark.parametrize(
+    ("wide", "lanes", "stripe"),
+    [(False, 1, 1), (False, 4, 1), (True, 32, 2), (True, 64, 1)],
+)
+@pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1000 + KERNELS))
+@skipped_if_too_large()
+def test_kernels_keep_the_result(seed, wide, lanes, stripe):
+    check_kernels(random_step(seed + 100 * lanes, wide), on_triton, lanes=lanes, stripe=stripe)
+
+
+def in_pairs(scan):
+    """The same loop, with its steps in an inner one: two at a time, if their number is even."""
+
+    def nested(step, init, xs, length, reverse):
+        inner = 2 - length % 2
+        last, ys = scan(
+            lambda carry, x: lax.scan(step, carry, x, inner, reverse),
+            init,
+            jax.tree.map(lambda x: x.reshape(length // inner, inner, *x.shape[1:]), xs),
+            length=length // inner,
+            reverse=reverse,
+        )
+        return last, jax.tree.map(lambda y: y.reshape(length, *y.shape[2:]), ys)
+
+    return nested
+
+
+def in_a_while_loop(scan):
+    """The same loop, with each step in a `while_loop` that takes one turn."""
+
+    def nested(step, init, xs, **options):
+        def once(carry, x):
+            blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, carry, x)[1])
+            state = True, (carry, blank)
+            return lax.while_loop(lambda it: it[0], lambda it: (False, step(it[1][0], x)), state)[1]
+
+        return scan(once, init, xs, **options)
+
+    return nested
+
+
+@pytest.mark.parametrize("seed", range(FIRST + 2000, FIRST + 2000 + 4 * KERNELS))
+@skipped_if_too_large()
+def test_any_step_may_be_in_an_inner_loop(seed, monkeypatch):
+    program = random_step(seed, wide=seed % 5 == 0)
+    nested = in_pairs if "grad" in program.wrapper or seed % 3 == 0 else in_a_while_loop
+    if seed % 2:
+        monkeypatch.setattr(build, "_MOST_UNROLLED", 0)
+    check_kernels(program, nested(on_triton))
 
 
 @pytest.mark.parametrize("backend", RECURRENT_KERNELS)

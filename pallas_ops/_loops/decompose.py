@@ -17,6 +17,7 @@ from jax.extend.core import Var
 from .._core import compat, compat_math
 from .._rows import decompositions
 from .._rows.decompositions import join, part_dtypes, separate
+from .._rows.rules import obstacles
 from . import products
 from .loop import (
     TYPICAL_TURNS,
@@ -182,6 +183,7 @@ class _Walker:
         """Tensor cores take only weights that are made before the outermost loop.
 
         And a lookup that is fixed in a `while_loop`, such as `xs[t]`, may then become a stream.
+        What has no kernel, such as a complex constant, would keep the whole loop out of one.
         """
         if inner.is_open:
             lookups = (op for op in inner.ops if op.name in ("gather", "dynamic_slice"))
@@ -189,6 +191,8 @@ class _Walker:
         else:
             weights = (op.invars[side] for op, side in products.by_weights(inner).items())
             wanted = [each for each in weights if each in inner.kinds]
+        fixed = (op for op in inner.ops if inner.kind_of(op) == Kind.FIXED)
+        wanted += [op.outvars[0] for op in fixed if obstacles(op)]
         making = needed(inner.ops, wanted)
         if inner.is_open and not set(inner.open_loops).isdisjoint(making):
             return inner  # that one might end only where this one takes a turn

@@ -166,14 +166,8 @@ def _coupling_too_much(trial: Loop, base: Axes, axes: Axes, core: set[Op]) -> se
 
 
 def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
-    if op.name == "constant":
-        return (
-            axes.local_size(op.outvars[0]) < aval_of(op.outvars[0]).size
-            or elements_in_row(loop, op, axes) > largest
-        )
-    if op.name == "iota":  # along rows, it is read like any other array
-        axis, shape = op.params["dimension"], axes.local_shape(op.outvars[0])
-        return shape[axis] < op.params["shape"][axis] or math.prod(shape) > largest
+    if not op.invars:  # along rows, a constant or an iota is read like any other array
+        return axes.differs_by_row(op) or elements_in_row(loop, op, axes) > largest
     is_float = jnp.issubdtype(dtype_of(op.outvars[0]), jnp.floating)  # masks fold to constants
     if loop.kind_of(op) == Kind.FIXED and is_float and instructions(op):  # its code would be long
         return elements_in_row(loop, op, axes) > _SMALL_VALUE

@@ -121,6 +121,14 @@ class Axes:
     def local_size(self, var: Var) -> int:
         return math.prod(self.local_shape(var))
 
+    def differs_by_row(self, op: Op) -> bool:
+        """Whether it has no operands and yet varies along a parallel axis. No row can make it."""
+        if op.invars:
+            return False
+        whole, local = shape_of(op.outvars[0]), self.local_shape(op.outvars[0])
+        varying = [op.params["dimension"]] if op.name == "iota" else range(len(whole))
+        return any(local[axis] < whole[axis] for axis in varying)
+
     def couplings(self, var: Var, among: Iterable[int] | None = None) -> list[tuple[int, list[Op]]]:
         """The size of each local axis, and the operations that make it local."""
         axes = self._axes[var] if among is None else [self._axes[var][i] for i in among]

@@ -29,18 +29,22 @@ type Launch = Callable[..., Sequence[Array]]
 class Rows:
     """A loop's row program, and what it takes to move between its arrays and the loop's."""
 
-    def __init__(self, loop: Loop, axes: Axes, program: Program, firsts: Sequence[int]) -> None:
+    def __init__(
+        self, loop: Loop, axes: Axes, program: Program, given: Sequence[Op], firsts: Sequence[int]
+    ) -> None:
         self.loop, self.axes, self.program = loop, axes, program
+        self.given = given  # their results follow the loop's consts, since they differ by row
         self.firsts = firsts  # the last consts tell whether a row is the first along these axes
 
     def run(self, launch: Launch, values: Values) -> Results:
         loop, program = self.loop, self.program
-        consts = zip(loop.consts, program.consts, strict=False)
+        fixed = [*(values[var] for var in loop.consts), *(op()[0] for op in self.given)]
+        consts = zip(fixed, program.consts, strict=False)
         carries = zip(loop.carries, program.carries, strict=False)
         xs = zip(loop.xs, program.xs, strict=True)
         results = launch(
             self,
-            *(jnp.reshape(values[var], port.shape) for var, port in consts),
+            *(jnp.reshape(value, port.shape) for value, port in consts),
             *(jnp.arange(program.rows[each]) == 0 for each in self.firsts),
             *(self._in_first_rows(var, port, values[var]) for var, port in carries),
             *(
@@ -104,6 +108,7 @@ def build(loop: Loop, axes: Axes) -> Rows:
         )
         for each in loop.ys
     ]
+    consts += [Port(node, axes.factors(op.outvars[0])) for op, node in translator.given.items()]
     consts += [
         Port(node, (Factor(axes.rows[axis], axis),)) for axis, node in translator.firsts.items()
     ]
@@ -111,7 +116,7 @@ def build(loop: Loop, axes: Axes) -> Rows:
     program = Program(
         axes.rows, tuple(consts), tuple(carries), tuple(xs), nodes, tuple(nexts), tuple(ys)
     )
-    return Rows(loop, axes, canonical(program), list(translator.firsts))
+    return Rows(loop, axes, canonical(program), list(translator.given), list(translator.firsts))
 
 
 class _Translator:
@@ -120,6 +125,7 @@ class _Translator:
     def __init__(self, axes: Axes, products: Mapping[Op, int]) -> None:
         self.axes, self.products, self.builder = axes, products, Builder()
         self.known: dict[Var, Node] = {}
+        self.given: dict[Op, Node] = {}
         self.firsts: dict[int, Node] = {}
         self.cotangents: set[Var] = set()
 
@@ -143,6 +149,9 @@ class _Translator:
         return node
 
     def _apply(self, op: Op) -> Sequence[Node]:
+        if self.axes.differs_by_row(op):
+            dtype, shape = dtype_of(op.outvars[0]), self.axes.local_shape(op.outvars[0])
+            return [self.given.setdefault(op, Node("input", (), dtype, shape))]
         rule, args = RULES[op.name], [self.known[each] for each in op.invars]
         partial = frozenset[int]().union(*map(self.axes.partial, op.invars))
         for i in range(len(args))[rule.adds] if partial else ():

@@ -215,19 +215,27 @@ def _check_body(
 ) -> None:
     for node in nodes:
         _require(all(each in varies for each in node.args), node, "reads an undefined value")
-        varies[node] = frozenset().union(*(varies[each] for each in node.args))
         if node.op == "loop":
-            inner = node.detail
-            _require(
-                _types(inner.carries) == _types(node.args[: len(inner.carries)]), node, "starts"
-            )
-            scope = {each: varies[each] for each in node.args}
-            scope |= dict.fromkeys(inner.carries, varies[node])
-            _check_body(inner.nodes, inner.carries, inner.nexts, scope)
-        else:
-            _require(_is_well_typed(node), node, "has the wrong type")
+            varies[node] = _check_loop(node, varies)
+            continue
+        _require(_is_well_typed(node), node, "has the wrong type")
+        given = [varies[each] for each in node.args]
+        varies[node] = given[0][node.detail] if node.op == "result" else frozenset().union(*given)
     for carry, after in zip(carries, nexts, strict=True):
         _require(after in varies and _types([carry]) == _types([after]), carry, "changes its type")
+
+
+def _check_loop(node: Node, varies: dict[Node, Any]) -> list[frozenset[int]]:
+    """Returns the parallel axes along which each carry varies, once it has gone round."""
+    inner, init = node.detail, node.args[: len(node.detail.carries)]
+    _require(_types(inner.carries) == _types(init), node, "starts")
+    before, found = None, [varies[each] for each in init]
+    while found != before:
+        scope = {each: varies[each] for each in node.args}
+        scope.update(zip(inner.carries, found, strict=True))
+        _check_body(inner.nodes, inner.carries, inner.nexts, scope)
+        before, found = found, [own | scope[it] for own, it in zip(found, inner.nexts, strict=True)]
+    return found
 
 
 def _is_well_typed(node: Node) -> bool:
