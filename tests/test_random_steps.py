@@ -35,7 +35,7 @@ def skipped_if_too_large():
     try:
         yield
     except po.UnsupportedError as error:
-        if FIRST and re.search("too large for one block|elements for each row", str(error)):
+        if FIRST and re.search("for one block|elements for each row|no carry has all", str(error)):
             pytest.skip(str(error))
         raise
 

@@ -80,6 +80,11 @@ def weights_in_an_inner_loop(h, w):
 
 
 @step_of(72, (72, 72))
+def row_numbers_in_an_inner_loop(h, w):
+    return lax.fori_loop(0, 2, lambda _, y: jnp.tanh(y @ w + jnp.arange(B)[:, None] / B), h)
+
+
+@step_of(72, (72, 72))
 def weights_and_their_transpose(h, w):
     return jnp.tanh(h @ w) @ w.T
 
