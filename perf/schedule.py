@@ -49,10 +49,22 @@ class _Worker:
 
 def rows(cases: Sequence[Case], run: Run) -> Iterator[Row]:
     """A row for each case, as it finishes or fails. Also names the machine in `run`."""
+    by_title = {case.title: case for case in cases}
+    crowded_out = []
+    for row in _rounds(cases, run, run.settings.jobs):
+        # A sleeping worker keeps its GPU memory, so the lack may not be this case's fault.
+        if run.settings.jobs > 1 and "out of memory" in row.failure.lower():
+            crowded_out.append(by_title[row.title])
+        else:
+            yield row
+    yield from _rounds(crowded_out, run, jobs=1)
+
+
+def _rounds(cases: Sequence[Case], run: Run, jobs: int) -> Iterator[Row]:
     # Gradients take longest to compile, so they start first.
     waiting = deque(sorted(cases, key=lambda case: "+grad" not in case.name))
     while waiting:
-        workers = [_Worker(run.settings) for _ in range(min(run.settings.jobs, len(waiting)))]
+        workers = [_Worker(run.settings) for _ in range(min(jobs, len(waiting)))]
         try:
             yield from _compile(workers, waiting, run.settings)
             _warm_up(workers, run)
