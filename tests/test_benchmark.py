@@ -23,12 +23,11 @@ def serve_on_a_full_gpu(tries, connection, settings):
     while True:
         request, *titles = connection.recv()
         name = "".join(titles).removeprefix("table ")
-        if request != ("compile" if "jax" in name else "time"):
-            answer = Row("table", name, None, correct=True) if request == "time" else "a GPU"
-        else:
+        answer = Row("table", name, None, correct=True) if request == "time" else "a GPU"
+        if name in ERRORS and request == ("compile" if "jax" in name else "time"):
             tries[name] += 1
-            fails = name in ERRORS and not (name.startswith("crowded") and tries[name] > 1)
-            answer = Failure(ERRORS[name]) if fails else Row("table", name, None, correct=True)
+            if tries[name] == 1 or not name.startswith("crowded"):
+                answer = Failure(ERRORS[name])
         connection.send(answer)
 
 
