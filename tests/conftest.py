@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -11,6 +12,7 @@ os.environ["PALLAS_OPS_CACHE_DIR"] = _cache.name
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from jaxlib import _jax
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Thousands of small programs compile far sooner without tuning. Subprocesses keep XLA's defaults.
@@ -62,7 +64,25 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a CUDA GPU")
-    interpreters.set_active(not ON_GPU and not item.get_closest_marker("uninterpreted"))
+    is_interpreted = not ON_GPU and not item.get_closest_marker("uninterpreted")
+    interpreters.set_active(is_interpreted)
+    # JAX records the stack for each operation, which is slow, and only messages read it.
+    _jax.set_tracebacks_enabled(not is_interpreted or bool(item.get_closest_marker("source_lines")))
+
+
+def _in_a_large_frame(function):
+    return function()
+
+
+# CPython maps and unmaps memory each time that its stack crosses the end of a 16 KB chunk. A frame
+# just over 1 MB gets a chunk of 2 MB, whose other half holds all the calls below it.
+_in_a_large_frame.__code__ = _in_a_large_frame.__code__.replace(co_stacksize=2**17)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    item.runtest = functools.partial(_in_a_large_frame, item.runtest)
+    return (yield)
 
 
 @pytest.fixture

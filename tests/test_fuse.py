@@ -260,6 +260,7 @@ def spectral(h, xs):
 
 
 @pytest.mark.parametrize("backend", [MOSAIC, "triton"])
+@pytest.mark.source_lines
 def test_a_named_backend_raises_for_an_innermost_loop_alone(backend):
     with pytest.raises(po.UnsupportedError, match=r"fuse: .*fft at .*test_fuse"):
         jax.eval_shape(po.fuse(jax.jit(spectral), backend=backend), H, XS)
@@ -446,6 +447,7 @@ def test_substeps_fuse_with_their_loop():
     check_fused(trained(lambda fuse, *args: fuse(f)(*args)), H, XS, kernels=2)
 
 
+@pytest.mark.source_lines
 def test_explain_names_each_loop_once():
     def f(h, xs):
         return (

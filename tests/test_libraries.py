@@ -55,6 +55,7 @@ def test_the_corpus(name, kernels):
         ("fori_newton", ["thread"]),
     ],
 )
+@pytest.mark.source_lines
 def test_the_corpus_at_full_size(name, strategies):
     run, args = LIBRARIES[name](False)
     function = run if name == "fori_newton" else trained(run)
@@ -198,6 +199,7 @@ def test_keras(kind):
     assert len(launched) == 1
 
 
+@pytest.mark.source_lines
 def test_explain_says_how_to_keep_keras_from_cudnn(monkeypatch):
     if not ON_GPU:  # with no cuDNN to ask for the size of its workspace
         sizes = mock.Mock(compute_rnn_workspace_reserve_space_sizes=lambda *_: (1, 1))

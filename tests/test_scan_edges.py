@@ -104,6 +104,7 @@ def test_a_step_with_no_carry_needs_no_loop():
 
 
 @pytest.mark.parametrize("reason", REFUSED)
+@pytest.mark.source_lines
 def test_is_refused(reason):
     with pytest.raises(po.UnsupportedError, match=reason):
         po.scan(*REFUSED[reason], backend="triton")

@@ -196,6 +196,7 @@ def _on_host(x):
         (_on_host, r"pure_callback at .*test_tile_faults\.py.* all steps at once"),
     ],
 )
+@pytest.mark.source_lines
 def test_what_cannot_run_for_all_steps_at_once_is_refused(extra, reason):
     with pytest.raises(po.UnsupportedError, match=reason):
         po.scan(lambda h, x: (h @ W + extra(x), h), H0, XS, backend="mosaic")
@@ -534,6 +535,7 @@ def test_a_refusal_names_the_callers_shapes(backend):
         jax.eval_shape(function, like(4096, 4096), like(8, 4096), XS)
 
 
+@pytest.mark.source_lines
 def test_a_large_step_is_refused_quickly():
     def step(h, x):
         for _ in range(300):

@@ -12,6 +12,20 @@ _GAP = 256
 _NOBODY, _ONE_WARP, _SEVERAL = -1, -2, -3  # in place of the thread that read a word
 
 
+def _pieces(array, size):
+    """A view of bytes as whole accesses, which NumPy indexes far sooner than rows of bytes."""
+    return array.view(f"V{size}")
+
+
+def _read(array, pieces, size):
+    return _pieces(array, size)[pieces].view(array.dtype).reshape(-1, size)
+
+
+def _write(array, pieces, data):
+    size = data.shape[1]
+    _pieces(array, size)[pieces] = _pieces(np.ascontiguousarray(data).ravel(), size)
+
+
 class GlobalMemory:
     def __init__(self, operands, results):
         arrays = [*operands, *results]
@@ -29,16 +43,16 @@ class GlobalMemory:
             allowed[start : start + array.nbytes] = True
 
     def _places(self, addresses, size, is_allowed):
-        assert not (addresses % size).any(), "a misaligned access"
-        places = (addresses - GLOBAL_START)[:, None] + np.arange(size)
-        assert places.min(initial=0) >= 0 and is_allowed[places].all(), "out of bounds"
+        assert not (addresses & size - 1).any(), "a misaligned access"
+        places = (addresses - GLOBAL_START) // size
+        assert places.min(initial=0) >= 0 and _read(is_allowed, places, size).all(), "out of bounds"
         return places
 
     def load(self, addresses, size):
-        return self._bytes[self._places(addresses, size, self._is_readable)]
+        return _read(self._bytes, self._places(addresses, size, self._is_readable), size)
 
     def store(self, addresses, data):
-        self._bytes[self._places(addresses, data.shape[1], self._is_writable)] = data
+        _write(self._bytes, self._places(addresses, data.shape[1], self._is_writable), data)
 
     def results(self):
         return [
@@ -52,14 +66,15 @@ class SharedMemory:
 
     def __init__(self, clusters, blocks, threads, size):
         self._blocks, self._threads, self._warps = blocks, threads, threads // WARP
-        self._size, self._time = size, 0
-        words = clusters * blocks * size // 4
+        self._limit, self._size, self._time = size, -(-size // 16) * 16, 0
+        words = clusters * blocks * self._size // 4
         self._bytes = np.zeros(4 * words, np.uint8)
         self._writer, self._reader, self._reading_warp = np.full((3, words), _NOBODY)
         self._written, self._read = np.zeros((2, words), int)
         self._awaited = np.zeros(words, int)  # a group of copies, or minus a barrier's place
         # Up to which time each warp knows that each other one of its cluster has come.
         self._known = np.zeros((clusters * blocks * self._warps, blocks * self._warps), int)
+        self._in_cluster = np.arange(len(self._known)) % self._known.shape[1]  # by warp
         self._barriers, self._group = {}, 1
 
     def in_block(self, addresses, ranks):
@@ -67,10 +82,10 @@ class SharedMemory:
         return addresses + (ranks + 1) * _RANK
 
     def _places(self, threads, addresses, size, is_remote=False):
-        ranks, offsets = np.divmod(addresses - SHARED_START, _RANK)
+        ranks, offsets = (addresses - SHARED_START) // _RANK, (addresses - SHARED_START) & _RANK - 1
         assert ((ranks > 0) == is_remote).all(), "an address in the wrong block"
-        assert (offsets + size <= self._size).all(), "out of bounds"
-        assert not (offsets % size).any(), "a misaligned access"
+        assert (offsets + size <= self._limit).all(), "out of bounds"
+        assert not (offsets & size - 1).any(), "a misaligned access"
         blocks = threads // self._threads
         if is_remote:
             blocks = blocks - blocks % self._blocks + ranks - 1
@@ -81,7 +96,8 @@ class SharedMemory:
         return np.repeat(threads, count), (places[:, None] // 4 + np.arange(count)).ravel()
 
     def has_seen(self, threads, warps, times):
-        return self._known[threads // WARP, warps % self._known.shape[1]] >= times
+        places = threads // WARP * self._known.shape[1] + self._in_cluster[warps]
+        return self._known.take(places) >= times
 
     def known_blocks(self):
         """Up to which time each warp knows that all of each block has come."""
@@ -113,7 +129,7 @@ class SharedMemory:
         self._reader[words[shared]] = _ONE_WARP
         self._reader[words[apart | (is_again & (warps != threads // WARP))]] = _SEVERAL
         self._read[words] = self._time
-        return self._bytes[places[:, None] + np.arange(size)]
+        return _read(self._bytes, places // size, size)
 
     def store(self, threads, addresses, data, awaited=0, is_remote=False):
         places = self._places(threads, addresses, data.shape[1], is_remote)
@@ -121,12 +137,11 @@ class SharedMemory:
         assert not self._awaited[words].any(), "a write over what is still on its way"
         assert self._follows_write(threads, words).all(), "a write races with a write"
         readers, times = self._reader[words], self._read[words]
-        whole_block = self.known_blocks()
-        is_over = np.where(
-            readers == _SEVERAL,
-            whole_block[threads // WARP, 4 * words // self._size % self._blocks] >= times,
-            self.has_seen(threads, self._reading_warp[words], times),
-        )
+        is_over = self.has_seen(threads, self._reading_warp[words], times)
+        if (several := readers == _SEVERAL).any():
+            blocks = 4 * words[several] // self._size % self._blocks
+            known = self.known_blocks()[threads[several] // WARP, blocks]
+            is_over[several] = known >= times[several]
         assert (is_over | (readers == _NOBODY) | (readers == threads)).all(), (
             "a write races with a read"
         )
@@ -138,7 +153,7 @@ class SharedMemory:
         )
         assert (self._writer[words] == threads).all(), "two threads write one word"
         self._awaited[words] = np.repeat(awaited, len(words) // max(np.size(awaited), 1))
-        self._bytes[places[:, None] + np.arange(data.shape[1])] = data
+        _write(self._bytes, places // data.shape[1], data)
 
     def start_copy(self, threads, addresses, data):
         self.store(threads, addresses, data, self._group)
@@ -154,8 +169,8 @@ class SharedMemory:
 
     def progress(self):
         """What each warp could tell another now."""
-        known, warps = self._known.copy(), np.arange(len(self._known))
-        known[warps, warps % known.shape[1]] = self._time
+        known = self._known.copy()
+        known[np.arange(len(known)), self._in_cluster] = self._time
         return known
 
     def sync(self, scope):
@@ -194,7 +209,8 @@ class SharedMemory:
             assert barrier.phase % 2 == parity, "a wait for a phase that has ended"
             barrier.arrivals, barrier.phase = 0, barrier.phase + 1
             self._known[warps] = np.maximum(self._known[warps], barrier.known)
-            arrived = self._awaited == -1 - place
+            first, end = block * self._size // 4, (block + 1) * self._size // 4
+            arrived = first + np.flatnonzero(self._awaited[first:end] == -1 - place)
             self._awaited[arrived] = self._written[arrived] = 0
 
     def close(self):

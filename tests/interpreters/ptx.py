@@ -34,7 +34,7 @@ def _parsed(text):
 
 def _bytes(words, size):
     """Each word holds its share of `size` bytes, at its low end."""
-    data = np.stack(words, 1)
+    data = np.array(words).T.copy()
     return (
         data.view(np.uint8)
         .reshape(*data.shape, data.itemsize)[..., : size // len(words)]
@@ -48,6 +48,7 @@ def _words(data, count):
     return list(words.astype(np.int64 if width == 8 else np.int32).T)
 
 
+@functools.cache
 def _size(name):
     vector, bits = re.search(r"(?:\.v(\d))?\.[ub](\d+)$", name).groups()
     return int(vector or 1) * int(bits) // 8
@@ -76,8 +77,9 @@ class Machine:
         }
 
     def run(self, text, args, dtypes):
+        count = len(self.threads)
         registers = [None] * len(dtypes) + [
-            np.broadcast_to(each, self.threads.shape) for each in args
+            each if np.size(each) == count else np.repeat(each, count) for each in args
         ]
         for mask, name, operands in _parsed(text):
             active = registers[int(mask)] if mask else slice(None)
@@ -225,7 +227,7 @@ class Machine:
 
         def blocks(words):
             """Each word is (8, 16 bytes) of a warp's operand. TF32 is truncated."""
-            words = np.stack(words) & (-0x2000 if dtype == np.float32 else -1)
+            words = np.array(words) & (-0x2000 if dtype == np.float32 else -1)
             return (
                 words.view(dtype)
                 .astype(np.float64)
@@ -233,5 +235,6 @@ class Machine:
             )
 
         (a, b, c, d), columns = blocks(left), np.concatenate(blocks(right), -1)
-        product = np.block([[a, c], [b, d]]) @ columns.swapaxes(1, 2)
+        rows = np.concatenate([np.concatenate(each, -1) for each in ((a, c), (b, d))], 1)
+        product = rows @ columns.swapaxes(1, 2)
         return list(product.reshape(-1, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(4, -1) + sums)
