@@ -44,8 +44,8 @@ CASES = [
     _case((4096, 4096, 4096), 0.97),
     _case((8192, 8192, 8192), 1.0),
     _case((4096, 14336, 4096), 0.97),
-    _case((8, 14336, 4096), 0.97),
-    _case((16, 28672, 8192), 0.97),
+    replace(_case((8, 14336, 4096), 0.97), also=("triton",)),
+    replace(_case((16, 28672, 8192), 0.97), also=("triton",)),
     _case((4000, 4001, 4003), 2.3),
     _case((4096, 50257, 768), 1.8),
     _case((8192, 4096, 1024), 1.15, fused=True),
@@ -55,7 +55,10 @@ CASES = [
     _case((1500, 2999, 1111), None),
 ]
 # Where "auto" may take XLA's dot, our own kernel is timed too. The first case has every backend.
-CASES = [replace(case, also=("mosaic",) * (case.target in (0.97, 1.0))) for case in CASES]
+CASES = [
+    replace(case, also=("mosaic", *case.also)) if case.target in (0.97, 1.0) else case
+    for case in CASES
+]
 CASES[0] = replace(
     CASES[0], also=tuple(filter(po.mm_bf16.is_backend_supported, ("mosaic", "triton", "cudnn")))
 )

@@ -13,12 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pallas_ops as po
-from pallas_ops._core import device, tuning
+from pallas_ops._core import compat_triton, device, tuning
 from pallas_ops._gemm import cudnn
 
 from .support import (
     CUDNN,
     FLOATS,
+    GPU,
     MOSAIC,
     ON_GPU,
     assert_close,
@@ -109,6 +110,16 @@ def test_each_tactic(backend, tactic, monkeypatch):
         monkeypatch.setattr(device, "target", lambda: device.Device(90, True, cores=2))
     with forced(json.loads(tactic)):
         check(backend, operands(*sides, bias="bfloat16"), gradients=ON_GPU, activation="silu")
+
+
+@pytest.mark.skipif(ON_GPU and GPU.cc != 90, reason="the tiles are Hopper's")
+@pytest.mark.parametrize(
+    ("sides", "columns"), [((1, 30001, 72), 256), ((5, 9000, 136), 64), ((16, 70, 2600), 32)]
+)
+def test_a_few_rows_take_tiles_as_wide_as_fill_the_gpu(sides, columns):
+    with mock.patch.object(compat_triton, "triton_call", wraps=compat_triton.triton_call) as call:
+        check("triton", operands(*sides, bias="float32"), gradients=ON_GPU, activation="silu")
+    assert call.call_args_list[0].kwargs["BLOCKS"][1] == columns
 
 
 @pytest.mark.gpu

@@ -30,10 +30,9 @@ class Plan:
 
 def plan_mosaic(product: Product) -> Plan:
     (groups, m, n), k, cores = product.result.shape, product.a.sides[1], devices.target().cores
-    large_tiles = groups * ceil_div(m, 128) * ceil_div(n, 256)
     activation = product.epilogue.activation in ("gelu", "silu")
     settings = tuning.lookup(
-        __package__, "mosaic", m=m, k=k, waves=large_tiles / cores, activation=activation
+        __package__, "mosaic", m=m, k=k, waves=product.waves, activation=activation
     )
     rows, consumers = settings["rows"], settings["consumers"]
     columns = min(settings["columns"], round_up(n, DEPTH))

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.sizes import round_up
+from .._core import device as devices
+from .._core.sizes import ceil_div, round_up
 from ..reference._gemm import Epilogue
 
 # gelu(x) = x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x**2)), in its tanh form.
@@ -46,3 +47,9 @@ class Product:
         arrays = jax.tree.leaves([self.a.stored, self.b.stored, self.bias])
         shape = max(each.shape[0] for each in arrays), self.a.sides[0], self.b.sides[1]
         return jax.ShapeDtypeStruct(shape, self.epilogue.dtype)
+
+    @property
+    def waves(self) -> float:
+        """The tiles of 128 x 256 for each multiprocessor."""
+        groups, m, n = self.result.shape
+        return groups * ceil_div(m, 128) * ceil_div(n, 256) / devices.target().cores

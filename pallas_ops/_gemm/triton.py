@@ -13,7 +13,7 @@ _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
 def run(product: Product) -> Array:
     (groups, m, n), k = product.result.shape, product.a.sides[1]
-    settings = tuning.lookup(__package__, "triton", m=m)
+    settings = tuning.lookup(__package__, "triton", m=m, waves=product.waves)
     sides = zip((m, n, k), settings["blocks"], strict=True)
     blocks = tuple(min(max(next_power_of_2(side), 16), most) for side, most in sides)
     # Loads run ahead only from aligned rows, which is worth a copy.
