@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -23,7 +22,11 @@ def _torch(a: Any, b: Any, *bias: Any) -> Callable[[], Any]:
 
 
 def _case(
-    sizes: tuple[int, ...], target: float | None, fused: bool = False, grad: bool = False
+    sizes: tuple[int, ...],
+    target: float | None,
+    fused: bool = False,
+    grad: bool = False,
+    also: tuple[str, ...] = (),
 ) -> Case:
     *batch, m, n, k = sizes
 
@@ -36,29 +39,24 @@ def _case(
     ours = functools.partial(operator, activation="silu" if fused else None)
     name = f"{'bmm' if batch else 'mm'} {'x'.join(map(str, sizes))}{' +bias+silu' * fused}"
     if grad:
-        return Case("GEMM", f"{name} +grad", inputs, with_gradients(ours), with_gradients(_plain))
-    return Case("GEMM", name, inputs, ours, _plain, _torch, target)
+        both = with_gradients(ours), with_gradients(_plain)
+        return Case("GEMM", f"{name} +grad", inputs, *both, also=also)
+    return Case("GEMM", name, inputs, ours, _plain, _torch, target, also=also)
 
 
+_BACKENDS = tuple(filter(po.mm_bf16.is_backend_supported, ("mosaic", "triton", "cudnn")))
+# Where "auto" may take XLA's dot, our own kernels are timed too.
 CASES = [
-    _case((4096, 4096, 4096), 0.97),
-    _case((8192, 8192, 8192), 1.0),
-    _case((4096, 14336, 4096), 0.97),
-    replace(_case((8, 14336, 4096), 0.97), also=("triton",)),
-    replace(_case((16, 28672, 8192), 0.97), also=("triton",)),
+    _case((4096, 4096, 4096), 0.97, also=_BACKENDS),
+    _case((8192, 8192, 8192), 1.0, also=("mosaic",)),
+    _case((4096, 14336, 4096), 0.97, also=("mosaic",)),
+    _case((8, 14336, 4096), 0.97, also=("mosaic", "triton")),
+    _case((16, 28672, 8192), 0.97, also=("mosaic", "triton")),
     _case((4000, 4001, 4003), 2.3),
     _case((4096, 50257, 768), 1.8),
     _case((8192, 4096, 1024), 1.15, fused=True),
-    _case((64, 1024, 1024, 1024), 0.97),
+    _case((64, 1024, 1024, 1024), 0.97, also=("mosaic",)),
     _case((64, 1001, 1003, 999), 1.8),
     _case((4096, 50257, 768), None, grad=True),
     _case((1500, 2999, 1111), None),
 ]
-# Where "auto" may take XLA's dot, our own kernel is timed too. The first case has every backend.
-CASES = [
-    replace(case, also=("mosaic", *case.also)) if case.target in (0.97, 1.0) else case
-    for case in CASES
-]
-CASES[0] = replace(
-    CASES[0], also=tuple(filter(po.mm_bf16.is_backend_supported, ("mosaic", "triton", "cudnn")))
-)

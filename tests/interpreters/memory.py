@@ -6,6 +6,8 @@ which only barriers tell it.
 
 import numpy as np
 
+from pallas_ops._core.sizes import round_up
+
 WARP = 32
 GLOBAL_START, SHARED_START, _RANK = 2**40, 1024, 2**24
 _GAP = 256
@@ -66,7 +68,7 @@ class SharedMemory:
 
     def __init__(self, clusters, blocks, threads, size):
         self._blocks, self._threads, self._warps = blocks, threads, threads // WARP
-        self._limit, self._size, self._time = size, -(-size // 16) * 16, 0
+        self._limit, self._size, self._time = size, round_up(size, 16), 0
         words = clusters * blocks * self._size // 4
         self._bytes = np.zeros(4 * words, np.uint8)
         self._writer, self._reader, self._reading_warp = np.full((3, words), _NOBODY)
