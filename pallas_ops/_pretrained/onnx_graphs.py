@@ -1,82 +1,90 @@
-"""Finds the nodes of an ONNX model at any depth, and evaluates their constant inputs."""
+"""The nodes of an ONNX graph at any depth, and the values that connect them."""
 
-from collections.abc import Iterator
-from typing import Any
+import collections
+import graphlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import onnx
-from onnx.reference import ReferenceEvaluator
 
-from .arrays import unwrapped
-
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
-
-
-class NotConstantError(Exception):
-    """Its text says what the value depends on."""
+STANDARD_DOMAINS = "", "ai.onnx"
 
 
 class Graph:
     """A graph can read the values of those around it."""
 
-    def __init__(
-        self, proto: onnx.GraphProto, opsets: dict[str, int], outer: "Graph | None" = None
-    ) -> None:
-        self._proto, self._opsets, self._outer = proto, opsets, outer
-        self._initializers = {each.name: each for each in proto.initializer}
-        self._makers = {name: node for node in proto.node for name in node.output}
-        self._inputs = {each.name for each in proto.input}
-        self._known: dict[str, Any] = {}
+    def __init__(self, proto: onnx.GraphProto, holder: "Node | None" = None) -> None:
+        self.proto, self.holder = proto, holder
+        self.initializers = {each.name: each for each in proto.initializer}
+        self.inputs = [each.name for each in proto.input]
+        self._nodes = [Node(each, self) for each in proto.node]
+        self.makers = {name: node for node in self._nodes for name in node.proto.output}
 
-    def nodes(self) -> Iterator[tuple[onnx.NodeProto, "Graph"]]:
-        """Each with the graph that holds it."""
-        for node in self._proto.node:
-            yield node, self
-            for inner in _subgraphs(node):
-                yield from Graph(inner, self._opsets, self).nodes()
+    def nodes(self) -> Iterator["Node"]:
+        for node in self._nodes:
+            yield node
+            for inner in node.subgraphs.values():
+                yield from inner.nodes()
 
-    def maker(self, name: str) -> onnx.NodeProto | None:
-        return self._owner(name)._makers.get(name)
-
-    def constant(self, name: str) -> Any:
-        return self._owner(name)._own_constant(name)
-
-    def _owner(self, name: str) -> "Graph":
-        is_own = name in self._initializers or name in self._makers or name in self._inputs
-        return self if is_own or self._outer is None else self._outer._owner(name)
-
-    def _own_constant(self, name: str) -> Any:
-        if name in self._initializers:
-            return unwrapped(repr(name), self._initializers[name])
-        if name not in self._makers:
-            kind = "the input" if name in self._inputs else "the sparse or undefined value"
-            raise NotConstantError(f"{kind} {name!r}")
-        if name not in self._known:
-            node = self._makers[name]
-            self._known.update(zip(node.output, self._evaluate(node), strict=False))
-        return self._known[name]
-
-    def _evaluate(self, node: onnx.NodeProto) -> list[Any]:
-        described = f"the {node.op_type} node that makes {node.output[0]!r}"
-        if _subgraphs(node) or node.op_type.startswith(_RANDOM):
-            raise NotConstantError(described)
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                unwrapped(described, attribute.t)  # refuses external data before it is opened
-        inputs = {name: self.constant(name) for name in node.input if name}
-        untyped = onnx.helper.make_empty_tensor_value_info
-        # Given a bare node, the evaluator would take the newest version of its operator.
-        graph = onnx.helper.make_graph(
-            [node], "constant", list(map(untyped, inputs)), list(map(untyped, node.output))
-        )
-        opsets = dict(self._opsets)
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            opsets[""] = max(opsets[""], 19)  # the first that onnx evaluates, and a superset
-        try:
-            return list(ReferenceEvaluator(graph, opsets).run(None, inputs))
-        except Exception as error:  # an operator may raise anything
-            raise NotConstantError(f"{described}, which onnx cannot evaluate: {error}") from error
+    def value(self, name: str) -> "Value":
+        is_own = name in self.initializers or name in self.makers or name in self.inputs
+        return Value(self, name) if is_own or not self.holder else self.holder.graph.value(name)
 
 
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    single = [each.g for each in node.attribute if each.HasField("g")]
-    return single + [graph for each in node.attribute for graph in each.graphs]
+class Node:
+    def __init__(self, proto: onnx.NodeProto, graph: Graph) -> None:
+        self.proto, self.graph = proto, graph
+        self.subgraphs = {name: Graph(each, self) for name, each in subgraphs(proto).items()}
+
+    def __str__(self) -> str:
+        return f"the {self.proto.op_type} node that makes {self.first_output!r}"
+
+    @property
+    def first_output(self) -> str:
+        return next(filter(None, self.proto.output), "")
+
+    @property
+    def operands(self) -> list["Value"]:
+        return [self.graph.value(name) for name in self.proto.input if name]
+
+
+class Value(NamedTuple):
+    graph: Graph
+    name: str
+
+    @property
+    def maker(self) -> Node | None:
+        return self.graph.makers.get(self.name)
+
+    @property
+    def is_input(self) -> bool:
+        """An input that has a stored default counts as stored."""
+        return self.name in self.graph.inputs and self.name not in self.graph.initializers
+
+
+def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
+    """Returns them by the names of their attributes."""
+    single = {each.name: each.g for each in node.attribute if each.HasField("g")}
+    return single | {
+        f"{each.name}[{number}]": graph
+        for each in node.attribute
+        for number, graph in enumerate(each.graphs)
+    }
+
+
+def ancestry(value: Value, sources: Callable[[Value], list[Value]]) -> dict[Value, list[Value]]:
+    """Returns the sources of a value and of each of its ancestors, with the nearest first."""
+    found, pending = {}, collections.deque([value])
+    while pending:
+        if (each := pending.popleft()) not in found:
+            found[each] = sources(each)
+            pending += found[each]
+    return found
+
+
+def sources_first(ancestors: dict[Value, list[Value]]) -> list[Value]:
+    try:
+        return list(graphlib.TopologicalSorter(ancestors).static_order())
+    except graphlib.CycleError as error:
+        name = error.args[1][0].name
+        raise ValueError(f"the model is not valid ONNX: {name!r} is computed from itself") from None

@@ -4,22 +4,21 @@ import collections
 import re
 import warnings
 
-import numpy as np
 import onnx
-import onnx.inliner
 
-from . import onnx_weights
+from . import onnx_functions, onnx_states, onnx_weights
 from .arrays import as_weight
 from .directions import KINDS, Direction, variant
 from .entries import choose
-from .onnx_graphs import Graph, NotConstantError
+from .onnx_constants import Constants, NotConstantError
+from .onnx_graphs import STANDARD_DOMAINS, Graph, Node, Value
 
 _INPUTS = "X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"
-# What exporters use to fit a stored state to the batch, or to a layer of the stack.
-_REARRANGING = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Split", "Tile", "Unsqueeze"}
+_BUDGET_FOR_WEIGHTS = 2**27
 
 
 def read(model: onnx.ModelProto, prefix: str) -> list[Direction]:
+    model = onnx_functions.inlined(model)
     found = _recurrent_nodes(model)
     if not found:
         raise ValueError(
@@ -28,15 +27,16 @@ def read(model: onnx.ModelProto, prefix: str) -> list[Direction]:
             "model.graph.initializer}"
         )
     chosen = choose(found, prefix)
-    (node, graph), name = found[chosen], f"node {chosen!r}"
-    if node.op_type not in KINDS.values() or node.domain not in ("", "ai.onnx"):
+    node, graph, name = found[chosen].proto, found[chosen].graph, f"node {chosen!r}"
+    if node.op_type not in KINDS.values() or node.domain not in STANDARD_DOMAINS:
         raise variant(name, f"the operator {node.domain}.{node.op_type}")
 
-    inputs = {role: value for role, value in zip(_INPUTS, node.input, strict=False) if value}
-    weights = {}
+    given = zip(_INPUTS, node.input, strict=False)
+    inputs = {role: graph.value(each) for role, each in given if each}
+    weights, constants = {}, Constants(model, _BUDGET_FOR_WEIGHTS)
     for role in filter(inputs.__contains__, onnx_weights.WEIGHTS):
         try:
-            weights[role] = as_weight(f"{role} of {name}", graph.constant(inputs[role]))
+            weights[role] = as_weight(f"{role} of {name}", constants.evaluate(inputs[role]))
         except NotConstantError as error:
             raise ValueError(
                 f"{role} of {name} must be a constant, but depends on {error}. Pass a mapping of "
@@ -50,25 +50,17 @@ def read(model: onnx.ModelProto, prefix: str) -> list[Direction]:
             f"R of {name} must have the gates of ONNX's {node.op_type}, got {weights['R'].shape}"
         )
     for role in "initial_h", "initial_c":
-        if role in inputs and _is_stored_state(graph, inputs[role]):
-            warnings.warn(
-                f"{name} has an {role} that is not 0, {inputs[role]!r}. It is no part of params: "
-                "pass it to the layer in hx.",
-                stacklevel=4,
-            )
+        if role in inputs and (finding := _state_warning(model, inputs[role])):
+            warnings.warn(f"{name} has an {role} that {finding}", stacklevel=4)
     return directions
 
 
-def _recurrent_nodes(model: onnx.ModelProto) -> dict[str, tuple[onnx.NodeProto, Graph]]:
+def _recurrent_nodes(model: onnx.ModelProto) -> dict[str, Node]:
     """By name, or by first output for a node with none. Equal names are numbered."""
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    opsets = {each.domain: each.version for each in model.opset_import}
-    opsets.setdefault("", opsets.get("ai.onnx", onnx.defs.onnx_opset_version()))
     by_name = collections.defaultdict(list)
-    for node, graph in Graph(model.graph, opsets).nodes():
-        if re.search("LSTM|GRU|RNN", node.op_type):
-            by_name[node.name or next(filter(None, node.output), "")].append((node, graph))
+    for node in Graph(model.graph).nodes():
+        if re.search("LSTM|GRU|RNN", node.proto.op_type):
+            by_name[node.proto.name or node.first_output].append(node)
     return {
         f"{name}#{number}" if len(nodes) > 1 else name: each
         for name, nodes in by_name.items()
@@ -76,11 +68,10 @@ def _recurrent_nodes(model: onnx.ModelProto) -> dict[str, tuple[onnx.NodeProto, 
     }
 
 
-def _is_stored_state(graph: Graph, name: str) -> bool:
+def _state_warning(model: onnx.ModelProto, state: Value) -> str | None:
+    advice = "It is no part of params: pass it to the layer in hx."
     try:
-        return bool(np.any(graph.constant(name)))
-    except NotConstantError:
-        maker = graph.maker(name)
-        if maker is None or maker.op_type not in _REARRANGING:
-            return False
-        return _is_stored_state(graph, maker.input[0])
+        is_stored = onnx_states.is_stored(model, state)
+    except ValueError as error:
+        return f"may not be 0, {state.name!r}. {advice} The check stopped at {error}"
+    return f"is not 0, {state.name!r}. {advice}" if is_stored else None
