@@ -120,6 +120,22 @@ def test_models_and_their_files(tmp_path):
                 po.rnn_params(source, prefix="first")
 
 
+@pytest.mark.parametrize(("kind", "operator"), [("LSTM", "lstm"), ("GRU", "gru")])
+def test_bfloat16_file(kind, operator, tmp_path):
+    layer = layers.Bidirectional(make(kind, dtype="bfloat16"), dtype="bfloat16")
+    model = keras.Sequential([keras.Input(X.shape[1:]), layer])
+    model.save_weights(tmp_path / "model.weights.h5")
+    with h5py.File(tmp_path / "model.weights.h5", "r+") as file:
+        params = po.rnn_params(file)
+        del file["layers/bidirectional/forward_layer/cell/vars/0"].attrs["dtype"]
+        with pytest.raises(TypeError, match="vars/0' lost its dtype"):
+            po.rnn_params(file)
+    assert {each.dtype.name for each in params} == {"bfloat16"}
+    jax.tree.map(assert_equal, params, po.rnn_params(layer))
+    actual = outputs(operator, [each.astype("float32") for each in params], bidirectional=True)
+    assert_close(actual, layer(X).astype("float32"), 3e-2)
+
+
 class Clipped(layers.LSTMCell):
     def call(self, inputs, states, training=False):
         return super().call(inputs, [keras.ops.clip(each, -1, 1) for each in states])

@@ -126,13 +126,140 @@ def test_what_pytorch_puts_in_place_of_a_weight_is_named():
         ({"rnn.weight_ih_l1": PARAMS[1]}, ValueError, r"'rnn\.weight_ih_l1'.*\(32, 16\), got"),
         ({"rnn.bias_ih_l0": np.ones(32, "int8")}, TypeError, r"'rnn\.bias_ih_l0'.*got int8"),
         (named("other."), ValueError, r"prefix must be one of \['other\.', 'rnn\.'\], got ''"),
-        (dict.fromkeys(named("rnn.")), ValueError, "entries such as 'weight_ih_l0'"),
+        (dict.fromkeys(named("rnn.")), ValueError, "names such as 'weight_ih_l0'"),
     ],
 )
 def test_bad_entry_is_named(changes, error, message):
     source = {key: value for key, value in (named("rnn.") | changes).items() if value is not None}
     with pytest.raises(error, match=message):
         po.rnn_params(source)
+
+
+HH = STATE["weight_hh_l0"]
+DROPPED = STATE | {"weight_hh_l0": HH * (HH > 0) * 2}
+WITHOUT_HH = {key: value for key, value in STATE.items() if key != "weight_hh_l0"}
+
+
+@pytest.mark.parametrize("prefix", ["", "rnn", "rnn.module."])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        {"weight_hh_l0_raw": HH, "module": DROPPED},
+        {"weight_hh_l0_raw": HH, "module": WITHOUT_HH},
+        {"weight_hh_l0_raw": HH, "weight_hh_l0": 0 * HH, "module": DROPPED},
+        {"weight_hh_l0_raw": HH, "module.lstm": DROPPED},
+        {"module_weight_hh_l0_raw": HH, "module": DROPPED},
+        {"raw_weight_hh_l0": HH, "module": DROPPED},
+        {"raw_weights.weight_hh_l0": HH, "module": DROPPED},
+        {"module": DROPPED | {"weight_hh_l0_raw": HH}},
+        {"module": WITHOUT_HH | {"weight_hh_l0_raw": HH}},
+        {f"{k}_raw": v for k, v in STATE.items()} | {f"module.{k}": -v for k, v in STATE.items()},
+    ],
+)
+def test_weight_dropout_gives_the_raw_weight(wrapper, prefix):
+    assert_params(po.rnn_params({"rnn": wrapper}, prefix=prefix), PARAMS)
+
+
+def test_a_raw_weight_goes_to_its_own_layer_only():
+    other = {key: -value for key, value in STATE.items()}
+    wrapper = {"weight_hh_l0_raw": HH, "module": DROPPED}
+    source = {"rnn1": wrapper, "rnn10": other, "same_module": DROPPED}
+    assert_params(po.rnn_params(source, prefix="rnn10"), list(other.values()))
+    assert_params(po.rnn_params(source, prefix="same_module"), PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message"),
+    [
+        ({"weight_hh_l0_raw": HH, "other": DROPPED}, r"'rnn\.weight_hh_l0_raw' .* of one of"),
+        ({"weight_hh_l0_orig": HH}, r"'rnn\.weight_hh_l0_orig' cannot be used"),
+        ({"weight_hh_l0_raw": HH.T}, r"'rnn\.weight_hh_l0_raw' must have shape"),
+    ],
+)
+def test_a_wrappers_weight_that_cannot_be_used_is_named(wrapper, message):
+    with pytest.raises(ValueError, match=message):
+        po.rnn_params({"rnn": wrapper | {"module": DROPPED}}, prefix="rnn.module.")
+
+
+@pytest.mark.parametrize(
+    "value", [0.5, True, None, "orthogonal", [0.1, 0.2], (32, 8), np.float32(1), np.ndarray]
+)
+def test_hyperparameters_are_not_layers(value, tmp_path):
+    names = "weight_hh_dropout", "bias_ih", "weight_hh_l0_dropout"
+    settings = dict.fromkeys(names, value)
+    assert_params(po.rnn_params({"state_dict": STATE, "hyper_parameters": settings}), PARAMS)
+    flat = STATE | {f"hparams.{name}": value for name in names} | {"weight_hh_dropout": value}
+    assert_params(po.rnn_params(flat), PARAMS)
+    np.savez(tmp_path / "flat", **{k: v if v is not np.ndarray else None for k, v in flat.items()})
+    assert_params(po.rnn_params(np.load(tmp_path / "flat.npz")), PARAMS)
+    with pytest.raises(ValueError, match="must have arrays with names such as"):
+        po.rnn_params({"hyper_parameters": settings})
+
+
+def test_hyperparameters_are_not_another_frameworks_layer():
+    cell = {"kernel": PARAMS[0].T, "recurrent_kernel": PARAMS[1].T, "units": 8}
+    settings = {"W": 3, "R": 2, "w_h": [640, 480], "recurrent_kernel": "eye", "weight_hh": 0.5}
+    assert_params(po.rnn_params({"cell": cell, "config": settings}), PARAMS[:2])
+
+
+def test_a_cells_biases_may_be_none():
+    source = dict(zip(NAMES, [*PARAMS[:2], None, None], strict=True))
+    assert_params(po.rnn_params(source), PARAMS[:2])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "rnn/basic_lstm_cell/kernel:0",
+        "rnn/multi_rnn_cell/cell_0/lstm_cell/kernel",
+        "bidirectional_rnn/fw/basic_rnn_cell/weights",
+        "rnn/gru_cell/gates/kernel",
+        "encoder/gates/kernel",
+        "RNN/BasicLSTMCell/Linear/Matrix",
+        "RNN/LSTMCell/W_0",
+        "cudnn_lstm/opaque_kernel",
+    ],
+)
+def test_tensorflow_1_names_are_recognised(name):
+    source = {name: np.ones((12, 32))}
+    for each, prefix in (source, ""), (source | named("torch."), name.split("/")[0]):
+        with pytest.raises(ValueError, match=f"'{name}' looks like .*TensorFlow 1"):
+            po.rnn_params(each, prefix=prefix)
+    assert_params(po.rnn_params(source | STATE), PARAMS)
+
+
+def test_tensorflow_1_is_suggested_for_a_kernel_with_no_telling_name():
+    with pytest.raises(ValueError, match=r"If 'kernel' is a fused kernel.*TensorFlow 1"):
+        po.rnn_params({"kernel": np.ones((12, 32)), "bias": np.ones(32)})
+
+
+@pytest.mark.parametrize("framework", ["keras", "torch", "onnx"])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(12, 32), 32],
+        [32, (12, 32)],
+        [(12, 8), 8],
+        [(12, 16), 16, (12, 8), 8],
+        [(12, 32), 32, (16, 32), 32, (16, 32), 32],
+        [(7, 32), 32, 8, 8, 8, (8, 3)],
+        [(100, 4), (12, 32), 32],
+        [448],
+    ],
+    ids=str,
+)
+def test_tensorflow_1_lists_are_recognised(shapes, framework):
+    with pytest.raises(ValueError, match="fused kernel of one of TensorFlow 1"):
+        po.rnn_params([np.ones(each) for each in shapes], framework=framework)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("CuDNNLSTM", 32), ("CuDNNGRU", 24)])
+def test_cudnn_layers_are_recognised(kind, size):
+    shapes = {"kernel:0": (4, size), "recurrent_kernel:0": (8, size), "bias:0": 2 * size}
+    arrays = {name: np.ones(shape) for name, shape in shapes.items()}
+    for source in {"layer": arrays}, [*arrays.values()], [*arrays.values()] * 2:
+        with pytest.raises(ValueError, match=kind):
+            po.rnn_params(source, framework="keras")
 
 
 def test_a_bias_under_another_name_is_not_dropped():
@@ -222,7 +349,7 @@ GRU = dict(zip(NAMES, Call(cell="gru").arrays()[2], strict=True))
         (PARAMS[:7], {"framework": "torch"}, ValueError, "for each direction, got 7 arrays"),
         (PARAMS[:12], {"framework": "torch"}, ValueError, r"inputs .* got \[4, 4, 16\]"),
         (PARAMS[:2], {"framework": "keras"}, ValueError, r"recurrent kernel .* got \(32, 8\)"),
-        (dict.fromkeys(["W", "R", "a.w_h"]), {}, ValueError, r"names of \['haiku', 'onnx'\]"),
+        (dict.fromkeys(["W", "R", "a.w_h"], PARAMS[0]), {}, ValueError, r"\['haiku', 'onnx'\]"),
     ],
 )
 def test_bad_argument(source, options, error, message):

@@ -1,6 +1,7 @@
 """Turns what a library holds for one weight into a JAX array."""
 
 import sys
+from collections.abc import Sized
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,26 @@ def is_instance(value: Any, module: str, *classes: str) -> bool:
     """It imports nothing: an object can exist only if its library is already imported."""
     library = sys.modules.get(module)
     return any(isinstance(value, getattr(library, name, ())) for name in classes)
+
+
+def rank_of(value: Any) -> int | None:
+    """Returns None for what is not an array of numbers, such as a hyperparameter."""
+    if is_instance(value, "flax.core.meta", "AxisMetadata"):
+        return rank_of(value.value)
+    if is_instance(value, "onnx", "TensorProto"):
+        return len(value.dims)
+    if isinstance(value, list | tuple):
+        return _rank_of_list(value)
+    shape, kind = getattr(value, "shape", None), getattr(getattr(value, "dtype", None), "kind", "f")
+    is_array = isinstance(shape, Sized) and not isinstance(value, np.generic) and kind not in "OSU"
+    return len(value.shape) if is_array else None
+
+
+def _rank_of_list(values: list | tuple) -> int | None:
+    """A list of integers is taken for sizes or indices."""
+    if any(isinstance(each, float | np.floating) for each in values):
+        return 1
+    return next((rank + 1 for rank in map(rank_of, values) if rank is not None), None)
 
 
 def as_weight(label: str, value: Any) -> Array:
@@ -35,12 +56,19 @@ def unwrapped(label: str, value: Any) -> Any:
     if is_instance(value, "onnx", "TensorProto"):
         return _from_onnx(label, value)
     if is_instance(value, "h5py", "Dataset"):
-        if value.external or value.is_virtual:
-            raise ValueError(f"{label} is stored in another file, which rnn_params does not open")
-        return value[()]
+        return _from_hdf5(label, value)
     if hasattr(value, "detach"):
         return _from_torch(label, value)
     return value.numpy() if hasattr(value, "numpy") else value  # a variable of Keras or TensorFlow
+
+
+def _from_hdf5(label: str, dataset: Any) -> np.ndarray:
+    if dataset.external or dataset.is_virtual:
+        raise ValueError(f"{label} is stored in another file, which rnn_params does not open")
+    array = dataset[...]
+    # HDF5 has no bfloat16, so Keras stores opaque bytes and names their dtype in an attribute.
+    is_bfloat16 = dataset.dtype == "V2" and dataset.attrs.get("dtype") in ("bfloat16", b"bfloat16")
+    return array.view(jnp.bfloat16) if is_bfloat16 else array
 
 
 def _from_onnx(label: str, tensor: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.lib.npyio import NpzFile
 
-from .arrays import as_weight, is_instance
+from .arrays import as_weight, is_instance, rank_of
 
 SCOPE = r"((?:.*[./])?)"  # a pattern for all that comes before the last part of a name
 
@@ -19,6 +19,7 @@ class Entries:
 
     def __init__(self, source: Mapping) -> None:
         self._places: dict[str, list[tuple[Mapping, Any]]] = {}
+        self._loaded: dict[str, Any] = {}
         self._add(source, "", [])
 
     def _add(self, mapping: Mapping, scope: str, above: list[Mapping]) -> None:
@@ -42,6 +43,11 @@ class Entries:
         return name in self._places
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self._loaded:
+            self._loaded[name] = self._load(name)
+        return self._loaded[name]
+
+    def _load(self, name: str) -> Any:
         if name not in self._places:
             raise ValueError(f"source has no entry {name!r}, which its other entries call for")
         (mapping, key), *others = self._places[name]
@@ -60,8 +66,20 @@ class Entries:
     def weight(self, name: str) -> Array:
         return as_weight(repr(name), self[name])
 
+    def rank(self, name: str) -> int | None:
+        """Returns None for an entry that is not an array."""
+        try:
+            return rank_of(self[name])
+        except ValueError:
+            # An `.npz` pickles only what is not numbers. Anything else may be a matrix, and then
+            # the attempt to read it will say what is wrong.
+            return None if isinstance(self._places[name][0][0], NpzFile) else 2
+
     def matches(self, pattern: str) -> list[re.Match[str]]:
-        return [match for name in self if (match := re.fullmatch(pattern, name))]
+        """Only arrays match, since a checkpoint's hyperparameters may have any names."""
+        return [
+            match for name in self if (match := re.fullmatch(pattern, name)) and self.rank(name)
+        ]
 
     def under(self, scope: str) -> dict[str, str]:
         """Each full name, by what follows the scope, with dots for slashes."""
@@ -122,8 +140,8 @@ def choose_directions(found: Collection[str], prefix: str, roots: Sequence[str])
     return [choose(found, prefix, roots)]
 
 
-def refuse_strays(names: Iterable[str]) -> None:
-    if strays := sorted(names):
+def refuse_strays(entries: Entries, names: Iterable[str]) -> None:
+    if strays := sorted(name for name in names if entries.rank(name) is not None):
         raise ValueError(
             f"{', '.join(map(repr, strays))} cannot be used: a plain cell has no such entry. Run "
             "the cell with po.scan or po.fuse, or leave the entry out if the cell does not read it"

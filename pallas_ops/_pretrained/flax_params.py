@@ -49,7 +49,7 @@ def _read_cell(entries: Entries, scope: str) -> Direction:
     cells = ([names.split() for names in cell] for cell in _CELLS)
     inputs, hidden, biased = max(cells, key=lambda cell: len(dense & {*cell[0], *cell[1]}))
     known = {f"{name}.{part}" for name in inputs + hidden for part in ("kernel", "bias")}
-    refuse_strays(full for name, full in own.items() if name not in known)
+    refuse_strays(entries, (full for name, full in own.items() if name not in known))
 
     def layer(name: str) -> tuple[Array, Array | None]:
         kernel, bias = f"{name}.kernel", f"{name}.bias"

@@ -49,7 +49,7 @@ def read(entries: Entries, prefix: str) -> list[Direction]:
         names, convert = ("linear.w", "linear.b", "linear_1.w", "linear_1.b"), _vanilla
     else:
         names, convert = ("linear.w", "linear.b"), _lstm
-    refuse_strays(full for name, full in own.items() if name not in names)
+    refuse_strays(entries, (full for name, full in own.items() if name not in names))
     needed = (name for name in names if name in own or name != "linear_1.b")
     arrays = [entries.weight(own.get(name, scope + name)) for name in needed]
     return [convert(label, *arrays)]

@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array
 
 from .arrays import is_instance
-from .directions import Direction, check_stack, from_kernels, variant
+from .directions import KINDS, Direction, check_stack, from_kernels, variant
 from .entries import SCOPE, Entries, choose_directions, refuse_strays
 
 ROOTS = "layers/", "model_weights/"
@@ -20,6 +20,14 @@ _CLASSES = "LSTM", "GRU", "SimpleRNN"
 
 def direction(name: str, kernel: Array, recurrent: Array, bias: Array | None = None) -> Direction:
     found = from_kernels(name, kernel, recurrent)
+    if bias is not None and found.gates > 1 and bias.shape == (2 * len(found.w_hh),):
+        kind = KINDS[found.gates]
+        raise ValueError(
+            f"{name} has a bias of shape {bias.shape}, twice its kernels' width, as CuDNN{kind} "
+            "does. That format lays out its kernels differently. Keras 2 converts it when it loads "
+            f"the .h5 file into a model with {'GRU(reset_after=True)' if kind == 'GRU' else kind} "
+            "in its place"
+        )
     if found.gates != 3:
         return from_kernels(name, kernel, recurrent, b_ih=bias)
     if bias is not None:
@@ -86,7 +94,7 @@ def read(entries: Entries, prefix: str) -> list[Direction]:
 def _read_cell(entries: Entries, scope: str) -> Direction:
     own = {name.removesuffix(":0"): full for name, full in entries.under(scope).items()}
     names = _NAMED if _NAMED[1] in own else _NUMBERED
-    refuse_strays(full for name, full in own.items() if name not in names)
+    refuse_strays(entries, (full for name, full in own.items() if name not in names))
     keys = [own.get(name, scope + name) for name in names[: 2 + (names[2] in own)]]
     found = direction(repr(scope) if scope else "source", *map(entries.weight, keys))
     for kind, settings in _saved_configs(entries[keys[1]]):

@@ -30,7 +30,7 @@ def find(entries: Entries, prefix: str) -> set[str]:
 def read(entries: Entries, prefix: str) -> list[Direction]:
     scope = choose(find(entries, prefix), prefix)
     own = entries.under(scope)
-    refuse_strays(own[name] for name in ("b", "bias", "Wb", "Rb", "p") if name in own)
+    refuse_strays(entries, (own[name] for name in ("b", "bias", "Wb", "Rb", "p") if name in own))
     given = {name: entries[own[name]] for name in (*WEIGHTS, *_ATTRIBUTES) if name in own}
     given = {name: value for name, value in given.items() if value is not None}
     weights = {name: entries.weight(own[name]) for name in WEIGHTS if name in given}

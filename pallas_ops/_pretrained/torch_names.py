@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from jax import Array
 
 from ..reference import _checks as checks
+from . import torch_layers
 from .directions import KINDS, Direction, check_stack
 from .entries import Entries, choose, refuse_strays
+from .torch_layers import PACKED, PLAIN, Layer
 
 ROOTS = ()
 _FIELDS = {
@@ -17,15 +19,9 @@ _FIELDS = {
     "bias_hh": "b_hh",
     "weight_hr": "w_hr",
 }
-# A scope, then a weight or what a tool has put in its place.
-_RELATED = (
-    r"(.*?)((?:parametrizations[./]|_packed_)?(?:weight|bias)_(?:ih|hh|hr)(?![a-z]).*"
-    r"|_all_weight_values[./].*)"
-)
-_PLAIN = re.compile(rf"({'|'.join(_FIELDS)})(?:_l(0|[1-9]\d*)(_reverse)?)?")
 _REMEDIES = {
     r"^parametrizations": "it is parametrized: call remove_parametrizations first",
-    r"^_packed_|^_all_weight|_(scale|zero_point)$": "it is quantized: use the float model",
+    rf"{PACKED}|_(scale|zero_point)$": "it is quantized: use the float model",
     r"_(orig|mask)$": "it comes from pruning or spectral_norm: undo that first",
     r"_[gv]$": "it comes from weight_norm: call remove_weight_norm first",
     r"": "only PyTorch's plain weights and biases can",
@@ -33,19 +29,19 @@ _REMEDIES = {
 
 
 def find(entries: Entries, prefix: str) -> set[str]:
-    return {match[1] for match in entries.matches(_RELATED)}
+    return set(torch_layers.layers(entries))
 
 
 def read(entries: Entries, prefix: str) -> list[Direction]:
-    scope = choose(find(entries, prefix), prefix)
-    matches = [_parse(scope, each[2]) for each in entries.matches(_RELATED) if each[1] == scope]
+    found = torch_layers.layers(entries)
+    scope = choose(found, prefix)
+    own = _without_settings(entries, torch_layers.without_dropout(entries, found, scope))
+    matches = [_parse(name, full) for name, full in own.items()]
     layers = {int(each[2]) for each in matches if each[2]}
     if layers and (cell := next((each[0] for each in matches if not each[2]), None)):
-        raise ValueError(f"{scope + cell!r} is a cell's entry, beside entries with layer numbers")
-    others = entries.under(scope)
-    for each in matches:
-        del others[each[0]]
-    refuse_strays(full for name, full in others.items() if _is_own(name, scope, not layers))
+        raise ValueError(f"{own[cell]!r} is a cell's entry, beside entries with layer numbers")
+    others = {k: v for k, v in entries.under(scope).items() if v not in found[scope].values()}
+    refuse_strays(entries, (v for k, v in others.items() if _is_own(k, scope, not layers)))
 
     present = {each[1] for each in matches}
     names = ["weight_ih", "weight_hh"]
@@ -56,7 +52,7 @@ def read(entries: Entries, prefix: str) -> list[Direction]:
     for layer in range(max(layers, default=0) + 1):
         for side in sides:
             suffix = f"_l{layer}{side}" if layers else ""
-            keys = {_FIELDS[name]: scope + name + suffix for name in names}
+            keys = {_FIELDS[name]: own.get(name + suffix, scope + name + suffix) for name in names}
             arrays = {field: (repr(key), entries.weight(key)) for field, key in keys.items()}
             directions.append(_direction(arrays, directions[:1], len(sides) if layer else None))
     return directions
@@ -80,11 +76,23 @@ def read_list(arrays: Sequence[Array]) -> list[Direction]:
     return check_stack(directions, 1, 2)
 
 
-def _parse(scope: str, name: str) -> re.Match[str]:
-    if match := _PLAIN.fullmatch(name):
+def _without_settings(entries: Entries, names: Layer) -> Layer:
+    """A bias may be None, and an `.npz` turns a stack's hyperparameters into small arrays."""
+    is_stack = any(re.search(r"_l\d", name) for name in names)
+
+    def is_setting(name: str, full: str) -> bool:
+        if PLAIN.fullmatch(name):
+            return entries[full] is None
+        return is_stack and not re.search(rf"_l\d|{PACKED}", name) and entries.rank(full) in (0, 1)
+
+    return {name: full for name, full in names.items() if not is_setting(name, full)}
+
+
+def _parse(name: str, full_name: str) -> re.Match[str]:
+    if match := PLAIN.fullmatch(name):
         return match
     remedy = next(text for pattern, text in _REMEDIES.items() if re.search(pattern, name))
-    raise ValueError(f"{scope + name!r} cannot be used: {remedy}")
+    raise ValueError(f"{full_name!r} cannot be used: {remedy}")
 
 
 def _is_own(name: str, scope: str, is_cell: bool) -> bool:

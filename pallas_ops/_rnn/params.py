@@ -11,6 +11,7 @@ from .._pretrained import (
     haiku_params,
     keras_weights,
     onnx_weights,
+    tensorflow1_cells,
     torch_names,
 )
 from .._pretrained.arrays import as_weight, is_instance
@@ -76,13 +77,17 @@ def _read_mapping(entries: Entries, prefix: str, framework: str | None) -> list[
     found = {name: reader.find(entries, prefix) for name, reader in _READERS.items()}
     present = [name for name, scopes in found.items() if scopes]
     considered = [name for name in present if framework in (None, name)]
+    chosen = [name for name in considered if matching(found[name], prefix, _READERS[name].ROOTS)]
+    if not chosen:
+        tensorflow1_cells.refuse_named(entries, prefix)
     if not considered:
         typical = _TYPICAL_NAMES[framework] if framework else "; ".join(_TYPICAL_NAMES.values())
-        advice = f". It has the names of {present[0]!r}" if present else ""
+        advice = (
+            f". It has the names of {present[0]!r}" if present else tensorflow1_cells.hint(entries)
+        )
         if modules and framework in (None, "haiku"):
             advice = f". If one of {modules} is Haiku's LSTM or VanillaRNN, pass that as prefix"
-        raise ValueError(f"source must have entries such as {typical}, got none{advice}")
-    chosen = [name for name in considered if matching(found[name], prefix, _READERS[name].ROOTS)]
+        raise ValueError(f"source must have arrays with names such as {typical}, got none{advice}")
     # A state dict may hold any other names, and those of PyTorch's layers are unmistakable.
     if len(chosen) > 1 and "torch" not in chosen:
         raise ValueError(f"source has the names of {chosen}: choose with prefix or framework")
@@ -100,6 +105,7 @@ def _read_list(source: Sequence[Any], prefix: str, framework: str | None) -> lis
     if not source:
         raise ValueError("source is empty. A Keras layer has no weights until it is built")
     arrays = [as_weight(f"source[{i}]", each) for i, each in enumerate(source)]
+    tensorflow1_cells.refuse_list(arrays)
     return _READERS[framework].read_list(arrays)
 
 
