@@ -2,7 +2,7 @@
 
 from . import reference
 from ._core.autotuning import autotune
-from ._core.backends import UnsupportedError
+from ._core.failures import UnsupportedError
 from ._dropout.api import feature_dropout, feature_dropout_
 from ._fuse.api import fuse
 from ._fuse.explain import explain

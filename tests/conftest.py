@@ -25,6 +25,7 @@ if os.path.exists("/dev/nvidiactl"):
     _hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
 from pallas_ops._core import device
+from pallas_ops._loops import xla
 from pallas_ops.reference import _leaky, _rnn
 
 from . import interpreters
@@ -100,6 +101,15 @@ def any_gpu(pretend_gpu):
     """So that "auto" chooses kernels."""
     if not ON_GPU:
         pretend_gpu(90)
+
+
+@pytest.fixture
+def kernels_win(any_gpu, monkeypatch):
+    """So that "auto" takes a kernel wherever there is one."""
+    jax.clear_caches()
+    monkeypatch.setattr(xla, "is_faster", lambda *_: False)
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -1,14 +1,15 @@
 """Seeded random programs around one scan, for comparing any `scan` with `lax.scan`.
 
     program = random_step(seed)
-    actual, expected = (program.function(scan, *program.args) for scan in (po.scan, lax.scan))
-    assert_same_result(actual, expected, program)
+    program.assert_accurate(program.function(po.scan, *program.args))
 
 A program is written as Python source, so `print(program)` shows exactly what ran. Two rules keep
-rounding from growing. Floats stay of order 1, and carries contract. And a hard decision reads only
-exact values, which every implementation must get bit for bit, or ones that were spread far apart.
+rounding from growing. Floats come back to order 1 after each operation, and carries contract. And a
+hard decision reads only exact values, which every implementation must get bit for bit, or ones that
+were spread far apart.
 """
 
+import functools
 import math
 import random
 import re
@@ -19,6 +20,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from . import accuracy
 
 WRAPPERS = "nothing", "grad", "jvp", "vmap", "vmap of grad", "grad of vmap", "checkpoint under grad"
 DTYPES = {
@@ -40,37 +43,22 @@ class Program:
     seed: int
     wrapper: str  # one of WRAPPERS
     features: frozenset[str]  # the names of its operations and carries
-    has_bfloat16: bool
-    has_products: bool
+    loop: Callable = field(repr=False)  # `function`, without its wrapper
 
     def __str__(self):
         return self.description
 
+    @functools.cached_property
+    def _answers(self):
+        traced = jax.jit(functools.partial(self.function, lax.scan)).trace(*self.args)
+        expected = jax.block_until_ready(traced.lower().compile()(*self.args))
+        return expected, accuracy.run_in_float64(traced.jaxpr, self.args)
 
-def assert_same_result(actual, expected, program):
-    """Types, integers and infinities are equal. Floats are within rounding of the coarsest type
-    that the program computes in, relative to their array's largest, or to 1 if that is larger."""
-    in_tf32 = jax.default_backend() == "gpu" and jax.config.jax_default_matmul_precision is None
-    if program.has_bfloat16:
-        tolerance = 16 * 2.0**-8
-    elif program.has_products and in_tf32:
-        tolerance = 16 * 2.0**-11
-    else:
-        tolerance = 128 * 2.0**-24
-
-    assert jax.tree.structure(actual) == jax.tree.structure(expected), str(program)
-    leaves = jax.tree.leaves_with_path(actual)
-    for (path, got), want in zip(leaves, jax.tree.leaves(expected), strict=True):
-        where = f"result{jax.tree_util.keystr(path)} of\n{program}"
-        got, want = np.asarray(got), np.asarray(want)
-        assert (got.shape, got.dtype) == (want.shape, want.dtype), where
-        if jnp.issubdtype(want.dtype, jnp.inexact):
-            wide = np.complex128 if np.iscomplexobj(want) else np.float64
-            got, want = got.astype(wide), want.astype(wide)
-            bound = tolerance * np.abs(want[np.isfinite(want)]).max(initial=1)
-            np.testing.assert_allclose(got, want, 0, bound, equal_nan=False, err_msg=where)
-        else:
-            np.testing.assert_array_equal(got, want, err_msg=where)
+    def assert_accurate(self, actual):
+        """Takes its results, or their leaves."""
+        expected, exact = self._answers
+        actual = jax.tree.unflatten(jax.tree.structure(expected), jax.tree.leaves(actual))
+        accuracy.assert_accurate(actual, expected, exact, str(self))
 
 
 # What programs call
@@ -107,6 +95,73 @@ def gate(x, y):
 
 
 gate.defvjp(lambda x, y: (x * y, (x, y)), lambda xy, g: (jnp.tanh(g * xy[1]), jnp.sin(g) * xy[0]))
+
+
+def turns_if_even(time):
+    """For an odd time, its branch that is not taken would count down for ever."""
+
+    def counted(start):
+        return lax.while_loop(lambda it: it[0] != 0, lambda it: (it[0] - 2, it[1] + 1), (start, 0))[
+            1
+        ]
+
+    return lax.cond(time % 2 == 0, counted, jnp.ones_like, time) % 3
+
+
+def odd_gcd(time):
+    """If it ran on after it was done, its inner loop would halve 0 for ever."""
+
+    def reduced(pair):
+        odd = lax.while_loop(lambda b: b % 2 == 0, lambda b: b // 2, pair[1])
+        return jnp.minimum(pair[0], odd), abs(pair[0] - odd)
+
+    return lax.while_loop(lambda pair: pair[1] != 0, reduced, (jnp.int32(15), 3 * time))[0] % 4
+
+
+def asked_if_even(time):
+    """Its callback fails where JAX would not call it."""
+
+    def on_host(time):
+        assert np.ndim(time) == 0 and time % 2 == 0
+        return np.asarray(time % 3, np.int32)
+
+    def ask(time):
+        return jax.pure_callback(on_host, jax.typeof(time), time, vmap_method="expand_dims")
+
+    return lax.cond(time % 2 == 0, ask, jnp.ones_like, time)
+
+
+def scaled_in_rule(count, x, time):
+    """The identity, whose derivative is scaled by what `count(time)` gives."""
+    identity = jax.custom_vjp(lambda x, time: x)
+    identity.defvjp(
+        lambda x, time: (x, time), lambda time, g: (g * (1 + count(time)).astype(g.dtype) / 4, None)
+    )
+    return identity(x, time)
+
+
+REPORTS = []  # what the programs with effects have told the host, in order
+
+
+def reported(x, time, where):
+    """The identity, which reports the time from the step or from one of its custom rules."""
+
+    def report(value, time, here):
+        if here == where:
+            jax.debug.callback(lambda time: REPORTS.append((here, int(time))), time, ordered=True)
+        return value
+
+    if where == "vmap":
+        identity = jax.custom_batching.custom_vmap(lambda x, time: x)
+        identity.def_vmap(lambda _, flags, x, time: (report(x, time, "vmap"), flags[0]))
+        return x + 0 * identity(lax.stop_gradient(x), time)
+    if where == "backward":
+        identity = jax.custom_vjp(lambda x, time: x)
+        identity.defvjp(lambda *both: both, lambda time, g: (report(g, time, "backward"), None))
+    else:
+        identity = jax.custom_jvp(lambda x, time: x)
+        identity.defjvp(lambda both, changes: (report(*both, "tangent"), changes[0]))
+    return identity(report(x, time, "step"), time)
 
 
 def spread(x, turn):
@@ -175,6 +230,7 @@ def checkpoint(function):
 
 _CALLED = (
     *(squash, spike, clip_gradient, gate, spread, log_add, convolve),
+    *(turns_if_even, odd_gcd, asked_if_even, scaled_in_rule, reported),
     *(grad, jvp, vmap, checkpoint),
 )
 SCOPE = {"jax": jax, "jnp": jnp, "lax": lax, "np": np, **DTYPES} | {f.__name__: f for f in _CALLED}
@@ -201,21 +257,29 @@ class Argument:
     draw: Callable
 
 
+def _type_of(shape, dtype):
+    if dtype == "raw key":
+        return jax.ShapeDtypeStruct((*shape, 2), np.uint32)
+    return jax.ShapeDtypeStruct(shape, DTYPES.get(dtype) or jax.random.key_dtype())
+
+
 class Step:
     """A step being written. `current` is the float on the path from a carry to its next value."""
 
-    def __init__(self, seed, wide):
+    def __init__(self, seed, wide, length, kinds):
         self.random, self.numbers = random.Random(f"{seed} {wide}"), np.random.default_rng(seed)
         self.wide, self.wrapper = wide, WRAPPERS[seed % len(WRAPPERS)]
         self.length, self.batch = self.between(1, 5), self.between(1, 5)
         self.width = self.size()
         if not wide and self.chance(0.3):
             self.length = self.batch = self.width = self.between(2, 5)
+        self.length, self.is_long, self.kinds = length or self.length, bool(length), kinds
         self.floats = self.pick(*[("f32",)] * 4, ("f32", "bf16"), ("f32", "c64"))
         self.arguments, self.lines, self.features = [], [], set()
         self.carries, self.inputs = {}, {}  # by name in the step: the source of `init` or of `xs`
         self.updates, self.pool, self.types = {}, [], {}
-        self.current = self.counter = None
+        self.current = self.counter = self.steps = None
+        self.outputs = []  # values that only the ys may read
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -249,7 +313,7 @@ class Step:
 
     def _declare(self, prefix, shape, dtype, exact):
         value = Value(f"{prefix}{len(self.types)}", shape, dtype, exact or dtype not in INEXACT)
-        self.types[value.name] = jax.eval_shape(lambda: self._sample(shape, dtype, False))
+        self.types[value.name] = _type_of(shape, dtype)
         return value
 
     def _sample(self, shape, dtype, has_ties):
@@ -264,9 +328,16 @@ class Step:
             return np.asarray(0.7 * (real + 1j * imaginary), np.complex64)
         return np.asarray(np.round(4 * real) / 4 if has_ties else real, DTYPES[dtype])
 
-    def _argument(self, name, shape, dtype):
+    def _argument(self, name, shape, dtype, scale=1, offset=0):
         has_ties = self.chance(0.3)
-        self.arguments.append(Argument(name, dtype, lambda: self._sample(shape, dtype, has_ties)))
+
+        def draw():
+            if self.is_long:
+                return _type_of(shape, dtype)
+            sample = self._sample(shape, dtype, has_ties)
+            return sample if (scale, offset) == (1, 0) else np.float32(sample * scale + offset)
+
+        self.arguments.append(Argument(name, dtype, draw))
         return name
 
     def constant(self, shape, dtype="f32"):
@@ -274,10 +345,10 @@ class Step:
         self._argument(value.name, shape, dtype)
         return value
 
-    def input(self, shape, dtype, source=None):
+    def input(self, shape, dtype, source=None, **size):
         value = self._declare("x", shape, dtype, exact=True)
         self.inputs[value.name] = source or self._argument(
-            f"all_{value}", (self.length, *shape), dtype
+            f"all_{value}", (self.length, *shape), dtype, **size
         )
         return value
 
@@ -369,6 +440,11 @@ class Step:
                 self.updates[self.counter.name] = f"{self.counter} + {stride}"
         return self.counter
 
+    def unmapped_time(self):
+        """Under `vmap`, JAX itself would run both branches of a `cond` on a mapped value."""
+        self.steps = self.steps or self.input((), "i32", f"jnp.arange({self.length}, dtype=i32)")
+        return self.steps
+
     def operand(self, dtypes=INEXACT, ranks=(0, 3)):
         """`current`, made to fit. Where any dtype will do, sometimes an integer instead."""
         x = self.current
@@ -382,7 +458,7 @@ class Step:
 
 # Operations: each returns a new value, most often from `step.current`
 
-OPERATIONS, WIDE_OPERATIONS = [], []
+OPERATIONS, WIDE_OPERATIONS, OPERATIONS_WITH_NO_KERNEL = [], [], []
 ANY = (*INEXACT, *DISCRETE)
 
 
@@ -393,6 +469,11 @@ def operation(function):
 
 def wide_operation(function):
     WIDE_OPERATIONS.append(function)
+    return function
+
+
+def operation_with_no_kernel(function):
+    OPERATIONS_WITH_NO_KERNEL.append(function)
     return function
 
 
@@ -719,6 +800,60 @@ def open_loop(s):
     return s.let(f"({x} + {counted}) / 2")
 
 
+def _counted(s, count):
+    """Mixes in an integer function of the time, in the step or in a backward rule."""
+    x, time = s.operand(REAL), s.unmapped_time()
+    if "grad" in s.wrapper and s.chance(0.6):
+        return s.let(f"scaled_in_rule({count}, {x}, {time})")
+    return s.let(f"({x} + {count}({time}).astype({x.dtype}) / 4) / 2")
+
+
+@operation
+def guarded_while(s):
+    return _counted(s, s.pick("turns_if_even", "odd_gcd"))
+
+
+@operation_with_no_kernel
+def guarded_callback(s):
+    return _counted(s, "asked_if_even")
+
+
+@operation_with_no_kernel
+def spectrum(s):
+    """An FFT or a long sort, of an input or for an output."""
+    x = s.operand(("f32",), (1, 2))
+    size, is_input = x.shape[-1], s.chance(0.5)
+    source = s.input(x.shape, "f32") if is_input else x
+    forms = [f"jnp.fft.fft({source}).real / {size}"]
+    forms += [f"jnp.sort(jnp.tile(spread({source}, 1), 33))[..., ::33] / {3 * size}"] * (size < 6)
+    result = s.let(s.pick(*forms), reusable=False)
+    if not is_input:
+        s.outputs.append(result)
+    return s.let(f"({x} + {result}) / 2") if is_input else x
+
+
+@operation
+def large_numbers(s):
+    """An offset that cancels, or a scale that is undone."""
+    x = s.operand(("f32",))
+    if s.chance(0.5):
+        high, low = (s.input(x.shape, "f32", offset=2.0**12) for _ in range(2))
+        return s.let(s.pick(f"({x} + ({high} - {low})) / 3", f"({x} + {high} - {low}) / 3"))
+    large = s.input(s.broadcastable(x.shape), "f32", scale=1e17, offset=3e17)
+    return s.let(s.pick(f"{x} * {large} / 4e17", f"{x} / {large} * 2e17"))
+
+
+@operation
+def rematerialised(s):
+    x = s.operand(REAL)
+    return s.let(f"jax.checkpoint(lambda a, b: jnp.sin(a * b))({x}, {s.other(x.shape, x.dtype)})")
+
+
+def effect(s):
+    where = s.pick("step", "tangent", "vmap" if s.wrapper == "jvp" else "backward", "vmap")
+    return s.let(f"reported({s.operand(REAL)}, {s.unmapped_time()}, {where!r})")
+
+
 @operation
 def random_draw(s):
     x, kind = s.operand(), s.pick("key", "raw key")
@@ -752,9 +887,15 @@ def read_at_counter(s):
     return s.let(f"({x} + {now}) / 2")
 
 
+def _few_rows(s):
+    """An operand that may get one more wide axis, and still fit a block."""
+    x = s.operand(("f32",), (1, 2))
+    return s.resize(x, (*(min(size, 5) for size in x.shape[:-1]), x.shape[-1]))
+
+
 @wide_operation
 def temporary_matrix(s):
-    x = s.operand(("f32",), (1, 2))
+    x = _few_rows(s)
     size = x.shape[-1]
     weights = s.constant((size, s.pick(size, s.size())))
     scores = s.let(f"{x}[..., :, None] + 2 * {weights}", reusable=False)
@@ -765,7 +906,7 @@ def temporary_matrix(s):
 
 @wide_operation
 def max_plus(s):
-    x = s.operand(("f32",), (1, 2))
+    x = _few_rows(s)
     size = x.shape[-1]
     if s.chance(0.5):  # one addition rounds alike everywhere, so these ties are real
         left, right = (
@@ -793,7 +934,7 @@ def convolution(s):
 
 @wide_operation
 def matrix_state(s):
-    x = s.operand(("f32",), (1, 2))
+    x = _few_rows(s)
     *rest, size = x.shape
     out = s.pick(size, s.size())
     state, query = s.carry((*x.shape, out), "f32"), s.other(x.shape, "f32")
@@ -872,7 +1013,7 @@ def buffer(s):
     whole = (*shape, s.length) if is_last else (s.length, *shape)
     written = s.carry(whole, dtype, s.pick(None, f"jnp.zeros({whole}, {dtype})"))
     now = f"{'..., ' * is_last}{s.time()}"
-    if s.chance(0.25):  # then it is more than an output
+    if s.chance(0.25) and not s.is_long:  # then it is more than an output
         s.let(f"{written}[{now} - 1] / 2")
 
     def updates():
@@ -897,7 +1038,45 @@ def discrete_state(s):
     return updates
 
 
-SIDE_CARRIES = forwarded, swapped, delayed, running_sum, buffer, discrete_state
+def large_sum(s):
+    """Its terms would cancel or overflow, if they were totalled before their arithmetic."""
+    shape = s.pick((), s.shape())
+    total = s.carry(shape, "f32")
+    if s.chance(0.3):
+        huge = s.input(shape, "f32", scale=5e37, offset=2.5e38)
+        return lambda: {total: f"{total} + {huge} / {2 * s.length}"}
+    high, low = (s.input(shape, "f32", offset=1e6) for _ in range(2))
+    forms = f"({high} - {low})", f"({high} - {low}) * {s.constant(())}", f"({high} - 1e6) / 3"
+    return lambda: {total: f"{total} + {s.pick(*forms)}"}
+
+
+def ring(s):
+    shape, size = s.shape()[:2], s.pick(2, 3, 17)
+    written = s.carry((size, *shape), "f32")
+    place = f"{s.time()} * {s.pick(1, 17)} % {size}"
+    if size < 17 and s.chance(0.5):
+        s.let(f"{written}[{place}] / 2")
+    return lambda: {
+        written: f"{written}.at[{place}].set({s.cast(s.resize(s.current, shape), 'f32')})"
+    }
+
+
+def histogram(s):
+    bins, count = s.carry((s.pick(4, 18),), "f32"), s.between(1, 3)
+    method = s.pick("add", "add", "max")
+
+    def updates():
+        exact = s.input((count,), "f32")  # A maximum is a hard decision.
+        weights = s.cast(s.resize(s.current, (count,)), "f32") if method == "add" else exact
+        return {bins: f"{bins}.at[{s.index((count,))}].{method}({weights}, mode='drop')"}
+
+    return updates
+
+
+SIDE_CARRIES = (
+    *(forwarded, swapped, delayed, running_sum, buffer, discrete_state),
+    *(large_sum, ring, histogram),
+)
 
 
 # Whole programs
@@ -911,6 +1090,10 @@ def _write_state(s, count):
     s.current = s.let(f"({state} + {s.fit(below, state) if s.current else below}) / 2")
     for _ in range(count):
         write = s.pick(*(WIDE_OPERATIONS if s.wide and s.chance(0.4) else OPERATIONS))
+        if "no kernel" in s.kinds and s.chance(0.06):
+            write = s.pick(*OPERATIONS_WITH_NO_KERNEL)
+        if "effect" in s.kinds and "effect" not in s.features:
+            write = effect
         s.features.add(write.__name__.rstrip("_"))
         value = write(s)
         if value.dtype in INEXACT:
@@ -929,7 +1112,7 @@ def _tuple(items):
 
 
 def _write_loop(s):
-    sides = s.random.sample(SIDE_CARRIES, s.pick(0, 1, 1, 2))
+    sides = s.random.sample(SIDE_CARRIES, s.pick(0, 1, 1, 2, 2))
     s.features |= {each.__name__ for each in sides}
     pending, count = [each(s) for each in sides], s.between(3, 8)
     if s.chance(0.25):
@@ -940,7 +1123,7 @@ def _write_loop(s):
     for updates in pending:
         s.updates |= {carry.name: update for carry, update in updates().items()}
 
-    outputs = s.random.sample(s.pool, s.between(0, 2)) + [s.current] * s.chance(0.6)
+    outputs = s.outputs + s.random.sample(s.pool, s.between(0, 2)) + [s.current] * s.chance(0.6)
     names = s.random.sample(list(s.carries), len(s.carries))
     results = {f"ys[{i}]": False for i in range(len(outputs))}
     for i, name in enumerate(names):
@@ -954,8 +1137,11 @@ def _write_loop(s):
     init, xs = _tuple(s.carries[name] for name in names), _tuple(s.inputs.values())
     body = [f"{_tuple(names)}, {_tuple(s.inputs)} = carry, x", *s.lines]
     body.append(f"return {_tuple(s.updates[name] for name in names)}, {_tuple(outputs)}")
+    is_checkpointed = s.chance(0.12)
+    s.features.update(["checkpointed step"] * is_checkpointed)
     return [
         f"def loop(scan, {', '.join(each.name for each in s.arguments)}):",
+        *["    @jax.checkpoint"] * is_checkpointed,
         "    def step(carry, x):",
         *(f"        {line}" for line in body),
         f"    last, ys = scan(step, {init}, {xs}, length={s.length}, reverse={s.chance(0.3)})",
@@ -969,6 +1155,8 @@ def _some(s, positions):
 
 def _wrap(s):
     """The source of the wrapped loop, and its arguments."""
+    if s.is_long:
+        return "loop", tuple(each.draw() for each in s.arguments)
     floats = _some(s, [i for i, each in enumerate(s.arguments) if each.dtype in INEXACT])
     mapped = _some(s, range(len(s.arguments))) if "vmap" in s.wrapper else ()
     size = s.pick(s.batch, s.between(1, 4))
@@ -993,27 +1181,22 @@ def _wrap(s):
     return sources[s.wrapper], tuple(args)
 
 
-def random_step(seed, wide=False):
-    """Consecutive seeds take the WRAPPERS in turn. `wide` has 9 to 70 features, not 1 to 5."""
-    s = Step(seed, wide)
+def random_step(seed, wide=False, length=None, kinds=("no kernel",)):
+    """Consecutive seeds take the WRAPPERS in turn. `wide` has 9 to 70 features, not 1 to 5.
+
+    With a `length`, the program has no wrapper and its arguments are only types. `kinds` may allow
+    operations with "no kernel" off the carries' path, and ask for an "effect".
+    """
+    s = Step(seed, wide, length, kinds)
     loop = _write_loop(s)
     wrapped, args = _wrap(s)
     types = [
         f"# {each.name}: {each.dtype}{list(arg.shape)}"
         for each, arg in zip(s.arguments, args, strict=True)
     ]
-    source = "\n".join(
-        [f"# random_step({seed}, wide={wide})", *types, *loop, f"function = {wrapped}"]
-    )
+    call = f"random_step({seed}, {wide}, {length}, {kinds})"
+    source = "\n".join([f"# {call}", *types, *loop, f"function = {wrapped}"])
     scope = dict(SCOPE)
-    exec(compile(source, f"<random_step({seed}, wide={wide})>", "exec"), scope)
-    return Program(
-        scope["function"],
-        args,
-        source,
-        seed,
-        s.wrapper,
-        frozenset(s.features),
-        has_bfloat16=any(each.dtype == jnp.bfloat16 for each in s.types.values()),
-        has_products=bool(s.features & {"product", "solve", "convolution", "matrix_state"}),
-    )
+    exec(compile(source, f"<{call}>", "exec"), scope)
+    features = frozenset(s.features)
+    return Program(scope["function"], args, source, seed, s.wrapper, features, scope["loop"])

@@ -67,7 +67,7 @@ def entry(folder):
 )
 def test_every_operator_tunes_under_jit_and_grad(subject, folder, log, capsys):
     def function(backend):
-        loss = lambda *args: (subject.function(*args, backend) ** 2).sum()  # noqa: E731
+        loss = lambda *args: (subject.function(*args, backend) ** 2).sum()
         return jax.jit(jax.value_and_grad(loss, (0, 1)))(*subject.arrays())
 
     with po.autotune():

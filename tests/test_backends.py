@@ -3,6 +3,7 @@
 import functools
 import re
 import subprocess
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops._core import compat_triton, device, tuning
+from pallas_ops._rnn import layer
 
 from .operators import KERNELS, KRON, LEAKY_RNN, RNN_RELU, SUBJECTS
 from .rnn_support import Call
@@ -72,7 +74,7 @@ def test_bad_backend_arguments():
         (90, {}, "mosaic"),
         (90, {"hidden": 256, "length": 50}, "mosaic"),
         (90, {"hidden": 256, "length": 2}, "reference: not mosaic: XLA's loop is faster"),
-        (90, {"precision": "highest"}, "triton"),
+        (90, {"precision": "highest"}, "mosaic"),
         (90, {"precision": "highest", "dtype": "bfloat16"}, "mosaic"),
         (
             90,
@@ -92,12 +94,15 @@ def test_auto_logs_its_choice(pretend_gpu, log, cc, call, expected):
     assert message.startswith(f"rnn_relu: using {expected}")
 
 
-def test_default_matmul_precision_is_followed(pretend_gpu, log):
+def test_default_matmul_precision_is_followed(pretend_gpu):
     pretend_gpu(90)
-    with jax.default_matmul_precision("highest"):
+    with (
+        jax.default_matmul_precision("highest"),
+        mock.patch.object(layer, "run_stack", wraps=layer.run_stack) as run_stack,
+    ):
         trace_rnn()
         trace_rnn(precision=jax.lax.Precision.DEFAULT)
-    assert [message.split()[2] for message in log()] == ["triton:", "mosaic:"]
+    assert [each.args[0].true_float32 for each in run_stack.call_args_list] == [True, False]
 
 
 def test_missing_triton(pretend_gpu, monkeypatch, log):
@@ -114,14 +119,14 @@ def test_missing_triton(pretend_gpu, monkeypatch, log):
 def test_refusal_gives_the_reason_and_the_alternatives(pretend_gpu):
     pretend_gpu(90)
     assert issubclass(po.UnsupportedError, NotImplementedError)
-    with pytest.raises(
-        po.UnsupportedError, match=r"rnn_relu.*'mosaic'.*TF32.*'triton', 'reference'"
-    ):
-        trace_rnn("mosaic", "highest")
     with pytest.raises(po.UnsupportedError, match=r"no such kernel.*'mosaic', 'triton'"):
         trace_rnn("cudnn")
     with jax.enable_x64(), pytest.raises(po.UnsupportedError, match=r"float64.*can: 'reference'"):
         trace_rnn("triton", dtype="float64")
+    pretend_gpu(80)
+    reason = r"rnn_relu.*'mosaic'.*Hopper.*'triton', 'reference'"
+    with pytest.raises(po.UnsupportedError, match=reason):
+        trace_rnn("mosaic")
 
 
 @pytest.mark.parametrize(("subject", "backend"), KERNELS)

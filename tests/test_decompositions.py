@@ -153,19 +153,16 @@ def x64():
 
 
 @pytest.mark.quick
-def test_branches_and_tiles():
-    def function(x, z, key, index):
-        branches = [lambda: (x, z, key), lambda: (-x, z * z, jax.random.fold_in(key, 1))]
+def test_tiles_and_selects():
+    def function(x, z):
         return {
-            "cond": lax.cond(index > 0, *branches),
-            "switch": [lax.switch(index + k, [jnp.sin, jnp.abs, jnp.exp], x) for k in (-3, 0, 4)],
             "tile": [jnp.tile(x, (1, 3)), jnp.tile(z, (2, 1, 2))],
             "frexp": jnp.frexp(x),
             "select": jnp.select([x > 1, x < 0], [x, -x], 5.0),
         }
 
     z = (normal(ROWS, 4, dtype=np.complex64) * 8).round()
-    check(function, normal(ROWS, 4), z, jax.random.key(0), np.int32(1))
+    check(function, normal(ROWS, 4), z)
 
 
 def test_a_choice_of_platform_takes_cuda_or_else_the_default():
@@ -326,7 +323,7 @@ def test_convolutions_and_their_transposes():
     def function(x, kernel):
         def convolve(inputs, strides, padding, *dilations, **groups):
             numbers = ("NHWC", "HWIO", "NCHW")
-            apply = lambda x, kernel: lax.conv_general_dilated(  # noqa: E731
+            apply = lambda x, kernel: lax.conv_general_dilated(
                 x, kernel, strides, padding, *dilations, dimension_numbers=numbers, **groups
             )
             return with_gradients(apply, x, kernel[:, :, :inputs])

@@ -13,8 +13,8 @@ from jax.experimental import checkify
 from jax.sharding import AxisType, PartitionSpec
 
 import pallas_ops as po
+from pallas_ops._core.failures import ObstacleError
 from pallas_ops._loops import chunks
-from pallas_ops._loops.loop import ObstacleError
 
 from .rows_support import (
     assert_matches,
@@ -369,6 +369,12 @@ def _by_row(branch):
     return looped(lambda h, x: (jax.vmap(branch)(h, x), h))
 
 
+def _branches_in_parts(h, x):
+    z, key = lax.complex(h, x), jax.random.key(0)
+    z, key = lax.cond(h[0, 0] > 0, lambda: (z, key), lambda: (z * z, jax.random.fold_in(key, 1)))
+    return jnp.tanh(z.real) + jax.random.uniform(key) - 0.5, h
+
+
 SPELLINGS = {
     "select": looped(lambda h, x: (jnp.select([h > 1, x > 0], [h / 2, h + x], -0.25), h)),
     "tile": looped(lambda h, x: (jnp.tile(h[:, :2], (1, 3)) / 2 + x, h)),
@@ -378,6 +384,10 @@ SPELLINGS = {
     "cond that guards a root": looped(
         lambda h, x: (lax.cond(h[0, 0] > 0, lambda: jnp.sqrt(h[0, 0]) * x, lambda: h / 2 + x), h)
     ),
+    "switch past its ends": looped(
+        lambda h, x: (lax.switch(3 * h[0].argmax() - 4, [jnp.sin, jnp.cos, jnp.tanh], h + x), h)
+    ),
+    "cond on a key and a complex number": looped(_branches_in_parts),
     "inner loop": looped(lambda h, x: (lax.fori_loop(0, 3, lambda i, h: jnp.sin(h) + i * x, h), h)),
     "running loss": _running_loss,
     "counter": _indexed,

@@ -8,6 +8,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.interpreters import partial_eval as pe
@@ -18,9 +19,10 @@ from pallas_ops._loops import kernel, loop, passes, primitive, strategy
 from pallas_ops._rows import build
 from pallas_ops._rows.evaluate import evaluate
 
-from .random_steps import assert_same_result, random_step
-from .rows_support import on_triton, plans
-from .support import ON_GPU, RECURRENT_KERNELS, launches
+from .accuracy import assert_accurate, run_in_float64
+from .random_steps import REPORTS, random_step
+from .rows_support import check, on_triton, plans, trained
+from .support import ON_GPU, RECURRENT_KERNELS, launches, normal
 
 # A soak run starts elsewhere and goes further: RANDOM_STEPS_FROM=5000 RANDOM_KERNELS=200.
 FIRST = int(os.environ.get("RANDOM_STEPS_FROM", 0))
@@ -76,10 +78,6 @@ def compiled_by(run, planned):
     return mock.patch.object(primitive, "compile_loop", compile_loop)
 
 
-def expected(program):
-    return jax.jit(functools.partial(program.function, lax.scan))(*program.args)
-
-
 def fused(program, backend="triton"):
     return functools.partial(program.function, functools.partial(po.scan, backend=backend))
 
@@ -95,14 +93,14 @@ def needs_its_loop(traced):
 @skipped_if_too_large()
 def test_every_pass_keeps_the_result(seed):
     program, changing = random_step(seed, wide=seed % 4 == 0), set()
-    want, step = expected(program), jax.make_jaxpr(fused(program))(*program.args)
+    step = jax.make_jaxpr(fused(program))(*program.args)
 
     def check(passes, run):
         planned, args = [], jax.tree.leaves(program.args)
         with compiled_by(loop.chain(passes, run), planned):
             leaves = jax.jit(functools.partial(jax.core.eval_jaxpr, step, step.consts))(*args)
         assert planned or not needs_its_loop(step), str(program)
-        assert_same_result(jax.tree.unflatten(jax.tree.structure(want), leaves), want, program)
+        program.assert_accurate(leaves)
 
     def check_each_pass():
         for count in sorted(changing - {len(PASSES)}):
@@ -127,7 +125,7 @@ def check_kernels(program, scan, **wishes):
         pytest.skip('on so few lanes it compiles for minutes, so "auto" would not take it')
     compiled = lowered.compile()
     assert launches(compiled, "triton"), str(program)
-    assert_same_result(compiled(*program.args), expected(program), program)
+    program.assert_accurate(compiled(*program.args))
 
 
 @pytest.mark.parametrize(
@@ -174,20 +172,51 @@ def in_a_while_loop(scan):
 @pytest.mark.parametrize("seed", range(FIRST + 2000, FIRST + 2000 + 4 * KERNELS))
 @skipped_if_too_large()
 def test_any_step_may_be_in_an_inner_loop(seed, monkeypatch):
-    program = random_step(seed, wide=seed % 5 == 0)
+    program = random_step(seed, wide=seed % 5 == 0, kinds=())
     nested = in_pairs if "grad" in program.wrapper or seed % 3 == 0 else in_a_while_loop
     if seed % 2:
         monkeypatch.setattr(build, "_MOST_UNROLLED", 0)
     check_kernels(program, nested(on_triton))
 
 
+@pytest.mark.parametrize("seed", range(FIRST + 3000, FIRST + 3000 + 2 * KERNELS))
+def test_effects_happen_as_in_jax(seed, kernels_win):
+    program = random_step(seed, kinds=("effect",))
+
+    def results_and_reports(scan):
+        REPORTS.clear()
+        results = jax.jit(functools.partial(program.function, scan))(*program.args)
+        jax.effects_barrier()
+        return results, list(REPORTS)
+
+    (actual, reports), (_, expected) = map(results_and_reports, (po.scan, lax.scan))
+    assert reports == expected, str(program)
+    program.assert_accurate(actual)
+
+
+@pytest.mark.parametrize("fault", ["cancellation", "a small element"])
+def test_the_oracle_sees_what_a_bound_by_the_largest_element_would_miss(fault):
+    def function(a, b):
+        return [lax.scan(lambda s, it: (s + (it[0] - it[1]), None), a[0] * 0, (a, b))[0]]
+
+    b = np.float32([[1e6, 0, 0]] * 5)
+    a = b + np.float32([0.0625, 1e-3, 1e5])
+    traced = jax.jit(function).trace(a, b)
+    expected, exact = function(a, b), run_in_float64(traced.jaxpr, (a, b))
+    assert_accurate(expected, expected, exact)
+    wrong = a.sum(0) - b.sum(0) if fault == "cancellation" else expected[0].at[1].mul(1 + 1e-5)
+    with pytest.raises(AssertionError, match="bound"):
+        assert_accurate([wrong], expected, exact)
+
+
 @pytest.mark.parametrize("backend", RECURRENT_KERNELS)
-@pytest.mark.parametrize("seed", [704367, 704372])
-def test_a_kernel_may_be_given_an_empty_array(seed, backend):
+def test_a_kernel_may_be_given_an_empty_array(backend):
     """A roll or a pad by nothing leaves one."""
-    program = random_step(seed, wide=True)
+
+    def function(scan, h, xs):
+        return scan(lambda h, x: (jnp.sin(jnp.concatenate([x[0], h], 1)) + x[1], h), h, xs)
+
+    xs = normal(1, (4, 3, 0)), normal(2, (4, 3, 9))
     with mock.patch.object(kernel, "bind", wraps=kernel.bind) as bind:
-        compiled = jax.jit(fused(program, backend)).lower(*program.args).compile()
+        check(trained(function), normal(0, (3, 9)), xs, backend=backend)
     assert any(not array.size for call in bind.call_args_list for array in call.args[3:])
-    assert launches(compiled, backend)
-    assert_same_result(compiled(*program.args), expected(program), program)

@@ -5,7 +5,6 @@ A named backend never falls back, so a refusal of one of these would break a use
 
 import functools
 
-import jax
 import numpy as np
 import pytest
 
@@ -121,5 +120,6 @@ def test_is_still_accepted(source, name, backend, monkeypatch):
     monkeypatch.setattr(Draw, "normal", lambda _, *shape, scale=1: np.zeros(shape, np.float32))
     function, args = call(source, name)
     forward = functools.partial(function, functools.partial(po.scan, backend=backend))
-    jax.eval_shape(forward, *args)
-    jax.eval_shape(with_gradients(forward), *args)
+    # A derivative is compiled only when it is lowered, and `explain` goes as far.
+    report = po.explain(with_gradients(forward), cc=90)(*args)
+    assert not any(record.reasons for record in report), report

@@ -185,7 +185,7 @@ def test_lstm_state_must_be_a_pair():
 def test_bytes_saved_for_each_output(cell, saved):
     def kept(length):
         x, _, params, *_ = Call(length, hidden=64, cell=cell, dtype="bfloat16").arrays()
-        layer = lambda x, params: getattr(po, cell)(x, None, params, backend="mosaic")[0]  # noqa: E731
+        layer = lambda x, params: getattr(po, cell)(x, None, params, backend="mosaic")[0]
         output, pull = jax.eval_shape(functools.partial(jax.vjp, layer), x, params)
         held = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(pull))
         return np.array([held - x.nbytes - 2 * output.size, output.size])

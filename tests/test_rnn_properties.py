@@ -133,8 +133,9 @@ def test_a_gradient_that_cancels_is_as_near_to_float32_as_the_reference():
 
 
 @pytest.mark.parametrize("hidden", [7, 130])
-def test_true_float32(hidden):
-    check(Call(hidden=hidden), "triton", gradients=True, precision="highest")
+@pytest.mark.parametrize("backend", RECURRENT_KERNELS)
+def test_true_float32(hidden, backend):
+    check(Call(hidden=hidden), backend, gradients=True, precision="highest")
 
 
 def test_triton_streams_wide_weights():

@@ -29,7 +29,7 @@ FUSING = {
         r(2, 8),
         np.ones((3, 2), "int8"),
     ),
-    "empty input": (lambda h, x: (h + x[0] + x[1].sum(), x[1]), r(8), (r(3, 8), r(3, 0))),
+    "empty input": (lambda h, x: (h / 2 + x[0] + x[1].sum(), x[1]), r(8), (r(3, 8), r(3, 0))),
     "empty output": (lambda h, x: (h + x, h[:0]), r(8), r(3, 8)),
     "boolean carry": (lambda c, x: (c ^ (x > 0), c), r(2, 40) > 0, r(3, 2, 40)),
     "integer carry": (lambda c, x: (c + x, c * 2), 0, np.arange(3)),
@@ -84,7 +84,7 @@ FUSING = {
 REFUSED = {
     "fft at .* has no kernel": (lambda h, x: (jnp.fft.fft(h) + x, h), r(8) + 0j, STEPS),
     "needs float8": (lambda h, x: (-h, h), r(8).astype(jnp.float8_e4m3fn), STEPS),
-    "xs holds a jax.Ref": (lambda h, ref: (h + ref[...], h), r(8), jax.new_ref(r(3, 8))),
+    "Ref.*is not an array": (lambda h, ref: (h + ref[...], h), r(8), jax.new_ref(r(3, 8))),
 }
 
 

@@ -103,7 +103,7 @@ BYTES = np.insert(normal(1, 12 * SIDE).view(np.uint8), 0, 0)
 
 @pytest.mark.uninterpreted
 @pytest.mark.parametrize("backend", RECURRENT_KERNELS)
-@pytest.mark.parametrize(("length", "in_place"), [(4, [0]), (7, [0, 0]), (11, [0, 1]), (12, [1])])
+@pytest.mark.parametrize(("length", "in_place"), [(4, [0]), (7, [0, 0]), (11, [0, 0]), (12, [1])])
 def test_only_a_loops_own_chunks_are_read_in_place(chunks_of_four, backend, length, in_place):
     found = copies(functools.partial(on_bytes, length, backend=backend), BYTES)
     assert sorted(each.count(False) for each in found) == in_place

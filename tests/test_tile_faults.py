@@ -131,7 +131,7 @@ def test_a_backward_step_that_does_not_fit(auto_has_kernels):
     spectral = with_rule(lambda _, g: jnp.fft.fft(g).real)
     function = scanned(lambda w, h, x: (spectral(h @ w) + x, h))
     args = W, H0, like(64, B, H)
-    lower = lambda f, backend: lower_for_cuda(functools.partial(f, backend=backend), *args)  # noqa: E731
+    lower = lambda f, backend: lower_for_cuda(functools.partial(f, backend=backend), *args)
     assert lowered_kernels(lower(function, "mosaic"), "mosaic") == 1
     text = lower(with_gradients(function), "auto")
     assert lowered_kernels(text, "mosaic") + lowered_kernels(text, "triton") == 1
@@ -177,10 +177,6 @@ def test_a_gradient_leaks_no_tracer(backend):
         assert lowered_kernels(lower_for_cuda(function, W, H0, XS), backend) == 2
 
 
-def _on_host(x):
-    return jax.pure_callback(np.sin, like(*x.shape), x)
-
-
 @pytest.mark.parametrize(
     ("extra", "reason"),
     [
@@ -193,7 +189,6 @@ def _on_host(x):
             lambda x: lax.rng_bit_generator(x[0, :4].astype("uint32"), x.shape)[1] * 1.0,
             "other numbers",
         ),
-        (_on_host, r"pure_callback at .*test_tile_faults\.py.* all steps at once"),
     ],
 )
 @pytest.mark.source_lines
@@ -268,14 +263,12 @@ def test_a_pair_along_the_features(backend):
     assert_close(actual, run(function, *args, backend="reference"), 5e-3)
 
 
-def test_a_dot_algorithm_is_a_precision():
-    actual = run(with_gradients(scanned(_algorithm)), W, H0, XS, backend="triton", kernels=2)
+@each_kernel
+def test_a_dot_algorithm_is_a_precision(backend):
+    actual = run(with_gradients(scanned(_algorithm)), W, H0, XS, backend=backend, kernels=2)
     with jax.default_matmul_precision("highest"):  # XLA has no such algorithm on a CPU
         expected = run(with_gradients(through_weights(lambda w: w)), W, H0, XS, backend="reference")
     assert_close(actual, expected, 1e-5)
-    wide = like(512, 512), like(B, 512), like(T, B, 512)
-    with pytest.raises(po.UnsupportedError, match="TF32"):
-        jax.eval_shape(functools.partial(scanned(_algorithm), backend="mosaic"), *wide)
 
 
 def _leaky_readout(p, carry, x):

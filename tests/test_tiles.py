@@ -267,7 +267,7 @@ def test_leaky_rnn_stops_at_the_longest_row(backend, reverse):
     lengths, w = np.int32([2] * 8 + [0] * 8 + [5]), normal(1, (64, 64), scale=0.05)
 
     def function(x, w, backend):
-        activation = lambda x: jnp.sqrt(1 + x) + 0 * jnp.sqrt(abs(x))  # noqa: E731
+        activation = lambda x: jnp.sqrt(1 + x) + 0 * jnp.sqrt(abs(x))
         options = {"reverse": reverse, "lengths": lengths, "backend": backend}
         return po.leaky_rnn(x, w, w / 4, 0.1, activation, **options)
 
@@ -362,7 +362,7 @@ def test_equal_layers_are_planned_and_written_once(layers):
 def test_layers_that_differ_in_a_constant_or_an_order_share_nothing():
     def run(scan, w, h, xs):
         def layer(gain, shift):
-            step = lambda h, x: (jnp.tanh(jnp.roll(h @ w, shift, 1) + gain * x), None)  # noqa: E731
+            step = lambda h, x: (jnp.tanh(jnp.roll(h @ w, shift, 1) + gain * x), None)
             return scan(step, h, xs)[0]
 
         return [layer(2.0, 1), layer(3.0, 1), layer(2.0, 2)]

@@ -183,7 +183,8 @@ def test_a_reason_inside_jax_has_no_empty_place():
 def test_it_is_never_tuned_on_random_input(any_gpu, log):
     with po.autotune():
         jax.eval_shape(po.fuse(jax.vmap(collatz)), like(64, dtype="int32"))
-    assert log() == ["fuse: using triton: the fastest for this call"]
+    assert "not tuned" in log()[0]
+    assert log()[1:] == ["fuse: using triton: the fastest for this call"]
 
 
 @pytest.mark.quick

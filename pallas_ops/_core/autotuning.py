@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from tqdm import tqdm
 
-from . import cache, compat, tuning
+from . import cache, compat, purity, tuning
 from .backends import Choice, label_of, logger
 
 _MARGIN = 0.98  # a candidate must beat the best so far by more than the noise
@@ -38,17 +38,7 @@ def autotune() -> Iterator[None]:
         with po.autotune():
             y = jax.jit(model)(x)
     """
-    with _enabling(True):
-        yield
-
-
-def unless(is_unsafe: bool) -> contextlib.AbstractContextManager[None]:
-    return _enabling(_enabled.get() and not is_unsafe)
-
-
-@contextlib.contextmanager
-def _enabling(is_enabled: bool) -> Iterator[None]:
-    token = _enabled.set(is_enabled)
+    token = _enabled.set(True)
     try:
         yield
     finally:
@@ -109,9 +99,7 @@ def _recall(trial: Trial, record: cache.Winner | None) -> list[Choice | None]:
     if record is None:
         return []
     label = str(record["backend"])
-    forward, backward = (
-        tuning.migrated(trial.package, record[it]) for it in ("tactic", "backward_tactic")
-    )
+    forward, backward = (tuning.as_tactic(record[it]) for it in ("tactic", "backward_tactic"))
     return [
         choice and replace(choice, tactic=forward, backward_tactic=backward)
         for choice in trial.candidates(label)
@@ -153,6 +141,9 @@ def _fastest(
     tolerance: float,
 ) -> tuple[Choice | None, float] | None:
     run = jax.jit(function, static_argnums=0)
+    if not all(map(purity.is_harmless, run.trace(None, *samples).jaxpr.eqns)):
+        logger.debug("%s: not tuned, since on random input it may never end or call back", name)
+        return None
     expected, correct = run(None, *samples), {}
     for choice in tqdm(dict.fromkeys(choices), f"pallas_ops: tuning {name}", leave=False):
         try:

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import reprlib
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 
 from .device import Device
+from .failures import UnsupportedError, abridged
 from .tuning import NO_TACTIC, Tactic
 
 logger = logging.getLogger("pallas_ops")
@@ -20,13 +20,6 @@ SYMBOLIC_SHAPES = "kernels need static shapes, got symbolic ones"
 REFERENCE_SCOPE = "pallas_ops_reference"
 
 _unbuildable: set[str] = set()  # the backends that have been warned of
-_abridged = reprlib.Repr(maxstring=600)
-
-
-class UnsupportedError(NotImplementedError):
-    """The backend that was named cannot run this call. It says why, and which backends can."""
-
-    __module__ = "pallas_ops"
 
 
 @dataclass(frozen=True)
@@ -72,7 +65,7 @@ class Choice:
 
     def failed_to_build(self, name: str, error: Exception) -> str:
         """Warns once for each backend and returns the reason, or raises if a kernel was named."""
-        cause = _abridged.repr(str(error))  # a compiler may quote its whole source
+        cause = abridged(str(error))
         reason = f"the {name} kernel cannot be built: {type(error).__name__}: {cause}"
         if self.named:
             raise self.refusal(reason) from error

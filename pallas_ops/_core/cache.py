@@ -25,8 +25,18 @@ _LIBRARIES = ("jax", "jaxlib", "jax-triton", "triton", "nvidia-cudnn-frontend")
 type Key = dict[str, Any]
 type Winner = dict[str, Any]  # "backend", "tactic", "backward_tactic" and "microseconds"
 
-# What this process has read or measured. It stands in for a file that cannot be written.
-_known: dict[Path, Winner | None] = {}
+# Tactics that an earlier release stored in format 1, and what each means now.
+_MIGRATIONS = [
+    ({"mosaic": {"prefer": {"blocks": 1}}}, {"blocks": 1}),
+    ({"mosaic": {"prefer": {"share": 1, "warpgroups": 1, "helper": False}}}, {"warps": 4}),
+    ({"mosaic": {"prefer": {"share": 1, "helper": True}}}, {"warps": 8}),
+    ({"mosaic": {"prefer": {"rows": 16}}}, {"rows": 16}),
+    ({"triton": {"warps": 4}}, {"warps": 4}),
+]
+
+# What this process has read or measured, by folder and name. It stands in for an unwritten file.
+_known: dict[tuple[Path | None, str], Winner | None] = {}
+_unreadable: set[Path] = set()  # the folders that have been warned of
 
 
 def key_for(operator: str, name: str, operands: Any, options: dict[str, Any], gpu: Device) -> Key:
@@ -40,10 +50,10 @@ def key_for(operator: str, name: str, operands: Any, options: dict[str, Any], gp
 
 
 def load(key: Key) -> Winner | None:
-    path = _path(key)
-    if path not in _known:
-        _known[path] = _read(path, key)
-    return _known[path]
+    folder, name = place = _folder(), _name(key)
+    if place not in _known:
+        _known[place] = _read(folder / name, key) if folder else None
+    return _known[place]
 
 
 def shipped(key: Key) -> Winner | None:
@@ -51,30 +61,35 @@ def shipped(key: Key) -> Winner | None:
 
 
 def store(key: Key, winner: Winner) -> None:
-    path = _path(key)
-    _known[path] = winner
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "draft")
-            draft.write_text(json.dumps({**_header(key), "winner": winner}, indent=1))
-            draft.replace(path)
-    except OSError as error:
-        warnings.warn(
-            f"pallas_ops cannot write to {path.parent} ({error.strerror}), so what it tunes lasts "
-            "for this process only. Set PALLAS_OPS_CACHE_DIR to another folder.",
-            stacklevel=1,
-        )
+    folder, name = place = _folder(), _name(key)
+    _known[place] = winner
+    problem = "has no home folder to write to"
+    if folder:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                draft = Path(scratch, "draft")
+                draft.write_text(json.dumps({**_header(key), "winner": winner}, indent=1))
+                draft.replace(folder / name)
+            return
+        except OSError as error:
+            problem = f"cannot write to {folder} ({error.strerror})"
+    warnings.warn(
+        f"pallas_ops {problem}, so what it tunes lasts for this process only. "
+        "Set PALLAS_OPS_CACHE_DIR to another folder.",
+        stacklevel=1,
+    )
 
 
 def _read(path: Path, key: Key) -> Winner | None:
+    if not _exists(path):
+        return None
     try:
         entry = json.loads(path.read_bytes())
         if any(entry[field] != value for field, value in _header(key).items()):
             return None
-        return {field: entry["winner"][field] for field in ("backend", "tactic", "backward_tactic")}
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        tactics = {it: _migrated(entry["winner"][it]) for it in ("tactic", "backward_tactic")}
+        return {"backend": entry["winner"]["backend"], **tactics}
     except (OSError, ValueError, KeyError, TypeError) as error:
         warnings.warn(
             f"pallas_ops ignores the tuning result {path}, which it cannot read ({error!r}). "
@@ -84,14 +99,43 @@ def _read(path: Path, key: Key) -> Winner | None:
         return None
 
 
+def _exists(path: Path) -> bool:
+    """Warns once if its folder cannot be searched."""
+    try:
+        return bool(path.stat())
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        if path.parent not in _unreadable:
+            _unreadable.add(path.parent)
+            warnings.warn(
+                f"pallas_ops cannot read its tuning cache {path.parent} ({error.strerror}), so it "
+                "goes without. Set PALLAS_OPS_CACHE_DIR to another folder.",
+                stacklevel=1,
+            )
+    return False
+
+
+def _migrated(tactic: Any) -> Any:
+    return next(({"wishes": new} for stored, new in _MIGRATIONS if stored == tactic), tactic)
+
+
 def _header(key: Key) -> dict[str, Any]:
     return {"format": FORMAT, "key": key, "libraries": libraries()}
 
 
-def _path(key: Key) -> Path:
-    folder = os.environ.get("PALLAS_OPS_CACHE_DIR") or platformdirs.user_cache_dir("pallas_ops")
+def _folder() -> Path | None:
+    """None for a user with no home, as in some containers."""
+    try:
+        named = os.environ.get("PALLAS_OPS_CACHE_DIR") or platformdirs.user_cache_dir("pallas_ops")
+        return Path(named).expanduser()
+    except RuntimeError:
+        return None
+
+
+def _name(key: Key) -> str:
     digest = hashlib.sha256(_text(_header(key)).encode()).hexdigest()
-    return Path(folder).expanduser() / f"{key['operator']}-{digest[:24]}.json"
+    return f"{key['operator']}-{digest[:24]}.json"
 
 
 def _text(value: Any) -> str:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -42,6 +43,26 @@ def check_in_place_of(primitive: Primitive, stand_in: Callable[..., Any]) -> Non
         return error, primitive.bind(*operands, **params)
 
     checkify.error_checks[primitive] = rule
+
+
+def sparsify_in_place_of(primitive: Primitive, stand_in: Callable[..., Any]) -> None:
+    """Has `sparsify` transform `stand_in(*operands, **params)`. Call it before each `bind`.
+
+    Importing `sparsify` takes a second, so this does nothing until the caller has imported it.
+    """
+    transform = sys.modules.get("jax.experimental.sparse.transform")
+    if transform and primitive not in transform.sparse_rules_bcoo:
+
+        def rule(environment: Any, *operands: Any, **params: Any) -> Any:
+            function = transform.sparsify_raw(functools.partial(stand_in, **params))
+            return function(environment, *operands)[0]
+
+        transform.sparse_rules_bcoo[primitive] = transform.sparse_rules_bcsr[primitive] = rule
+
+
+def lower_high_level_steps_itself(primitive: Primitive) -> None:
+    """Keeps JAX from asking for a `to_lojax` rule. `mlir.lower_fun` expands what it holds."""
+    vars(primitive)["is_high"] = lambda *_, **__: False
 
 
 def prune_by(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
@@ -121,6 +142,14 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
     return getattr(ctx.module_context.axis_context, "num_devices", 1)
 
 
+def assigned_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
+    """The devices that the program will run on, or none if they are not known yet."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, sharding_impls.SPMDAxisContext):  # inside `shard_map`
+        return list(context.mesh.devices.flat) if isinstance(context.mesh, mesh.Mesh) else ()
+    return getattr(context, "device_assignment", None) or ()
+
+
 def in_cache_key(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """A context that marks operations with a digest of the function, where the cache needs one.
 
@@ -163,6 +192,23 @@ def kernel_tracing() -> Iterator[None]:
         config.numpy_dtype_promotion("standard"),
     ):
         yield
+
+
+def with_dtypes_of(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager:
+    """Enables 64-bit types if there are some, since the caller's `enable_x64` may have ended."""
+    is_wide = any(str(each) in ("int64", "uint64", "float64", "complex128") for each in dtypes)
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+
+
+@functools.cache
+def mosaic_ptx_version() -> int:
+    """The newest PTX that Mosaic's assembler takes, such as 86, or 0 if it has no assembler."""
+    from jax._src.lib import mosaic_gpu
+
+    try:
+        return mosaic_gpu._mosaic_gpu_ext._get_ptxas_isa_version()
+    except (AttributeError, RuntimeError):
+        return 0
 
 
 def mosaic_utils() -> Any:

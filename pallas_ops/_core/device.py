@@ -1,10 +1,15 @@
 """The GPU that kernels are chosen and built for."""
 
+import contextlib
 import functools
 import importlib.util
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
+
+from .failures import ObstacleError
 
 # The limits of one block on Hopper.
 SHARED_BYTES = 227 * 1024
@@ -34,23 +39,50 @@ def _is_installed(module: str) -> bool:
 explained = jax.make_user_context(None)
 
 
+# Set while a program is lowered for another GPU than the default one.
+_placed = jax.make_user_context(None)
+
+
 def local_gpu() -> Device | None:
-    return explained.value or _installed_gpu()
+    """JAX's default GPU. A program may yet be placed on another."""
+    default = jax.config.jax_default_device
+    is_gpu = getattr(default, "platform", None) == "gpu"
+    return explained.value or (_described(default) if is_gpu else _installed_gpu())
 
 
 @functools.cache
 def _installed_gpu() -> Device | None:
     try:
-        gpu = jax.local_devices(backend="cuda")[0]
+        return _described(jax.local_devices(backend="cuda")[0])
     except RuntimeError:
         return None
+
+
+def _described(gpu: Any) -> Device:
     major, minor = gpu.compute_capability.split(".")[:2]
     return Device(10 * int(major) + int(minor), cores=gpu.core_count, kind=gpu.device_kind)
 
 
 def target() -> Device:
-    """The local GPU. With none, a kernel can still be lowered, and Hopper is assumed."""
-    return local_gpu() or Device(90)
+    """The GPU to build for. With none, a kernel can still be lowered, and Hopper is assumed."""
+    return _placed.value or local_gpu() or Device(90)
+
+
+def of_program(assigned: Iterable[Any]) -> Device:
+    """The GPU to build for, given a program's devices. Raises an ObstacleError if they differ."""
+    gpus = [_described(each) for each in assigned if hasattr(each, "compute_capability")]
+    if len({each.cc for each in gpus}) > 1:
+        kinds = " and ".join(sorted({each.kind for each in gpus}))
+        raise ObstacleError(
+            f"a kernel is built for one architecture, and the program spans {kinds}"
+        )
+    smallest = min(gpus, key=lambda each: each.cores, default=None)
+    return smallest or target()
+
+
+def placed(device: Device) -> contextlib.AbstractContextManager[Any]:
+    """Makes `target` return this GPU."""
+    return contextlib.nullcontext() if device == target() else _placed(device)
 
 
 def why_no_triton(device: Device) -> str | None:

@@ -19,9 +19,11 @@ from .backends import (
     refusal,
 )
 from .device import Device
+from .failures import ObstacleError, bugs_as_obstacles
 
 NAMES = ("auto", "mosaic", "triton", "cudnn", "reference")
 _ONLY_WHEN_TIMED = "it is taken only where po.autotune finds it fastest"
+_BUG = "a bug in pallas_ops was reported"
 
 
 class Public[**Arguments, Result](Protocol):
@@ -45,12 +47,14 @@ class Operator[Call]:
         call: Call | None,
         function: Callable[..., Result],
         *operands: Any,
+        keyed: Any = None,
         **options: Any,
     ) -> Result:
         """Chooses a backend, and returns `function(choice, *operands)`. None is the reference.
 
         `call` may be None where shapes are symbolic. `options` are the static arguments that tell
-        calls apart in the tuning cache, so their names and JSON values are a stored format.
+        calls apart in the tuning cache, so their names and JSON values are a stored format. So are
+        the types of the operands, or of the arrays `keyed` if those are given.
         """
         check_name(name)
         provisional = None
@@ -62,20 +66,28 @@ class Operator[Call]:
             self.without_kernels(name, SYMBOLIC_SHAPES)
             return function(None, *operands)
         else:
-            choice, reason = self._by_rule(name, call)
-            if gpu := devices.local_gpu():
-                key = cache.key_for(self.name, name, operands, options, gpu)
+            choice, reason, provisional = self._unmeasured(name, call)
+            if (gpu := devices.local_gpu()) and reason != _BUG:
+                key = cache.key_for(self.name, name, keyed or operands, options, gpu)
                 trial = autotuning.Trial(
                     self.package, choice, self._candidates(name, call, gpu), function, operands
                 )
                 if measured := autotuning.winner(key, trial, may_time=not devices.explained.value):
-                    choice, reason = measured
-                elif name == "auto":
-                    provisional = self._provisional(choice, call, gpu)
+                    (choice, reason), provisional = measured, None
         log_choice(self.name, label_of(choice), reason)
         if not (provisional or choice) and (name == "reference" or devices.local_gpu()):
             function = jax.named_scope(REFERENCE_SCOPE)(function)
         return function(provisional or choice, *operands)
+
+    def _unmeasured(self, name: str, call: Call) -> tuple[Choice | None, str, Choice | None]:
+        """Returns the rules' choice, its reason, and what to bind if a launch may decide again."""
+        gpu = devices.local_gpu() if name == "auto" else None
+        try:
+            with bugs_as_obstacles(is_named=name != "auto"):
+                choice, reason = self._by_rule(name, call)
+                return choice, reason, self._provisional(choice, call, gpu) if gpu else None
+        except ObstacleError:
+            return None, _BUG, None
 
     def without_kernels(self, name: str, reason: str) -> None:
         """For a call that no kernel can run: logs why, or raises if a kernel was named."""

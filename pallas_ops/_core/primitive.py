@@ -14,6 +14,8 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from . import backends, compat, sharding
+from . import device as devices
+from .failures import ObstacleError, UnsupportedError
 from .launch import Function, Launch, Vmap
 
 type Sparse = Sequence[Array | None]  # None is a zero, or a value that is not known yet
@@ -187,9 +189,16 @@ def lower_kernel(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -
         return sharding.run(launch, arrays, ctx.avals_out, compat.device_count(ctx))
 
     try:
-        with compat.undone_on_error(ctx):
+        device = devices.of_program(compat.assigned_devices(ctx))
+        if reason := launch.choice.backend.unsupported(None, device):
+            raise ObstacleError(reason)
+        with (
+            compat.undone_on_error(ctx),
+            devices.placed(device),
+            compat.with_dtypes_of(it.dtype for it in types),
+        ):
             return mlir.lower_fun(run)(ctx, *operands)
-    except backends.UnsupportedError as error:  # for a shape that vmap, sharding or grad made
+    except (ObstacleError, UnsupportedError) as error:  # for what vmap, sharding or grad made
         reason = str(error)
     except Exception as error:
         reason = launch.choice.failed_to_build(launch.choice.backend.name, error)
@@ -217,3 +226,4 @@ mlir.register_lowering(launch_p, _lower_elsewhere)
 mlir.register_lowering(launch_p, lower_kernel, platform="cuda")
 compat.require_devices_for_lowering(launch_p)
 compat.check_in_place_of(launch_p, _checked)
+compat.lower_high_level_steps_itself(launch_p)

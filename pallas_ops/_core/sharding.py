@@ -39,6 +39,14 @@ def without_explicit_axes() -> AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(AbstractMesh((), ()) if is_dropped else mesh)
 
 
+def ignoring_types(function: Callable[..., Array], result: Any) -> Callable[..., Array]:
+    """Lets XLA shard the work of a function, whose result still gets the type `result`."""
+    mesh = result.sharding.mesh
+    if not mesh.explicit_axes or jax.sharding.get_abstract_mesh().empty:
+        return function
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result.sharding)
+
+
 def run(
     launch: Launch, operands: Sequence[Array], result_types: Sequence[Any], device_count: int
 ) -> Sequence[Array]:

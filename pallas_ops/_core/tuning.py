@@ -38,12 +38,6 @@ def tactics(package: str, label: str, backward: bool = False) -> list[Tactic]:
     return [NO_TACTIC, *map(as_tactic, listed)]
 
 
-def migrated(package: str, settings: Any) -> Tactic:
-    """The tactic that a tuning cache means, whichever release stored these settings."""
-    rows = _table(package).get("migrations", [])
-    return as_tactic(next((row["tactic"] for row in rows if row["stored"] == settings), settings))
-
-
 def as_tactic(settings: Any) -> Tactic:
     return json.dumps(settings, sort_keys=True)
 

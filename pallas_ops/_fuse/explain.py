@@ -13,9 +13,9 @@ from jax.interpreters import partial_eval
 from .._core import compat, sharding
 from .._core import device as devices
 from .._core.device import Device
+from .._core.failures import ObstacleError
 from .._core.operator import check_cc
-from .._loops import chunks, notes, primitive
-from .._loops.loop import ObstacleError
+from .._loops import notes, primitive
 from .._loops.notes import Record
 from .._loops.strategy import plan_of
 from .api import fuse
@@ -148,5 +148,5 @@ def _of_primitive(eqn: Any, device: Device) -> Record:
     strategies = [plan_of(rows, target).strategy for rows in compiled.kernels]
     strategy = " + ".join(strategies) or "no loop"
     backend = choice.backend.name if compiled.kernels else "reference"
-    saved = 0 if layout.is_backward else max(chunks.streamed_bytes(loop) - request.streamed, 0)
+    saved = 0 if layout.is_backward else request.allowance.saved
     return Record(request.source, request.length, backend, strategy, compiled.held + saved)

@@ -15,8 +15,9 @@ from jax.extend import core, source_info_util
 from .._core import compat, compat_trace
 from .._core import device as devices
 from .._core.backends import REFERENCE_SCOPE
+from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._loops import backends, notes
-from .._loops.ops import CUSTOM_CALLS, PLAIN_CALLS
+from .._loops.ops import CHECKPOINTS, CUSTOM_CALLS, PLAIN_CALLS
 from . import verdicts
 from .found import LOOPS, Found
 from .interning import interned
@@ -54,21 +55,25 @@ class Finder(compat_trace.Relay):
             # So that a backward loop finds the forward one.
             with source_info_util.extend_name_stack(f"jit({params['name']})"):
                 return self.stage(params["jaxpr"], *operands)
+        place = place._replace(is_checkpointed=True) if primitive.name in CHECKPOINTS else place
         return primitive.bind(*operands, **_opened(params, place))
 
     def _loop(self, found: Found, operands: Sequence[Any], place: Place) -> list[Any]:
-        reasons = [] if place.is_settled else verdicts.obstacles(found, place)
-        if not (place.is_settled or reasons):
-            operands = [it if hasattr(it, "shape") else jnp.asarray(it) for it in operands]
-            if self.is_staging and place.is_differentiated:
-                return found.typed(self._residuals.run(found, operands, place))
-            call = found.call(place)
-            return found.typed(backends.run(call, place.backend, *call.parts(operands)))
-
-        params = _opened(found.params, place._replace(is_settled=False))
         if place.is_settled:
+            params = _opened(found.params, place._replace(is_settled=False))
             return found.primitive.bind(*operands, **params)
-        unroll = found.unroll if place.backend == "reference" else found.best_unroll
+        unroll, run = found.unroll, None
+        try:
+            with bugs_as_obstacles(is_named=place.backend not in ("auto", "reference")):
+                unroll = unroll if place.backend == "reference" else found.best_unroll
+                if not (reasons := verdicts.obstacles(found, place)):
+                    run = self._prepared(found, operands, place)
+        except ObstacleError as bug:
+            reasons = list(bug.args)
+        if run:
+            return found.typed(run())
+
+        params = _opened(found.params, place)
         with jax.named_scope(REFERENCE_SCOPE):
             results = found.primitive.bind(
                 *operands, **params | ({"unroll": unroll} if "unroll" in params else {})
@@ -76,6 +81,14 @@ class Finder(compat_trace.Relay):
         if devices.explained.value:
             return notes.noted(results, notes.of_xla(notes.source(), found.steps, unroll, reasons))
         return results
+
+    def _prepared(self, found: Found, operands: Sequence[Any], place: Place) -> Callable[[], Any]:
+        """A function that runs the loop. Whatever it raises may be the caller's own error."""
+        operands = [it if hasattr(it, "shape") else jnp.asarray(it) for it in operands]
+        call = found.call(place)
+        if self.is_staging and place.is_differentiated:
+            return self._residuals.prepared(call, operands, place)
+        return functools.partial(backends.run, call, place.backend, *call.parts(operands))
 
 
 def _jaxprs_in(value: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,12 +10,14 @@ from jax import Array, lax
 from jax.extend import core
 
 from .._core import compat, compat_trace
-from .._core.backends import REFERENCE_SCOPE, SYMBOLIC_SHAPES, has_symbolic_shape
+from .._core.backends import REFERENCE_SCOPE
+from .._core.purity import nested
 from .._loops import notes, products, xla
-from .._loops.call import Call
+from .._loops.call import Call, analyse, why_not_arrays
 from .._loops.decompose import decomposed
 from .._loops.loop import Kind, Loop, loop_of
-from .._loops.ops import Op, aval_of, nested
+from .._loops.ops import Op, aval_of
+from .._loops.passes import for_passes
 from .._loops.primitive import loop_p
 from .._rows.rules import RULES, linear_in
 from .place import Place
@@ -73,13 +75,8 @@ class Found:
 
     @functools.cached_property
     def why_not_arrays(self) -> str | None:
-        """If some value is not an array of a static shape."""
-        results = (var for eqn in self.equations for var in eqn.outvars)
-        types = [*self.body.in_avals, *(var.aval for var in results)]
-        if odd := [each for each in types if not isinstance(each, jax.core.ShapedArray)]:
-            return f"it has a value of {odd[0]}, which is not an array"
-        is_symbolic = has_symbolic_shape(types) or jax.export.is_symbolic_dim(self.steps or 0)
-        return SYMBOLIC_SHAPES if is_symbolic else None
+        found = (why_not_arrays(it, self.steps or 0) for it in core.jaxprs_in_params(self.params))
+        return next(filter(None, found), None)
 
     @property
     def has_streams(self) -> bool:
@@ -118,7 +115,7 @@ class Found:
             carries, length, reverse = len(jaxpr.outvars), 1, False
         else:
             jaxpr, (consts, carries, length, reverse) = self.body, compat.scan_layout(self)
-        return Call(
+        call = Call(
             operator="fuse",
             identity=id(jaxpr.eqns),
             jaxpr=jaxpr,
@@ -132,15 +129,18 @@ class Found:
             is_backward=place.is_transposed and self._is_linear,
             is_while=self.is_while,
         )
+        if not place.is_checkpointed:
+            return call
+        return replace(call, allowance=replace(analyse(call).allowance, is_checkpointed=True))
 
     @functools.cached_property
     def _is_linear(self) -> bool:
-        """In its carries, as the transpose of a scan is and a custom rule's loop need not be."""
-        try:
-            with compat.kernel_tracing():
-                return not self.is_while and _is_linear(decomposed(self._scanned)[0])
-        except Exception:  # compiling it will say why
-            return False
+        """Whether the step is linear in its carries.
+
+        A transposed scan is; a loop in a custom VJP may not be.
+        """
+        with for_passes(self.body):
+            return not self.is_while and _is_linear(decomposed(self._scanned)[0])
 
     def typed(self, results: Sequence[Array]) -> list[Array]:
         """What follows the loop may promote by a weak type."""

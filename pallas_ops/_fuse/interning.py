@@ -12,7 +12,8 @@ import numpy as np
 from jax.extend import core
 
 from .._core import compat_trace
-from .._loops.ops import CUSTOM_CALLS, nested
+from .._core.purity import nested
+from .._loops.ops import CUSTOM_CALLS
 
 
 @dataclass(frozen=True)

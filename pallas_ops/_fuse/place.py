@@ -11,6 +11,7 @@ class Place(NamedTuple):
     is_differentiated: bool = False  # by JAX, so a scan's ys may be residuals
     is_transposed: bool = False
     is_settled: bool = False  # an operator of this package has already left the loop to XLA
+    is_checkpointed: bool = False
 
     def here(self) -> "Place":
         """With what the name stack adds to it."""
@@ -20,4 +21,5 @@ class Place(NamedTuple):
             self.is_differentiated or "jvp" in transforms,
             self.is_transposed or "transpose" in transforms,
             self.is_settled or REFERENCE_SCOPE in scopes,
+            self.is_checkpointed or "checkpoint" in scopes,
         )

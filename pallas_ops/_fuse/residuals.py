@@ -5,6 +5,7 @@ fewest bytes from which those can be recomputed, and the backward loop takes the
 then unused is dead code.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -20,8 +21,7 @@ from .._loops import backends, residuals
 from .._loops.call import Call, analyse
 from .._loops.loop import Loop
 from .._loops.ops import Values, aval_of, bytes_of, evaluate, free_variables, needed
-from .._loops.passes import Compiled
-from .found import Found
+from .._loops.passes import Compiled, with_dtypes_of
 from .place import Place
 
 
@@ -49,35 +49,62 @@ class Residuals:
     def __init__(self) -> None:
         self._origins: dict[int, _Origin] = {}  # by the array's id
 
-    def run(self, found: Found, operands: Sequence[Any], place: Place) -> list[Array]:
-        call = found.call(place)
+    def prepared(
+        self, call: Call, operands: Sequence[Any], place: Place
+    ) -> Callable[[], list[Array]]:
+        """A function that runs the loop, on the fewest residuals or so as to offer them."""
         if place.is_transposed:
-            origins = [self._origins.get(id(x)) for x in call.parts(operands)[2]]
-            for offer in dict.fromkeys(origin.offer for origin in origins if origin):
-                leaner, given = self._taking(offer, call, operands)
-                if leaner is not call and _can_run(leaner, place):
-                    call, operands = leaner, given
-        if call.is_backward or found.is_while:
-            return backends.run(call, place.backend, *call.parts(operands))
-        return self._offering(call, operands, place)
+            call, operands = self._leanest(call, operands, place)
+        is_last = call.is_backward or call.is_while
+        offering = None if is_last else self._offering(call, operands, place)
+        return offering or functools.partial(
+            backends.run, call, place.backend, *call.parts(operands)
+        )
 
-    def _offering(self, call: Call, operands: Sequence[Any], place: Place) -> list[Array]:
-        loop, ends = analyse(call).loop, analyse(call).ends
-        saved, values = residuals.choose(loop, (), loop.ys, None), ends.values(operands)
+    def _leanest(
+        self, call: Call, operands: Sequence[Any], place: Place
+    ) -> tuple[Call, Sequence[Any]]:
+        xs, allowance = call.parts(operands)[2], analyse(call).allowance
+        origins = [origin for x in xs if (origin := self._origins.get(id(x)))]
+        theirs = sum(origin.array.size * origin.array.dtype.itemsize for origin in origins)
+        before = _streamed(call)
+        for offer in dict.fromkeys(origin.offer for origin in origins):
+            leaner, given = self._taking(offer, call, operands)
+            if leaner is not call:
+                own = replace(allowance, streamed=allowance.streamed - theirs)
+                saved = theirs - (before - _streamed(leaner))
+                leaner = replace(leaner, allowance=own.with_residuals(theirs, saved))
+                if _can_run(leaner, place):
+                    call, operands = leaner, given
+        return call, operands
+
+    def _offering(
+        self, call: Call, operands: Sequence[Any], place: Place
+    ) -> Callable[[], list[Array]] | None:
+        scan = analyse(call)
+        loop, ends, allowance = scan.loop, scan.ends, scan.allowance
+        saved = residuals.choose(loop, (), loop.ys, None, allowance.is_checkpointed)
         ys = [*ends.ys, *(var for var in saved if var not in (*loop.xs, *loop.ys))]
 
         def step(*inputs: Array) -> list[Array]:
             return evaluate(loop.ops, [*loop.carries.values(), *ys], ends.values(inputs))
 
         wider, captured = _with_step(call, call.consts, step, call.jaxpr.in_avals)
-        if not _can_run(wider, place):
-            return backends.run(call, place.backend, *call.parts(operands))
-        results = backends.run(wider, place.backend, *wider.parts([*captured, *operands]))
-        stacked = values | dict(zip(ys, results[call.carries :], strict=True))
-        offer = _Offer(loop, {var: stacked[var] for var in saved}, values)
-        for var, array in zip(ends.ys, results[call.carries :], strict=False):
-            self._origins[id(array)] = _Origin(array, offer, var)
-        return results[: len(call.jaxpr.outvars)]
+        # Nothing tells the caller's own ys from the residuals, so none counts as a stream.
+        sizes = (residuals.stacked_bytes(loop, each) for each in (loop.ys, saved))
+        own = replace(allowance, streamed=loop.length * sum(map(bytes_of, loop.xs)))
+        wider = replace(wider, allowance=own.with_residuals(*sizes))
+
+        def run() -> list[Array]:
+            results = backends.run(wider, place.backend, *wider.parts([*captured, *operands]))
+            values = ends.values(operands)
+            stacked = values | dict(zip(ys, results[call.carries :], strict=True))
+            offer = _Offer(loop, {var: stacked[var] for var in saved}, values)
+            for var, array in zip(ends.ys, results[call.carries :], strict=False):
+                self._origins[id(array)] = _Origin(array, offer, var)
+            return results[: len(call.jaxpr.outvars)]
+
+        return run if _can_run(wider, place) else None
 
     def _taking(self, offer: _Offer, call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
         """The same loop on fewer bytes, if that offer has them, and its operands."""
@@ -115,9 +142,14 @@ def _with_step(
     call: Call, consts: int, step: Callable[..., list[Array]], types: Sequence[Any]
 ) -> tuple[Call, list[Any]]:
     """And what the step captured, which comes before its other consts."""
-    traced = jax.make_jaxpr(step)(*types)
+    with with_dtypes_of(call.jaxpr):
+        traced = jax.make_jaxpr(step)(*types)
     jaxpr, count = compat.without_consts(traced), len(traced.consts) + consts
     return replace(call, identity=id(jaxpr.eqns), jaxpr=jaxpr, consts=count), list(traced.consts)
+
+
+def _streamed(call: Call) -> int:
+    return call.length * sum(map(bytes_of, call.parts(call.jaxpr.invars)[2]))
 
 
 def _can_run(call: Call, place: Place) -> bool:

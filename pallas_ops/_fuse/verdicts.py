@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from .._core import device as devices
 from .._core.backends import log_choice, refusal
+from .._core.purity import nested
 from .._loops import backends
 from .._loops.call import analyse
 from .._loops.loop import Kind
-from .._loops.ops import bytes_of, nested
+from .._loops.ops import bytes_of
 from .._loops.passes import Compiled
 from .._rows.axes import Axes
 from .found import LOOPS, Found

@@ -11,7 +11,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from .._core import buffers, tuning
 from .._core import device as devices
-from .._core.backends import UnsupportedError
+from .._core.failures import UnsupportedError
 from ..reference._gemm import Epilogue
 from .product import Product
 

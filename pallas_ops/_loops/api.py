@@ -10,19 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend import source_info_util
+from jax.extend.core import Var
 
+from .._core import compat, compat_trace
 from .._core import device as devices
 from .._core.backends import (
     REFERENCE_SCOPE,
-    SYMBOLIC_SHAPES,
-    has_symbolic_shape,
     log_choice,
     logger,
 )
 from .._core.operator import Operator, check_name
 from ..reference import _scan as definition
 from . import backends, notes
-from .call import Analysis, Call
+from .call import Analysis, Call, why_not_arrays
+from .ops import Op, Values, aval_of, flattened, plain_type
 
 _SCAN = backends.operator("scan")
 # So that reasons name the caller's lines, and not this package's.
@@ -81,51 +82,80 @@ def run_scan(
             operator.without_kernels(backend, reason)
         with jax.named_scope(REFERENCE_SCOPE) if reason else contextlib.nullcontext():
             results = definition.scan(f, init, xs, length, reverse, unroll)
-        if reason and devices.explained.value:
-            record = notes.of_xla(notes.source(), _length(xs, length), unroll or 1, [reason])
-            return notes.noted(results, record)
-        return results
+        return _noted(results, _length(xs, length), unroll, reason) if reason else results
 
     check_name(backend)
     if backend == "reference":
         return plain("named by the caller")
     if backend == "auto" and jax.config.jax_disable_jit:
         return plain("jit is disabled")
-    has_no_gpu = backend == "auto" and not devices.local_gpu()
-    if has_no_gpu and not logger.isEnabledFor(logging.DEBUG):
+    if backend == "auto" and not devices.local_gpu() and not logger.isEnabledFor(logging.DEBUG):
         return plain()
 
     with jax.disable_jit(False):
-        # This raises whatever `lax.scan` would, and settles the dtypes of a weakly typed carry.
-        types = jax.eval_shape(lambda: plain())
-        steps = _length(xs, length)
-        if any(isinstance(each, jax.Ref) for each in jax.tree.leaves(xs)):
-            return plain("xs holds a jax.Ref")
-        arrays = jax.tree.map(jnp.asarray, xs)
-        if has_symbolic_shape([types, arrays]) or jax.export.is_symbolic_dim(steps):
-            return plain(SYMBOLIC_SHAPES)
-        sizes = [each.size for each in jax.tree.leaves(types[0])]
-        if not steps or (sizes and not any(sizes)):
-            return plain()
+        # This is the only trace of `f`, so it raises and repeats just what `lax.scan` would.
+        traced, types = jax.make_jaxpr(lambda: plain(), return_shape=True)()
+        ops, _, results = flattened(traced)
+        known: Values = {}
+        for op in ops:
+            args = [known[var] for var in op.invars]
+            if op.name == "scan":
+                carries = results[: len(jax.tree.leaves(types[0]))]
+                made = _run(operator, backend, op, args, carries, has_unroll=unroll is not None)
+            else:
+                made = op(*args)
+            known.update(zip(op.outvars, made, strict=True))
+    arrays = (it if isinstance(it, Array) else jnp.asarray(it) for it in map(known.get, results))
+    return jax.tree.unflatten(jax.tree.structure(types), arrays)
 
-        start = jax.tree.map(_with_dtype, init, types[0])
-        unroll = max(int(steps), 1) if unroll is True else 1 if unroll is False else unroll
-        call, operands = Call.of(
-            operator.name, f, start, arrays, int(steps), bool(reverse), unroll, notes.source()
-        )
-        if has_symbolic_shape(operands):
-            return plain(SYMBOLIC_SHAPES)
-        if has_no_gpu:
-            reasons = ["there is no CUDA GPU", *backends.obstacles(call, devices.target())]
-            log_choice(operator.name, "reference", "; ".join(reasons))
-            return plain()
-        return jax.tree.unflatten(jax.tree.structure(types), backends.run(call, backend, *operands))
+
+def _run(
+    operator: Operator[Analysis],
+    backend: str,
+    op: Op,
+    operands: list[Any],
+    carries: list[Var],
+    has_unroll: bool,
+) -> list[Array]:
+    """Runs JAX's own equation as a kernel if it can. `carries` are the caller's last ones."""
+    jaxpr, (consts, count, length, reverse) = op.params["jaxpr"], compat.scan_layout(op)
+    if reason := why_not_arrays(jaxpr, length):
+        operator.without_kernels(backend, reason)
+        with jax.named_scope(REFERENCE_SCOPE):
+            return _noted(op(*operands), length, op.params["unroll"], reason)
+    sizes = [aval_of(each).size for each in carries]
+    if not length or (sizes and not any(sizes)):
+        return op(*operands)
+
+    unroll = (op.params["unroll"] or length) if has_unroll else None
+    call = Call(
+        operator.name,
+        id(jaxpr.eqns),
+        jaxpr,
+        consts,
+        count,
+        length,
+        bool(reverse),
+        unroll,
+        notes.source(),
+        None,
+    )
+    if backend == "auto" and not devices.local_gpu():
+        reasons = ["there is no CUDA GPU", *backends.obstacles(call, devices.target())]
+        log_choice(operator.name, "reference", "; ".join(reasons))
+        return op(*operands)
+    parts = call.parts([it if isinstance(it, Array) else jnp.asarray(it) for it in operands])
+    # JAX makes the first consts of the carries that never change. A tuning key has them in place.
+    keyed = parts[0][len(carries) - count :], list(map(plain_type, carries)), parts[2]
+    arrays = backends.run(call, backend, *parts, keyed=keyed)
+    return list(map(compat_trace.with_weak_type_of, map(aval_of, op.outvars), arrays))
+
+
+def _noted[Results](results: Results, length: Any, unroll: int | None, reason: str) -> Results:
+    if not devices.explained.value:
+        return results
+    return notes.noted(results, notes.of_xla(notes.source(), length, unroll or 1, [reason]))
 
 
 def _length(xs: Any, length: int | None) -> Any:
     return next((jnp.shape(each)[0] for each in jax.tree.leaves(xs)), length)
-
-
-def _with_dtype(value: Any, like: Any) -> Array:
-    value = jnp.asarray(value)
-    return value if value.dtype == like.dtype else value.astype(like.dtype)

@@ -1,36 +1,45 @@
 """The backends that can take a caller's loop. Each makes it a primitive, to be compiled later."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax import Array
 
-from .._core import autotuning, compat_trace
+from .._core import compat, compat_trace
 from .._core import device as devices
-from .._core.backends import Backend, Choice
+from .._core.backends import REFERENCE_SCOPE, Backend, Choice
 from .._core.device import Device
+from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._core.operator import Operator
 from . import carries, notes, passes, primitive, xla
 from . import transforms as transforms  # importing it registers the primitive's rules
 from .call import Analysis, Call, analyse
 from .kernel import target_for
-from .loop import ObstacleError, chain, loops_from
 
 
 def operator(name: str, has_tiles: bool = True) -> Operator[Analysis]:
     return Operator(name, _fastest_first(has_tiles), __package__)
 
 
-def run(call: Call, backend: str, *operands: list[Array]) -> list[Array]:
+def run(call: Call, backend: str, *operands: list[Array], keyed: Any = None) -> list[Array]:
     """From the leaves of consts, carries and xs, to those of the last carries and the ys."""
-    scan = analyse(call)
+    try:
+        with bugs_as_obstacles(is_named=backend != "auto"):
+            scan = analyse(call)
+            has_tiles = backend == "auto" and _has_tiles(scan, devices.target())
+            options: dict[str, Any] = {"step": scan.digest, "length": call.length}
+    except ObstacleError as bug:
+        reasons = bug.args
+        with jax.named_scope(REFERENCE_SCOPE):
+            return _on_xla(call, call.unroll or 1, operands, lambda: reasons)
+    compat.sparsify_in_place_of(primitive.loop_p, primitive.as_scan)
     # A custom rule may capture a tracer of the `jit` around it, which an inner one cannot take.
     is_inline = scan.has_rules and compat_trace.is_building_a_jaxpr()
     function = functools.partial(run_chosen if is_inline else _run_jitted, scan)
-    chooser = operator(call.operator, backend == "auto" and _has_tiles(scan, devices.target()))
-    with autotuning.unless(scan.has_while):  # on random input it might never end
-        return chooser.run(backend, scan, function, *operands, step=scan.digest, length=call.length)
+    chooser = operator(call.operator, has_tiles)
+    return chooser.run(backend, scan, function, *operands, keyed=keyed, **options)
 
 
 def _has_tiles(scan: Analysis, device: Device) -> bool:
@@ -55,20 +64,32 @@ def compiled(scan: Analysis, backend: str, device: Device) -> passes.Compiled | 
 
 def obstacles(call: Call, device: Device) -> list[str]:
     """Why no kernel can take it, if none can."""
-    found = compiled(analyse(call), "auto", device)
+    try:
+        with bugs_as_obstacles(is_named=False):
+            found = compiled(analyse(call), "auto", device)
+    except ObstacleError as bug:
+        return list(bug.args)
     return [] if isinstance(found, passes.Compiled) else found
 
 
 def run_chosen(scan: Analysis, choice: Choice | None, *operands: list[Array]) -> list[Array]:
     if choice:
         return choice.backend.run(scan, choice, jax.tree.leaves(operands))
-    call = scan.call
-    layout = primitive.Layout(call.consts, call.carries, call.length, call.reverse, False)
-    results = primitive.scan_of(scan.jaxpr, layout, scan.unroll, jax.tree.leaves(operands))
+    return _on_xla(scan.call, scan.unroll, operands, lambda: obstacles(scan.call, devices.target()))
+
+
+def _on_xla(
+    call: Call, unroll: int, operands: Any, why: Callable[[], Sequence[str]]
+) -> list[Array]:
+    results = primitive.scan_of(call.jaxpr, _layout(call), unroll, jax.tree.leaves(operands))
     if not devices.explained.value:
         return results
-    reasons = obstacles(call, devices.target()) or ["it was the fastest when timed"]
-    return notes.noted(results, notes.of_xla(call.source, call.steps, scan.unroll, reasons))
+    reasons = why() or ["it was the fastest when timed"]
+    return notes.noted(results, notes.of_xla(call.source, call.steps, unroll, reasons))
+
+
+def _layout(call: Call) -> primitive.Layout:
+    return primitive.Layout(call.consts, call.carries, call.length, call.reverse, call.is_backward)
 
 
 _run_jitted = jax.jit(run_chosen, static_argnums=(0, 1))
@@ -90,14 +111,11 @@ def _too_slow(name: str, scan: Analysis, device: Device) -> str | None:
 
 
 def _bind(scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Array]:
-    call, chosen = scan.call, passes.BEFORE_DERIVATIVES
-    if choice.named and not any(loop.carries for loop in loops_from(chosen, scan.loop)):
-        chosen = []  # a backend that was named launches a kernel, even for a counter
+    call = scan.call
     request = primitive.Request(
-        choice, call.unroll, scan.streamed, call.source, call.steps, call.saved_dtype
+        choice, call.unroll, scan.allowance, call.source, call.steps, call.saved_dtype
     )
-    bind = chain(chosen, functools.partial(primitive.bind, request))
-    return scan.ends.leaves(bind(scan.loop, scan.ends.values(operands)))
+    return primitive.loop_p.bind(*operands, jaxpr=scan.jaxpr, layout=_layout(call), request=request)
 
 
 @functools.cache

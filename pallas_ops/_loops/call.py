@@ -1,26 +1,26 @@
 """One call of `scan`, and what can be known of it before a backend is chosen."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from .._core import compat
+from .._core.backends import SYMBOLIC_SHAPES, has_symbolic_shape
+from .._core.failures import ObstacleError
+from .._core.purity import nested
 from .._threads.target import Target
-from . import chunks, products, xla
+from . import motion, products, xla
+from .allowance import Allowance
 from .carries import without_unchanged
 from .decompose import decomposed
 from .digest import digest
-from .loop import ObstacleError, loop_of
-from .ops import CUSTOM_CALLS, Op, nested
-from .passes import Compiled, compile_loop
-
-_GUARDED = frozenset({"while", "pure_callback"})  # the one might not end, and the other might raise
-_DRAWS_BY_CALL = ("rng_uniform", "rng_bit_generator")
+from .loop import loop_of
+from .ops import CUSTOM_CALLS
+from .passes import Compiled, compile_loop, for_passes
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Call:
     saved_dtype: np.dtype | None  # see `residuals.choose`
     is_backward: bool = False  # see `Loop`
     is_while: bool = False  # its one step is the caller's `while_loop`
+    allowance: Allowance | None = None  # where its own xs and ys do not tell it
 
     @classmethod
     def of(
@@ -89,8 +90,8 @@ class Analysis:
         fields = {"length": call.length, "reverse": call.reverse, "is_backward": call.is_backward}
         self.loop, self.ends = loop_of(self.jaxpr, call.consts, call.carries, **fields)
         names = {eqn.primitive.name for eqn in nested(self.jaxpr.eqns)}
-        self.has_rules, self.has_while = not names.isdisjoint(CUSTOM_CALLS), "while" in names
-        self.streamed = chunks.streamed_bytes(self.loop)
+        self.has_rules = not names.isdisjoint(CUSTOM_CALLS)
+        self.allowance = call.allowance or Allowance.of(self.loop, self.jaxpr)
         self._compiled: dict[Target, Compiled | ObstacleError] = {}
 
     @functools.cached_property
@@ -103,10 +104,8 @@ class Analysis:
         dots = (eqn for eqn in nested(self.jaxpr.eqns) if eqn.primitive.name == "dot_general")
         if all(var.aval.size <= products.SMALL_WEIGHTS for dot in dots for var in dot.invars):
             return False
-        try:
+        with for_passes(self.jaxpr):
             return bool(products.by_weights(decomposed(without_unchanged(self.loop))[0]))
-        except Exception:  # compiling it will say why
-            return False
 
     @property
     def unroll(self) -> int:
@@ -114,9 +113,10 @@ class Analysis:
 
     def compiled(self, target: Target) -> Compiled | ObstacleError:
         if target not in self._compiled:
-            reasons = list(_impurities(self.jaxpr))
+            reasons = list(motion.impurities(self.jaxpr))
             try:
-                self._compiled[target] = compile_loop(self.loop, target, self.streamed, False)
+                with for_passes(self.jaxpr):
+                    self._compiled[target] = compile_loop(self.loop, target, self.allowance.spare)
             except ObstacleError as error:
                 reasons += error.args
             if reasons:
@@ -127,17 +127,10 @@ class Analysis:
 analyse = functools.lru_cache(maxsize=64)(Analysis)
 
 
-def _impurities(jaxpr: Any) -> Iterator[str]:
-    """What must happen once at each step, in order, and only if the step asks for it."""
-    for eqn in nested(jaxpr.eqns):
-        op = Op(eqn.primitive, eqn.invars, eqn.outvars, source_info=eqn.source_info)
-        if op.name == "cond" and not eqn.params.get("branches_platforms"):
-            names = {each.primitive.name for each in nested([eqn])}
-            for name in sorted(names & _GUARDED):
-                yield op.describe(f"guards a {name}, which may not run where it is not taken")
-        if any(core.jaxprs_in_params(eqn.params)):
-            continue
-        if eqn.effects:
-            yield op.describe("has an effect")
-        elif op.name in _DRAWS_BY_CALL or any("rbg" in str(var.aval) for var in eqn.invars):
-            yield op.describe("would draw other numbers outside XLA's loop")
+def why_not_arrays(jaxpr: Any, length: Any) -> str | None:
+    """Why some value of a step is not an array of a static shape, if one is not."""
+    types = [*jaxpr.in_avals, *(var.aval for eqn in nested(jaxpr.eqns) for var in eqn.outvars)]
+    if odd := [each for each in types if not isinstance(each, jax.core.ShapedArray)]:
+        return f"it has a value of {odd[0]}, which is not an array"
+    is_symbolic = has_symbolic_shape(types) or jax.export.is_symbolic_dim(length)
+    return SYMBOLIC_SHAPES if is_symbolic else None

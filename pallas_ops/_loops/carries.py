@@ -1,5 +1,6 @@
-"""Passes that take out the carries that need no loop. All of them preserve derivatives."""
+"""Passes that take out the carries that need no loop: constants, counters, buffers and sums."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,12 +10,15 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Var
 
+from .._core import sharding
 from . import windows
 from .loop import Kind, Loop, Results, Run, wide_dtype
-from .ops import Op, Values, apply, dtype_of, evaluate, like, shape_of
+from .ops import Op, Values, apply, aval_of, bytes_of, dtype_of, evaluate, like, shape_of
 
 _ADDITIONS = ("add", "add_any", "sub")
 _SMALL_BUFFER = 16  # written more cheaply in registers
+_MOST_NUMBERED = 2**24  # steps
+_MOST_REWRITES, _LARGEST_OUTPUT = 3, 2**31  # times a buffer's bytes, and bytes
 
 
 class Term(NamedTuple):
@@ -72,42 +76,79 @@ def step_numbers(loop: Loop) -> Array:
     return loop.length - 1 - numbers if loop.reverse else numbers
 
 
+def short_counters(loop: Loop, values: Values, run: Run) -> Results:
+    """Applies `counters` if the steps' numbers take little memory, since no chunks bound it yet."""
+    return counters(loop, values, run) if loop.length <= _MOST_NUMBERED else run(loop, values)
+
+
 def buffers(loop: Loop, values: Values, run: Run) -> Results:
     """A carry that is only written, as by `buffer.at[t].set(v)`, is filled after the loop."""
+    return _filled_afterwards(_private_writes(loop), loop, values, run)
+
+
+def outputs_in_carries(loop: Loop, values: Values, run: Run) -> Results:
+    """Applies `buffers` where that keeps derivatives, and takes about as much memory as it saves.
+
+    That leaves out a ring, whose writes far exceed its size, and a maximum, whose ties share a
+    gradient unequally.
+    """
+
+    def is_output(write: Op) -> bool:
+        written = loop.length * sum(map(bytes_of, write.invars[1:]))
+        is_small = written <= min(_MOST_REWRITES * bytes_of(write.invars[0]), _LARGEST_OUTPUT)
+        return is_small and write.name in windows.OVERWRITES
+
+    writes = {carry: op for carry, op in _private_writes(loop).items() if is_output(op)}
+    return _filled_afterwards(writes, loop, values, run)
+
+
+def _private_writes(loop: Loop) -> dict[Var, Op]:
     writes = {}
     for carry, after in loop.carries.items():
         op = loop.makers.get(after)
-        is_write = op and op.name in windows.WRITES and op.invars[0] is carry
-        is_private = loop.readers[carry] == [op] and loop.readers[after] == [None]
-        if (
-            op
-            and is_write
-            and is_private
-            and windows.span(op) > min(_SMALL_BUFFER, loop.length - 1)
-        ):
-            writes[carry] = op
+        if op and op.name in windows.WRITES and op.invars[0] is carry:
+            is_private = loop.readers[carry] == [op] and loop.readers[after] == [None]
+            if is_private and windows.span(op) > min(_SMALL_BUFFER, loop.length - 1):
+                writes[carry] = op
+    return writes
+
+
+def _filled_afterwards(writes: dict[Var, Op], loop: Loop, values: Values, run: Run) -> Results:
     if not writes:
         return run(loop, values)
-
     moving = {each: after for each, after in loop.carries.items() if each not in writes}
     written = [each for op in writes.values() for each in op.invars[1:]]
     results = run(loop.but(carries=moving, ys=[*loop.ys, *written]), values)
     for carry, op in writes.items():
         streams = [results.stacked[each] for each in op.invars[1:]]
         streams = [each[::-1] if loop.reverse else each for each in streams]
-        results.last[carry] = windows.write_all(op, values[carry], streams)
+        fill = sharding.ignoring_types(functools.partial(windows.write_all, op), aval_of(carry))
+        results.last[carry] = fill(values[carry], streams)
     return results
 
 
 def running_sums(loop: Loop, values: Values, run: Run) -> Results:
-    """A carry that is only added to becomes a total, which may be taken in any order."""
+    """A carry that is only added to becomes a total, which may be taken in any order.
+
+    The terms of one step are added first, since they may cancel.
+    """
     found = {each: terms for each in loop.carries if (terms := terms_added(loop, each))}
+    ops = list(loop.ops)
+    for carry, terms in found.items():
+        if len(terms) > 1:
+            net = functools.partial(_net, terms, wide_dtype(dtype_of(carry)))
+            found[carry] = [Term(apply(ops, net, *(term.var for term in terms))[0], False)]
     moving = {each: after for each, after in loop.carries.items() if each not in found}
-    sums = [term.var for terms in found.values() for term in terms]
-    results = run(loop.but(carries=moving, sums=[*loop.sums, *sums]), values)
+    sums = [term.var for (term,) in found.values()]
+    results = run(loop.but(ops=ops, carries=moving, sums=[*loop.sums, *sums]), values)
     for carry, terms in found.items():
         results.last[carry] = with_totals(values[carry], dtype_of(carry), terms, results.summed)
     return results
+
+
+def _net(terms: list[Term], dtype: np.dtype, *arrays: Array) -> Array:
+    pairs = zip(terms, (each.astype(dtype) for each in arrays), strict=True)
+    return functools.reduce(jnp.add, (-it if term.is_negated else it for term, it in pairs))
 
 
 def with_totals(start: Array, dtype: np.dtype, terms: list[Term], totals: Values) -> Array:

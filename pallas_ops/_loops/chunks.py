@@ -1,39 +1,35 @@
 """The pass that bounds memory, by running a long loop a chunk of time at a time."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.backends import REFERENCE_SCOPE
+from .._core.sizes import ceil_div
 from .loop import Loop, Results, Run, arrays_of, results_of, wide_dtype
-from .ops import Values, bytes_of, dtype_of, shape_of
+from .ops import Values, dtype_of, shape_of
 
-_ALWAYS_SPARE = 160 * 2**20
-_MOST_SPARE = 2 * 2**30
-
-
-def streamed_bytes(loop: Loop) -> int:
-    return loop.length * sum(map(bytes_of, [*loop.xs, *loop.ys]))
+_LONGEST = 2**30  # steps, since a kernel counts them in 32 bits
 
 
-def spare_bytes(streamed: int) -> int:
-    return _ALWAYS_SPARE + min(4 * streamed, _MOST_SPARE)
-
-
-def chunk_length(length: int, held: int, streamed: int) -> int:
-    """For a loop that would hold `held` bytes beside xs and ys of `streamed` bytes."""
-    spare = spare_bytes(streamed)
-    if held <= spare:
-        return length
-    return equal_chunks(length, max(length * spare // held, 1))
+def chunk_length(length: int, held: int, spare: int) -> int:
+    """The steps of a chunk, for a loop that would hold `held` bytes and may hold `spare`."""
+    most = min(length if held <= spare else max(length * spare // held, 1), _LONGEST)
+    return equal_chunks(length, most)
 
 
 def equal_chunks(length: int, most: int) -> int:
-    """They need one kernel, and no copy to join them. But they may not be much shorter."""
-    return next((n for n in range(most, most // 2, -1) if length % n == 0), most)
+    """The largest divisor of `length` above `most / 2`, or else `most`.
+
+    Equal chunks share one kernel.
+    """
+    counts = range(ceil_div(length, max(most, 1)), min(2 * length // max(most, 1), 2**16))
+    return next((length // count for count in counts if length % count == 0), most)
 
 
 def in_chunks(steps: int, loop: Loop, values: Values, inner: Run) -> Results:
@@ -66,19 +62,28 @@ def run(
         return advance(length, init, xs)
     count, rest = divmod(length, steps)
 
-    def chunk(state: list[Array], xs: list[Array], size: int = steps) -> tuple[list, list]:
-        arrays = advance(size, state, xs)
+    def chunk(state: list[Array], xs: list[Array]) -> tuple[list, list]:
+        arrays = advance(steps, state, xs)
         return arrays[: len(init)], arrays[len(init) :]
 
-    def part(array: Array, is_rest: bool) -> Array:
-        border = rest if reverse else length - rest
-        return array[:border] if is_rest == reverse else array[border:]
+    if not rest:
+        whole = [each.reshape(count, steps, *each.shape[1:]) for each in xs]
+        with jax.named_scope(REFERENCE_SCOPE):
+            state, ys = lax.scan(chunk, init, whole, count, reverse)
+        return [*state, *(each.reshape(length, *each.shape[2:]) for each in ys)]
 
-    whole = [part(each, False).reshape(count, steps, *each.shape[1:]) for each in xs]
+    # Slicing off the odd steps, and joining their ys to the others, would copy every stream.
+    def in_place(size: int, arrays: list[Array], start: Any) -> tuple[list[Array], None]:
+        given = [lax.dynamic_slice_in_dim(each, start, size) for each in xs]
+        made = advance(size, arrays[: len(init)], given)
+        state, parts = made[: len(init)], made[len(init) :]
+        ys = arrays[len(init) :] or [
+            jnp.zeros_like(it, shape=(length, *it.shape[1:])) for it in parts
+        ]
+        pairs = zip(ys, parts, strict=True)
+        return [*state, *(lax.dynamic_update_slice_in_dim(*it, start, 0) for it in pairs)], None
+
+    arrays, _ = in_place(rest, init, length - rest if reverse else 0)
+    starts = jnp.arange(count) * steps + (0 if reverse else rest)
     with jax.named_scope(REFERENCE_SCOPE):
-        state, ys = lax.scan(chunk, init, whole, count, reverse)
-    ys = [each.reshape(count * steps, *each.shape[2:]) for each in ys]
-    if rest:
-        state, more = chunk(state, [part(each, True) for each in xs], rest)
-        ys = jax.tree.map(lambda *parts: jnp.concatenate(parts[:: -1 if reverse else 1]), ys, more)
-    return [*state, *ys]
+        return lax.scan(functools.partial(in_place, steps), arrays, starts, reverse=reverse)[0]

@@ -18,7 +18,7 @@ from .._core import compat, compat_math
 from .._rows import decompositions
 from .._rows.decompositions import join, part_dtypes, separate
 from .._rows.rules import obstacles
-from . import products
+from . import motion, products
 from .loop import (
     TYPICAL_TURNS,
     Ends,
@@ -55,11 +55,12 @@ _IDENTITIES = frozenset(
 _SHARDING_PARAMS = ("sharding", "out_sharding")
 
 
-def _run_inner(*operands: Any, loop: Loop, names: Sequence[Var]) -> list[Any]:
-    return arrays_of(loop, scan(loop, dict(zip(names, operands, strict=True))))
+def _run_inner(*operands: Any, loop: Loop) -> list[Any]:
+    values = dict(zip(loop.inputs, operands, strict=True))
+    return arrays_of(loop, scan(motion.safe_to_map(loop), values))
 
 
-# A loop in a step. Its operands are the values of `names`, and its results the loop's outputs.
+# A loop in a step. Its operands are the loop's inputs, and its results the loop's outputs.
 INNER_LOOP = Pseudo("inner_loop", _run_inner)
 
 
@@ -121,7 +122,7 @@ class _Walker:
                 self.enter(each)
         elif op.name in _IDENTITIES or _is_idle_cast(op):
             self._rename(op.outvars, op.invars)
-        elif op.name in CUSTOM_CALLS:
+        elif op.name in (*CUSTOM_CALLS, "custom_vmap_call"):
             callee = called_jaxpr(op)
             site = op.source_info if compat.is_jax_own(callee) else None
             self._rename(op.outvars, self._inline(op, callee, op.invars, is_core, site, op.origin))
@@ -129,9 +130,15 @@ class _Walker:
             self._add_scan(op)
         elif op.name == "while":
             self._add_while(op, is_core)
+        elif op.name == "cond" and not op.params.get("branches_platforms"):
+            self._add_cond(op, is_core)
         elif expansion := _expansion(op, is_core):
             self._rename(op.outvars, self._trace(op, expansion, op.invars, is_core))
-        elif any(len(part_dtypes(dtype_of(each))) > 1 for each in (*op.invars, *op.outvars)):
+        else:
+            self._add_whole(op, is_core)
+
+    def _add_whole(self, op: Op, is_core: bool) -> None:
+        if any(len(part_dtypes(dtype_of(each))) > 1 for each in (*op.invars, *op.outvars)):
             self._add_in_parts(op, is_core)
         else:
             self.ops.append(_unsharded(op, [self.parts[each][0] for each in op.invars]))
@@ -173,8 +180,8 @@ class _Walker:
                 for var, dtype in zip(op.outvars, dtypes, strict=True)
                 for each in part_dtypes(dtype)
             ]
-            whole = Pseudo(f"{op.name} in parts", functools.partial(_on_whole, plain))
-            self.ops.append(Op(whole, flat, made, {}, op.effects, origin=op.origin or op))
+            whole, params = Pseudo(f"{op.name} in parts", _on_whole), {"whole": plain}
+            self.ops.append(Op(whole, flat, made, params, op.effects, origin=op.origin or op))
         remaining = iter(made)
         for var in op.outvars:
             self.parts[var] = [next(remaining) for _ in part_dtypes(dtype_of(var))]
@@ -194,8 +201,9 @@ class _Walker:
         fixed = (op for op in inner.ops if inner.kind_of(op) == Kind.FIXED)
         wanted += [op.outvars[0] for op in fixed if obstacles(op)]
         making = needed(inner.ops, wanted)
-        if inner.is_open and not set(inner.open_loops).isdisjoint(making):
-            return inner  # that one might end only where this one takes a turn
+        is_harmless = all(map(motion.may_move, making)) and set(inner.open_loops).isdisjoint(making)
+        if (inner.is_open or not inner.length) and not is_harmless:
+            return inner  # It may take no turn, and then JAX runs none of its work.
         for op in making:
             results = list(map(like, op.outvars))
             self.ops.append(
@@ -203,6 +211,20 @@ class _Walker:
             )
             given.update(zip(op.outvars, results, strict=True))
         return inner.but(ops=[op for op in inner.ops if op not in making])
+
+    def _add_cond(self, op: Op, is_core: bool) -> None:
+        """If-conversion: every branch runs, and a select takes the results of one."""
+        (index, *operands), start, outcomes = op.invars, len(self.ops), []
+        for number, branch in enumerate(op.params["branches"]):
+            first = len(self.ops)
+            outcomes.append(self._inline(op, branch, operands, is_core, None, op.origin))
+            added, self.ops[first:] = self.ops[first:], []
+            if not all(map(motion.may_move, added)):
+                del self.ops[start:]
+                return self._add_whole(op, is_core)
+            (is_taken,) = self._trace(op, functools.partial(jnp.equal, number), [index], is_core)
+            self.ops += motion.predicated(added, *self.parts[is_taken])
+        self._rename(op.outvars, self._trace(op, _selected, [index, outcomes], is_core))
 
     def _add_scan(self, op: Op) -> None:
         consts, carries, length, reverse, *_ = op.params.get("layout") or compat.scan_layout(op)
@@ -245,7 +267,7 @@ class _Walker:
             each: Var(jax.core.ShapedArray((loop.length, *shape_of(each)), dtype_of(each)))
             for each in real.ys
         }
-        params = {"loop": real, "names": real.inputs}
+        params = {"loop": real}
         operands = [given[each] for each in real.inputs]
         results = [*last.values(), *stacked.values()]
         self.ops.append(
@@ -254,6 +276,10 @@ class _Walker:
         tables = [given | last] * len(ends.carries) + [stacked] * len(ends.ys)
         for var, inner, table in zip(op.outvars, [*ends.carries, *ends.ys], tables, strict=True):
             self.parts[var] = [table[each] for each in parts[inner]]
+
+
+def _selected(index: Any, outcomes: list[list[Any]]) -> list[Any]:
+    return [lax.select_n(index, *cases) for cases in zip(*outcomes, strict=True)]
 
 
 def _where_going(goes: Any, after: list[Any], before: list[Any]) -> list[Any]:
@@ -294,8 +320,8 @@ class _Context(NamedTuple):
         return jax.threefry_partitionable(self.threefry_partitionable)
 
 
-def _on_whole(op: Op, *parts: Any) -> list[Any]:
+def _on_whole(*parts: Any, whole: Op) -> list[Any]:
     remaining = iter(parts)
-    dtypes = map(dtype_of, op.invars)
+    dtypes = map(dtype_of, whole.invars)
     operands = [join([next(remaining) for _ in part_dtypes(each)], each) for each in dtypes]
-    return [part for each in op(*operands) for part in separate(jnp.asarray(each))]
+    return [part for each in whole(*operands) for part in separate(jnp.asarray(each))]

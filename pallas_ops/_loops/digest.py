@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend import core
 
+from .._core.purity import nested
 from . import hints
 from .loop import Loop
-from .ops import called_jaxpr, is_exact, nested
+from .ops import asks_for_float32, called_jaxpr
 
 _OPENED = ("jit", "closed_call", "checkpoint", "remat2")
 
@@ -33,7 +34,7 @@ def digest(jaxpr: Any, consts: int, carries: int, loop: Loop) -> str:
     looped = [*[False] * consts, *changing, *[False] * (len(jaxpr.invars) - consts - carries)]
     names: list[str] = []
     _list(names, jaxpr, list(map(_Value, looped)))
-    is_fine = any(op.name == "dot_general" and is_exact(op) for op in loop.core)
+    is_fine = any(op.name == "dot_general" and asks_for_float32(op) for op in loop.core)
     text = f"{' '.join(names)} {'HIGHEST' if is_fine else 'DEFAULT'}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -20,12 +20,12 @@ class _Gradient(NamedTuple):
     operands: list[Var]
 
 
-def run(loop: Loop, values: Values, unroll: int, streamed: int) -> Results:
-    """`streamed` is the bytes of xs and ys, in proportion to which the loop may hold others."""
+def run(loop: Loop, values: Values, unroll: int, spare: int) -> Results:
+    """`spare` is the bytes that it may hold."""
     plain = functools.partial(scan, unroll=unroll)
     stacked = {var for each in _gradients(loop).values() for var in each.operands} - {*loop.xs}
     held = loop.length * sum(map(bytes_of, stacked))
-    steps = chunks.chunk_length(loop.length, held, streamed)
+    steps = chunks.chunk_length(loop.length, held, spare)
     if steps < _FEWEST_STEPS:
         return plain(loop, values)
     return chunks.in_chunks(

@@ -12,6 +12,7 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._core import compat, sharding, tuning
+from .._core import device as devices
 from .._core.device import Device
 from .._rows.build import Rows
 from .._rows.canonical import canonical
@@ -23,7 +24,7 @@ from .._threads.target import Target
 from .._tiles import launch as tiles
 from .._tiles.plan import Plan as TilePlan
 from . import strategy, xla
-from .ops import aval_of
+from .ops import Op, aval_of
 
 kernel_p = Primitive("pallas_ops_rows")
 kernel_p.multiple_results = True
@@ -62,6 +63,17 @@ def launch(
     return teams.run(target, program, plan, length, reverse, in_place, *arrays)
 
 
+def copied_bytes(op: Op) -> int | None:
+    """For a kernel, the bytes of the arrays that its launch lays out anew."""
+    if op.primitive is not kernel_p:
+        return None
+    rows = op.params["rows"]
+    plan = strategy.plan_of(rows, op.params["target"])
+    if isinstance(plan, TilePlan):
+        return tiles.copied_bytes(rows.program, plan, rows.loop.length)
+    return teams.copied_bytes(rows.program, plan, rows.loop.length)
+
+
 def _result_types(*_: Any, rows: Rows, **__: Any) -> list[Any]:
     program, time = rows.program, (rows.loop.length,)
     return [
@@ -93,7 +105,11 @@ def _lower(
         share = canonical(
             program.with_rows(tuple(sizes[f"rows{i}"] for i in range(len(program.rows))))
         )
-        with compat.kernel_tracing():
+        with (
+            compat.kernel_tracing(),
+            compat.with_dtypes_of(program.dtypes),
+            devices.placed(target.device),
+        ):
             plan = strategy.best_plan(share, target, 1)
             assert plan
             shards = math.prod(program.rows) // math.prod(share.rows)

@@ -19,9 +19,8 @@ from .ops import (
     aval_of,
     dtype_of,
     evaluate,
+    flattened,
     free_variables,
-    inline,
-    like,
     needed,
     shape_of,
 )
@@ -35,13 +34,6 @@ class Kind(enum.IntEnum):
     FIXED = 0  # the same at every step
     STEPPED = 1  # known for every step before the loop
     LOOPED = 2  # depends on a carry
-
-
-class ObstacleError(Exception):
-    """A loop cannot be fused. Its arguments are the reasons."""
-
-    def __str__(self) -> str:
-        return "; ".join(self.args)
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,9 +156,7 @@ class Ends(NamedTuple):
 
 def loop_of(jaxpr: Any, consts: int, carries: int, **fields: Any) -> tuple[Loop, Ends]:
     """From a jaxpr that takes consts, carries and xs, and returns carries and ys."""
-    ops: list[Op] = []
-    inputs = [like(each) for each in jaxpr.invars]
-    outputs = inline(ops, jaxpr, inputs)
+    ops, inputs, outputs = flattened(jaxpr)
     ends = Ends(inputs, inputs[consts : consts + carries], outputs[carries:])
     nexts = dict(zip(ends.carries, outputs, strict=False))
     return Loop(ops, nexts, inputs[consts + carries :], ends.ys, **fields).but(), ends
@@ -176,21 +166,6 @@ def chain(passes: Sequence[Pass], run: Run) -> Run:
     for each in reversed(passes):
         run = functools.partial(_through, each, run)
     return run
-
-
-def loops_from(passes: Sequence[Pass], loop: Loop) -> list[Loop]:
-    """Those that the passes would hand on."""
-    found = []
-
-    def record(loop: Loop, values: Values) -> Results:
-        found.append(loop)
-        return scan(loop, values)
-
-    def trial(*operands: Any) -> None:
-        chain(passes, record)(loop, dict(zip(loop.inputs, operands, strict=True)))
-
-    jax.eval_shape(trial, *operand_types(loop, sharded=True))
-    return found
 
 
 def _through(rewrite: Pass, run: Run, loop: Loop, values: Values) -> Results:
@@ -229,10 +204,10 @@ def arrays_of(loop: Loop, results: Results) -> list[Any]:
     return [arrays[each] for part, arrays in parts for each in part]
 
 
-def operand_types(loop: Loop, sharded: bool = False) -> list[Any]:
+def operand_types(loop: Loop) -> list[Any]:
     types = list(map(aval_of, (*loop.consts, *loop.carries)))
     types += [compat.stacked_type(loop.length, each.aval) for each in loop.xs]
-    return types if sharded else [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
+    return [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
 
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:

@@ -1,8 +1,9 @@
 """A jaxpr as one flat list of operations on variables, with no calls and no literals."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,8 @@ from ..reference._checks import as_precision
 
 type Values = dict[Var, Any]
 
-PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "checkpoint", "remat2"})
+CHECKPOINTS = frozenset({"checkpoint", "remat2"})
+PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", *CHECKPOINTS})
 ALIASES = frozenset({"reshape", "squeeze"})  # XLA need not move their elements
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
@@ -107,8 +109,8 @@ def product_dtype(dot: Op) -> np.dtype:
     return left if left == right else np.dtype("float32")
 
 
-def is_exact(dot: Op) -> bool:
-    """Whether it multiplies float32, and asks for more than TF32."""
+def asks_for_float32(dot: Op) -> bool:
+    """Whether it multiplies float32, at a precision that asks for more than TF32."""
     precision = dot.params["precision"]
     if product_dtype(dot) != np.float32 or not precision:
         return False
@@ -119,16 +121,35 @@ def is_exact(dot: Op) -> bool:
     return as_precision(precision) != lax.Precision.DEFAULT
 
 
+def is_exact(dot: Op) -> bool:
+    """Whether XLA multiplies it in true float32, as it does a lone vector at any precision."""
+    depth = math.prod(shape_of(dot.invars[0])[i] for i in dot.params["dimension_numbers"][0][0])
+    sides = (math.prod(shape_of(dot.invars[i])[it] for it in free_axes(dot, i)) for i in (0, 1))
+    return asks_for_float32(dot) or (_xla_chooses_precision(dot) and 1 in (depth, *sides))
+
+
+def in_true_float32(dot: Op) -> Op:
+    """The product, kept off TF32 however many rows it is later given."""
+    if not _xla_chooses_precision(dot):
+        return dot
+    return replace(dot, params=dot.params | {"precision": (lax.Precision.HIGHEST,) * 2})
+
+
+def _xla_chooses_precision(dot: Op) -> bool:
+    names_algorithm = isinstance(dot.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    is_default = dot.params["precision"] is lax.DotAlgorithmPreset.DEFAULT
+    return product_dtype(dot) == np.float32 and (is_default or not names_algorithm)
+
+
+def free_axes(dot: Op, side: int) -> list[int]:
+    contracted, batched = dot.params["dimension_numbers"]
+    rank = len(shape_of(dot.invars[side]))
+    return [axis for axis in range(rank) if axis not in (*contracted[side], *batched[side])]
+
+
 def called_jaxpr(equation: Any) -> Any:
-    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-
-
-def nested(equations: Iterable[Any]) -> Iterator[Any]:
-    """With those of all the jaxprs that they hold."""
-    for equation in equations:
-        yield equation
-        for jaxpr in core.jaxprs_in_params(equation.params):
-            yield from nested(jaxpr.eqns)
+    params = equation.params
+    return params.get("jaxpr") or params.get("call") or params["call_jaxpr"]
 
 
 def inline(
@@ -160,6 +181,13 @@ def inline(
             ops.append(Op(eqn.primitive, inputs, results, *fields))
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def flattened(jaxpr: Any) -> tuple[list[Op], list[Var], list[Var]]:
+    """Returns a jaxpr's operations, inputs and results, all on new variables."""
+    ops: list[Op] = []
+    inputs = [like(each) for each in jaxpr.invars]
+    return ops, inputs, inline(ops, jaxpr, inputs)
 
 
 def apply(ops: list[Op], function: Callable[..., Any], *args: Var) -> list[Var]:

@@ -1,5 +1,7 @@
 """Computes what is done outside a loop, for all steps at once."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Var
 
-from .._rows.rules import RULES, linear_in
-from . import windows
-from .loop import Kind, Loop, ObstacleError, wide_dtype
-from .ops import Op, Values, dtype_of, needed, shape_of
-from .products import is_gemm
+from .._core.backends import REFERENCE_SCOPE
+from .._rows.rules import RULES, is_lossless, linear_in
+from . import motion, sums, windows
+from .loop import Kind, Loop, wide_dtype
+from .ops import Op, Values, aval_of, dtype_of, in_true_float32, is_exact, needed, shape_of
+from .products import SMALL_WEIGHTS, is_gemm
 
 _ADDING_WRITES = ("scatter-add", "dynamic_update_slice")
 
@@ -41,22 +44,26 @@ class Outside:
 
     def _apply(self, op: Op) -> list[Array]:
         args = [self.known[each] for each in op.invars]
-        axes = [None if self._is_fixed(each) else 0 for each in op.invars]
-        if 0 not in axes:
+        moving = _moving(self.loop, op)
+        if self.loop.kind_of(op) == Kind.FIXED:
             return op(*args)
-        try:
-            return jax.vmap(self._exact_if_small(op), axes)(*args)
-        except Exception as error:  # each primitive has its own way to refuse
-            raise ObstacleError(op.describe("cannot run for all steps at once")) from error
 
-    def _exact_if_small(self, op: Op) -> Op:
-        """Over all steps, XLA would take tensor cores where for one step it does not."""
-        if op.name != "dot_general" or op.params["precision"] or is_gemm(self.loop, op):
-            return op
-        return replace(op, params=op.params | {"precision": (lax.Precision.HIGHEST,) * 2})
+        def at_a_step(op: Op, streams: list[Array]) -> list[Array]:
+            return op(*(dict(enumerate(args)) | dict(zip(moving, streams, strict=True))).values())
+
+        streams, length = [args[i] for i in moving], self.loop.length
+        if motion.may_move(op):
+            mapped = functools.partial(at_a_step, _for_all_steps(self.loop, op))
+            with contextlib.suppress(NotImplementedError):  # It has no rule for `vmap`.
+                return jax.vmap(mapped, axis_size=length)(streams)
+        with jax.named_scope(REFERENCE_SCOPE):
+            in_turn = lax.scan(
+                lambda _, it: (_, at_a_step(op, it)), (), streams, length, self.loop.reverse
+            )
+        return in_turn[1]
 
     def total(self, var: Var) -> Array:
-        """The sum over all steps. It goes through linear operations, so that few are stacked."""
+        """The sum over all steps. It is taken early where that is safe, to stack fewer bytes."""
         loop, is_stored = self.loop, lambda each: each in self.totals or each in self.known
         for each in list(_linear_tree(loop, var, is_stored))[::-1]:
             if each not in self.totals:
@@ -80,9 +87,11 @@ class Outside:
                 key: dtype for key in ("new_dtype", "preferred_element_type") if key in op.params
             }
             return replace(op, params=op.params | widths)(*args)[op.outvars.index(var)]
-        if op and op.name == "dot_general" and not any(map(self._is_fixed, op.invars)):
-            return self._product_over_time(self._exact_if_small(op), dtype)
-        return self.value(var).sum(0, dtype)
+        if op and _sums_over_time(self.loop, op):
+            return self._product_over_time(_for_all_steps(self.loop, op), dtype)
+        if self.loop.is_backward or not jnp.issubdtype(dtype, jnp.floating):
+            return self.value(var).sum(0, dtype)
+        return sums.over_time(self.value(var)).astype(dtype)
 
     def _product_over_time(self, dot: Op, dtype: Any) -> Array:
         contracted, batched = (
@@ -100,15 +109,65 @@ def _widened(array: Array) -> Array:
     return array.astype(wide_dtype(array.dtype))
 
 
+def _for_all_steps(loop: Loop, op: Op) -> Op:
+    """Keeps true float32 for each product that XLA would not give to tensor cores in one step."""
+    if op.name == "inner_loop":
+        inner = op.params["loop"]
+        ops = [_for_all_steps(inner, each) for each in inner.ops]
+        return replace(op, params={"loop": replace(inner, ops=ops)})
+    is_small = op.name == "dot_general" and (is_exact(op) or not is_gemm(loop, op))
+    return in_true_float32(op) if is_small else op
+
+
+def _sums_over_time(loop: Loop, op: Op) -> bool:
+    """Whether its total is one product, with time among the contracted axes."""
+    is_product = op.name == "dot_general" and Kind.FIXED not in map(loop.kinds.get, op.invars)
+    return is_product and (loop.is_backward or is_gemm(loop, op))
+
+
 def linear_operands(loop: Loop, op: Op) -> Sequence[int]:
-    """The operands whose totals give the total of its results, if there are such."""
-    if op.name == "psum":
+    """The operands whose totals may give the total of its results, if there are such.
+
+    A total is far larger than its terms. So arithmetic on it can overflow, or lose a difference
+    that each step had exactly. Only a gradient may do that, and only after a large product, which
+    has already rounded at the size of its terms and would be too large to stack.
+    """
+    if op.name == "psum" and loop.is_backward:
         return range(len(op.invars))
     if op.name in _ADDING_WRITES:
-        return [0] if op.name == "scatter-add" or _is_zeros(loop, op.invars[0]) else ()
-    if op.name not in RULES or not jnp.issubdtype(dtype_of(op.outvars[0]), jnp.floating):
+        is_added = op.name == "scatter-add" and _follows_a_product(loop, op.invars[0])
+        return [0] if is_added or _is_zeros(loop, op.invars[0]) else ()
+    if op.name not in RULES:
         return ()
-    return linear_in(op, [i for i, each in enumerate(op.invars) if loop.kinds[each] != Kind.FIXED])
+    regroups = loop.is_backward and op.name in ("convert_element_type", "dot_general", "reduce_sum")
+    if not (is_lossless(op) or regroups or _follows_a_product(loop, op.outvars[0])):
+        return ()
+    return linear_in(op, _moving(loop, op))
+
+
+def _moving(loop: Loop, op: Op) -> list[int]:
+    return [i for i, each in enumerate(op.invars) if loop.kinds[each] != Kind.FIXED]
+
+
+def _follows_a_product(loop: Loop, var: Var) -> bool:
+    return loop.is_backward and var in _after_products(loop)
+
+
+@functools.lru_cache(maxsize=16)
+def _after_products(loop: Loop) -> set[Var]:
+    """The values that are linear in a weight's or a table's gradient."""
+    found: set[Var] = set()
+    for op in (each for each in loop.ops if loop.kind_of(each) != Kind.FIXED):
+        is_first = op.name in _ADDING_WRITES or _has_large_result(loop, op)
+        is_linear = op.name == "psum" or (op.name in RULES and linear_in(op, _moving(loop, op)))
+        if is_first or (is_linear and not found.isdisjoint(op.invars)):
+            found.update(op.outvars)
+    return found
+
+
+def _has_large_result(loop: Loop, op: Op) -> bool:
+    is_product = op.name == "dot_general" and aval_of(op.outvars[0]).size > SMALL_WEIGHTS
+    return is_product or is_gemm(loop, op)
 
 
 def _is_zeros(loop: Loop, var: Var) -> bool:

@@ -1,5 +1,6 @@
 """Compiles a loop: runs the passes in order, and keeps the program around the kernels."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -8,42 +9,40 @@ from typing import Any
 
 import jax
 
-from .._core import compat, sharding
+from .._core import compat, compat_trace, sharding
+from .._core.purity import nested
 from .._rows.build import Rows
 from .._threads.target import Target
-from . import carries, chunks, kernel, products, strategy
+from . import carries, chunks, fusion, kernel, products, strategy
 from .decompose import decompose
-from .loop import Loop, ObstacleError, Pass, Results, arrays_of, chain, operand_types
-from .ops import ALIASES, Op, Values, bytes_of, inline, like
+from .loop import Loop, Pass, Results, arrays_of, chain, operand_types
+from .ops import Values, bytes_of
 from .split import split
 from .stage import stage
 
-# These preserve derivatives, and make them cheaper.
+# These preserve derivatives, and make them cheaper. No chunks bound them, so they hold little.
 BEFORE_DERIVATIVES: Sequence[Pass] = (
     carries.unchanged,
-    carries.counters,
-    carries.buffers,
+    carries.short_counters,
+    carries.outputs_in_carries,
     products.in_parts,
     products.joined,
 )
 
-# XLA writes these to memory, and what they read. All else fuses with its neighbours.
-_MATERIALISING = ("dot", "conv_", "gather", "scatter", "sort", "cum", "scan", "while", "pallas_ops")
 
-
-def passes(target: Target, keeps_carries: bool = False) -> list[Pass]:
+def passes(target: Target) -> list[Pass]:
     """In order. Each hands on simpler loops, and the last leaves those that become kernels."""
-    removing = not keeps_carries
     return [
         carries.unchanged,
-        *[carries.counters, carries.buffers] * removing,
+        carries.counters,
+        carries.buffers,
         products.in_parts,
         products.joined,
         products.looked_up,
         decompose,
         products.narrowed,
         carries.unchanged,
-        *[carries.running_sums] * removing,
+        carries.running_sums,
         functools.partial(split, functools.partial(strategy.check_whole, target)),
         functools.partial(stage, functools.partial(strategy.choose, target)),
     ]
@@ -53,73 +52,57 @@ def passes(target: Target, keeps_carries: bool = False) -> list[Pass]:
 class Compiled:
     jaxpr: Any  # from the loop's inputs to its outputs
     kernels: Sequence[Rows]
-    held: int  # bytes, beside the loop's own xs and ys
+    held: int  # the most bytes at once, beside the loop's own arrays
     chunks: int
 
 
-def compile_loop(loop: Loop, target: Target, streamed: int, needs_kernel: bool) -> Compiled:
-    """`streamed` is the bytes of xs and ys, in proportion to which the loop may hold others."""
-    try:
-        compiled = _compile(loop, target, passes(target), loop.length)
-        chosen = passes(target, keeps_carries=needs_kernel and not compiled.kernels)
-        if needs_kernel and not compiled.kernels:
-            compiled = _compile(loop, target, chosen, loop.length)
-        if streamed and loop.is_backward and any(rows.loop.products for rows in compiled.kernels):
-            streamed += loop.length * sum(map(bytes_of, loop.carries))  # as XLA's loop saves
-        steps = chunks.chunk_length(loop.length, compiled.held, streamed)
-        return compiled if steps == loop.length else _compile(loop, target, chosen, steps)
-    except ObstacleError:
-        raise
-    except Exception as error:  # the step is valid, and `lax.scan` can still run it
-        raise ObstacleError(f"the step cannot be compiled: {error!r}") from error
+@contextlib.contextmanager
+def for_passes(step: Any) -> Iterator[None]:
+    """The settings under which the passes trace, whatever the caller's are by then."""
+    with compat.kernel_tracing(), sharding.without_explicit_axes(), with_dtypes_of(step):
+        yield
 
 
-def _compile(loop: Loop, target: Target, chosen: Sequence[Pass], steps: int) -> Compiled:
+def with_dtypes_of(step: Any) -> contextlib.AbstractContextManager:
+    return compat.with_dtypes_of(_dtypes(step))
+
+
+@functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
+def _dtypes(step: Any) -> set[Any]:
+    variables = [*step.invars, *(var for eqn in nested(step.eqns) for var in eqn.outvars)]
+    return {getattr(var.aval, "dtype", None) for var in variables}
+
+
+def compile_loop(loop: Loop, target: Target, spare: int) -> Compiled:
+    """Runs the loop in chunks if it would hold more than `spare` bytes, or in one piece."""
+    first = chunks.chunk_length(loop.length, 0, spare)
+    compiled = _compile(loop, target, first)
+    if compiled.held <= spare:
+        return compiled
+    copied = first * sum(map(bytes_of, [*loop.xs, *loop.ys]))  # A chunk may copy its xs and ys.
+    return _compile(loop, target, chunks.chunk_length(first, compiled.held + copied, spare))
+
+
+def _compile(loop: Loop, target: Target, steps: int) -> Compiled:
     kernels: list[Rows] = []
 
     def run_chunk(chunk: Loop, given: Values) -> Results:
-        # A lone chunk, and the steps left over, may be slices of the caller's own slices.
-        is_one_of_several = chunk.length == steps <= loop.length // 2
-        slices = {id(given[each]) for each in chunk.xs if is_one_of_several}
+        # Other chunks start anywhere, or may be slices of the caller's own slices.
+        is_aligned = loop.length % steps == 0 and steps < loop.length
+        slices = {id(given[each]) for each in chunk.xs if is_aligned}
 
         def launch(inner: Loop, values: Values) -> Results:
-            kernels.append(rows := strategy.rows_of(inner, target))
+            rows = strategy.rows_of(inner, target)
+            kernels.extend([rows] * (chunk.length == steps))
             sliced = {each for each in inner.xs if id(values[each]) in slices}
             return rows.run(functools.partial(kernel.bind, target, sliced), values)
 
-        return chain(chosen, launch)(chunk, given)
+        return chain(passes(target), launch)(chunk, given)
 
     def function(*operands: Any) -> list[Any]:
         values = dict(zip(loop.inputs, operands, strict=True))
         return arrays_of(loop, chunks.in_chunks(steps, loop, values, run_chunk))
 
-    with compat.kernel_tracing(), sharding.without_explicit_axes():
-        jaxpr = jax.make_jaxpr(function)(*operand_types(loop))
-    count = math.ceil(loop.length / steps)
-    body = (
-        next(each.params["jaxpr"] for each in jaxpr.eqns if each.primitive.name == "scan")
-        if count > 1
-        else jaxpr
-    )
-    is_cut = loop.length % steps != 0
-    return Compiled(jaxpr, kernels[: len(kernels) >> is_cut], sum(_held(body)), count)
-
-
-def _held(jaxpr: Any) -> Iterator[int]:
-    ops: list[Op] = []
-    inputs = [like(each) for each in jaxpr.invars]
-    ends = {*inputs, *inline(ops, jaxpr, inputs)}
-    storage: dict[Any, Any] = {}
-    for op in ops:
-        if op.name in ALIASES:
-            storage[op.outvars[0]] = storage.get(op.invars[0], op.invars[0])
-    stored = {
-        storage.get(each, each)
-        for op in ops
-        if op.name.startswith(_MATERIALISING)
-        for each in (*op.invars, *op.outvars)
-    }
-    for op in ops:  # a reduction reads its operand as that is computed, but others may read it too
-        if op.name.startswith(("reduce", "arg")):
-            stored.add(op.outvars[0])
-    return map(bytes_of, stored - {storage.get(each, each) for each in ends})
+    jaxpr = jax.make_jaxpr(function)(*operand_types(loop))
+    held = fusion.peak_of(jaxpr, kernel.copied_bytes)
+    return Compiled(jaxpr, kernels, held, math.ceil(loop.length / steps))

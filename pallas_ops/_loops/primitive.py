@@ -4,6 +4,7 @@ By then it has been differentiated and mapped, so the passes see its real sizes 
 preserve nothing but values.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,12 +20,14 @@ from .._core import backends, compat, sharding
 from .._core import device as devices
 from .._core.backends import Choice
 from .._core.device import Device
+from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._threads.target import Target
-from . import fallback, xla
+from . import fallback, motion, xla
+from .allowance import Allowance
 from .kernel import target_for
-from .loop import Ends, Loop, ObstacleError, Results, loop_of, results_of
-from .ops import Values, aval_of
-from .passes import Compiled, compile_loop
+from .loop import Ends, Loop, Results, loop_of, results_of
+from .ops import Values
+from .passes import Compiled, compile_loop, for_passes, with_dtypes_of
 
 loop_p = Primitive("pallas_ops_loop")
 loop_p.multiple_results = True
@@ -54,10 +57,11 @@ class Request:
 
     choice: Choice
     unroll: int | None
-    streamed: int  # bytes of the caller's xs and ys; 0 where memory is being saved
+    allowance: Allowance
     source: str
     length: int | None  # None for a `while_loop`
     saved_dtype: np.dtype | None
+    is_simplified: bool = False  # by the passes that go before derivatives
 
     def target(self, layout: Layout, device: Device) -> Target:
         choice = self.choice
@@ -114,11 +118,18 @@ def plan(
     jaxpr: Any, layout: Layout, request: Request, target: Target, devices: int = 1
 ) -> tuple[Loop, Ends, Compiled]:
     """Raises an ObstacleError if the loop is to be left to XLA."""
-    loop, ends = layout.loop(jaxpr)
-    needs_kernel = request.choice.named and all(aval_of(each).size for each in loop.carries)
-    compiled = compile_loop(loop, target, request.streamed, needs_kernel)
-    if request.choice.provisional and (reason := xla.why_slower(loop, compiled, target, devices)):
-        raise ObstacleError(reason)
+    with bugs_as_obstacles(request.choice.named), for_passes(jaxpr):
+        motion.require_pure(jaxpr)
+        loop, ends = layout.loop(jaxpr)
+        compiled = compile_loop(loop, target, request.allowance.spare)
+        if not request.choice.named and (
+            reason := xla.why_larger(loop, compiled, request.allowance)
+        ):
+            raise ObstacleError(reason)
+        if request.choice.provisional and (
+            reason := xla.why_slower(loop, compiled, target, devices)
+        ):
+            raise ObstacleError(reason)
     return loop, ends, compiled
 
 
@@ -139,16 +150,21 @@ def _jitted(**params: Any) -> Callable[..., Sequence[Array]]:
 def _fall_back(reason: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     params["request"].choice.give_up(reason)
     types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    is_plain = not params["layout"].is_backward or backends.has_symbolic_shape(types)
-    return mlir.lower_fun(as_scan if is_plain else _as_backward_scan)(ctx, *operands, **params)
+    with with_dtypes_of(params["jaxpr"]):
+        if params["layout"].is_backward and not backends.has_symbolic_shape(types):
+            with contextlib.suppress(ObstacleError), bugs_as_obstacles(is_named=False):
+                motion.require_pure(params["jaxpr"])
+                with compat.undone_on_error(ctx):
+                    return mlir.lower_fun(_as_backward_scan)(ctx, *operands, **params)
+        return mlir.lower_fun(as_scan)(ctx, *operands, **params)
 
 
 def _as_backward_scan(
     *operands: Array, jaxpr: Any, layout: Layout, request: Request
 ) -> list[Array]:
     loop, ends = layout.loop(jaxpr)
-    unroll = request.unroll_for(loop)
-    return ends.leaves(fallback.run(loop, ends.values(operands), unroll, request.streamed))
+    unroll, spare = request.unroll_for(loop), request.allowance.spare
+    return ends.leaves(fallback.run(loop, ends.values(operands), unroll, spare))
 
 
 def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
@@ -156,40 +172,47 @@ def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
     params["request"].choice.give_up(
         f"kernels need a CUDA GPU, and this program is for {platforms}"
     )
-    return mlir.lower_fun(as_scan)(ctx, *operands, **params)
+    with with_dtypes_of(params["jaxpr"]):
+        return mlir.lower_fun(as_scan)(ctx, *operands, **params)
 
 
 def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    request: Request = params["request"]
-    choice = request.choice
+    choice, mesh = params["request"].choice, sharding.mesh_of(ctx.avals_in)
+    count = 1 if mesh.explicit_axes else compat.device_count(ctx)
+    try:
+        for target in _targets(ctx, params["request"], params["layout"], count):
+            with devices.placed(target.device):
+                planned = plan(**params, target=target, devices=count)
+                try:
+                    with compat.undone_on_error(ctx), for_passes(params["jaxpr"]):
+                        return _lower_plan(*planned, ctx, *operands)
+                except Exception as error:
+                    reason = choice.failed_to_build(target.backend, error)
+    except ObstacleError as error:
+        reason = str(error)
+    return _fall_back(reason, ctx, *operands, **params)
+
+
+def _targets(
+    ctx: mlir.LoweringRuleContext, request: Request, layout: Layout, count: int
+) -> list[Target]:
+    """The emitters to try in turn, for `count` devices. Raises an ObstacleError if none can run."""
     types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     if backends.has_symbolic_shape(types):
-        return _fall_back(backends.SYMBOLIC_SHAPES, ctx, *operands, **params)
-    target = request.target(params["layout"], devices.target())
-    mesh = sharding.mesh_of(ctx.avals_in)
-    count = 1 if mesh.explicit_axes else compat.device_count(ctx)
-    if not choice.named and compat.is_for_export(ctx):
-        target = replace(target, backend="mosaic")
-        if reason := target.why_absent():
-            reason = f"JAX refuses to export a triton call, and as for mosaic, {reason}"
-        if reason := reason or (sharding.UNEXPORTED_SPLIT if count > 1 else None):
-            return _fall_back(reason, ctx, *operands, **params)
-    if not choice.named and sharding.has_hidden_split(mesh):
-        return _fall_back(sharding.HIDDEN_SPLIT, ctx, *operands, **params)
-    other = replace(target, backend="triton" if target.is_mosaic else "mosaic")
-    for each in [target] if compat.is_for_export(ctx) or other.why_absent() else [target, other]:
-        try:
-            planned = plan(**params, target=each, devices=count)
-        except ObstacleError as error:
-            reason = str(error)
-            break
-        try:
-            with compat.undone_on_error(ctx):
-                return _lower_plan(*planned, ctx, *operands)
-        except Exception as error:
-            reason = choice.failed_to_build(each.backend, error)
-    assert reason
-    return _fall_back(reason, ctx, *operands, **params)
+        raise ObstacleError(backends.SYMBOLIC_SHAPES)
+    chosen = request.target(layout, devices.of_program(compat.assigned_devices(ctx)))
+    other = replace(chosen, backend="triton" if chosen.is_mosaic else "mosaic")
+    targets, preface = [chosen] if request.choice.named else [chosen, other], ""
+    if not request.choice.named and sharding.has_hidden_split(sharding.mesh_of(types)):
+        raise ObstacleError(sharding.HIDDEN_SPLIT)
+    if not request.choice.named and compat.is_for_export(ctx):
+        if count > 1:
+            raise ObstacleError(sharding.UNEXPORTED_SPLIT)
+        targets = [each for each in targets if each.is_mosaic]
+        preface = "JAX refuses to export a triton call, and as for mosaic, "
+    if all(each.why_absent() for each in targets):
+        raise ObstacleError(f"{preface}{targets[0].why_absent()}")
+    return [each for each in targets if not each.why_absent()]
 
 
 def _lower_plan(
@@ -202,8 +225,7 @@ def _lower_plan(
 
     types: Sequence[Any] = ctx.avals_in
     plain = [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
-    with compat.kernel_tracing(), sharding.without_explicit_axes():
-        return mlir.lower_fun(run)(ctx.replace(avals_in=plain), *operands)
+    return mlir.lower_fun(run)(ctx.replace(avals_in=plain), *operands)
 
 
 def _checked(*operands: Array, **params: Any) -> Any:
@@ -216,3 +238,4 @@ mlir.register_lowering(loop_p, lower_elsewhere)
 mlir.register_lowering(loop_p, lower_kernels, platform="cuda")
 compat.require_devices_for_lowering(loop_p)
 compat.check_in_place_of(loop_p, _checked)
+compat.lower_high_level_steps_itself(loop_p)

@@ -7,12 +7,24 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Var
 
-from .._rows.maps import FLOAT32, HALVES
+from .._rows.maps import BFLOAT16, FLOAT32, HALVES
 from .loop import Kind, Loop, Results, Run
-from .ops import Op, Values, apply, aval_of, dtype_of, needed, shape_of
+from .ops import (
+    Op,
+    Values,
+    apply,
+    aval_of,
+    dtype_of,
+    free_axes,
+    in_true_float32,
+    is_exact,
+    needed,
+    shape_of,
+)
 
 SMALL_WEIGHTS, _SHORT_SIDE = 256, 8
 _TABLE_ROWS = 4096  # beyond which its products might not stay in L2
@@ -30,12 +42,6 @@ def is_gemm(loop: Loop, op: Op) -> bool:
     if not fixed and depth == 1 and batched[0]:
         return False  # an outer product for each row
     return math.prod(sides) > SMALL_WEIGHTS and min(sides) >= _SHORT_SIDE
-
-
-def free_axes(dot: Op, side: int) -> list[int]:
-    contracted, batched = dot.params["dimension_numbers"]
-    rank = len(shape_of(dot.invars[side]))
-    return [axis for axis in range(rank) if axis not in (*contracted[side], *batched[side])]
 
 
 def by_weights(loop: Loop) -> dict[Op, int]:
@@ -157,6 +163,7 @@ def _of_products(
     dot: Op, side: int, gather: Op, weights: Array, table: Array, index: Array
 ) -> Array:
     numbers = ((1,), dot.params["dimension_numbers"][0][side]), ((), ())
+    dot = in_true_float32(dot) if is_exact(dot) else dot
     (products,) = replace(dot, params=dot.params | {"dimension_numbers": numbers})(table, weights)
     wider = replace(gather, params=gather.params | {"slice_sizes": (1, products.shape[1])})
     found = wider(products, index)[0].reshape(*shape_of(dot.invars[1 - side])[:-1], -1)
@@ -190,26 +197,44 @@ def _all_at_once(dot: Op, side: int, vectors: Array, *weights: Array) -> Sequenc
 
 
 def narrowed(loop: Loop, values: Values, run: Run) -> Results:
-    """The transpose of a 16-bit product takes 16-bit cotangents, even if it gave float32.
+    """Multiplies cotangents by 16-bit operands in 16 bits, where they cannot overflow.
 
     Equal roundings become one, since each would be stacked for a GEMM.
     """
+    return _without_repeats(with_narrow_cotangents(loop, BFLOAT16), values, run)
+
+
+def with_narrow_cotangents(loop: Loop, in_range: np.dtype) -> Loop:
+    """Rounds the float32 cotangents of the 16-bit products whose results are rounded anyway.
+
+    They are known to lie within the range of the dtype `in_range`. They are rounded to the other
+    16-bit dtype only if they were widened from it.
+    """
     made = {}
     for dot in (op for op in loop.ops if loop.is_backward and is_gemm(loop, op)):
-        dtypes = list(map(dtype_of, dot.invars))
-        half = dtypes[dtypes[0] == FLOAT32]
-        if FLOAT32 in dtypes and half in HALVES and _is_rounded(loop, dot.outvars[0], half):
+        wide, narrow = sorted(dot.invars, key=lambda var: dtype_of(var) != FLOAT32)
+        half = dtype_of(narrow)
+        is_mixed = dtype_of(wide) == FLOAT32 and half in HALVES
+        fits = is_mixed and (half == in_range or _is_widened(loop, wide, half))
+        if fits and _is_rounded(loop, dot.outvars[0], half):
             ops: list[Op] = []
             args = [apply(ops, lambda x, to=half: x.astype(to), var)[0] for var in dot.invars]
             made[dot] = [*ops, replace(dot, invars=args)]
-    return _without_repeats(_replaced(loop, made), values, run)
+    return _replaced(loop, made)
 
 
-def _is_rounded(loop: Loop, var: Var, dtype: object) -> bool:
+def _is_widened(loop: Loop, var: Var, dtype: np.dtype) -> bool:
+    op = loop.makers.get(var)
+    if op and op.name in ("concatenate", "copy", "reshape", "transpose"):
+        return all(_is_widened(loop, each, dtype) for each in op.invars)
+    return bool(op and op.name == "convert_element_type" and dtype_of(op.invars[0]) == dtype)
+
+
+def _is_rounded(loop: Loop, var: Var, dtype: np.dtype) -> bool:
     (reader, *others) = loop.readers[var]
     if others or reader is None:
         return False
-    if reader.name == "transpose":
+    if reader.name in ("copy", "transpose"):
         return _is_rounded(loop, reader.outvars[0], dtype)
     return reader.name == "convert_element_type" and dtype_of(reader.outvars[0]) == dtype
 

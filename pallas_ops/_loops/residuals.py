@@ -1,16 +1,18 @@
 """Chooses what a forward loop saves: the cheapest values from which the rest is recomputed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Var
 
 from .._core import compat
+from .._core.purity import nested
 from .._rows import decompositions
 from .._rows.rules import RULES, instructions
 from . import chunks, products
+from .allowance import Allowance
 from .cut import cheapest_cut
 from .loop import Kind, Loop
 from .ops import (
@@ -22,7 +24,6 @@ from .ops import (
     dtype_of,
     inline,
     needed,
-    nested,
     shape_of,
 )
 
@@ -33,12 +34,17 @@ _FREE = frozenset({"copy", "stop_gradient", "name", "pvary", "reshard"})
 
 
 def choose(
-    loop: Loop, ys: Sequence[Var], wanted: Sequence[Var], narrow: np.dtype | None
+    loop: Loop,
+    ys: Sequence[Var],
+    wanted: Sequence[Var],
+    narrow: np.dtype | None,
+    is_checkpointed: bool,
 ) -> dict[Var, np.dtype]:
     """The values to stack, so that `wanted` can be had at every step. `ys` are stacked anyway.
 
     With `narrow`, all floats but the carries may be saved in that dtype. Then only bytes count, and
     the earliest values win: a gate's input survives rounding, and its output, near 1, does not.
+    Under a checkpoint only bytes count too, and any work is repeated.
     """
     stored = {*loop.xs, *ys, *among_outputs(loop, ys)}
     exact = {*stored, *loop.carries, *loop.carries.values()}
@@ -58,7 +64,9 @@ def choose(
     costs = {
         op: 0 if loop.kind_of(op) == Kind.FIXED else _work(op) for op in needed(loop.ops, wanted)
     }
-    if narrow:
+    if is_checkpointed:
+        costs = dict.fromkeys(costs, 0)
+    elif narrow:
         costs = {
             op: math.inf if op.name == "dot_general" or cost == math.inf else 0
             for op, cost in costs.items()
@@ -85,20 +93,24 @@ def one_step_earlier(first: Array, nexts: Array, reverse: bool) -> Array:
     return lax.concatenate(parts, 0)
 
 
-def checkpoint_interval(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var], streamed: int) -> int:
+def stacked_bytes(loop: Loop, variables: Iterable[Var], besides: Iterable[Var] = ()) -> int:
+    """What it takes to keep these values of every step, other than the xs."""
+    kept = set(variables).difference(loop.xs, besides)
+    return loop.length * sum(bytes_of(var) for var in kept if loop.kinds[var] != Kind.FIXED)
+
+
+def checkpoint_interval(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var]) -> int:
     """The steps between the saved copies of a matrix state, or 0 to save at every step.
 
     Its inputs' gradients pass through arrays as large as all its states. So saving those states
-    too may take more than `lax.scan`, which keeps `wanted`. `streamed` is 0 in a checkpoint.
+    too may take more than `lax.scan`, which keeps `wanted`.
     """
-    if not (streamed and loop.xs and loop.length >= _CHECKPOINTS**2) or products.by_weights(loop):
+    if not (loop.xs and loop.length >= _CHECKPOINTS**2) or products.by_weights(loop):
         return 0
-    copies = compat.mapped_copies() * loop.length
-    kept = [var for var in set(wanted) - set(loop.xs) if loop.kinds[var] != Kind.FIXED]
-    states, streams, theirs = (
-        copies * sum(map(bytes_of, part)) for part in (loop.carries, [*loop.xs, *ys], kept)
-    )
-    ours = states + min(len(loop.xs) * states, chunks.spare_bytes(streams))
+    copies = compat.mapped_copies()
+    states, theirs = (copies * stacked_bytes(loop, part) for part in (loop.carries, wanted))
+    streams = copies * loop.length * sum(map(bytes_of, [*loop.xs, *ys]))
+    ours = states + min(len(loop.xs) * states, Allowance(streams).spare)
     is_matrix = states >= max(3 * streams, _LEAST_CHECKPOINTED)
     if is_matrix and states <= theirs < min(ours, 3 * states):
         return chunks.equal_chunks(loop.length, loop.length // _CHECKPOINTS)

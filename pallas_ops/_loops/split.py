@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 from jax.extend.core import Var
 
+from .._core.failures import ObstacleError
 from .cut import cheapest_cut
-from .loop import Loop, ObstacleError, Results, Run
+from .loop import Loop, Results, Run
 from .ops import Values, bytes_of, needed
 
 # Raises an ObstacleError for a loop that cannot run as one.

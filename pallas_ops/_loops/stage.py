@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from .._core.device import CYCLE_SECONDS
+from .._core.failures import ObstacleError
 from .._rows.axes import Axes, state_fits
 from .._rows.rules import instructions, obstacles
 from .._tiles.arrangement import BAND_ROWS
 from . import hints, windows
 from .cut import cheapest_cut
-from .loop import Kind, Loop, ObstacleError, Results, Run
-from .ops import ALIASES, Op, Values, aval_of, bytes_of, dtype_of, free_variables, needed
+from .loop import Kind, Loop, Results, Run
+from .ops import ALIASES, Op, Values, aval_of, bytes_of, dtype_of, free_axes, free_variables, needed
 from .outside import Outside, terms_of
-from .products import free_axes, is_gemm, weights_of
+from .products import is_gemm, weights_of
 
 _BYTES_PER_SECOND, _LAUNCH_SECONDS, _THREADS = 2.5e12, 2e-6, 132 * 128
 _BYTES_PER_CYCLE = 32  # that reach one multiprocessor, and so one row
@@ -65,7 +66,11 @@ def inside_of(loop: Loop, is_lean: bool = False) -> Loop:
     # What follows the recurrence goes first, since it decides what the loop needs from before.
     in_core = set(loop.core)
     after = [op for op in widest.ops if widest.kind_of(op) == Kind.LOOPED and op not in in_core]
-    streamed = set(widest.ys)
+    # Rows that each kept a total of their own would lose what cancels among them at every step.
+    streamed = {
+        *widest.ys,
+        *(it for it in widest.sums if axes.partial(it) and not loop.is_backward),
+    }
 
     def leaving(var: Var) -> float:
         if widest.kinds[var] != Kind.LOOPED or (var in widest.sums and var not in streamed):

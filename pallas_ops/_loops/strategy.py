@@ -8,6 +8,7 @@ from dataclasses import replace
 import jax
 
 from .._core import sharding
+from .._core.failures import ObstacleError
 from .._core.sizes import needs_64_bits
 from .._rows.axes import Axes
 from .._rows.build import Rows, build
@@ -17,7 +18,7 @@ from .._threads.target import Target
 from .._tiles import search as tiles
 from .._tiles.plan import Plan as TilePlan
 from . import products, split
-from .loop import Loop, ObstacleError
+from .loop import Loop
 from .ops import aval_of, shape_of, type_name
 from .stage import elements_in_row, inside_of, product_reasons, size_reasons
 
@@ -92,8 +93,6 @@ def rows_of(loop: Loop, target: Target) -> Rows:
     ports = (*rows.program.inputs, *rows.program.ys)
     if any(map(needs_64_bits, (math.prod(axes.rows), *(math.prod(each.shape) for each in ports)))):
         raise ObstacleError(f"a step with carries of {state} has an array of 2^31 elements")
-    if reason := target.why_not(rows.program):
-        raise ObstacleError(reason)
     if best_plan(rows.program, target, explicit_shards(rows)):
         return rows
     if loop.products:

@@ -1,4 +1,4 @@
-"""A scatter that adds floats to the same bits in whatever order the GPU takes them."""
+"""Sums of floats whose results do not depend on the order in which the GPU takes the terms."""
 
 import functools
 import math
@@ -9,6 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 _SPARE_BITS = 8  # kept below the last place of the largest term
+
+
+def over_time(terms: Array) -> Array:
+    """Sums the first axis in float64, so that no order of the terms overflows or cancels."""
+    with jax.enable_x64(True):
+        return terms.astype(jnp.float64).sum(0).astype(jnp.promote_types(terms.dtype, "float32"))
 
 
 def scatter_add(total: Array, indices: Array, updates: Array, numbers: Any, mode: Any) -> Array:

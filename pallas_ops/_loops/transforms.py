@@ -14,10 +14,12 @@ from jax.extend.core import Var
 from jax.interpreters import ad, batching, partial_eval
 
 from .._core import compat
-from . import chunks, residuals
+from .._core.failures import DELIBERATE, ObstacleError, report_bug
+from . import chunks, motion, products, residuals
 from .hoist import hoist
-from .loop import Loop
-from .ops import Op, apply, dtype_of, inline, like, needed
+from .loop import Loop, chain
+from .ops import Op, apply, dtype_of, flattened, inline, like, needed
+from .passes import BEFORE_DERIVATIVES, with_dtypes_of
 from .primitive import Layout, Request, as_scan, bind, loop_p
 
 type Flags = list[bool]
@@ -44,9 +46,35 @@ def _select[T](items: Sequence[T], flags: Sequence[bool], wanted: bool = True) -
 
 
 def _opened(jaxpr: Any) -> tuple[list[Op], list[Var], list[Var]]:
-    ops: list[Op] = []
-    inputs = [like(each) for each in jaxpr.invars]
-    return ops, inputs, inline(ops, jaxpr, inputs)
+    """A custom rule may have added an effect that the caller's step did not have."""
+    motion.require_pure(jaxpr)
+    return flattened(jaxpr)
+
+
+def _or_left_to_xla(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Decorates a rule. Where it fails, `plain` transforms the loop as a `lax.scan` instead."""
+
+    def attempt(rule: Callable[..., Any], *args: Any, **params: Any) -> Any:
+        choice = params["request"].choice
+        with with_dtypes_of(params["jaxpr"]):
+            try:
+                return rule(*args, **params)
+            except ObstacleError as error:
+                choice.give_up(f"once it is transformed, {error}")
+                return plain(*args, **params)
+            except DELIBERATE:
+                raise
+            except Exception as error:
+                failure = error
+            results = plain(*args, **params)  # If the error was the caller's, this raises it.
+        choice.give_up(report_bug(failure, choice.named))
+        return results
+
+    return lambda rule: functools.partial(attempt, rule)
+
+
+def _scan_jaxpr(types: Iterable[Any], **params: Any) -> Any:
+    return jax.make_jaxpr(functools.partial(as_scan, **params))(*types)
 
 
 def _part(layout: Layout, flags: Flags, wanted: bool) -> Layout:
@@ -54,6 +82,24 @@ def _part(layout: Layout, flags: Flags, wanted: bool) -> Layout:
     return layout._replace(consts=consts.count(wanted), carries=carries.count(wanted))
 
 
+def _jvp_of(jaxpr: Any, primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list, list]:
+    moving = [not isinstance(each, ad.Zero) for each in tangents]
+    derivative, moved = ad.jvp_jaxpr(jaxpr, moving, False)
+    arrays = core.jaxpr_as_fun(derivative)(*primals, *_select(tangents, moving))
+    return _with_zeros(arrays[: len(moved)], arrays[len(moved) :], moved)
+
+
+def _jvp_of_scan(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple:
+    return _jvp_of(_scan_jaxpr(map(jax.typeof, primals), **params), primals, tangents)
+
+
+def _simplified(*operands: Array, jaxpr: Any, layout: Layout, request: Request) -> list[Array]:
+    loop, ends = layout.loop(jaxpr)
+    run = functools.partial(bind, replace(request, is_simplified=True))
+    return ends.leaves(chain(BEFORE_DERIVATIVES, run)(loop, ends.values(operands)))
+
+
+@_or_left_to_xla(_jvp_of_scan)
 def _jvp(
     primals: Sequence[Array],
     tangents: Sequence[Any],
@@ -63,17 +109,14 @@ def _jvp(
     request: Request,
 ) -> tuple[list[Array], list[Any]]:
     """One loop that carries the tangents too. Partial evaluation takes it apart."""
+    if not request.is_simplified:
+        simpler = functools.partial(_simplified, jaxpr=jaxpr, layout=layout, request=request)
+        return _jvp_of(jax.make_jaxpr(simpler)(*map(jax.typeof, primals)), primals, tangents)
     joint, moving, moved = _settled(
         layout,
         [not isinstance(each, ad.Zero) for each in tangents],
         lambda flags, carries: ad.jvp_jaxpr(jaxpr, flags, _forced(jaxpr, carries)),
     )
-    if compat.has_side_effects(joint):
-        plain = _left_to_xla(map(jax.typeof, primals), jaxpr, layout, request)
-        derivative, moved = ad.jvp_jaxpr(plain, moving, False)
-        seeds = map(ad.instantiate_zeros, _select(tangents, moving))
-        arrays = core.jaxpr_as_fun(derivative)(*primals, *seeds)
-        return _with_zeros(arrays[: len(moved)], arrays[len(moved) :], moved)
     ops, inputs, outputs = _opened(joint)
     sides = [
         (layout, inputs[: len(primals)], outputs[: len(moved)]),
@@ -106,13 +149,6 @@ def _with_zeros(results: list[Array], changes: Sequence[Array], moved: Flags) ->
     ]
 
 
-def _left_to_xla(types: Iterable[Any], jaxpr: Any, layout: Layout, request: Request) -> Any:
-    """The loop as the jaxpr of a `lax.scan`."""
-    request.choice.give_up("for its derivative, a custom rule has an effect")
-    function = functools.partial(as_scan, jaxpr=jaxpr, layout=layout, request=request)
-    return jax.make_jaxpr(function)(*types)
-
-
 def _unzipped(jaxpr: Any, layout: Layout, unknown: Flags) -> tuple[tuple[Any, Any], Flags, Flags]:
     def unzip(flags: Flags, carries: Flags) -> tuple[tuple[Any, Any], Flags]:
         parts = partial_eval.partial_eval_jaxpr_nounits(jaxpr, flags, _forced(jaxpr, carries))
@@ -121,6 +157,12 @@ def _unzipped(jaxpr: Any, layout: Layout, unknown: Flags) -> tuple[tuple[Any, An
     return _settled(layout, unknown, unzip)
 
 
+def _partial_eval_of_scan(trace: Any, *tracers: Any, **params: Any) -> list:
+    with core.set_current_trace(trace):
+        return as_scan(*tracers, **params)
+
+
+@_or_left_to_xla(_partial_eval_of_scan)
 def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request: Request) -> list:
     """A loop that can run now and saves the fewest bytes, and one that recomputes the rest."""
     (known, rest), unknown, late = _unzipped(
@@ -130,10 +172,13 @@ def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request
     values = ends.values(each.pval.get_known() for each in _select(tracers, unknown, False))
     count = late[layout.carries :].count(False)
     ys, wanted = ends.ys[:count], ends.ys[count:]
-    if steps := residuals.checkpoint_interval(first, ys, wanted, request.streamed):
+    is_checkpointed = request.allowance.is_checkpointed
+    if not is_checkpointed and (steps := residuals.checkpoint_interval(first, ys, wanted)):
         with core.set_current_trace(trace):
             return _checkpointed(steps, tracers, jaxpr, layout, request)
-    saved = residuals.choose(first, ys, wanted, request.saved_dtype)
+    saved = residuals.choose(first, ys, wanted, request.saved_dtype, is_checkpointed)
+    sizes = (residuals.stacked_bytes(first, each, besides=ys) for each in (wanted, saved))
+    request = replace(request, allowance=request.allowance.with_residuals(*sizes))
     shifted = [each for each in residuals.among_outputs(first, ys) if each in saved]
     saving, restoring, stored = list(first.ops), list[Op](), {}
     for var in (each for each in saved if each not in (*first.xs, *shifted)):
@@ -202,7 +247,9 @@ def _rematerialised(
     saveable: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any
 ) -> tuple:
     """Under `jax.checkpoint`, the known part runs now, and the whole loop again later."""
-    params = eqn.params | {"request": replace(eqn.params["request"], streamed=0)}
+    request = eqn.params["request"]
+    allowance = replace(request.allowance, is_checkpointed=True)
+    params = eqn.params | {"request": replace(request, allowance=allowance)}
     (known, _), unknown, late = _unzipped(params["jaxpr"], params["layout"], list(unknown))
     count = late.count(False)
     wanted = [True] * count + [False] * (len(known.outvars) - count)
@@ -217,6 +264,13 @@ def _rematerialised(
     return first if count else None, eqn.replace(params=params), late, [True] * len(late), inputs
 
 
+def _transpose_of_scan(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+    types = (it.aval if ad.is_undefined_primal(it) else jax.typeof(it) for it in operands)
+    plain = _scan_jaxpr(types, **params)
+    return ad.backward_pass(plain, False, plain.consts, operands, cotangents)
+
+
+@_or_left_to_xla(_transpose_of_scan)
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, jaxpr: Any, layout: Layout, request: Request
 ) -> list[Any]:
@@ -244,12 +298,6 @@ def _transpose(
         return list(map(ad.instantiate_zeros, _select(found, reached)))
 
     pulled = jax.make_jaxpr(pull)(_select(jaxpr.in_avals, linear, False), _select(types, used))
-    if compat.has_side_effects(pulled):
-        avals = (
-            each.aval if ad.is_undefined_primal(each) else jax.typeof(each) for each in operands
-        )
-        plain = _left_to_xla(avals, jaxpr, layout, request)
-        return ad.backward_pass(plain, False, plain.consts, operands, cotangents)
     ops, inputs, outputs = _opened(pulled)
     count = linear.count(False)
     sums, nexts, ys = _part(layout, reached, True).parts(outputs)
@@ -269,6 +317,8 @@ def _transpose(
         *_select(operands, linear, False),
         *map(ad.instantiate_zeros, _select(cotangents, used)),
     ]
+    if request.saved_dtype:  # A layer's inputs get these cotangents in that dtype, so they fit it.
+        loop = products.with_narrow_cotangents(loop.but(), request.saved_dtype)
     last, stacked, summed = bind(request, loop.but(), dict(zip(inputs, given, strict=True)))
     found = iter([*map(summed.get, sums), *map(last.get, carries), *map(stacked.get, ys)])
     gradients = [next(found) if each else None for each in reached]
@@ -276,6 +326,22 @@ def _transpose(
     return [gradient if ad.is_undefined_primal(operand) else None for gradient, operand in pairs]
 
 
+def _batch_of_scan(
+    axis: Any, operands: Sequence[Array], dims: Sequence[int | None], **params: Any
+) -> tuple[list[Array], list[int | None]]:
+    pairs = list(zip(operands, dims, strict=True))
+    leading = [it if dim is None else jnp.moveaxis(it, dim, 0) for it, dim in pairs]
+    types = (
+        jax.typeof(it) if dim is None else compat.type_at_a_step(axis.size, jax.typeof(it))
+        for it, dim in zip(leading, dims, strict=True)
+    )
+    plain = _scan_jaxpr(types, **params)
+    mapped = [dim is not None for dim in dims]
+    batched, outputs = compat.batch_jaxpr(plain, axis, mapped, [False] * len(plain.outvars))
+    return core.jaxpr_as_fun(batched)(*leading), [0 if each else None for each in outputs]
+
+
+@_or_left_to_xla(_batch_of_scan)
 def _batch(
     axis: Any,
     operands: Sequence[Array],
@@ -290,6 +356,7 @@ def _batch(
         [each is not None for each in dims],
         lambda flags, carries: compat.batch_jaxpr(jaxpr, axis, flags, _forced(jaxpr, carries)),
     )
+    motion.require_pure(batched)
 
     def placed(number: int, array: Array) -> Array:
         if (dim := dims[number]) is None:
@@ -301,7 +368,7 @@ def _batch(
         return jnp.moveaxis(array, dim, int(number >= layout.consts + layout.carries))
 
     if any(mapped) and isinstance(axis.size, int):
-        request = replace(request, streamed=request.streamed * axis.size)
+        request = replace(request, allowance=request.allowance.times(axis.size))
     results = loop_p.bind(
         *batched.consts,
         *itertools.starmap(placed, enumerate(operands)),

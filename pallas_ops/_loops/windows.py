@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from . import sums
+from .loop import wide_dtype
 from .ops import Op, shape_of
 
-_COMBINING = {
-    "scatter-add": lax.scatter_add,
-    "scatter-sub": lax.scatter_sub,
-    "scatter-min": lax.scatter_min,
-    "scatter-max": lax.scatter_max,
-}
-WRITES = frozenset({"dynamic_update_slice", "scatter", *_COMBINING})
+_COMBINING = {"scatter-min": lax.scatter_min, "scatter-max": lax.scatter_max}
+OVERWRITES = frozenset({"dynamic_update_slice", "scatter"})
+WRITES = frozenset({"scatter-add", "scatter-sub", *OVERWRITES, *_COMBINING})
+_DROP = lax.GatherScatterMode.FILL_OR_DROP
 
 
 def span(write: Op) -> int:
@@ -34,16 +33,82 @@ def span(write: Op) -> int:
 
 def write_all(write: Op, buffer: Array, streams: Sequence[Array]) -> Array:
     """`streams` are the write's other operands, in the order of the steps."""
+    if write.name in ("scatter-add", "scatter-sub"):
+        indices, updates = streams
+        return add_all(
+            write, buffer, [indices, updates if write.name == "scatter-add" else -updates]
+        )
     indices, updates, numbers, mode = _as_scatter(write, streams)
     if write.name in _COMBINING:
         return _COMBINING[write.name](buffer, indices, updates, numbers, mode=mode)
-    if not updates.size:
+    if not (updates.size and buffer.size):
         return buffer
-    # XLA leaves the order of colliding writes open, so first find the last write to each place.
-    order = jnp.arange(updates.size).reshape(updates.shape)
-    nowhere = jnp.full_like(buffer, -1, order.dtype)
-    latest = lax.scatter_max(nowhere, indices, order, numbers, mode=mode)
-    return jnp.where(latest < 0, buffer, updates.ravel()[jnp.maximum(latest, 0)])
+    if not indices.shape[-1]:
+        indices, updates = indices[-1:], updates[-1:]  # Every step writes to the same place.
+    else:
+        indices, updates, numbers = _by_place(buffer.shape, indices, updates, numbers, mode)
+        indices = jnp.where(_is_last(buffer.shape, indices, numbers)[..., None], indices, -1)
+    return lax.scatter(buffer, indices, updates, numbers, unique_indices=True, mode=_DROP)
+
+
+def _by_place(
+    shape: Sequence[int], indices: Array, updates: Array, numbers: Any, mode: Any
+) -> tuple[Array, Array, lax.ScatterDimensionNumbers]:
+    """The same scatter, with windows that coincide or are disjoint, and -1 where one is dropped."""
+    indexed, windowed = numbers.scatter_dims_to_operand_dims, numbers.update_window_dims
+    closed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    along = dict(zip((it for it in range(len(shape)) if it not in closed), windowed, strict=True))
+    sizes = [updates.shape[along[axis]] if axis in along else 1 for axis in indexed]
+    last = np.array([shape[axis] for axis in indexed]) - sizes
+    dtype = np.dtype("int64" if indices.dtype.itemsize == 8 else "int32")
+    starts = jnp.clip(
+        indices, 0, np.minimum(last, jnp.iinfo(indices.dtype).max).astype(indices.dtype)
+    )
+    is_kept = (starts == indices).all(-1, keepdims=True) | (mode == lax.GatherScatterMode.CLIP)
+
+    # A window that can slide along an axis becomes one window for each of its places there.
+    sliding = [axis for axis, end in zip(indexed, last, strict=True) if axis in along and end]
+    extents = [updates.shape[along[axis]] for axis in sliding]
+    offsets = np.zeros((*extents, len(indexed)), dtype)
+    offsets[..., [indexed.index(axis) for axis in sliding]] = np.moveaxis(
+        np.indices(extents), 0, -1
+    )
+    new = tuple(range(indices.ndim - 1, indices.ndim - 1 + len(sliding)))
+    places = jnp.expand_dims(starts.astype(dtype), new) + offsets
+    whole = [own for axis, own in along.items() if axis not in sliding]
+    across = [axis for axis in range(updates.ndim) if axis not in windowed]
+    numbers = numbers._replace(
+        update_window_dims=tuple(range(updates.ndim - len(whole), updates.ndim)),
+        inserted_window_dims=tuple(sorted([*numbers.inserted_window_dims, *sliding])),
+    )
+    updates = updates.transpose(*across, *map(along.get, sliding), *whole)
+    return jnp.where(jnp.expand_dims(is_kept, new), places, -1), updates, numbers
+
+
+def _is_last(shape: Sequence[int], places: Array, numbers: Any) -> Array:
+    """Whether no later window coincides with each. XLA leaves the order of collisions open."""
+    indexed, batching = numbers.scatter_dims_to_operand_dims, numbers.operand_batching_dims
+    addressed = (*numbers.inserted_window_dims, *batching)
+    table = [size if axis in addressed else 1 for axis, size in enumerate(shape)]
+    closed = tuple(axis for axis in range(len(shape)) if axis not in batching)
+    dimensions = (), closed, indexed, batching, numbers.scatter_indices_batching_dims
+    order = jnp.arange(math.prod(places.shape[:-1])).reshape(places.shape[:-1])
+    latest = lax.scatter_max(
+        jnp.full(table, -1, order.dtype),
+        places,
+        order,
+        lax.ScatterDimensionNumbers(*dimensions),
+        mode=_DROP,
+    )
+    found = lax.gather(
+        latest,
+        places,
+        lax.GatherDimensionNumbers(*dimensions),
+        [1] * len(shape),
+        mode=_DROP,
+        fill_value=-1,
+    )
+    return found == order
 
 
 def add_all(write: Op, total: Array, streams: Sequence[Array]) -> Array:
@@ -51,9 +116,10 @@ def add_all(write: Op, total: Array, streams: Sequence[Array]) -> Array:
     indices, updates, numbers, mode = _as_scatter(write, streams)
     # One write a step, among as many places as steps, is taken for a counter's, which meets none.
     is_lone = math.prod(indices.shape[:-1]) == len(indices) <= span(write)
-    is_exact = is_lone or not jnp.issubdtype(total.dtype, jnp.floating) or not updates.size
-    scatter_add = lax.scatter_add if is_exact else sums.scatter_add
-    return scatter_add(total, indices, updates.astype(total.dtype), numbers, mode=mode)
+    if is_lone or not jnp.issubdtype(total.dtype, jnp.floating) or not updates.size:
+        return lax.scatter_add(total, indices, updates.astype(total.dtype), numbers, mode=mode)
+    wide, updates = (each.astype(wide_dtype(total.dtype)) for each in (total, updates))
+    return sums.scatter_add(wide, indices, updates, numbers, mode=mode).astype(total.dtype)
 
 
 def _as_scatter(

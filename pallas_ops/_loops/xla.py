@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .._core import tuning
+from .._core import compat, tuning
+from .._core.purity import nested
 from .._rows.build import Rows
 from .._threads.target import Target
-from . import products, strategy
+from . import fusion, products, strategy
+from .allowance import Allowance
 from .loop import TYPICAL_TURNS, Kind, Loop
-from .ops import Op, aval_of, bytes_of, is_exact, nested, product_dtype, shape_of
+from .ops import Op, aval_of, bytes_of, is_exact, product_dtype, shape_of
 
 if TYPE_CHECKING:
     from .passes import Compiled
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 _SOLVES = ("cholesky", "lu", "tri", "custom_linear")
 _LAUNCHES = ("dot", "conv_", "reduce", "arg", "sort", "scatter", "cum", *_SOLVES)
 _LOOPS = ("scan", "while", "cond", "pallas_ops")
+_SLACK = 100 * 2**20  # bytes
 
 
 def most_unrolled_operations() -> int:
@@ -31,7 +34,20 @@ def unroll_for(loop: Loop) -> int:
     is_small = len(loop.ops) <= most_unrolled_operations()
     is_small &= max(map(bytes_of, moving), default=0) <= settings["most_unrolled_bytes"]
     has_loops = any(op.name.startswith(_LOOPS) and op.name != "cond" for op in loop.ops)
-    return settings["unroll"] if is_small and not has_loops else 1
+    unroll = settings["unroll"] if is_small and not has_loops else 1
+    # JAX copies every stream of a loop whose length its unroll does not divide.
+    streamed = compat.mapped_copies() * loop.length * sum(map(bytes_of, [*loop.xs, *loop.ys]))
+    if streamed > settings["most_copied_bytes"]:
+        return max(each for each in range(1, unroll + 1) if loop.length % each == 0)
+    return unroll
+
+
+def why_larger(loop: Loop, compiled: "Compiled", allowance: Allowance) -> str | None:
+    """Chunks bound what is held for each step, but not what is held once for the whole loop."""
+    theirs = fusion.peak_bytes(loop.ops, loop.outputs) + sum(map(bytes_of, loop.carries))
+    if compiled.held <= 1.25 * theirs + allowance.spare + _SLACK:
+        return None
+    return f"its kernels would hold {compiled.held / 1e6:,.0f} MB, far more than XLA's loop"
 
 
 def why_slower(loop: Loop, compiled: "Compiled", target: Target, devices: int = 1) -> str | None:

@@ -15,7 +15,6 @@ from .._core.device import Device
 from .._core.operator import Operator, Public
 from .._loops import backends, notes
 from .._loops.call import Analysis
-from .._threads.target import TRUE_FLOAT32
 from ..reference._cells import GRU, GRU_RESET_BEFORE, LSTM, RELU, TANH, Cell
 from ..reference._rnn import UNROLL, either_gru
 from ..reference._rnn_arguments import Stack, check
@@ -31,8 +30,6 @@ def _for_layers(backend: Backend[Analysis]) -> Backend[Recurrence]:
             return reason
         if loop.dtype.itemsize > 4:
             return f"a layer's kernels compute in bfloat16, float16 and float32, got {loop.dtype}"
-        if loop.true_float32 and backend.name == "mosaic":
-            return TRUE_FLOAT32
         return backend.unsupported(layer.analysis_of(loop), device)
 
     def too_slow(loop: Recurrence, device: Device) -> str | None:

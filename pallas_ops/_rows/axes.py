@@ -1,22 +1,21 @@
 """Finds a step's parallel axes, by union-find over the axes of all its values.
 
 A class of axes is parallel if a carry has it, no value has it twice, and no elements meet along
-it. They may meet in a sum if all that follows is linear: each row then holds a partial value, and
-the rows are added up after the loop.
+it. They may meet in a sum whose result is only moved or summed again: each row then holds a partial
+value, and the rows are added up after the loop. In a backward loop, anything linear may follow.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
 from .._loops.loop import Loop
-from .._loops.ops import Op, dtype_of, shape_of
+from .._loops.ops import Op, shape_of
 from .ir import Factor, Shape
-from .rules import RULES, linear_in
+from .rules import RULES, is_lossless, linear_in
 
 _SMALL_STATE = 160  # elements of a row that an optional local axis may bring it to
 _LONE_AXIS = 1024  # or the size of its only one
@@ -72,10 +71,6 @@ def _unify(left: Sequence[_Axis], right: Sequence[_Axis], op: Op | None = None) 
             i, j = (each.index(common) + 1 for each in ends)
             _couple([*left[:i], *right[:j]], op)
             left, right = left[i:], right[j:]
-
-
-def _is_float(var: Var) -> bool:
-    return jnp.issubdtype(dtype_of(var), jnp.floating)
 
 
 def state_fits(before: Sequence[int], after: Sequence[int]) -> bool:
@@ -228,14 +223,9 @@ class Axes:
 
     def _is_linear(self, op: Op) -> bool:
         partial = [i for i, each in enumerate(op.invars) if self._partial[each]]
-        if not linear_in(op, partial):
-            return False
-        if self._loop.is_backward or RULES[op.name].scales == slice(0):
-            return True
-        # A part times infinity can be NaN where the whole is not.
-        factor = self._makers.get(op.invars[1 - partial[0]])
-        value = factor.params["value"] if factor and factor.name == "constant" else np.inf
-        return bool(np.all(np.isfinite(value) & (value != 0))) and _is_float(op.outvars[0])
+        # Arithmetic on the parts of a sum can overflow or cancel where on the whole it does not.
+        may_split = self._loop.is_backward or op.name == "reduce_sum" or is_lossless(op)
+        return may_split and bool(linear_in(op, partial))
 
     def _take_in_a_summed_axis(self) -> bool:
         """A small sum that is an output at every step is better taken within a row."""

@@ -111,6 +111,10 @@ class Program:
     def products(self) -> list[Node]:
         return [node for node in nested(self.nodes) if node.op == "product"]
 
+    @property
+    def dtypes(self) -> set[np.dtype]:
+        return {node.dtype for node in (*nested(self.nodes), *(port.node for port in self.inputs))}
+
     @functools.cached_property
     def active(self) -> Node | None:
         """The x that says at which steps a row is active, if there is one."""

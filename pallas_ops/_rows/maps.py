@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-BOOL, FLOAT32 = np.dtype(bool), np.dtype("float32")
+BOOL, BFLOAT16, FLOAT32 = np.dtype(bool), np.dtype(jnp.bfloat16), np.dtype("float32")
 INT32, INT64 = np.dtype("int32"), np.dtype("int64")
-HALVES = (np.dtype(jnp.bfloat16), np.dtype("float16"))  # only moved, selected and converted
+HALVES = (BFLOAT16, np.dtype("float16"))  # only moved, selected and converted
 FLOATS = (FLOAT32, np.dtype("float64"))
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = (BOOL, *INTEGERS, *HALVES, *FLOATS)

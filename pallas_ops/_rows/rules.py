@@ -252,17 +252,27 @@ def linear_in(op: Op, operands: Collection[int]) -> Sequence[int]:
     is_scaled = len(operands) == 1 and set(operands) <= set(positions[rule.scales])
     linear = list(operands) if is_scaled else positions[rule.adds]
     dtypes = {dtype_of(each) for each in (*op.outvars, *(op.invars[i] for i in linear))}
-    is_exact = len(dtypes) == 1 or all(jnp.issubdtype(each, jnp.floating) for each in dtypes)
+    are_floats = all(jnp.issubdtype(each, jnp.floating) for each in dtypes)
     fill = op.params.get("fill_value")
     is_affine = op.name == "gather" and not (fill is None or fill == 0 or fill != fill)
-    is_whole = is_exact and not is_affine and BOOL not in dtypes and not obstacles(op)
+    # Integers are left out: a division truncates, and a lookup out of range gives the least one.
+    is_whole = are_floats and not is_affine and not obstacles(op)
     return linear if is_whole and set(operands) <= set(linear) else ()
+
+
+def is_lossless(op: Op) -> bool:
+    """Whether it only moves, negates or widens elements, and so neither rounds nor overflows."""
+    if op.name == "convert_element_type":
+        return dtype_of(op.invars[0]).itemsize < dtype_of(op.outvars[0]).itemsize
+    return RULES[op.name].is_move or op.name in ("neg", "select_n", "gather", "dynamic_slice")
 
 
 def obstacles(op: Op) -> list[str]:
     """Why an operation cannot be in a row program."""
     if op.name == "inner_loop":
         return [reason for each in op.params["loop"].ops for reason in obstacles(each)]
+    if op.name.startswith("cond"):
+        return [op.describe("guards a callback or another library's operation")]
     if op.name not in RULES:
         return [op.describe(decompositions.why_too_large(op.origin or op) or "has no kernel")]
     if strange := [each for each in map(dtype_of, (*op.invars, *op.outvars)) if each not in DTYPES]:

@@ -12,7 +12,7 @@ from .._core.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP
 from .._core.sizes import ceil_div
 from .._rows.ir import Port, Program
 from .._threads import arrays
-from .._threads.arrays import TIME
+from .._threads.arrays import TIME, Storage
 from .._threads.target import Target
 from .cells import BLOCK_CELLS
 from .plan import FETCHED_REGISTERS, Plan
@@ -31,9 +31,7 @@ def run(
 ) -> list[Array]:
     settings = tuning.lookup(__package__, "launch")
     most_strided = settings["most_strided"]
-    stored = arrays.storages(
-        program, length, lambda port: _order(port, len(program.rows) - 1, plan.lanes, most_strided)
-    )
+    stored = _storages(program, plan, length, most_strided)
     step = Step(program, plan, stored)
     if scattered := _scattered_factors(step, plan, most_strided):
         for number, factor in scattered.items():
@@ -54,6 +52,24 @@ def run(
     if on_a_core * REGISTERS_PER_THREAD <= REGISTERS_PER_CORE:
         kernel = dataclasses.replace(kernel, registers=REGISTERS_PER_THREAD)
     return arrays.launch(target.emit, kernel, stored, operands, step.tables.arrays())
+
+
+def copied_bytes(program: Program, plan: Plan, length: int) -> int:
+    """At most, since which axis of a matrix the lanes share is known only once it is unrolled."""
+    most_strided = tuning.lookup(__package__, "launch")["most_strided"]
+
+    def may_turn(storage: Storage) -> bool:
+        long = [size for size, axis in storage.port.factors if axis is None and size > most_strided]
+        return storage.is_stream and plan.lanes > 1 and len(long) > 1
+
+    stored = _storages(program, plan, length, most_strided)
+    return sum(storage.size for storage in stored if storage.is_copy or may_turn(storage))
+
+
+def _storages(program: Program, plan: Plan, length: int, most_strided: int) -> list[Storage]:
+    return arrays.storages(
+        program, length, lambda port: _order(port, len(program.rows) - 1, plan.lanes, most_strided)
+    )
 
 
 def _order(port: Port, innermost: int, lanes: int, most_strided: int) -> Sequence[int]:

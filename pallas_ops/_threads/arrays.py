@@ -67,6 +67,17 @@ class Storage:
         """Those of the port's own array, in the stored order."""
         return [factor + self.is_stream for factor in self.order]
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape[: self.leading]) * self.row_alignment * self.itemsize
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether its elements lie otherwise than in the port's own array."""
+        axes = [axis for axis, size in zip(self.axes, self.shape, strict=True) if size > 1]
+        return bool(self.padding) or axes != sorted(axes)
+
     def arranged(self, array: Array) -> Array:
         array = array.transpose(self.axes)
         if not self.padding:

@@ -9,6 +9,7 @@ from .code import Code
 
 _LARGEST_OFFSET = 2**31 - 1
 _MANY_STORES = 8
+_RESTRICTED_FENCES = 86  # the first version of PTX that has them
 GIVEN_UP = 2**62  # in a counter
 
 
@@ -216,9 +217,17 @@ def send(
     _masked(code, mask, text, address, barrier, *words)
 
 
-def receive(code: Code, barrier: int, parity: int) -> None:
-    wait = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
-    code.effect(f"{{ .reg .pred done; retry: {wait} @!done bra retry; }}", barrier, parity)
+def receive(code: Code, barrier: int, parity: int, version: int) -> None:
+    """Waits for what `send` released at the cluster's scope, given the PTX ISA's `version`.
+
+    A plain acquire at that scope also empties L1. From ISA 8.6, a fence can order shared memory
+    alone, and takes no instruction.
+    """
+    order, fence = "acquire", ""
+    if version >= _RESTRICTED_FENCES:
+        order, fence = "relaxed", " fence.acquire.sync_restrict::shared::cluster.cluster;"
+    wait = f"mbarrier.try_wait.parity.{order}.cluster.shared::cta.b64 done, [$0], $1;"
+    code.effect(f"{{ .reg .pred done; retry: {wait} @!done bra retry; }}{fence}", barrier, parity)
 
 
 def count_in(code: Code, address: int, offset: int, mask: int) -> None:

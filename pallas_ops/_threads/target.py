@@ -9,7 +9,6 @@ from jax import Array
 
 from .._core import device as devices
 from .._core.device import WARP, WARPGROUP, Device
-from .._rows.ir import Program
 from .._scalars.wishes import Wishes
 from .code import Kernel
 
@@ -41,16 +40,9 @@ class Target:
     def why_absent(self) -> str | None:
         return (devices.why_no_mosaic if self.is_mosaic else devices.why_no_triton)(self.device)
 
-    def why_not(self, program: Program) -> str | None:
-        is_exact = any(node.detail.is_exact for node in program.products)
-        return TRUE_FLOAT32 if self.is_mosaic and is_exact else None
-
     def emit(
         self, kernel: Kernel, operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
     ) -> Sequence[Array]:
         """The emitter is imported only when it is needed."""
         launch = importlib.import_module(f"pallas_ops._{self.backend}.launch")
         return launch.run(kernel, operands, results)
-
-
-TRUE_FLOAT32 = "tensor cores multiply float32 as TF32, and the precision asks for more"

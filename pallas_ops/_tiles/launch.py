@@ -1,6 +1,7 @@
 """Launches a row program on one device's arrays, in tiles."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -17,7 +18,7 @@ from .memory import COUNTER_BYTES
 from .plan import Plan
 from .rows import Tiling, stored_arrays
 from .streams import Extras
-from .weights import packed
+from .weights import FRAGMENT_BYTES, packed
 from .writer import Writer
 
 
@@ -58,6 +59,15 @@ def run(
     high_words = results.pop()[:, 1 :: COUNTER_BYTES // 4][:, : len(mailbox.exchanges)]
     has_failed = (high_words >= GIVEN_UP >> 32).any()
     return _redone(program, length, reverse, has_failed, operands, results)
+
+
+def copied_bytes(program: Program, plan: Plan, length: int) -> int:
+    """Those of the packed weights, the mailboxes, and the streams that are padded or transposed."""
+    tiling, arrangement = Tiling.of(program), plan.arrangement
+    fragments = sum(each.fragments * each.rows.shape[1] for each in plan.step.weights)
+    mail = tiling.tiles(arrangement.rows) * plan.memory.mailbox.size * arrangement.is_spread
+    streams = sum(each.size for each in stored_arrays(program, length) if each.is_copy)
+    return math.prod(tiling.groups.values()) * fragments * FRAGMENT_BYTES + mail + streams
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

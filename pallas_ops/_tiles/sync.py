@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from .._core import compat
 from .._core.device import WARP
 from .._threads import ptx
 from .._threads.code import Code
@@ -195,4 +196,5 @@ class Sync:
         ptx.sync_block(code)
         if exchange.is_remote:
             phase = code.op("and", code.op("shift_right", turn, by=1), by=1)
-            ptx.receive(code, self._barrier(exchange, turn, self.shared), phase)
+            barrier = self._barrier(exchange, turn, self.shared)
+            ptx.receive(code, barrier, phase, compat.mosaic_ptx_version())

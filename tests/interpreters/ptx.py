@@ -25,7 +25,7 @@ def _parsed(text):
     instructions = []
     text = _SKIPPED.sub(lambda found: found[2].replace("st.", f"@{found[1]} st."), text)
     text = _COUNTED.sub(r"@\1 await \3, \4, \2", text)
-    for line in filter(str.strip, _WAIT.sub(r"\1 \2", text).partition("//")[0].split(";")):
+    for line in filter(str.strip, _WAIT.sub(r"\1 \2;", text).partition("//")[0].split(";")):
         mask, name, rest = re.fullmatch(r"\s*(?:@\$(\d+) )?(\S+) ?(.*)", line).groups()
         operands = re.findall(r"\{.*?\}|[^, ]+", rest)
         instructions.append((mask, name, [re.findall(r"[-$%\w.]+", each) for each in operands]))
@@ -201,7 +201,7 @@ class Machine:
             self.shared.sync("cluster")
 
     def _fence(self, name, threads):
-        assert name == "fence.mbarrier_init.release.cluster"
+        assert name.endswith(".cluster")
 
     def _mapa(self, name, threads, address, rank):
         return [self.shared.in_block(*address, *rank)]
@@ -213,7 +213,7 @@ class Machine:
         elif ".arrive.expect_tx" in name:
             self.shared.expect(threads, sum(operands[1]), *operands[2])
         else:
-            assert ".try_wait.parity" in name
+            assert re.search(r"\.try_wait\.parity\.\w+\.cluster\.", name), "senders are remote"
             self.shared.receive(threads, sum(operands[0]), *operands[1])
 
     def _ldmatrix(self, name, threads, address):

@@ -26,21 +26,14 @@ def platform_index(*, platforms: Platforms) -> Array:
     return lax.full((), _cuda_branch(platforms) or 0, np.int32)
 
 
-def cond(
-    index: Array,
-    *operands: Array,
-    branches: Sequence[ClosedJaxpr],
-    branches_platforms: Platforms | None = None,
+def branch_for_cuda(
+    _: Array, *operands: Array, branches: Sequence[ClosedJaxpr], branches_platforms: Platforms
 ) -> Sequence[Array]:
-    if branches_platforms:
-        return jaxpr_as_fun(branches[_cuda_branch(branches_platforms) or 0])(*operands)
-    outcomes = [jaxpr_as_fun(branch)(*operands) for branch in branches]
-    return [lax.select_n(index, *cases) for cases in zip(*outcomes, strict=True)]
+    return jaxpr_as_fun(branches[_cuda_branch(branches_platforms) or 0])(*operands)
 
 
-def _can_expand_cond(eqn: JaxprEqn) -> bool:
-    platforms = eqn.params.get("branches_platforms")
-    return not eqn.effects and (not platforms or _cuda_branch(platforms) is not None)
+def _has_branch_for_cuda(eqn: JaxprEqn) -> bool:
+    return _cuda_branch(eqn.params.get("branches_platforms") or ()) is not None
 
 
 def custom_linear_solve(*operands: Array, const_lengths: Any, jaxprs: Any) -> Sequence[Array]:
@@ -76,7 +69,7 @@ def empty(*, dtype: DTypeLike, shape: Sequence[int] = (), **_: Any) -> Array:
 RULES = {
     "call_hi_primitive": Rule(compat_math.expand_high_level, _is_pure_on_arrays),
     "composite": Rule(composite),
-    "cond": Rule(cond, _can_expand_cond),
+    "cond": Rule(branch_for_cuda, _has_branch_for_cuda),
     "custom_linear_solve": Rule(custom_linear_solve),
     "empty": Rule(empty),
     "empty2": Rule(empty),

@@ -1,0 +1,67 @@
+"""The rules of code motion: which work may leave its step, its branch or its inner loop.
+
+Work that moves can run on values that JAX would never give it. That is safe for what
+`purity.is_harmless` accepts. It is safe for a `while_loop` too once that is predicated, so that it
+takes no turn where JAX would not have reached it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend import core
+from jax.extend.core import Var
+
+from .._core import purity
+from .._core.failures import ObstacleError
+from .loop import Loop
+from .ops import Op, apply, like
+
+
+def impurities(jaxpr: Any) -> Iterator[str]:
+    """Describes each operation that must run once at every step, in order, in JAX's own loop."""
+    for eqn in purity.nested(jaxpr.eqns):
+        if not any(core.jaxprs_in_params(eqn.params)) and (problem := purity.why_impure(eqn)):
+            op = Op(eqn.primitive, eqn.invars, eqn.outvars, source_info=eqn.source_info)
+            yield op.describe(problem)
+
+
+def require_pure(jaxpr: Any) -> None:
+    """Every step passes this before a `Loop` is made of it, since that keeps only values."""
+    if reasons := list(impurities(jaxpr)):
+        raise ObstacleError(*reasons)
+
+
+def may_move(op: Op) -> bool:
+    """Whether it may run for all steps at once, or speculatively once it is `predicated`."""
+    if op.name == "inner_loop":
+        return all(map(may_move, op.params["loop"].ops))
+    return purity.is_harmless(op.params.get("whole", op))
+
+
+def predicated(ops: Sequence[Op], is_reached: Var) -> list[Op]:
+    """The same operations, whose `while_loop`s take no turn unless the scalar `is_reached`."""
+    result: list[Op] = []
+    for op in ops:
+        if op.name == "inner_loop":
+            inner: Loop = op.params["loop"]
+            given = dict(zip(inner.inputs, op.invars, strict=True))
+            if inner.is_open:
+                goes = next(iter(inner.carries))
+                (given[goes],) = apply(result, jnp.logical_and, given[goes], is_reached)
+            elif inner.open_loops:
+                given[flag := like(is_reached)] = is_reached
+                inner = inner.but(ops=predicated(inner.ops, flag))
+            op = replace(op, invars=[given[var] for var in inner.inputs], params={"loop": inner})
+        result.append(op)
+    return result
+
+
+def safe_to_map(loop: Loop) -> Loop:
+    """Predicates the `while_loop`s in an open loop, whose finished steps `vmap` keeps running."""
+    if not (loop.is_open and loop.open_loops):
+        return loop
+    ops: list[Op] = []
+    (goes,) = apply(ops, jnp.any, next(iter(loop.carries)))
+    return loop.but(ops=[*ops, *predicated(loop.ops, goes)])
