@@ -26,6 +26,7 @@ from pallas_ops.layers import equinox, nnx
 
 FOLDER = Path(__file__).parent
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end of generated -->)", re.DOTALL)
+_CONTROL = ("cond", "scan", "while")
 _SECTIONS = {
     "Loops": "fuse explain scan leaky_rnn",
     "Recurrent layers": "lstm gru rnn_tanh rnn_relu rnn_params",
@@ -105,7 +106,7 @@ def _api() -> Iterator[str]:
 def _operations() -> Iterator[str]:
     """A primitive that two tables share is listed under the first kind."""
     direct = rules.RULES
-    remaining = {*direct, *expansions.RULES, *random.RULES, *CUSTOM_CALLS, "scan", "while"}
+    remaining = {*direct, *expansions.RULES, *random.RULES, *CUSTOM_CALLS, *_CONTROL}
     remaining -= {"constant", "pallas_ops_active", "raw_bits"}  # the compiler's own
     side, taps = linalg.MAX_SIZE, windows.MAX_TAPS
     kinds = {
@@ -129,7 +130,7 @@ def _operations() -> Iterator[str]:
             "",
         ),
         "Control and calls": (
-            [*control.RULES, *CUSTOM_CALLS, "scan", "while"],
+            [*control.RULES, *CUSTOM_CALLS, *_CONTROL],
             "`cond` runs every branch. No `while` beside products on tensor cores",
         ),
         "Elementwise": (remaining, ""),

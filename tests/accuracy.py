@@ -286,7 +286,8 @@ def _variances(eqn, operands, results):
 
     def applied(replace):
         arrays = [it.value if it.variance is None else replace(it) for it in operands]
-        return _values(eqn, arrays, **{"fill_value": 0} if name == "gather" else {})
+        found = _values(eqn, arrays, **{"fill_value": 0} if name == "gather" else {})
+        return list(map(np.asarray, found))
 
     if name in _MOVES or name in _INDEXING:
         return applied(lambda it: it.variance)

@@ -14,7 +14,7 @@ from pallas_ops._core import tuning
 from pallas_ops._loops import backends, kernel, primitive
 from pallas_ops.reference._rnn import run_stack
 
-from .support import assert_same_types, launches
+from .support import assert_same_types, assert_within, launches
 
 LANES = {"thread": 1, "warp": 8, "block": 64}
 on_triton = functools.partial(po.scan, backend="triton")
@@ -90,7 +90,7 @@ def check(function, *args, tolerance=2e-5, **options):
 
 
 def assert_matches(actual, expected, tolerance=2e-5):
-    """Integers, keys, NaN and infinities exactly. Floats relative to the largest in their array."""
+    """Integers, keys, NaN and infinities exactly. Other floats as by `assert_within`."""
     assert_same_types(actual, expected)
     leaves = jax.tree.leaves_with_path(actual)
     for (path, got), want in zip(leaves, jax.tree.leaves(expected), strict=True):
@@ -100,9 +100,7 @@ def assert_matches(actual, expected, tolerance=2e-5):
         if not jnp.issubdtype(want.dtype, jnp.inexact):
             np.testing.assert_array_equal(got, want, err_msg=name)
             continue
-        got, want = (np.asarray(each, np.result_type(float, want.dtype)) for each in (got, want))
-        bound = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0)
-        np.testing.assert_allclose(got, want, rtol=0, atol=bound, err_msg=name)
+        assert_within(got, want, tolerance, name)
 
 
 def trained(function):

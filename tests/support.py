@@ -124,15 +124,37 @@ def tolerance(dtype):
     ]
 
 
+def scales(expected):
+    """For each element, the size of the terms that fed it, as far as its neighbours tell.
+
+    That is four times the largest element of its step, its row or its column, whichever is least.
+    So a small step, row or column is not excused by a large one elsewhere.
+    """
+    sizes = np.where(np.isfinite(expected), abs(expected), 0)
+    if sizes.size < 2:
+        return sizes
+    long = [axis for axis in range(sizes.ndim) if sizes.size // sizes.shape[axis] >= 8]
+    others = [tuple(np.delete(range(sizes.ndim), axis)) for axis in long] or [None]
+    slices = functools.reduce(np.minimum, (sizes.max(axes, keepdims=True) for axes in others))
+    return np.broadcast_to(np.minimum(4 * slices, sizes.max()), sizes.shape)
+
+
+def assert_within(got, want, tolerance, name=""):
+    """Each element is within `tolerance` of its own `scales`. NaN and infinities must be equal."""
+    assert got.shape == want.shape, name
+    wide = np.complex128 if np.iscomplexobj(want) else np.float64
+    got, want = np.asarray(got, wide), np.asarray(want, wide)
+    with np.errstate(invalid="ignore"):
+        is_near = abs(got - want) <= tolerance * scales(want)
+    np.testing.assert_array_equal(np.where(is_near, want, got), want, err_msg=name)
+
+
 def assert_close(actual, expected, tolerance):
-    """Each element is within `tolerance` of the largest expected one. NaN never passes."""
+    """As `assert_within` for each array, but NaN never passes."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert got.shape == want.shape
-        wide = np.complex128 if np.iscomplexobj(want) else np.float64
-        got, want = np.asarray(got, wide), np.asarray(want, wide)
-        bound = tolerance * np.abs(want).max(initial=0)
-        np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False)
+        assert not np.isnan(np.asarray(got, complex)).any()
+        assert_within(got, want, tolerance)
 
 
 def assert_same_types(actual, expected):

@@ -9,6 +9,7 @@ import itertools
 import os
 import pkgutil
 import random
+import typing
 import warnings
 
 import jax
@@ -46,7 +47,8 @@ def _functions():
     found = {}
     for module in map(importlib.import_module, names):
         for name, value in sorted(vars(module).items()):
-            is_function = callable(value) and not inspect.isclass(value)
+            is_type = inspect.isclass(value) or typing.get_origin(value) or name == "Key"
+            is_function = callable(value) and not is_type
             if is_function and not name.startswith(("_", *_NOT_COMPUTED)):
                 found.setdefault(id(value), (f"{module.__name__}.{name}", value))
     return dict(found.values())

@@ -46,7 +46,7 @@ def with_pullback(function, args):
     return both, (args, list(filter(is_inexact, jax.tree.leaves(jax.eval_shape(function, *args)))))
 
 
-def check_memory(function, args, wrap, is_checkpointed=False, must_fuse=True):
+def check_memory(function, args, wrap, is_checkpointed=False, must_fuse=True, may_copy=False):
     """`wrap` says where a gradient is taken, if one is: "inside" `fuse`, or "outside" it."""
     streamed = 0 if is_checkpointed else size([args, jax.eval_shape(function, *args)])
     plain, ours = function, po.fuse(function)
@@ -66,8 +66,11 @@ def check_memory(function, args, wrap, is_checkpointed=False, must_fuse=True):
         has_kernels = any(each.backend != "reference" for each in report)
         assert has_kernels == any(launches(programs[0], each) for each in ("mosaic", "triton"))
     if is_fused:
-        assert held <= 2 * sum(each.bytes for each in report) + 20 * MB
-        assert estimate <= 2 * held + 20 * MB
+        # XLA may copy an argument or a result, and those are not what `bytes` counts.
+        ends = [*jax.tree.leaves(args), *jax.tree.leaves(jax.eval_shape(plain, *args))]
+        copies = size(ends) if may_copy else 0
+        assert held <= 2 * sum(each.bytes for each in report) + copies + 20 * MB
+        assert estimate <= 2 * held + copies + 20 * MB
 
 
 def ring(h):
@@ -159,8 +162,13 @@ def test_a_loop_that_is_left_to_xla_copies_no_stream():
 
 @pytest.mark.parametrize("seed", range(FIRST + 4000, FIRST + 4000 + PROGRAMS))
 def test_a_generated_program(seed):
-    program = random_step(seed, wide=seed % 2 == 0, length=[10**6, 1_000_003][seed % 4 == 0])
+    length = 1_000_003 if seed % 4 == 0 else 10**6
+    program = random_step(seed, wide=seed % 2 == 0, length=length)
     print(program)
     wrap = ("forward", "outside", "inside")[seed % 3]
+    if wrap == "inside" and "buffer" in program.features:
+        wrap = "outside"  # JAX's own backward loop would carry the whole buffer.
     is_checkpointed = not program.features.isdisjoint({"checkpointed step", "rematerialised"})
-    check_memory(functools.partial(program.loop, lax.scan), program.args, wrap, is_checkpointed)
+    loop = functools.partial(program.loop, lax.scan)
+    must_fuse = "guarded_while" not in program.features
+    check_memory(loop, program.args, wrap, is_checkpointed, must_fuse, may_copy=True)

@@ -132,7 +132,7 @@ def check_kernels(program, scan, **wishes):
     ("wide", "lanes", "stripe"),
     [(False, 1, 1), (False, 4, 1), (True, 32, 2), (True, 64, 1)],
 )
-@pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1000 + KERNELS))
+@pytest.mark.parametrize("seed", range(FIRST + 999, FIRST + 999 + KERNELS))
 @skipped_if_too_large()
 def test_kernels_keep_the_result(seed, wide, lanes, stripe):
     check_kernels(random_step(seed + 100 * lanes, wide), on_triton, lanes=lanes, stripe=stripe)

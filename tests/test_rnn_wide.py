@@ -128,7 +128,8 @@ def test_float32_is_as_accurate_as_tf32_at_any_scale(backend, scale, spread):
 def check(function, arrays, backend, dtype):
     actual = run(function, *arrays, backend=backend, kernels=2)
     expected = run(function, *arrays, backend="reference")
-    assert_close(actual[0], expected[0], tolerance(dtype))
+    # A unit that is near 0 in a small batch is still a sum of hundreds of larger terms.
+    assert_close(*(jax.tree.map(np.ravel, it[0]) for it in (actual, expected)), tolerance(dtype))
     # In the norm, since rounding flips a few of a ReLU's slopes.
     assert relative_error(actual[1], expected[1]) < 0.06
 

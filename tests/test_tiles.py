@@ -295,8 +295,8 @@ def _in_the_other_order(offsets):
         (ptx, "await_copies", _nothing, "has not been awaited"),
         (ptx, "expect", _nothing, "would never end"),
         (sync.Sync, "half", lambda self, *_: self.code.constant(0), "races"),
-        (buffers.Format, "offsets", _in_the_other_order(buffers.Format.offsets), "Not equal"),
-        (weights, "_compact", lambda table: table // 2 * 2, "Not equal"),
+        (buffers.Format, "offsets", _in_the_other_order(buffers.Format.offsets), "not equal"),
+        (weights, "_compact", lambda table: table // 2 * 2, "not equal"),
     ],
 )
 def test_a_broken_kernel_fails(owner, name, broken, symptom):

@@ -17,6 +17,7 @@ from .._core.failures import ObstacleError
 from .._core.operator import check_cc
 from .._loops import notes, primitive
 from .._loops.notes import Record
+from .._loops.ops import bytes_of, flattened
 from .._loops.strategy import plan_of
 from .api import fuse
 
@@ -108,14 +109,19 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _records(jaxpr: Any, device: Device) -> Iterator[Record]:
-    for eqn in jaxpr.eqns:
+    ops, _, results = flattened(jaxpr)
+    backward = (
+        op for op in ops if op.primitive is primitive.loop_p and op.params["layout"].is_backward
+    )
+    residuals = {var for op in backward for var in op.invars}.difference(results)
+    for eqn in ops:
         if eqn.primitive is notes.note_p:
             yield eqn.params["record"]
         elif eqn.primitive.name in ("rnn_fwd", "rnn_bwd"):
             yield _of_cudnn(eqn)
         elif eqn.primitive is primitive.loop_p:
             with eqn.ctx.manager:
-                record = _of_primitive(eqn, device)
+                record = _of_primitive(eqn, device, residuals)
             yield record
             if record.backend != "reference":
                 continue
@@ -134,7 +140,7 @@ def _of_cudnn(eqn: Any) -> Record:
     return Record(source, eqn.outvars[0].aval.shape[1], "cudnn", "library", reasons=(reason,))
 
 
-def _of_primitive(eqn: Any, device: Device) -> Record:
+def _of_primitive(eqn: Any, device: Device, residuals: set[core.Var]) -> Record:
     request, layout = eqn.params["request"], eqn.params["layout"]
     choice, (loop, _) = request.choice, layout.loop(eqn.params["jaxpr"])
     mesh = sharding.mesh_of([each.aval for each in eqn.invars])
@@ -148,5 +154,9 @@ def _of_primitive(eqn: Any, device: Device) -> Record:
     strategies = [plan_of(rows, target).strategy for rows in compiled.kernels]
     strategy = " + ".join(strategies) or "no loop"
     backend = choice.backend.name if compiled.kernels else "reference"
-    saved = 0 if layout.is_backward else request.allowance.saved
+    has_residuals = request.allowance.theirs and not layout.is_backward
+    streamed = loop.length * sum(map(bytes_of, [*loop.xs, *loop.ys]))
+    own = max(request.allowance.streamed, loop.length * sum(map(bytes_of, loop.xs)))
+    saved = max(streamed - own, 0) if has_residuals else 0
+    saved = max(saved, sum(map(bytes_of, residuals.intersection(eqn.outvars))))
     return Record(request.source, request.length, backend, strategy, compiled.held + saved)

@@ -90,9 +90,9 @@ class Residuals:
             return evaluate(loop.ops, [*loop.carries.values(), *ys], ends.values(inputs))
 
         wider, captured = _with_step(call, call.consts, step, call.jaxpr.in_avals)
-        # Nothing tells the caller's own ys from the residuals, so none counts as a stream.
+        # Nothing shows here whether the step had a checkpoint, so its streams allow it nothing.
         sizes = (residuals.stacked_bytes(loop, each) for each in (loop.ys, saved))
-        own = replace(allowance, streamed=loop.length * sum(map(bytes_of, loop.xs)))
+        own = replace(allowance, streamed=0)
         wider = replace(wider, allowance=own.with_residuals(*sizes))
 
         def run() -> list[Array]:
@@ -118,7 +118,9 @@ class Residuals:
         xs, consts = (
             [var for var in sources if (var in offer.saved) == it] for it in (True, False)
         )
-        if sum(map(bytes_of, xs)) >= sum(map(bytes_of, set(wanted.values()))):
+        # The forward loop's own xs take no more memory, though they are read again.
+        size = sum(bytes_of(var) / (1 + (var in offer.loop.xs)) for var in xs)
+        if size >= sum(map(bytes_of, set(wanted.values()))):
             return call, list(operands)
         kept = [i for i in range(len(operands)) if i not in wanted]
 

@@ -7,7 +7,7 @@ from .._core.purity import nested
 from .loop import Loop
 from .ops import CHECKPOINTS, bytes_of
 
-_ALWAYS_SPARE, _MOST_SPARE = 160 * 2**20, 2 * 2**30  # bytes
+_ALWAYS_SPARE, _MOST_SPARE = 140 * 10**6, 2 * 10**9  # bytes
 _STREAMS = 6  # times the bytes of xs and ys, which the residuals and the temporaries may share
 
 
@@ -37,4 +37,6 @@ class Allowance:
         return replace(self, **sizes)
 
     def with_residuals(self, theirs: int, saved: int) -> "Allowance":
+        """Under a checkpoint `theirs` is ignored, since JAX would recompute most of them."""
+        theirs = saved if self.is_checkpointed else theirs
         return replace(self, theirs=self.theirs + theirs, saved=self.saved + saved)

@@ -15,6 +15,7 @@ from .loop import Loop, Results, Run, arrays_of, results_of, wide_dtype
 from .ops import Values, dtype_of, shape_of
 
 _LONGEST = 2**30  # steps, since a kernel counts them in 32 bits
+_MOST_TRIED = 2**16  # counts of chunks
 
 
 def chunk_length(length: int, held: int, spare: int) -> int:
@@ -24,12 +25,13 @@ def chunk_length(length: int, held: int, spare: int) -> int:
 
 
 def equal_chunks(length: int, most: int) -> int:
-    """The largest divisor of `length` above `most / 2`, or else `most`.
+    """The largest divisor of `length` above `most / 2`, or else a length that leaves few over.
 
     Equal chunks share one kernel.
     """
-    counts = range(ceil_div(length, max(most, 1)), min(2 * length // max(most, 1), 2**16))
-    return next((length // count for count in counts if length % count == 0), most)
+    fewest = ceil_div(length, max(most, 1))
+    counts = range(fewest, min(2 * fewest, fewest + _MOST_TRIED))
+    return length // next((count for count in counts if length % count == 0), fewest)
 
 
 def in_chunks(steps: int, loop: Loop, values: Values, inner: Run) -> Results:

@@ -10,6 +10,7 @@ from typing import Any
 from jax.extend import core
 from jax.extend.core import Var
 
+from .._core import compat
 from .._rows.rules import RULES, instructions
 from .ops import ALIASES, Op, aval_of, bytes_of, flattened
 
@@ -68,20 +69,20 @@ def peak_bytes(
     """The most that the temporaries take at once."""
     stored, buffers = stored_values(ops, results), dict[Var, Var]()
     for op in ops:
-        source = buffers.get(op.invars[0], op.invars[0]) if op.invars else None
-        if source and (op.name in ALIASES or (op.name.startswith(_IN_PLACE) and source in stored)):
-            buffers[op.outvars[0]] = source
+        for operand, result in _shared_buffers(op):
+            source = buffers.get(operand, operand)
+            if op.name in ALIASES or source in stored:
+                buffers[result] = source
     kept = {buffers.get(var, var) for var in results}
     ends: dict[Var, int] = {}  # the place of the last launch that reads each value
     changes = [0] * (len(ops) + 1)
     for place, op in reversed(list(enumerate(ops))):
-        is_deferred = (
-            op.name in ALIASES or op.name.startswith(_IN_PLACE) or stored.isdisjoint(op.outvars)
-        )
-        end = max([place, *(ends.get(var, place) for var in op.outvars if is_deferred)])
-        for number, var in enumerate(op.invars):
-            is_update = number and op.name.startswith(_IN_PLACE)
-            ends[var] = max(ends.get(var, 0), place if is_update else end)
+        # A value is live for as long as what shares its buffer, or what fuses it in.
+        for var in op.invars:
+            later = op.outvars if stored.isdisjoint(op.outvars) else ()
+            ends[var] = max(ends.get(var, 0), place, *(ends.get(it, 0) for it in later))
+        for operand, result in _shared_buffers(op):
+            ends[operand] = max(ends[operand], ends.get(result, 0))
         own = [
             var for var in op.outvars if var in stored and var not in buffers and var not in kept
         ]
@@ -94,6 +95,15 @@ def peak_bytes(
     return max(itertools.accumulate(changes))
 
 
+def _shared_buffers(op: Op) -> Iterable[tuple[Var, Var]]:
+    """Each operand whose buffer a result may take over, with that result."""
+    if op.name == "scan":
+        consts, carries, *_ = compat.scan_layout(op)
+        return zip(op.invars[consts:][:carries], op.outvars, strict=False)
+    shares = op.name in ALIASES or op.name.startswith(_IN_PLACE)
+    return [(op.invars[0], op.outvars[0])] if shares else []
+
+
 def peak_of(jaxpr: Any, workspace: Workspace) -> int:
     ops, _, results = flattened(jaxpr)
     return peak_bytes(ops, results, workspace)
@@ -101,7 +111,11 @@ def peak_of(jaxpr: Any, workspace: Workspace) -> int:
 
 def _workspace(op: Op, workspace: Workspace) -> int:
     """A loop copies each step's arrays. A library's routine is assumed to copy its results."""
-    if op.name in RULES or op.name.startswith((*_REDUCTIONS, "optimization_barrier")) or fuses(op):
+    if (
+        op.name in RULES
+        or op.name.startswith((*_REDUCTIONS, "optimization_barrier", "sort"))
+        or fuses(op)
+    ):
         return 0
     bodies: list[Any] = list(core.jaxprs_in_params(op.params))
     if op.name == "scan":

@@ -8,7 +8,7 @@ from jax.extend.core import Var
 
 from .._core.device import CYCLE_SECONDS
 from .._core.failures import ObstacleError
-from .._rows.axes import Axes, state_fits
+from .._rows.axes import MOST_REPEATED_ROWS, Axes, state_fits
 from .._rows.rules import instructions, obstacles
 from .._tiles.arrangement import BAND_ROWS
 from . import hints, windows
@@ -23,7 +23,6 @@ _BYTES_PER_CYCLE = 32  # that reach one multiprocessor, and so one row
 _STREAM_INSTRUCTIONS = 8  # an element's address, access and registers are worth about this
 _SMALL_VALUE, _SMALL_TABLE = 256, 64  # elements of a row
 _LARGEST_VALUE = 128 * 128 * 4
-_FEW_ROWS = 1024
 _WHILE_LAUNCHES = 100  # what XLA's `while_loop` is worth, since the host reads each predicate
 _TILE_LANES = 64  # threads for each row, in a typical tile
 # A tile has too few warps to hide work on its inputs. A backward one saves streams by such work.
@@ -241,7 +240,7 @@ def _check_size(core: Loop, axes: Axes) -> None:
         ),
         default=1,
     )
-    if math.prod(axes.rows) > max(held, _FEW_ROWS):
+    if math.prod(axes.rows) > max(held, MOST_REPEATED_ROWS):
         reasons.append(f"no carry has all of the parallel axes {axes.rows}")
     if reasons:
         raise ObstacleError(*dict.fromkeys(reasons))

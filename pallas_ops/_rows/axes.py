@@ -20,6 +20,7 @@ from .rules import RULES, is_lossless, linear_in
 _SMALL_STATE = 160  # elements of a row that an optional local axis may bring it to
 _LONE_AXIS = 1024  # or the size of its only one
 _FEW_ROWS = 8
+MOST_REPEATED_ROWS = 1024  # where no carry has every parallel axis, so that rows repeat each other
 
 
 @dataclass(eq=False)
@@ -187,8 +188,21 @@ class Axes:
             leaves = [each for each in _leaves(axes) if not each.couplers]
             _couple([each for each in leaves if each not in held], None)
             _couple([each for each in leaves if leaves.count(each) > 1], self._makers.get(var))
+        for op in (each for each in self._loop.ops if each.name == "inner_loop"):
+            self._keep_the_widest_axes(op.params["loop"].carries)
         while self._follow_partial_values() or self._take_in_a_summed_axis():
             pass
+
+    def _keep_the_widest_axes(self, carries: Iterable[Var]) -> None:
+        """An inner loop cannot be split, and its carries' unrelated axes would multiply its rows."""
+
+        def count(leaves: Iterable[_Axis]) -> int:
+            return math.prod(leaf.size for leaf in leaves)
+
+        widest = max(map(self._parallel, carries), key=count, default=[])
+        others = {leaf for each in carries for leaf in self._parallel(each)}.difference(widest)
+        if others and count([*widest, *others]) > MOST_REPEATED_ROWS:
+            _couple(others, None)
 
     def _follow_partial_values(self) -> bool:
         """Whether it had to make an axis local."""
