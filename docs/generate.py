@@ -107,7 +107,7 @@ def _operations() -> Iterator[str]:
     """A primitive that two tables share is listed under the first kind."""
     direct = rules.RULES
     remaining = {*direct, *expansions.RULES, *random.RULES, *CUSTOM_CALLS, *_CONTROL}
-    remaining -= {"constant", "pallas_ops_active", "raw_bits"}  # the compiler's own
+    remaining -= {"constant", "pallas_ops_active", "raw_bits", "vote"}  # the compiler's own
     side, taps = linalg.MAX_SIZE, windows.MAX_TAPS
     kinds = {
         "Special functions": (special.RULES, ""),

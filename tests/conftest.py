@@ -25,7 +25,7 @@ if os.path.exists("/dev/nvidiactl"):
     _hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
 from pallas_ops._core import device
-from pallas_ops._loops import xla
+from pallas_ops._loops import choice
 from pallas_ops.reference import _leaky, _rnn
 
 from . import interpreters
@@ -107,7 +107,7 @@ def any_gpu(pretend_gpu):
 def kernels_win(any_gpu, monkeypatch):
     """So that "auto" takes a kernel wherever there is one."""
     jax.clear_caches()
-    monkeypatch.setattr(xla, "is_faster", lambda *_: False)
+    monkeypatch.setattr(choice, "xla_is_faster", lambda *_: False)
     yield
     jax.clear_caches()
 

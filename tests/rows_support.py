@@ -132,3 +132,17 @@ def check_fused(function, *args, kernels, backend="triton", tolerance=2e-5):
     actual = program(*args)
     assert_matches(actual, compiled(function, untouched, *args)(*args), tolerance)
     return actual
+
+
+def run_fused(function, *args, kernels=1):
+    """Runs `function(po.fuse, *args)`, and proves that it launched just that many kernels."""
+    with plans() as launched:
+        program = compiled(function, po.fuse, *args)
+    assert launched and len(launched) == kernels
+    return program(*args)
+
+
+def check_auto(function, *args, kernels=1, tolerance=2e-5):
+    actual = run_fused(function, *args, kernels=kernels)
+    assert_matches(actual, compiled(function, untouched, *args)(*args), tolerance)
+    return actual

@@ -44,7 +44,7 @@ SITES = [
     (through_scan, "_loops.call.decomposed"),
     (through_scan, "_loops.carries.running_sums"),
     (through_scan, "_loops.outside.Outside.total"),
-    (through_scan, "_loops.xla.why_larger"),
+    (through_scan, "_loops.choice.why_larger"),
     (through_scan, "_loops.transforms.hoist"),
     (through_scan, "_loops.residuals.choose"),
     (through_scan, "_loops.transforms._part"),

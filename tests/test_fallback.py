@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 import pallas_ops as po
-from pallas_ops._loops import chunks, xla
+from pallas_ops._loops import choice, chunks
 
 from .rnn_support import GATES, Call
 from .support import assert_close, launches, normal, run, tolerance, with_gradients
@@ -22,7 +22,7 @@ T, B, H = 11, 24, 16
 @pytest.fixture(autouse=True)
 def xla_is_faster(any_gpu, monkeypatch):
     jax.clear_caches()
-    monkeypatch.setattr(xla, "is_faster", lambda *_: True)
+    monkeypatch.setattr(choice, "xla_is_faster", lambda *_: True)
     yield
     jax.clear_caches()
 

@@ -27,6 +27,7 @@ from .support import ON_GPU, RECURRENT_KERNELS, launches, normal
 # A soak run starts elsewhere and goes further: RANDOM_STEPS_FROM=5000 RANDOM_KERNELS=200.
 FIRST = int(os.environ.get("RANDOM_STEPS_FROM", 0))
 KERNELS = int(os.environ.get("RANDOM_KERNELS", 7))  # for each size of team
+pytestmark = pytest.mark.quick  # so that all of it also runs on the newest JAX
 TARGET = kernel.target_for("triton", device.target())
 PASSES = passes.passes(TARGET)
 

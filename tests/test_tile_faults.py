@@ -14,7 +14,7 @@ from jax.experimental import checkify
 from jax.sharding import AxisType, PartitionSpec
 
 import pallas_ops as po
-from pallas_ops._loops import primitive, xla
+from pallas_ops._loops import choice, primitive
 from pallas_ops._loops.call import Call, analyse
 
 from .rows_support import clip_gradient, like, plans, with_rule
@@ -447,7 +447,7 @@ def test_a_forward_pass_that_falls_back_saves_true_residuals(auto_has_kernels, f
     args = W, H0, rows(2, 12, B, H)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            primitive, "xla", mock.Mock(wraps=xla, why_slower=lambda *_: "this test says so")
+            primitive, "choice", mock.Mock(wraps=choice, why_slower=lambda *_: "this test says so")
         )
         results, pull = jax.jit(forward)(*args)
     assert any("this test says so" in each for each in log())
@@ -483,7 +483,7 @@ def _slow_above(monkeypatch, rows):
     def is_faster(loop, plans, shards, *_):
         return min(each.aval.size for each in loop.carries) // H // shards > rows
 
-    monkeypatch.setattr(xla, "is_faster", is_faster)
+    monkeypatch.setattr(choice, "xla_is_faster", is_faster)
 
 
 @pytest.mark.parametrize("function", [_lstm, scanned(_select)])

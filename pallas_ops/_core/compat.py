@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 from jax._src import checkify, config, core, dispatch, distributed, mesh, sharding_impls
 from jax._src.interpreters import batching, partial_eval
+from jax._src.interpreters import mlir as _mlir
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -192,6 +194,14 @@ def kernel_tracing() -> Iterator[None]:
         config.numpy_dtype_promotion("standard"),
     ):
         yield
+
+
+def lowered_function(primitive: Any) -> Callable[..., Any] | None:
+    """The JAX function by which a primitive is lowered for CUDA, if it is lowered by one."""
+    entries = _mlir._platform_specific_lowerings["cuda"], _mlir._lowerings
+    rule = next((each[primitive].rule for each in entries if primitive in each), None)
+    is_traced = getattr(rule, "__code__", None) is mlir.lower_fun(print).__code__
+    return inspect.getclosurevars(rule).nonlocals["fun"] if rule and is_traced else None
 
 
 def with_dtypes_of(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager:

@@ -170,6 +170,12 @@ def user_lines() -> Iterator[str]:
             yield f"{each.filename}:{each.lineno}:{each.positions.col_offset}"
 
 
+def files_calling(source_info: Any) -> list[str]:
+    """The files outside JAX that were running as an equation was bound, innermost first."""
+    frames = source_info_util.user_frames(source_info.traceback) if source_info else ()
+    return [frame.file_name for frame in frames]
+
+
 def with_weak_type_of(aval: Any, array: jax.Array) -> jax.Array:
     if jax.typeof(array).weak_type == aval.weak_type:
         return array

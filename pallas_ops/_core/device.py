@@ -5,7 +5,7 @@ import functools
 import importlib.util
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -19,12 +19,53 @@ CYCLE_SECONDS = 0.57e-9
 SWIZZLE_BYTES = 128  # of a row in shared memory
 
 
+class Card(NamedTuple):
+    """What estimates know of a GPU. The times were measured on an H100."""
+
+    bytes_per_second: float
+    instructions_per_second: float  # on float32, by all threads
+    multiplied_bytes_per_second: float  # of one operand, in a product on tensor cores
+    float64_slowness: int  # how many times as long its arithmetic takes as float32's
+    launch_seconds: float = 0.9e-6  # for one of XLA's kernels, in a recorded graph
+    host_launch_seconds: float = 2e-6  # the same where the host launches each
+    predicate_seconds: float = 8e-6  # for the host to learn which way a `while` or a `cond` goes
+    kernel_seconds: float = 8e-6  # for a loop's kernel and the launches around it
+
+    @property
+    def cached_bytes_per_second(self) -> float:
+        return 2 * self.bytes_per_second
+
+    def times(self, devices: int) -> "Card":
+        """For work that this many devices share."""
+        rates = (name for name in self._fields if name.endswith("_per_second"))
+        return self._replace(**{name: devices * getattr(self, name) for name in rates})
+
+
+# By compute capability: a multiprocessor's memory and tensor cores, as a share of an H100's.
+_DATACENTRE = {80: 0.7, 90: 1.0, 100: 2.2, 103: 2.2}
+_FAST_FLOAT64 = (
+    80,
+    90,
+    100,
+)  # Other multiprocessors have two float64 units, beside 128 for float32.
+
+
 @dataclass(frozen=True)
 class Device:
     cc: int  # compute capability, such as 90
     hypothetical: bool = False  # not this machine, so every library counts as installed
     cores: int = 132  # multiprocessors
     kind: str = "unknown"
+
+    @property
+    def card(self) -> Card:
+        share = self.cores / 132
+        return Card(
+            bytes_per_second=2.5e12 * share * _DATACENTRE.get(self.cc, 0.4),
+            instructions_per_second=128 * self.cores / CYCLE_SECONDS,
+            multiplied_bytes_per_second=4e14 * share * _DATACENTRE.get(self.cc, 0.3),
+            float64_slowness=2 if self.cc in _FAST_FLOAT64 else 64,
+        )
 
     def has_library(self, module: str) -> bool:
         return self.hypothetical or _is_installed(module)

@@ -27,6 +27,7 @@ _PRIVATE = (
     *("layout_constraint", "linear_call", "philox", "platform_index", "psum_invariant", "pvary"),
     *("ragged_dot", "random_", "raw_bits", "reshard", "threefry", "pallas_ops", "constant"),
 )
+_OWN = frozenset({"trap", "vote"})
 
 
 def nested(equations: Iterable[Any]) -> Iterator[Any]:
@@ -52,8 +53,11 @@ def is_harmless(equation: Any) -> bool:
 
     A `while` may never end. A callback, or a primitive of another library, may do anything.
     """
+    names = (each.primitive.name for each in nested([equation]))
+    is_plain = all(name != "while" and is_known(name) for name in names)
+    return is_plain and not any(map(why_impure, nested([equation])))
 
-    def is_known(name: str) -> bool:
-        return name != "while" and (name in _PUBLIC or name.startswith(_PRIVATE))
 
-    return all(is_known(it.primitive.name) and not why_impure(it) for it in nested([equation]))
+def is_known(name: str) -> bool:
+    """Whether a primitive is JAX's or this package's, and is no callback."""
+    return name in _PUBLIC or name in _OWN or name.startswith(_PRIVATE)

@@ -120,14 +120,20 @@ def _records(jaxpr: Any, device: Device) -> Iterator[Record]:
         elif eqn.primitive.name in ("rnn_fwd", "rnn_bwd"):
             yield _of_cudnn(eqn)
         elif eqn.primitive is primitive.loop_p:
-            with eqn.ctx.manager:
-                record = _of_primitive(eqn, device, residuals)
-            yield record
-            if record.backend != "reference":
-                continue
+            yield from _with_inner_records(eqn, device, residuals)
+            continue
         with compat.inside_of(eqn):
             for each in core.jaxprs_in_params(eqn.params):
                 yield from _records(each, device)
+
+
+def _with_inner_records(eqn: Any, device: Device, residuals: set[core.Var]) -> Iterator[Record]:
+    request = eqn.params["request"]
+    with eqn.ctx.manager:
+        own = [] if request.is_hidden else [_of_primitive(eqn, device, residuals)]
+        if all(record.reasons for record in own):
+            yield from _records(request.offered(eqn.params["jaxpr"]), device)
+    yield from own
 
 
 def _of_cudnn(eqn: Any) -> Record:

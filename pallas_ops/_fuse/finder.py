@@ -10,16 +10,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core, source_info_util
 
-from .._core import compat, compat_trace
+from .._core import compat, compat_trace, purity
 from .._core import device as devices
 from .._core.backends import REFERENCE_SCOPE
 from .._core.failures import ObstacleError, bugs_as_obstacles
-from .._loops import backends, notes
-from .._loops.ops import CHECKPOINTS, CUSTOM_CALLS, PLAIN_CALLS
-from . import verdicts
-from .found import LOOPS, Found
+from .._loops import backends, foreign, notes
+from .._loops.ops import CHECKPOINTS, CUSTOM_CALLS, PLAIN_CALLS, Op
+from . import maps, verdicts
+from .found import LOOPS, Found, hidden_call
 from .interning import interned
 from .place import Place
 from .residuals import Residuals
@@ -43,6 +44,12 @@ class Finder(compat_trace.Relay):
         if primitive.name in LOOPS or (primitive.name in _OPENED and _holds_loops(params)):
             with self.bypassed():
                 return self._process(primitive, operands, params, self._place.here())
+        if not purity.is_known(primitive.name) or primitive.name in foreign.ITERATIVE:
+            op = Op(primitive, [core.Var(jax.typeof(each)) for each in operands], (), params)
+            if self._place.backend != "reference" and foreign.hides_loops(op):
+                with self.bypassed():
+                    results = self._hidden(op, operands, self._place.here())
+                return results if primitive.multiple_results else results[0]
         return super().process_primitive(primitive, operands, params)
 
     def _process(self, primitive: Any, operands: Sequence[Any], params: Any, place: Place) -> Any:
@@ -58,15 +65,23 @@ class Finder(compat_trace.Relay):
         place = place._replace(is_checkpointed=True) if primitive.name in CHECKPOINTS else place
         return primitive.bind(*operands, **_opened(params, place))
 
+    def _hidden(self, op: Op, operands: Sequence[Any], place: Place) -> list[Any]:
+        if place.is_settled:
+            return _evaluated(place.inside(), foreign.traced(op), *operands)
+        call, xs = hidden_call(op, place), [lax.expand_dims(each, [0]) for each in operands]
+        results = (lax.squeeze(each, [0]) for each in backends.run(call, place.backend, [], [], xs))
+        return list(map(compat_trace.with_weak_type_of, call.jaxpr.out_avals, results))
+
     def _loop(self, found: Found, operands: Sequence[Any], place: Place) -> list[Any]:
         if place.is_settled:
-            params = _opened(found.params, place._replace(is_settled=False))
+            params = _opened(found.params, place.inside())
             return found.primitive.bind(*operands, **params)
         unroll, run = found.unroll, None
         try:
             with bugs_as_obstacles(is_named=place.backend not in ("auto", "reference")):
                 unroll = unroll if place.backend == "reference" else found.best_unroll
-                if not (reasons := verdicts.obstacles(found, place)):
+                run = _as_rows(found, operands, place)
+                if not (run or (reasons := verdicts.obstacles(found, place))):
                     run = self._prepared(found, operands, place)
         except ObstacleError as bug:
             reasons = list(bug.args)
@@ -86,9 +101,20 @@ class Finder(compat_trace.Relay):
         """A function that runs the loop. Whatever it raises may be the caller's own error."""
         operands = [it if hasattr(it, "shape") else jnp.asarray(it) for it in operands]
         call = found.call(place)
-        if self.is_staging and place.is_differentiated:
+        if self.is_staging and place.is_differentiated and not compat.has_side_effects(call.jaxpr):
             return self._residuals.prepared(call, operands, place)
         return functools.partial(backends.run, call, place.backend, *call.parts(operands))
+
+
+def _as_rows(found: Found, operands: Sequence[Any], place: Place) -> Callable[[], Any] | None:
+    if place.backend == "reference" or not maps.may_be_mapped(found, place.is_transposed):
+        return None
+    run = maps.side_by_side(found.call(place), operands)
+    return run and functools.partial(run, functools.partial(_evaluated, place))
+
+
+def _evaluated(place: Place, jaxpr: Any, *operands: Any) -> list[Any]:
+    return core.jaxpr_as_fun(with_loops_fused(jaxpr, place))(*operands)
 
 
 def _jaxprs_in(value: Any) -> list[Any]:
@@ -113,6 +139,8 @@ def _is_watched(eqn: Any) -> bool:
     name = eqn.primitive.name
     if name in LOOPS or (name in CUSTOM_CALLS and not compat.is_jax_own(eqn.params["call_jaxpr"])):
         return True
+    if foreign.hides_loops(eqn):
+        return True
     return (name in _OPENED or name in (*CUSTOM_CALLS, "shard_map")) and _holds_loops(eqn.params)
 
 
@@ -122,11 +150,11 @@ def _opened(params: dict[str, Any], place: Place) -> dict[str, Any]:
     def opened(value: Any) -> Any:
         if not any(map(_may_loop, _jaxprs_in(value))):
             return value
-        return jax.tree.map(lambda it: _fused(it, place) if _may_loop(it) else it, value)
+        return jax.tree.map(lambda it: with_loops_fused(it, place) if _may_loop(it) else it, value)
 
     return {name: opened(value) for name, value in params.items()}
 
 
 @compat_trace.cached_by_jaxpr
-def _fused(jaxpr: Any, place: Place) -> Any:
+def with_loops_fused(jaxpr: Any, place: Place) -> Any:
     return compat_trace.retraced(jaxpr, functools.partial(Finder, place))

@@ -12,7 +12,7 @@ from jax.extend import core
 from .._core import compat, compat_trace
 from .._core.backends import REFERENCE_SCOPE
 from .._core.purity import nested
-from .._loops import notes, products, xla
+from .._loops import foreign, notes, products, xla
 from .._loops.call import Call, analyse, why_not_arrays
 from .._loops.decompose import decomposed
 from .._loops.loop import Kind, Loop, loop_of
@@ -20,7 +20,7 @@ from .._loops.ops import Op, aval_of
 from .._loops.passes import for_passes
 from .._loops.primitive import loop_p
 from .._rows.rules import RULES, linear_in
-from .place import Place
+from .place import Offer, Place
 
 LOOPS = frozenset({"scan", "while"})
 _LEAST_UNROLLED = 16  # steps. A shorter loop is more often over layers than over time
@@ -109,6 +109,7 @@ class Found:
         return loop_of(self.body, consts, carries, length=length)[0]
 
     def call(self, place: Place) -> Call:
+        holds_loops = self.inner_loops or any(map(foreign.hides_loops, self.equations))
         if self.is_while:
             jaxpr = _as_step(self.body, tuple(self.params.items()))
             consts = self.params["cond_nconsts"] + self.params["body_nconsts"]
@@ -128,6 +129,7 @@ class Found:
             saved_dtype=None,
             is_backward=place.is_transposed and self._is_linear,
             is_while=self.is_while,
+            offer=Offer(place._replace(is_settled=self.is_while)) if holds_loops else None,
         )
         if not place.is_checkpointed:
             return call
@@ -153,6 +155,26 @@ def _as_step(body: Any, items: tuple[tuple[str, Any], ...]) -> Any:
     params = dict(items)
     types = [*params["cond_jaxpr"].in_avals[: params["cond_nconsts"]], *body.in_avals]
     return jax.make_jaxpr(functools.partial(lax.while_p.bind, **params))(*types)
+
+
+def hidden_call(equation: Any, place: Place) -> Call:
+    """A primitive that hides loops is the only step of a loop, with its operands as the xs.
+
+    JAX's own rules then transform it, and it is expanded only when it is lowered.
+    """
+    types = tuple(each.aval for each in equation.invars)
+    jaxpr = _as_lone_step(equation.primitive, types, tuple(equation.params.items()))
+    offer, source = Offer(place._replace(is_settled=True)), notes.source()
+    return Call(
+        "fuse", id(jaxpr.eqns), jaxpr, 0, 0, 1, False, 1, source, None, is_hidden=True, offer=offer
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _as_lone_step(
+    primitive: Any, types: tuple[Any, ...], items: tuple[tuple[str, Any], ...]
+) -> Any:
+    return jax.make_jaxpr(functools.partial(primitive.bind, **dict(items)))(*types)
 
 
 def _is_linear(loop: Loop) -> bool:

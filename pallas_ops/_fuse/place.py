@@ -1,6 +1,7 @@
 """What is around a loop, as far as it bears on how the loop should run."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from .._core import compat_trace
 from .._core.backends import REFERENCE_SCOPE
@@ -13,6 +14,9 @@ class Place(NamedTuple):
     is_settled: bool = False  # an operator of this package has already left the loop to XLA
     is_checkpointed: bool = False
 
+    def inside(self) -> "Place":
+        return self._replace(is_settled=False)
+
     def here(self) -> "Place":
         """With what the name stack adds to it."""
         scopes, transforms = compat_trace.scopes_and_transforms()
@@ -23,3 +27,15 @@ class Place(NamedTuple):
             self.is_settled or REFERENCE_SCOPE in scopes,
             self.is_checkpointed or "checkpoint" in scopes,
         )
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Finds the loops in the step of a loop that has been left to XLA."""
+
+    place: Place
+
+    def __call__(self, step: Any) -> Any:
+        from .finder import with_loops_fused  # It makes offers in its turn.
+
+        return with_loops_fused(step, self.place)

@@ -1,23 +1,18 @@
-"""Whether a loop that was found is for the loop compiler, or is better left as it is."""
+"""Whether a loop that was found goes to the loop compiler, or is left as it is."""
 
-import math
 from collections.abc import Iterator
 
 from .._core import device as devices
 from .._core.backends import log_choice, refusal
-from .._core.purity import nested
-from .._loops import backends
+from .._loops import backends, motion, products, reports
 from .._loops.call import analyse
-from .._loops.loop import Kind
-from .._loops.ops import bytes_of
+from .._loops.choice import HOLDS_A_LOOP
 from .._loops.passes import Compiled
-from .._rows.axes import Axes
-from .found import LOOPS, Found
+from .found import Found
 from .place import Place
 
-_MOST_EQUATIONS = 4000  # a longer step would take seconds only to be refused
-_SHORT_LOOP, _LARGE_VALUE = 16, 2**20  # steps, and bytes
-_HOLDS_A_LOOP = "it holds a loop that runs better by itself"
+_MOST_EQUATIONS = 20_000  # A longer step could not compile within a few times XLA's own time.
+_SUBSTEPS, _SHORT_LOOP = 16, 64  # steps
 
 
 def obstacles(found: Found, place: Place) -> list[str]:
@@ -29,13 +24,13 @@ def obstacles(found: Found, place: Place) -> list[str]:
 
 
 def _objections(found: Found, place: Place) -> Iterator[list[str]]:
-    """The cheapest checks come first."""
+    """The cheapest checks come first. The estimate has the last word, here or at lowering."""
     is_auto = place.backend == "auto"
     if place.backend == "reference":
         yield ["named by the caller"]
     has_recurrence = any(_is_a_recurrence(inner, found) for inner in found.inner_loops)
     if has_recurrence or found.holds_settled_loops:
-        yield [_HOLDS_A_LOOP]
+        yield [HOLDS_A_LOOP]
     if reason := found.why_not_arrays:
         if not (is_auto or found.inner_loops):
             raise refusal("fuse", place.backend, reason)
@@ -46,41 +41,29 @@ def _objections(found: Found, place: Place) -> Iterator[list[str]]:
         yield ["it is unrolled whole"]
     if is_auto and len(found.equations) > _MOST_EQUATIONS:
         yield [f"a step of {len(found.equations)} operations would take too long to compile"]
-    if not (is_auto or found.inner_loops):
-        return
 
-    scan = analyse(found.call(place))
-    compiled = backends.compiled(scan, place.backend, devices.target())
-    if not isinstance(compiled, Compiled):
-        yield compiled
-    elif found.inner_loops and not _keeps_its_loops_fast(compiled):
-        yield [_HOLDS_A_LOOP]
-    elif is_auto and not compiled.kernels:
-        moving = (var for var, kind in scan.loop.kinds.items() if kind != Kind.FIXED)
-        if max(map(bytes_of, moving), default=0) > _LARGE_VALUE:
-            yield ["no step waits for another, and each already fills the GPU"]
+    call = found.call(place)
+    call = reporting.silent if (reporting := reports.separated(call)) else call
+    if backends.is_decided_late(call, place.backend):
+        yield list(motion.impurities(call.jaxpr))
+    elif found.inner_loops:
+        # Only now can its inner loops still get derivatives of their own.
+        yield backends.why_not_whole(call, place.backend, devices.target())
+    elif is_auto:
+        compiled = backends.compiled(analyse(call), place.backend, devices.target())
+        yield [] if isinstance(compiled, Compiled) else compiled
 
 
 def _is_a_recurrence(inner: Found, outer: Found) -> bool:
-    """As one over time is inside a loop over updates or layers, and one over substeps is not."""
+    """Whether its streams are too long for a row to hold, or its weights are for tensor cores.
+
+    That describes a loop over time inside one over updates or layers, and not one over substeps.
+    """
     if not inner.has_streams:
         return False
-    steps, around = inner.params["length"], outer.steps
+    steps, around = inner.params["length"], outer.steps or 0
     if not (isinstance(steps, int) and isinstance(around, int)):
         return True
-    return steps > min(_SHORT_LOOP, around // 4)
-
-
-def _keeps_its_loops_fast(compiled: Compiled) -> bool:
-    """Whether they are all inside its kernels, and about as parallel as they would be alone."""
-    left = [eqn for eqn in nested(compiled.jaxpr.eqns) if eqn.primitive.name in LOOPS]
-    if len(left) > (compiled.chunks > 1):
-        return False
-    for rows in compiled.kernels:
-        for op in (each for each in rows.loop.ops if each.name == "inner_loop"):
-            origin, inner = op.origin or op, op.params["loop"]
-            if origin.name in LOOPS and not Found(origin.primitive, origin.params).is_unrolled:
-                spare = 1 if inner.xs or inner.ys else devices.WARP
-                if math.prod(Axes(inner).rows) > spare * math.prod(rows.program.rows):
-                    return False
-    return True
+    dots = (eqn for eqn in inner.equations if eqn.primitive.name == "dot_general")
+    has_weights = any(var.aval.size > products.SMALL_WEIGHTS for dot in dots for var in dot.invars)
+    return steps > (min(_SUBSTEPS, around // 4) if has_weights else _SHORT_LOOP)

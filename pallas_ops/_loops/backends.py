@@ -13,7 +13,9 @@ from .._core.backends import REFERENCE_SCOPE, Backend, Choice
 from .._core.device import Device
 from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._core.operator import Operator
-from . import carries, notes, passes, primitive, xla
+from .._core.purity import nested
+from . import carries, notes, passes, primitive, reports
+from . import choice as choosing
 from . import transforms as transforms  # importing it registers the primitive's rules
 from .call import Analysis, Call, analyse
 from .kernel import target_for
@@ -27,19 +29,66 @@ def run(call: Call, backend: str, *operands: list[Array], keyed: Any = None) -> 
     """From the leaves of consts, carries and xs, to those of the last carries and the ys."""
     try:
         with bugs_as_obstacles(is_named=backend != "auto"):
+            reporting = reports.separated(call)
+            seconds = reporting and _step_seconds(reporting.silent, backend)
             scan = analyse(call)
-            has_tiles = backend == "auto" and _has_tiles(scan, devices.target())
-            options: dict[str, Any] = {"step": scan.digest, "length": call.length}
+            if not (seconds or is_decided_late(call, backend)):
+                has_tiles = backend == "auto" and _has_tiles(scan, devices.target())
+                options: dict[str, Any] = {"step": scan.digest, "length": call.length}
     except ObstacleError as bug:
         reasons = bug.args
         with jax.named_scope(REFERENCE_SCOPE):
             return _on_xla(call, call.unroll or 1, operands, lambda: reasons)
+    if reporting and seconds:
+        return reporting.run(seconds, lambda call, *given: run(call, backend, *given), *operands)
     compat.sparsify_in_place_of(primitive.loop_p, primitive.as_scan)
     # A custom rule may capture a tracer of the `jit` around it, which an inner one cannot take.
     is_inline = scan.has_rules and compat_trace.is_building_a_jaxpr()
     function = functools.partial(run_chosen if is_inline else _run_jitted, scan)
+    if is_decided_late(call, backend):
+        return function(_first_choice(call, backend), *operands)
     chooser = operator(call.operator, has_tiles)
     return chooser.run(backend, scan, function, *operands, keyed=keyed, **options)
+
+
+def is_decided_late(call: Call, backend: str) -> bool:
+    """A `while_loop` is never timed and has no transpose, so nothing needs a decision sooner.
+
+    JAX also traces many that it then drops, such as the primal of a custom derivative.
+    """
+    return call.is_hidden or (call.is_while and backend == "auto")
+
+
+def _first_choice(call: Call, backend: str) -> Choice | None:
+    present = (it for it in _fastest_first(False) if not it.unsupported(None, devices.target()))
+    return next((Choice(call.operator, it, named=False, provisional=True) for it in present), None)
+
+
+def _step_seconds(call: Call, backend: str) -> float | None:
+    """The time of a step as a kernel, if it has one."""
+    scan, target = analyse(call), target_for("triton", devices.target())
+    if not isinstance(found := compiled(scan, backend, target.device), passes.Compiled):
+        return None
+    target = next(it for it, own in scan.attempts.items() if own is found)
+    kernels, shards = choosing.kernels_of(found, target)
+    return kernels.seconds(scan.loop, shards) / call.length
+
+
+def why_not_whole(call: Call, backend: str, device: Device) -> list[str]:
+    """Why a loop that holds others is left to XLA, so that those are offered in its place."""
+    scan = analyse(call)
+    if not isinstance(found := compiled(scan, backend, device), passes.Compiled):
+        return found
+    target = next(it for it, own in scan.attempts.items() if own is found)
+    offer = primitive.offer_of(call.jaxpr, _layout(call), call.offer, device)
+    if backend == "auto":
+        reason = choosing.why_slower(scan.loop, found, target, offer=offer)
+        return [reason] if reason else []
+    left = sum(eqn.primitive.name in ("scan", "while") for eqn in nested(found.jaxpr.eqns))
+    is_whole = left <= (found.chunks > 1) or "cond" in (
+        eqn.primitive.name for eqn in found.jaxpr.eqns
+    )
+    return [] if is_whole else [choosing.HOLDS_A_LOOP]
 
 
 def _has_tiles(scan: Analysis, device: Device) -> bool:
@@ -107,13 +156,20 @@ def _too_slow(name: str, scan: Analysis, device: Device) -> str | None:
     target = target_for(name, device)
     found = scan.compiled(target)
     assert isinstance(found, passes.Compiled)
-    return xla.why_slower(carries.without_unchanged(scan.loop), found, target)
+    return choosing.why_slower(carries.without_unchanged(scan.loop), found, target)
 
 
 def _bind(scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Array]:
     call = scan.call
     request = primitive.Request(
-        choice, call.unroll, scan.allowance, call.source, call.steps, call.saved_dtype
+        choice,
+        call.unroll,
+        scan.allowance,
+        call.source,
+        call.steps,
+        call.saved_dtype,
+        offer=call.offer,
+        is_hidden=call.is_hidden,
     )
     return primitive.loop_p.bind(*operands, jaxpr=scan.jaxpr, layout=_layout(call), request=request)
 

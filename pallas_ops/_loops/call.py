@@ -39,7 +39,9 @@ class Call:
     saved_dtype: np.dtype | None  # see `residuals.choose`
     is_backward: bool = False  # see `Loop`
     is_while: bool = False  # its one step is the caller's `while_loop`
+    is_hidden: bool = False  # its one step is a primitive that is lowered as loops
     allowance: Allowance | None = None  # where its own xs and ys do not tell it
+    offer: Callable[[Any], Any] | None = None  # gives a step whose own loops may become kernels
 
     @classmethod
     def of(
@@ -92,7 +94,7 @@ class Analysis:
         names = {eqn.primitive.name for eqn in nested(self.jaxpr.eqns)}
         self.has_rules = not names.isdisjoint(CUSTOM_CALLS)
         self.allowance = call.allowance or Allowance.of(self.loop, self.jaxpr)
-        self._compiled: dict[Target, Compiled | ObstacleError] = {}
+        self.attempts: dict[Target, Compiled | ObstacleError] = {}
 
     @functools.cached_property
     def digest(self) -> str:
@@ -112,16 +114,16 @@ class Analysis:
         return xla.unroll_for(self.loop) if self.call.unroll is None else self.call.unroll
 
     def compiled(self, target: Target) -> Compiled | ObstacleError:
-        if target not in self._compiled:
+        if target not in self.attempts:
             reasons = list(motion.impurities(self.jaxpr))
             try:
                 with for_passes(self.jaxpr):
-                    self._compiled[target] = compile_loop(self.loop, target, self.allowance.spare)
+                    self.attempts[target] = compile_loop(self.loop, target, self.allowance.spare)
             except ObstacleError as error:
                 reasons += error.args
             if reasons:
-                self._compiled[target] = ObstacleError(*reasons)
-        return self._compiled[target]
+                self.attempts[target] = ObstacleError(*reasons)
+        return self.attempts[target]
 
 
 analyse = functools.lru_cache(maxsize=64)(Analysis)

@@ -4,7 +4,7 @@ It preserves values alone, so it runs after differentiation.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,10 +15,12 @@ from jax import lax
 from jax.extend.core import Var
 
 from .._core import compat, compat_math
+from .._core.backends import REFERENCE_SCOPE
 from .._rows import decompositions
 from .._rows.decompositions import join, part_dtypes, separate
 from .._rows.rules import obstacles
-from . import motion, products
+from . import foreign, masking, motion, products, traps, votes
+from .inner import pruned
 from .loop import (
     TYPICAL_TURNS,
     Ends,
@@ -28,6 +30,7 @@ from .loop import (
     Run,
     arrays_of,
     loop_of,
+    results_of,
     scan,
     wide_dtype,
 )
@@ -52,6 +55,7 @@ _IDENTITIES = frozenset(
     {"copy", "stop_gradient", "name", "optimization_barrier", "pallas_ops_note"}
     | {"pvary", "reshard", "sharding_constraint", "mesh_cast", "layout_constraint"}
 )
+_MANY_STREAMS, _SUBSTEPS, _MOST_UNROLLED = 12, 16, 8000  # streams, steps and operations
 _SHARDING_PARAMS = ("sharding", "out_sharding")
 
 
@@ -69,24 +73,39 @@ def decompose(loop: Loop, values: Values, run: Run) -> Results:
     given: Values = {}
     for var in loop.inputs:
         given.update(zip(parts[var], separate(jnp.asarray(values[var])), strict=True))
+    flag = None
+    if traps.has_traps(real.ops):
+        real, flag = traps.with_flag(real)
+        given[flag] = jnp.bool(False)
     results = run(real, given)
 
     def joined(var: Var, arrays: Values, dtype: np.dtype) -> Any:
         return join([arrays[each] for each in parts[var]], dtype)
 
-    return Results(
+    whole = Results(
         {each: joined(each, given | results.last, dtype_of(each)) for each in loop.carries},
         {each: joined(each, results.stacked, dtype_of(each)) for each in loop.ys},
         {each: joined(each, results.summed, wide_dtype(dtype_of(each))) for each in loop.sums},
     )
+    if flag is None:
+        return whole
+    with jax.named_scope(REFERENCE_SCOPE):
+        redone = lambda: arrays_of(loop, scan(loop, values))  # noqa: E731
+        return results_of(
+            loop, lax.cond(results.last[flag], redone, lambda: arrays_of(loop, whole))
+        )
 
 
 def decomposed(loop: Loop) -> tuple[Loop, dict[Var, list[Var]]]:
-    """And the parts that stand for each of the loop's variables."""
+    """Also returns the parts that stand for each of the loop's variables."""
+    real, parts = _walked(loop, set(loop.core))
+    return pruned(real), parts
+
+
+def _walked(loop: Loop, core: Container[Op]) -> tuple[Loop, dict[Var, list[Var]]]:
     walker = _Walker()
     for var in loop.inputs:
         walker.enter(var)
-    core = set(loop.core)
     for op in loop.ops:
         walker.add(op, op in core)
 
@@ -101,13 +120,15 @@ def decomposed(loop: Loop) -> tuple[Loop, dict[Var, list[Var]]]:
         ys=flat(loop.ys),
         sums=flat(loop.sums),
     )
-    return real, walker.parts
+    return masking.without_selects(real), walker.parts
 
 
 class _Walker:
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.parts: dict[Var, list[Var]] = {}
+        self.unstacked: dict[Var, list[Var]] = {}  # the steps of each unrolled scan's ys
+        self.checks: dict[Var, Var] = {}  # for each `unvmap_any` and its casts, the rows' flags
 
     def enter(self, var: Var) -> None:
         dtypes = part_dtypes(dtype_of(var))
@@ -117,17 +138,23 @@ class _Walker:
             self.ops.append(Op(CONSTANT, (), [part], {"value": empty}))
 
     def add(self, op: Op, is_core: bool) -> None:
+        if op.name == "unvmap_any":
+            self.checks[op.outvars[0]] = op.invars[0]
+        elif op.name in ("convert_element_type", "stop_gradient") and op.invars[0] in self.checks:
+            self.checks[op.outvars[0]] = self.checks[op.invars[0]]
         if op.outvars and not any(aval_of(each).size for each in op.outvars):
             for each in op.outvars:
                 self.enter(each)
         elif op.name in _IDENTITIES or _is_idle_cast(op):
             self._rename(op.outvars, op.invars)
+        elif op.name == "select_n" and len({tuple(self.parts[it]) for it in op.invars[1:]}) == 1:
+            self._rename(op.outvars, op.invars[1:2])
         elif op.name in (*CUSTOM_CALLS, "custom_vmap_call"):
             callee = called_jaxpr(op)
             site = op.source_info if compat.is_jax_own(callee) else None
             self._rename(op.outvars, self._inline(op, callee, op.invars, is_core, site, op.origin))
         elif op.name in ("scan", "pallas_ops_loop"):
-            self._add_scan(op)
+            self._add_scan(op, is_core)
         elif op.name == "while":
             self._add_while(op, is_core)
         elif op.name == "cond" and not op.params.get("branches_platforms"):
@@ -214,57 +241,119 @@ class _Walker:
 
     def _add_cond(self, op: Op, is_core: bool) -> None:
         """If-conversion: every branch runs, and a select takes the results of one."""
-        (index, *operands), start, outcomes = op.invars, len(self.ops), []
-        for number, branch in enumerate(op.params["branches"]):
+        (index, *operands), branches, outcomes = op.invars, [], []
+        for branch in op.params["branches"]:
             first = len(self.ops)
-            outcomes.append(self._inline(op, branch, operands, is_core, None, op.origin))
-            added, self.ops[first:] = self.ops[first:], []
-            if not all(map(motion.may_move, added)):
-                del self.ops[start:]
-                return self._add_whole(op, is_core)
-            (is_taken,) = self._trace(op, functools.partial(jnp.equal, number), [index], is_core)
-            self.ops += motion.predicated(added, *self.parts[is_taken])
-        self._rename(op.outvars, self._trace(op, _selected, [index, outcomes], is_core))
+            results = self._inline(op, branch, operands, is_core, None, op.origin)
+            outcomes.append([part for each in results for part in self.parts[each]])
+            branches.append(self.ops[first:])
+            del self.ops[first:]
+        harmless = [all(map(motion.may_move, ops)) for ops in branches]
+        if harmless == [True, False] and is_core and index in self.checks and not op.effects:
+            made = list(map(like, outcomes[0]))
+            flags = self.parts[self.checks[index]]
+            self.ops += [*branches[0], Op(traps.TRAP, [*flags, *outcomes[0]], made, origin=op)]
+        elif all(harmless):
+            made = self._merged(op, branches, outcomes)
+        else:
+            return self._add_whole(op, is_core)
+        remaining = iter(made)
+        for var in op.outvars:
+            self.parts[var] = [next(remaining) for _ in part_dtypes(dtype_of(var))]
 
-    def _add_scan(self, op: Op) -> None:
+    def _merged(self, op: Op, branches: list[list[Op]], outcomes: list[list[Var]]) -> list[Var]:
+        """Adds all branches of a `cond`, and returns its results."""
+        index, taken = op.invars[0], list[Var]()
+        for number in range(len(branches)):
+            (flag,) = self._trace(op, functools.partial(jnp.equal, number), [index], True)
+            taken += self.parts[flag]
+        cases = [list(each) for each in zip(*outcomes, strict=True)]
+        shared = masking.in_turn(branches, cases, taken)
+        for ops, flag in zip(branches, taken, strict=True):
+            self.ops += motion.predicated(ops, flag)
+        self.parts.update((part, [part]) for each in cases for part in each)
+        cases = [[shared[i]] * len(each) if i in shared else each for i, each in enumerate(cases)]
+        return [self.parts[each][0] for each in self._trace(op, _selected, [index, cases], True)]
+
+    def _add_scan(self, op: Op, is_core: bool) -> None:
         consts, carries, length, reverse, *_ = op.params.get("layout") or compat.scan_layout(op)
         loop, ends = loop_of(op.params["jaxpr"], consts, carries, length=length, reverse=reverse)
-        self._add_loop(op, loop, ends)
+        has_residuals = len(loop.xs) + len(loop.ys) >= _MANY_STREAMS
+        if has_residuals and 0 < length * len(loop.ops) <= _MOST_UNROLLED and length <= _SUBSTEPS:
+            return self._add_unrolled(op, loop, consts, is_core)
+        self._add_loop(op, _walked(loop, set(loop.ops if is_core else loop.core)), ends)
+
+    def _add_unrolled(self, op: Op, loop: Loop, consts: int, is_core: bool) -> None:
+        """A differentiated scan stacks dozens of residuals. Unrolled, each is placed alone."""
+        count, times = len(loop.carries), range(loop.length)
+        fixed, state, streams = (
+            op.invars[:consts],
+            op.invars[consts:][:count],
+            op.invars[consts + count :],
+        )
+        xs = [
+            self.unstacked.get(it) or self._trace(op, jnp.unstack, [it], is_core) for it in streams
+        ]
+        ys = {}
+        for time in times[:: -1 if loop.reverse else 1]:
+            args = [*fixed, *state, *(each[time] for each in xs)]
+            results = self._inline(op, op.params["jaxpr"], args, is_core, None, op.origin)
+            state, ys[time] = results[:count], results[count:]
+        stacks = [[ys[time][i] for time in times] for i in range(len(op.outvars) - count)]
+        self.unstacked.update(zip(op.outvars[count:], stacks, strict=True))
+        stacked = [self._trace(op, jnp.stack, [each], is_core)[0] for each in stacks]
+        self._rename(op.outvars, [*state, *stacked])
 
     def _add_while(self, op: Op, is_core: bool) -> None:
         """Its predicate becomes its first carry. Under `vmap` there is one for each row."""
         test, body = op.params["cond_jaxpr"], op.params["body_jaxpr"]
         first, second = op.params["cond_nconsts"], op.params["body_nconsts"]
-        count, site = first + second, op.source_info
+        count = first + second
         (start,) = self._inline(
             op, test, [*op.invars[:first], *op.invars[count:]], is_core, None, op.origin
         )
         ops: list[Op] = []
         inputs, goes = list(map(like, op.invars)), like(start)
         nexts = inline(ops, body, inputs[first:])
+        carries = dict(zip(inputs[count:], nexts, strict=True))
+        step = Loop(ops, carries, (), (), TYPICAL_TURNS).but()
+        step, parts = _walked(step, set(step.ops if is_core else step.core))
         if shape_of(goes):
-            args = [goes, nexts, inputs[count:]]
-            choice = jax.make_jaxpr(_where_going)(*jax.tree.map(plain_type, args))
-            nexts = inline(ops, choice, jax.tree.leaves(args), site, op.origin or op)
-        nexts = [*inline(ops, test, [*inputs[:first], *nexts]), *nexts]
-        carries = dict(zip([goes, *inputs[count:]], nexts, strict=True))
+            step = masking.where_going(step, goes, op.origin or op)
+
+        # The test follows the masks, so it is walked apart from the step.
+        walker = _Walker()
+        for var in inputs[:first]:
+            walker.enter(var)
+        after = list(map(like, carries))
+        walker.parts |= {
+            new: [step.carries.get(it, it) for it in parts[old]]
+            for new, old in zip(after, carries, strict=True)
+        }
+        (goes_on,) = walker._inline(op, test, [*inputs[:first], *after], is_core, None, op.origin)
+        carries = {goes: walker.parts[goes_on][0]} | step.carries
         self._add_loop(
             replace(op, invars=[start, *op.invars], outvars=[like(start), *op.outvars]),
-            Loop(ops, carries, (), (), TYPICAL_TURNS, is_open=True).but(),
-            Ends([goes, *inputs], list(carries), []),
+            (
+                step.but(ops=[*step.ops, *walker.ops], carries=carries, is_open=True),
+                walker.parts | parts | {goes: [goes]},
+            ),
+            Ends([goes, *inputs], [goes, *inputs[count:]], []),
         )
 
-    def _add_loop(self, op: Op, loop: Loop, ends: Ends) -> None:
-        real, parts = decomposed(loop)
+    def _add_loop(self, op: Op, walked: tuple[Loop, dict[Var, list[Var]]], ends: Ends) -> None:
+        real, parts = walked
         given = {
             name: operand
             for var, source in zip(ends.inputs, op.invars, strict=True)
             for name, operand in zip(parts.get(var, ()), self.parts[source], strict=False)
         }
-        real = self._hoisted(real, given)
+        moving = {var: after for var, after in real.carries.items() if var is not after}
+        predicate = dict(list(real.carries.items())[: real.is_open])
+        real = self._hoisted(real.but(carries=predicate | moving), given)
         last = {each: like(each) for each in real.carries}
         stacked = {
-            each: Var(jax.core.ShapedArray((loop.length, *shape_of(each)), dtype_of(each)))
+            each: Var(jax.core.ShapedArray((real.length, *shape_of(each)), dtype_of(each)))
             for each in real.ys
         }
         params = {"loop": real}
@@ -278,15 +367,8 @@ class _Walker:
             self.parts[var] = [table[each] for each in parts[inner]]
 
 
-def _selected(index: Any, outcomes: list[list[Any]]) -> list[Any]:
-    return [lax.select_n(index, *cases) for cases in zip(*outcomes, strict=True)]
-
-
-def _where_going(goes: Any, after: list[Any], before: list[Any]) -> list[Any]:
-    return [
-        lax.select(lax.broadcast_in_dim(goes, new.shape, range(goes.ndim)), new, old)
-        for new, old in zip(after, before, strict=True)
-    ]
+def _selected(index: Any, cases: list[list[Any]]) -> list[Any]:
+    return [lax.select_n(index, *each) for each in cases]
 
 
 def _expansion(op: Op, is_core: bool) -> Callable[..., Any] | None:
@@ -294,7 +376,8 @@ def _expansion(op: Op, is_core: bool) -> Callable[..., Any] | None:
         return lambda *arrays: lax.psum(arrays, op.params["axes"])
     if op.name == "constant" or (op.name == "conv_general_dilated" and not is_core):
         return None  # outside the loop, cuDNN does better than shifted slices
-    return decompositions.expansion(_unsharded(op, op.invars))
+    own = decompositions.expansion(_unsharded(op, op.invars))
+    return own or votes.as_votes(op) or foreign.expansion(op, is_core)
 
 
 def _is_idle_cast(op: Op) -> bool:

@@ -23,7 +23,7 @@ from .._teams import launch as teams
 from .._threads.target import Target
 from .._tiles import launch as tiles
 from .._tiles.plan import Plan as TilePlan
-from . import strategy, xla
+from . import choice, strategy
 from .ops import Op, aval_of
 
 kernel_p = Primitive("pallas_ops_rows")
@@ -117,7 +117,12 @@ def _lower(
             is_hope_vain = (
                 target.may_decline and program.products and shards < compat.device_count(ctx)
             )
-            if is_hope_vain and not mesh.explicit_axes and xla.is_faster(loop, [plan], shards):
+            kernels = choice.Kernels([plan], target.device.card)
+            if (
+                is_hope_vain
+                and not mesh.explicit_axes
+                and choice.xla_is_faster(loop, kernels, shards)
+            ):
                 # What XLA partitions may capture no array, but a function that it calls may.
                 return jax.jit(evaluate, static_argnums=(0, 1, 2))(
                     share, loop.length, loop.reverse, *arrays

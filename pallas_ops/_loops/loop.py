@@ -51,6 +51,8 @@ class Loop:
     is_open: bool = False
     # The operations that are to run on tensor cores, each with which operand is its weights.
     products: Mapping[Op, int] = field(default_factory=dict)
+    # Carries in which rows that vote apart may differ. The result is the largest of any row's.
+    maxima: frozenset[Var] = frozenset()
 
     @functools.cached_property
     def consts(self) -> list[Var]:
@@ -64,6 +66,12 @@ class Loop:
     @property
     def parts(self) -> tuple[Sequence[Var], ...]:
         return self.consts, list(self.carries), self.xs
+
+    @property
+    def state(self) -> list[Var]:
+        """Its carries, and those of a lone `while_loop`, whose results may be unused."""
+        inner = [op.params["loop"] for op in self.open_loops if self.length == 1]
+        return [*self.carries, *(var for each in inner for var in each.carries)]
 
     @property
     def outputs(self) -> list[Var]:

@@ -15,6 +15,7 @@ from jax.extend.core import Var
 
 from .._core import purity
 from .._core.failures import ObstacleError
+from .inner import with_body
 from .loop import Loop
 from .ops import Op, apply, like
 
@@ -41,19 +42,19 @@ def may_move(op: Op) -> bool:
 
 
 def predicated(ops: Sequence[Op], is_reached: Var) -> list[Op]:
-    """The same operations, whose `while_loop`s take no turn unless the scalar `is_reached`."""
+    """The same operations, whose `while_loop`s and traps do nothing unless `is_reached`."""
     result: list[Op] = []
     for op in ops:
-        if op.name == "inner_loop":
+        if op.name == "trap":
+            (flags,) = apply(result, jnp.logical_and, op.invars[0], is_reached)
+            op = replace(op, invars=[flags, *op.invars[1:]])
+        elif op.name == "inner_loop" and op.params["loop"].is_open:
             inner: Loop = op.params["loop"]
-            given = dict(zip(inner.inputs, op.invars, strict=True))
-            if inner.is_open:
-                goes = next(iter(inner.carries))
-                (given[goes],) = apply(result, jnp.logical_and, given[goes], is_reached)
-            elif inner.open_loops:
-                given[flag := like(is_reached)] = is_reached
-                inner = inner.but(ops=predicated(inner.ops, flag))
-            op = replace(op, invars=[given[var] for var in inner.inputs], params={"loop": inner})
+            (starts,) = apply(result, jnp.logical_and, op.invars[len(inner.consts)], is_reached)
+            op = with_body(op, inner, {next(iter(inner.carries)): starts})
+        elif op.name == "inner_loop":
+            inner, flag = op.params["loop"], like(is_reached)
+            op = with_body(op, inner.but(ops=predicated(inner.ops, flag)), {flag: is_reached})
         result.append(op)
     return result
 

@@ -190,9 +190,12 @@ def flattened(jaxpr: Any) -> tuple[list[Op], list[Var], list[Var]]:
     return ops, inputs, inline(ops, jaxpr, inputs)
 
 
-def apply(ops: list[Op], function: Callable[..., Any], *args: Var) -> list[Var]:
+def apply(
+    ops: list[Op], function: Callable[..., Any], *args: Var, origin: Op | None = None
+) -> list[Var]:
     """Appends the operations of `function(*args)`, and returns the leaves of its result."""
-    return inline(ops, jax.make_jaxpr(function)(*(each.aval for each in args)), args)
+    jaxpr = jax.make_jaxpr(function)(*(each.aval for each in args))
+    return inline(ops, jaxpr, args, origin and origin.source_info, origin)
 
 
 def needed(ops: Sequence[Op], wanted: Iterable[Var], known: Container[Var] = ()) -> list[Op]:

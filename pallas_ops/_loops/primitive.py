@@ -22,11 +22,11 @@ from .._core.backends import Choice
 from .._core.device import Device
 from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._threads.target import Target
-from . import fallback, motion, xla
+from . import choice, fallback, motion, xla
 from .allowance import Allowance
 from .kernel import target_for
 from .loop import Ends, Loop, Results, loop_of, results_of
-from .ops import Values
+from .ops import Op, Values
 from .passes import Compiled, compile_loop, for_passes, with_dtypes_of
 
 loop_p = Primitive("pallas_ops_loop")
@@ -62,11 +62,16 @@ class Request:
     length: int | None  # None for a `while_loop`
     saved_dtype: np.dtype | None
     is_simplified: bool = False  # by the passes that go before derivatives
+    offer: Callable[[Any], Any] | None = None  # see `Call`
+    is_hidden: bool = False  # Its one step is a primitive that holds loops once it is lowered.
+
+    def offered(self, jaxpr: Any) -> Any:
+        return self.offer(jaxpr) if self.offer else jaxpr
 
     def target(self, layout: Layout, device: Device) -> Target:
-        choice = self.choice
-        tactic = choice.backward_tactic if layout.is_backward else choice.tactic
-        return target_for(choice.backend.name, device, tactic, choice.provisional)
+        chosen = self.choice
+        tactic = chosen.backward_tactic if layout.is_backward else chosen.tactic
+        return target_for(chosen.backend.name, device, tactic, chosen.provisional)
 
     def unroll_for(self, loop: Loop) -> int:
         return xla.unroll_for(loop) if self.unroll is None else self.unroll
@@ -122,15 +127,40 @@ def plan(
         motion.require_pure(jaxpr)
         loop, ends = layout.loop(jaxpr)
         compiled = compile_loop(loop, target, request.allowance.spare)
-        if not request.choice.named and (
-            reason := xla.why_larger(loop, compiled, request.allowance)
-        ):
-            raise ObstacleError(reason)
-        if request.choice.provisional and (
-            reason := xla.why_slower(loop, compiled, target, devices)
-        ):
-            raise ObstacleError(reason)
+        reason = (
+            None if request.choice.named else choice.why_larger(loop, compiled, request.allowance)
+        )
+    if request.choice.provisional and not reason:
+        with bugs_as_obstacles(is_named=False), with_dtypes_of(jaxpr):
+            offer = offer_of(jaxpr, layout, request.offer, target.device)
+            reason = choice.why_slower(loop, compiled, target, devices, offer)
+    if reason:
+        raise ObstacleError(reason)
     return loop, ends, compiled
+
+
+def offer_of(
+    jaxpr: Any, layout: Layout, offer: Callable[[Any], Any] | None, device: Device
+) -> choice.Offer | None:
+    if not offer:
+        return None
+    return choice.Offer(lambda: layout.loop(offer(jaxpr))[0], functools.partial(_priced, device))
+
+
+def _priced(device: Device, op: Op) -> float | None:
+    return _best_seconds(**op.params, device=device) if op.primitive is loop_p else None
+
+
+@functools.lru_cache(maxsize=64)
+def _best_seconds(jaxpr: Any, layout: Layout, request: Request, device: Device) -> float:
+    target = request.target(layout, device)
+    with contextlib.suppress(ObstacleError):
+        if not request.is_hidden:
+            loop, _, compiled = plan(jaxpr, layout, request, target)
+            kernels, shards = choice.kernels_of(compiled, target)
+            return kernels.seconds(loop, shards)
+    model = xla.Model(device.card, functools.partial(_priced, device))
+    return model.loop(layout.loop(request.offered(jaxpr))[0])
 
 
 def _result_types(*_: Any, jaxpr: Any, layout: Layout, request: Request) -> tuple[list, Any]:
@@ -149,8 +179,13 @@ def _jitted(**params: Any) -> Callable[..., Sequence[Array]]:
 
 def _fall_back(reason: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     params["request"].choice.give_up(reason)
+    return _lower_on_xla(ctx, *operands, **params)
+
+
+def _lower_on_xla(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     with with_dtypes_of(params["jaxpr"]):
+        params["jaxpr"] = params["request"].offered(params["jaxpr"])
         if params["layout"].is_backward and not backends.has_symbolic_shape(types):
             with contextlib.suppress(ObstacleError), bugs_as_obstacles(is_named=False):
                 motion.require_pure(params["jaxpr"])
@@ -177,7 +212,9 @@ def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
 
 
 def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    choice, mesh = params["request"].choice, sharding.mesh_of(ctx.avals_in)
+    if params["request"].is_hidden:
+        return _lower_on_xla(ctx, *operands, **params)
+    chosen, mesh = params["request"].choice, sharding.mesh_of(ctx.avals_in)
     count = 1 if mesh.explicit_axes else compat.device_count(ctx)
     try:
         for target in _targets(ctx, params["request"], params["layout"], count):
@@ -187,7 +224,7 @@ def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
                     with compat.undone_on_error(ctx), for_passes(params["jaxpr"]):
                         return _lower_plan(*planned, ctx, *operands)
                 except Exception as error:
-                    reason = choice.failed_to_build(target.backend, error)
+                    reason = chosen.failed_to_build(target.backend, error)
     except ObstacleError as error:
         reason = str(error)
     return _fall_back(reason, ctx, *operands, **params)

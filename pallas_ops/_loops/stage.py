@@ -11,7 +11,7 @@ from .._core.failures import ObstacleError
 from .._rows.axes import MOST_REPEATED_ROWS, Axes, state_fits
 from .._rows.rules import instructions, obstacles
 from .._tiles.arrangement import BAND_ROWS
-from . import hints, windows
+from . import global_arrays, hints, windows
 from .cut import cheapest_cut
 from .loop import Kind, Loop, Results, Run
 from .ops import ALIASES, Op, Values, aval_of, bytes_of, dtype_of, free_axes, free_variables, needed
@@ -185,6 +185,11 @@ def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
 
 def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
     """The most elements that it works on in a row."""
+    stored = global_arrays.of(loop)
+    if op.outvars[0] in stored.versions and op.name in windows.WRITES:
+        return axes.local_size(op.invars[windows.updates_position(op)])
+    if op.name == "broadcast_in_dim" and op.outvars[0] in stored.starts:
+        return axes.local_size(op.invars[0])
     if op in loop.products:
         return max(map(axes.local_size, [op.invars[1 - loop.products[op]], *op.outvars]))
     if op.name == "dot_general":
@@ -192,14 +197,22 @@ def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
         depth = math.prod(shape[axis] for axis in op.params["dimension_numbers"][0][0])
         return depth * axes.local_size(op.outvars[0])
     if op.name in windows.WRITES:  # each update is offered to every place that it may go to
-        updates = op.invars[1 if op.name == "dynamic_update_slice" else 2]
+        updates = op.invars[windows.updates_position(op)]
         return max(axes.local_size(op.outvars[0]), axes.local_size(updates) * windows.span(op))
     inner = op.params["loop"].ops if op.name == "inner_loop" else ()
     variables = op.outvars if op.name in ("gather", "dynamic_slice") else (*op.invars, *op.outvars)
     weights = {weights_of(loop, each) for each in loop.products} if inner else ()
+    if inner:
+        variables = [
+            it for it in variables if it not in stored.versions and it not in stored.starts
+        ]
     variables = [each for each in variables if each not in weights]
     return max(
-        [*map(axes.local_size, variables), *(elements_in_row(loop, each, axes) for each in inner)]
+        [
+            1,
+            *map(axes.local_size, variables),
+            *(elements_in_row(loop, each, axes) for each in inner),
+        ]
     )
 
 
@@ -236,7 +249,7 @@ def _check_size(core: Loop, axes: Axes) -> None:
     held = max(
         (
             math.prod(size for size, axis in axes.factors(each) if axis is not None)
-            for each in core.carries
+            for each in core.state
         ),
         default=1,
     )
@@ -252,7 +265,9 @@ class _Costs:
     def __init__(self, loop: Loop, axes: Axes) -> None:
         self.loop, self.axes = loop, axes
         largest = max((elements_in_row(loop, op, axes) for op in loop.core), default=1)
-        state = max(map(axes.local_size, loop.carries), default=1)
+        state = max(
+            map(axes.local_size, loop.carries.keys() - global_arrays.of(loop).versions), default=1
+        )
         lanes = 1 if state <= 16 else 128 if state > 64 and largest > _SMALL_VALUE else 32
         lanes = _TILE_LANES if loop.products else lanes
         waves = max(math.prod(axes.rows) * lanes / _THREADS, 1)

@@ -97,7 +97,7 @@ def rows_of(loop: Loop, target: Target) -> Rows:
         return rows
     if loop.products:
         raise ObstacleError(*dict.fromkeys(product_reasons(loop, axes)))
-    size = sum(each.node.size for each in rows.program.carries)
+    size = sum(each.node.size for each in rows.program.carries if each.node.home is None)
     problem = f"a row of {state}, with {size} elements of state, is too large for one block"
     larger = {op: n for op in loop.ops if (n := elements_in_row(loop, op, axes)) > size}
     widest = [max(larger, key=larger.__getitem__)] if larger else []

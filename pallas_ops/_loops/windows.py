@@ -1,4 +1,4 @@
-"""The indexed writes of all steps as one scatter."""
+"""Indexed writes: what one touches, and those of all steps as one scatter."""
 
 import math
 from collections.abc import Sequence
@@ -29,6 +29,32 @@ def span(write: Op) -> int:
     return math.prod(
         shape[axis] for axis in write.params["dimension_numbers"].scatter_dims_to_operand_dims
     )
+
+
+def updates_position(write: Op) -> int:
+    return 1 if write.name == "dynamic_update_slice" else 2
+
+
+def is_single(write: Op) -> bool:
+    """Whether it writes one window in each batch of the array, so that no updates collide."""
+    if write.name == "dynamic_update_slice":
+        return True
+    batching = write.params["dimension_numbers"].scatter_indices_batching_dims
+    counts = (
+        size for axis, size in enumerate(shape_of(write.invars[1])[:-1]) if axis not in batching
+    )
+    return math.prod(counts) == 1 and span(write) > 0
+
+
+def overwritten(write: Op, array: Array, *others: Array) -> Array:
+    """Reads the windows that a write of these operands would change."""
+    if write.name == "dynamic_update_slice":
+        return lax.dynamic_slice(array, others[1:], others[0].shape, allow_negative_indices=False)
+    (indices, updates), numbers = others, write.params["dimension_numbers"]
+    closed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    sizes = (updates.shape[axis] for axis in numbers.update_window_dims)
+    window = [1 if axis in closed else next(sizes) for axis in range(array.ndim)]
+    return lax.gather(array, indices, lax.GatherDimensionNumbers(*numbers), window, mode="clip")
 
 
 def write_all(write: Op, buffer: Array, streams: Sequence[Array]) -> Array:

@@ -1,26 +1,34 @@
-"""What a loop would cost if it were left to XLA, and whether its kernels are worth having."""
+"""A model of XLA's time for a loop, or for the work around a kernel, at any depth of nesting."""
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from .._core import compat, tuning
+from .._core.device import Card
 from .._core.purity import nested
-from .._rows.build import Rows
-from .._threads.target import Target
-from . import fusion, products, strategy
-from .allowance import Allowance
-from .loop import TYPICAL_TURNS, Kind, Loop
-from .ops import Op, aval_of, bytes_of, is_exact, product_dtype, shape_of
-
-if TYPE_CHECKING:
-    from .passes import Compiled
+from .._rows.rules import instructions
+from . import foreign, fusion, products
+from .loop import TYPICAL_TURNS, Kind, Loop, loop_of
+from .ops import (
+    CUSTOM_CALLS,
+    Op,
+    aval_of,
+    bytes_of,
+    called_jaxpr,
+    dtype_of,
+    flattened,
+    is_exact,
+    product_dtype,
+    shape_of,
+)
 
 # Each of these is a launch of its own, or ends a fused one.
-_SOLVES = ("cholesky", "lu", "tri", "custom_linear")
-_LAUNCHES = ("dot", "conv_", "reduce", "arg", "sort", "scatter", "cum", *_SOLVES)
-_LOOPS = ("scan", "while", "cond", "pallas_ops")
-_SLACK = 100 * 2**20  # bytes
+_SOLVES = ("cholesky", "lu", "tri", "custom_linear", "geq", "householder", "ormqr", "qr")
+_LAUNCHES = ("dot", "conv_", "reduce", "arg", "sort", "scatter", "cum", "unvmap", *_SOLVES)
+_LOOPS = ("scan", "while", "pallas_ops_loop")
+_WINDOWS = ("conv_", "reduce_window")
 
 
 def most_unrolled_operations() -> int:
@@ -31,9 +39,12 @@ def unroll_for(loop: Loop) -> int:
     """Unrolling spreads the loop's own launches over several steps, and fuses across them."""
     settings = tuning.lookup(__package__, "xla")
     moving = [each for each in loop.kinds if loop.kinds[each] != Kind.FIXED]
-    is_small = len(loop.ops) <= most_unrolled_operations()
-    is_small &= max(map(bytes_of, moving), default=0) <= settings["most_unrolled_bytes"]
-    has_loops = any(op.name.startswith(_LOOPS) and op.name != "cond" for op in loop.ops)
+    largest = max(map(bytes_of, moving), default=0)
+    # XLA would compute a window's operands again in each step that it fuses.
+    has_windows = any(op.name.startswith(_WINDOWS) for op in loop.core)
+    is_small = largest <= settings["most_windowed_bytes" if has_windows else "most_unrolled_bytes"]
+    is_small &= len(loop.ops) <= most_unrolled_operations()
+    has_loops = any(op.name.startswith(("pallas_ops", *_LOOPS)) for op in loop.ops)
     unroll = settings["unroll"] if is_small and not has_loops else 1
     # JAX copies every stream of a loop whose length its unroll does not divide.
     streamed = compat.mapped_copies() * loop.length * sum(map(bytes_of, [*loop.xs, *loop.ys]))
@@ -42,91 +53,102 @@ def unroll_for(loop: Loop) -> int:
     return unroll
 
 
-def why_larger(loop: Loop, compiled: "Compiled", allowance: Allowance) -> str | None:
-    """Chunks bound what is held for each step, but not what is held once for the whole loop."""
-    theirs = fusion.peak_bytes(loop.ops, loop.outputs) + sum(map(bytes_of, loop.carries))
-    if compiled.held <= 1.25 * theirs + allowance.spare + _SLACK:
-        return None
-    return f"its kernels would hold {compiled.held / 1e6:,.0f} MB, far more than XLA's loop"
+@dataclass(frozen=True)
+class Model:
+    """Its figures are on the low side, so that doubt favours XLA. All times are in seconds."""
 
+    card: Card  # with the rates of all the devices that share the work
+    # The time of a loop that is in a step, where it may become a kernel. None leaves it to XLA.
+    inner: Callable[[Op], float | None] = lambda op: None
 
-def why_slower(loop: Loop, compiled: "Compiled", target: Target, devices: int = 1) -> str | None:
-    """`devices` is how many XLA may yet split the rows over."""
-    has_tiles = any(rows.loop.products for rows in compiled.kernels)
-    shards = max([devices if has_tiles else 1, *map(strategy.explicit_shards, compiled.kernels)])
-    plans = [strategy.plan_of(rows, target, shards) for rows in compiled.kernels]
-    is_lone_while = loop.length == 1 and any(rows.loop.open_loops for rows in compiled.kernels)
-    most = target.wishes.quick_scalars
-    if is_lone_while and all(map(_is_one_block, compiled.kernels, plans)):
-        most = tuning.lookup(__package__, "xla")["most_scalars_in_one_block"]
-    if (scalars := sum(plan.scalars for plan in plans)) > most:
-        return f"a step of {scalars} scalar operations would take too long to compile"
-    if is_faster(loop, plans, shards, compiled.chunks, compiled.held):
-        steps = "steps" if is_lone_while else f"{loop.length} steps"
-        return f"XLA's loop is faster over {steps} of this size"
-    return None
+    def loop(self, loop: Loop) -> float:
+        streamed = sum(map(bytes_of, [*loop.carries, *loop.carries, *loop.xs, *loop.ys]))
+        waits = any(it.primitive.name in ("while", "cond") for it in nested(loop.ops))
+        model = self._driven_by_host() if waits or loop.is_open else self
+        ops = [op for op in loop.ops if loop.kind_of(op) != Kind.FIXED or op.name in _LOOPS]
+        launches = 1 + len(loop.ys) / 2 + loop.is_open * len(loop.carries) / 4
+        step = launches * model.card.launch_seconds + streamed / self.card.bytes_per_second
+        step += loop.is_open * self.card.predicate_seconds
+        return loop.length * (step + sum(model._operation(op, loop) for op in ops))
 
+    def around_kernels(self, jaxpr: Any) -> float:
+        """The time of work on whole arrays. Its launches are few, and are not counted."""
+        ops, _, results = flattened(jaxpr)
+        stored = fusion.stored_values(ops, results).difference(results)
+        seconds = 0.0
+        for op in ops:
+            if op.name == "scan" and any(
+                it.primitive.name == "pallas_ops_rows" for it in nested([op])
+            ):
+                seconds += op.params["length"] * self.around_kernels(op.params["jaxpr"])
+            elif op.name in ("cond", *_LOOPS):
+                seconds += self._nested(op)
+            elif op.name != "pallas_ops_rows":
+                moved = 2 * sum(map(bytes_of, stored.intersection(op.outvars)))
+                seconds += max(moved / self.card.bytes_per_second, self._arithmetic(op))
+        return seconds
 
-def _is_one_block(rows: Rows, plan: strategy.Plan) -> bool:
-    return math.prod(rows.program.rows) == 1 and plan.strategy == "block"
+    def _driven_by_host(self) -> "Model":
+        """XLA records a graph of launches only for a step that has no predicate to read."""
+        return replace(self, card=self.card._replace(launch_seconds=self.card.host_launch_seconds))
 
-
-def is_faster(
-    loop: Loop, plans: Sequence[strategy.Plan], shards: int, chunks: int = 1, held: int = 0
-) -> bool:
-    settings = tuning.lookup(__package__, "xla")
-    bandwidth = settings["bytes_per_second"] * shards
-    moving = sum(map(bytes_of, [*loop.xs, *loop.ys])) / bandwidth
-    ours = loop.length * max(sum(plan.seconds for plan in plans), moving)
-    startup = settings["fused_loop_seconds"] + sum(plan.startup_seconds for plan in plans)
-    ours += chunks * (startup + 2 * held / bandwidth)
-    return loop.length * _step_seconds(loop, settings, shards) < ours
-
-
-def _step_seconds(loop: Loop, settings: dict[str, float], shards: int) -> float:
-    streamed = [*loop.carries, *loop.carries, *loop.xs, *loop.ys]
-    bandwidth = settings["bytes_per_second"] * shards
-    seconds = settings["launch_seconds"] * (1 + len(loop.ys) / 2)
-    seconds += sum(map(bytes_of, streamed)) / bandwidth
-    for op in loop.ops:
-        if loop.kind_of(op) == Kind.FIXED:
-            continue
-        if op.name in ("scan", "pallas_ops_loop"):
-            length = op.params["length"] if op.name == "scan" else op.params["layout"].length
-            seconds += settings["launch_seconds"] * length
-        elif products.is_gemm(loop, op):
-            seconds += _gemm_seconds(op, settings, shards)
-        elif op.name.startswith((*_LAUNCHES, *_LOOPS)):
-            moved = sum(map(bytes_of, (*op.invars, *op.outvars)))
+    def _operation(self, op: Op, loop: Loop) -> float:
+        launch = self.card.launch_seconds
+        if op.name in ("cond", *_LOOPS):
+            own = None if op.name == "cond" else self.inner(op)
+            return self._nested(op) if own is None else own
+        if body := _callee(op):
+            return self._call(body)
+        if products.is_gemm(loop, op):
+            return self._gemm(op)
+        if op.name.startswith(_LAUNCHES):
+            moved = sum(map(bytes_of, (*op.invars, *op.outvars))) / self.card.bytes_per_second
             launches = 3 if op.name.startswith(("cum", *_SOLVES)) else 1
-            seconds += launches * settings["launch_seconds"]
-            seconds += max(moved / bandwidth, _multiplying(op, settings) / shards)
-        elif op.name in ("concatenate", "pad"):  # XLA stores some, so as not to repeat their work
-            seconds += settings["launch_seconds"] / 4
-        for eqn in (each for each in nested([op]) if each.primitive.name == "while"):
-            moved = 2 * sum(map(bytes_of, eqn.outvars))
-            seconds += TYPICAL_TURNS * (settings["predicate_seconds"] + moved / bandwidth)
-    return seconds
+            return launches * launch + max(moved, self._arithmetic(op))
+        # XLA stores some concatenations, so as not to repeat their work.
+        return launch / 4 * (op.name in ("concatenate", "pad")) + self._arithmetic(op)
+
+    def _nested(self, op: Op) -> float:
+        """Nothing tells which branch of a `cond` is rare, so the dearer ones are taken to be."""
+        if op.name == "cond":
+            wait = 0 if op.params.get("branches_platforms") else self.card.predicate_seconds
+            return wait + min(map(self._call, op.params["branches"]))
+        if op.name == "while":
+            body, consts = op.params["body_jaxpr"], op.params["body_nconsts"]
+            loop, _ = loop_of(body, consts, len(body.outvars), length=TYPICAL_TURNS, is_open=True)
+            return self.loop(loop) + TYPICAL_TURNS * self._call(op.params["cond_jaxpr"])
+        consts, carries, length, *_ = op.params.get("layout") or compat.scan_layout(op)
+        return self.loop(loop_of(op.params["jaxpr"], consts, carries, length=length)[0])
+
+    def _call(self, jaxpr: Any) -> float:
+        loop, _ = loop_of(jaxpr, 0, 0, length=1)
+        return sum(self._operation(op, loop) for op in loop.ops if loop.kind_of(op) != Kind.FIXED)
+
+    def _arithmetic(self, op: Op) -> float:
+        is_wide = any(str(dtype_of(each)) in ("float64", "complex128") for each in op.outvars)
+        rate = self.card.instructions_per_second / (self.card.float64_slowness if is_wide else 1)
+        if op.name != "dot_general":
+            size = max((aval_of(each).size for each in op.outvars), default=0)
+            return instructions(op) * size / rate if fusion.fuses(op) else 0
+        size = _depth_bytes(op) * aval_of(op.outvars[0]).size
+        return size / 8 / rate if is_wide else size / self.card.multiplied_bytes_per_second
+
+    def _gemm(self, dot: Op) -> float:
+        """Its operands are in L2. It is too small for its loads to hide behind its products."""
+        settings = tuning.lookup(__package__, "xla")
+        moved = sum(map(bytes_of, (*dot.invars, *dot.outvars)))
+        seconds = self.card.launch_seconds + moved / self.card.cached_bytes_per_second
+        if min(map(bytes_of, dot.invars)) <= _depth_bytes(dot):
+            return seconds  # by one vector, it is a reduction
+        depth = min(_depth_bytes(dot), settings["deepest_bytes"]) * settings["depth_byte_seconds"]
+        slowness = settings["true_float32_slowness"] if is_exact(dot) else 1
+        return seconds + slowness * (depth + self._arithmetic(dot))
+
+
+def _callee(op: Op) -> Any:
+    return called_jaxpr(op) if op.name in CUSTOM_CALLS else foreign.traced(op)
 
 
 def _depth_bytes(dot: Op) -> int:
     summed = dot.params["dimension_numbers"][0][0]
     return math.prod(shape_of(dot.invars[0])[it] for it in summed) * product_dtype(dot).itemsize
-
-
-def _multiplying(op: Op, settings: dict[str, float]) -> float:
-    if op.name != "dot_general":
-        return 0
-    size = _depth_bytes(op) * aval_of(op.outvars[0]).size
-    return size / settings["multiplied_bytes_per_second"]
-
-
-def _gemm_seconds(dot: Op, settings: dict[str, float], shards: int) -> float:
-    """Its operands are in L2. It is too small for its loads to hide behind its products."""
-    moved = sum(map(bytes_of, (*dot.invars, *dot.outvars))) / settings["cached_bytes_per_second"]
-    seconds = settings["launch_seconds"] + moved / shards
-    if min(map(bytes_of, dot.invars)) <= _depth_bytes(dot):
-        return seconds  # by one vector, it is a reduction
-    depth = min(_depth_bytes(dot), settings["deepest_bytes"]) * settings["depth_byte_seconds"]
-    slowness = settings["true_float32_slowness"] if is_exact(dot) else 1
-    return seconds + slowness * (depth + _multiplying(dot, settings) / shards)

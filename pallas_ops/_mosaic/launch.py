@@ -21,14 +21,18 @@ def run(
     kernel: Kernel, operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[Array]:
     def updating(*arrays: Array) -> list[Array]:
-        ref = jax.new_ref(arrays[-1])
-        return [*_launch(kernel, results, [ref], *arrays[:-1]), jax.freeze(ref)]
+        read, changed = kernel.split(arrays)
+        refs = list(map(jax.new_ref, changed))
+        return [*_launch(kernel, results, refs, *read), *map(jax.freeze, refs)]
 
     plain = functools.partial(_launch, kernel, results, [])
-    launch = jax.jit(updating) if kernel.is_spread else plain
+    launch = jax.jit(updating) if kernel.updated else plain
     arrays = buffers.aligned(launch, *map(jnp.ravel, operands), in_place=kernel.in_place)
-    shapes = [*(each.shape for each in results), *(each.shape for each in operands[-1:])]
-    return [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=False)]
+    shapes = [
+        *(each.shape for each in results),
+        *(each.shape for each in kernel.split(operands)[1]),
+    ]
+    return [array.reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
 
 
 def _launch(

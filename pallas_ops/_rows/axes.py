@@ -3,8 +3,11 @@
 A class of axes is parallel if a carry has it, no value has it twice, and no elements meet along
 it. They may meet in a sum whose result is only moved or summed again: each row then holds a partial
 value, and the rows are added up after the loop. In a backward loop, anything linear may follow.
+
+Elements may meet in a vote too, provided that no result shows which rows voted together.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -89,20 +92,29 @@ class Axes:
         self._summed: dict[Op, list[_Axis]] = {}
         self._makers: dict[Var, Op] = {}
         self._partial: dict[Var, frozenset[_Axis]] = {}
+        self._controls: list[tuple[Var, Var]] = []  # an open loop's predicate, and a result
+        self.shows_votes = False  # A result would, so the rows that vote had to become one.
         self._link_loop(loop)
         for each in loop.outputs:
             self._of(each)
         self._settle()
-        widest_first = sorted(loop.carries, key=lambda each: -len(self._parallel(each)))
+        widest_first = sorted(loop.state, key=lambda each: -len(self._parallel(each)))
         order = dict.fromkeys(leaf for each in widest_first for leaf in self._parallel(each))
         self._numbers = {leaf: i for i, leaf in enumerate(order)}
         self.rows: Shape = tuple(each.size for each in order)
 
     def factors(self, var: Var) -> tuple[Factor, ...]:
         """The partial axes come first."""
-        partial = [Factor(self.rows[each], each) for each in sorted(self.partial(var))]
+        return self._with_leading(self.partial(var), var)
+
+    def factors_in_every_row(self, var: Var) -> tuple[Factor, ...]:
+        """Those of an array with a copy for each row. The axes that the value lacks come first."""
+        own = {self._numbers.get(each) for each in _leaves(self._axes[var])}
+        return self._with_leading(set(range(len(self.rows))).difference(own), var)
+
+    def _with_leading(self, parallel: Iterable[int], var: Var) -> tuple[Factor, ...]:
         own = [Factor(each.size, self._numbers.get(each)) for each in _leaves(self._axes[var])]
-        return (*partial, *own)
+        return (*(Factor(self.rows[each], each) for each in sorted(parallel)), *own)
 
     def partial(self, var: Var) -> frozenset[int]:
         """The parallel axes over which the rows' values must be added up."""
@@ -155,6 +167,8 @@ class Axes:
         self._link_loop(inner)
         for output, result in zip([*inner.carries, *inner.ys], op.outvars, strict=True):
             self._flow(output, result, op)
+        if inner.is_open:
+            self._controls += [(next(iter(inner.carries)), result) for result in op.outvars]
 
     def _flow(self, source: Var, to: Var, op: Op | None = None, is_round: bool = False) -> None:
         """The longer of the two may have an inner loop's time before its other axes."""
@@ -183,24 +197,36 @@ class Axes:
         self._summed[op] = [named[each] for each in signature.summed if each in named]
 
     def _settle(self) -> None:
-        held = {leaf for each in self._loop.carries for leaf in _leaves(self._axes[each])}
+        held = {leaf for each in self._loop.state for leaf in _leaves(self._axes[each])}
         for var, axes in self._axes.items():
             leaves = [each for each in _leaves(axes) if not each.couplers]
             _couple([each for each in leaves if each not in held], None)
             _couple([each for each in leaves if leaves.count(each) > 1], self._makers.get(var))
         for op in (each for each in self._loop.ops if each.name == "inner_loop"):
             self._keep_the_widest_axes(op.params["loop"].carries)
-        while self._follow_partial_values() or self._take_in_a_summed_axis():
+        while (
+            self._follow_partial_values() or self._follow_votes() or self._take_in_a_summed_axis()
+        ):
             pass
 
     def _keep_the_widest_axes(self, carries: Iterable[Var]) -> None:
-        """An inner loop cannot be split, and its carries' unrelated axes would multiply its rows."""
+        """An inner loop cannot be split, so its carries' unrelated axes would multiply rows."""
 
         def count(leaves: Iterable[_Axis]) -> int:
             return math.prod(leaf.size for leaf in leaves)
 
+        def unrelated() -> list[_Axis]:
+            leaves = dict.fromkeys(leaf for each in carries for leaf in self._parallel(each))
+            return [leaf for leaf in leaves if leaf not in _leaves(widest)]
+
         widest = max(map(self._parallel, carries), key=count, default=[])
-        others = {leaf for each in carries for leaf in self._parallel(each)}.difference(widest)
+        # Equal axes that never meet are mostly one `vmap`'s, and can share their rows in any case.
+        for leaf, twin in itertools.product(unrelated(), widest):
+            pair = {*leaf.leaves(), *twin.leaves()}
+            is_new = leaf.size == twin.size and leaf in unrelated()
+            if is_new and not any(pair.issubset(self._parallel(var)) for var in self._axes):
+                _unify([twin], [leaf])
+        others = unrelated()
         if others and count([*widest, *others]) > MOST_REPEATED_ROWS:
             _couple(others, None)
 
@@ -233,6 +259,31 @@ class Axes:
                     return True
                 partial[to] |= partial[source]
             is_growing = partial != before
+        return False
+
+    def _follow_votes(self) -> bool:
+        """Makes an axis local if a result that lacks it depends on a vote along it."""
+        votes = [op for op in self._ops if op.name == "vote" and op.params["matters"]]
+        if not votes:
+            return False
+        readers: dict[Var, list[Var]] = {var: [] for var in self._axes}
+        for op in self._ops:
+            for source in op.invars:
+                readers[source] += op.outvars
+        for source, to in [*(flow[:2] for flow in self._flows), *self._controls]:
+            readers[source].append(to)
+        results = {*self._loop.carries, *self._loop.ys, *self._loop.sums} - self._loop.maxima
+        for leaf in {leaf: None for op in votes for leaf in self._parallel(op.invars[0])}:
+            pending = [op.outvars[0] for op in votes if leaf in self._parallel(op.invars[0])]
+            reached = set(pending)
+            while pending:
+                found = set(readers[pending.pop()]) - reached
+                reached |= found
+                pending += found
+            if any(leaf not in self._parallel(var) for var in reached & results):
+                _couple([leaf], votes[0])
+                self.shows_votes = True
+                return True
         return False
 
     def _is_linear(self, op: Op) -> bool:

@@ -1,5 +1,6 @@
 """Makes the nodes of a row program, and folds those that are constant."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,16 @@ class Builder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
 
-    def _add(self, op: str, args: Sequence[Node], dtype: Any, shape: Shape, detail: Any) -> Node:
-        self.nodes.append(Node(op, tuple(args), np.dtype(dtype), tuple(shape), detail))
+    def _add(
+        self,
+        op: str,
+        args: Sequence[Node],
+        dtype: Any,
+        shape: Shape,
+        detail: Any,
+        home: int | None = None,
+    ) -> Node:
+        self.nodes.append(Node(op, tuple(args), np.dtype(dtype), tuple(shape), detail, home))
         return self.nodes[-1]
 
     def constant(self, value: Any, dtype: Any) -> Node:
@@ -96,11 +105,43 @@ class Builder:
         return self._add("product", [vectors, weights], FLOAT32, shape, detail)
 
     def take(self, table: Node, index: Node, reach: Reach) -> Node:
-        if index.op == "constant" or len(reach.offsets) == 1:
+        if table.home is None and (index.op == "constant" or len(reach.offsets) == 1):
             offsets = index.detail if index.op == "constant" else reach.offsets[0]
             return self.move(lambda x: x.ravel()[reach.base + offsets], table)
         index = self.broadcast(self.convert(index, INT32), reach.base.shape)
         return self._add("take", [table, index], table.dtype, index.shape, reach)
+
+    def put(self, array: Node, updates: Node, index: Node, mask: Node, reach: Reach) -> Node:
+        index, mask = (self.broadcast(each, updates.shape) for each in (index, mask))
+        args = array, updates, index, mask
+        return self._add("put", args, array.dtype, array.shape, reach, array.home)
+
+    def in_registers(self, node: Node) -> Node:
+        """Loads all of a global array. Any other node is returned as it is."""
+        if node.home is None:
+            return node
+        everything = Reach(np.arange(node.size).reshape(node.shape), np.zeros(1, int))
+        return self.take(node, self.constant(0, INT32), everything)
+
+    def in_global_memory(self, node: Node, home: int) -> Node:
+        """Stores a copy. It loops over the longest axis, unless that is held in registers."""
+        array = self._add("blank", (), node.dtype, node.shape, None, home)
+        places, always = np.arange(node.size).reshape(node.shape), self.constant(True, BOOL)
+        axis = int(np.argmax(node.shape))
+        length, stride = node.shape[axis], math.prod(node.shape[axis + 1 :])
+        reach = Reach(places.take([0], axis), np.arange(length) * stride)
+        is_repeated = node.op in ("constant", "move") and _repeats_along(node.detail, axis)
+        if not (is_repeated or node.op == "input" or node.home is not None):
+            return self.put(
+                array, node, self.constant(0, INT32), always, Reach(places, reach.offsets[:1])
+            )
+
+        def copy(state: list[Node]) -> list[Node]:
+            index, array = state
+            part = self.take(node, self.constant(0, INT32) if is_repeated else index, reach)
+            return [self.map("add", index, stride), self.put(array, part, index, always, reach)]
+
+        return self.loop(length, [self.constant(0, INT32), array], copy)[1]
 
     def loop(
         self,
@@ -109,7 +150,7 @@ class Builder:
         step: Callable[[list[Node]], Sequence[Node]],
         is_open: bool = False,
     ) -> list[Node]:
-        carries = [Node("input", (), each.dtype, each.shape) for each in init]
+        carries = [Node("input", (), each.dtype, each.shape, home=each.home) for each in init]
         outer, self.nodes = self.nodes, []
         nexts = tuple(step(carries))
         nodes, self.nodes = live(self.nodes, nexts), outer
@@ -120,9 +161,14 @@ class Builder:
             "loop", args, BOOL, (), Inner(tuple(carries), nodes, nexts, length, is_open)
         )
         return [
-            self._add("result", [loop], each.dtype, each.shape, i) for i, each in enumerate(init)
+            self._add("result", [loop], each.dtype, each.shape, i, each.home)
+            for i, each in enumerate(init)
         ]
 
 
 def is_in_order(table: np.ndarray) -> bool:
     return np.array_equal(table.ravel(), np.arange(table.size))
+
+
+def _repeats_along(array: np.ndarray, axis: int) -> bool:
+    return array.tobytes() == np.broadcast_to(array.take([0], axis), array.shape).tobytes()

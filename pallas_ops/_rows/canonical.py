@@ -25,7 +25,12 @@ def canonical(program: Program) -> Program:
             if value in numbers:
                 return Node, numbers[value]
             numbers[value] = len(numbers)
-            return value.op, value.dtype, value.shape, structure((value.args, value.detail))
+            return (
+                value.op,
+                value.dtype,
+                value.shape,
+                structure((value.args, value.detail, value.home)),
+            )
         if isinstance(value, np.ndarray | np.generic):
             return value.dtype, value.shape, value.tobytes()
         return tuple(map(structure, value)) if isinstance(value, tuple | list) else value

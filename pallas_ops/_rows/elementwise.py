@@ -158,7 +158,8 @@ def _plain(name: str, **linear: slice) -> Rule:
 
 _ALL = slice(None)
 _AS_THEY_ARE = MAPS.keys() - {
-    *("shift_right", "round_to_even", "round_away", "select", "convert", "bitcast", "is_active")
+    *("shift_right", "round_to_even", "round_away", "select", "convert", "bitcast"),
+    *("is_active", "vote"),
 }
 
 RULES: dict[str, Rule] = {name: _plain(name) for name in _AS_THEY_ARE} | {

@@ -103,6 +103,11 @@ def _value(node: Node, args: list[Any], known: dict[Node, Any]) -> Any:
             return lax.reduce(args[0], start, combine, detail.axes)
         case "take":
             return args[0].ravel()[detail.base + args[1]]
+        case "blank":
+            return jnp.zeros(node.shape, node.dtype)
+        case "put":
+            places = jnp.where(args[3], detail.base + args[2], node.size)
+            return args[0].ravel().at[places].set(args[1], mode="drop").reshape(node.shape)
         case "loop":
 
             def step(carries: list[Array]) -> list[Array]:

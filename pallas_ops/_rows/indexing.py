@@ -23,7 +23,7 @@ _COMBINERS = {
 }
 
 
-class _Windows(NamedTuple):
+class Windows(NamedTuple):
     """How the axes of the windows (a gather's result, or a scatter's updates) match the others."""
 
     along: dict[int, int]  # for each that runs along the operand, the operand's axis
@@ -32,21 +32,21 @@ class _Windows(NamedTuple):
     indexed: Sequence[int]  # the operand's axes that the starts are for
 
 
-def _windows_of(op: Op) -> tuple[_Windows, Shape]:
+def windows_of(op: Op) -> tuple[Windows, Shape]:
     rank = len(shape_of(op.invars[0]))
     if op.name.startswith("dynamic"):
         shape = shape_of(op.outvars[0] if op.name == "dynamic_slice" else op.invars[1])
-        return _Windows({axis: axis for axis in range(rank)}, [], {}, range(rank)), shape
+        return Windows({axis: axis for axis in range(rank)}, [], {}, range(rank)), shape
     shape = shape_of(op.outvars[0] if op.name == "gather" else op.invars[2])
     windowed, collapsed, indexed, batching, index_batching = op.params["dimension_numbers"]
     kept = [axis for axis in range(rank) if axis not in (*collapsed, *batching)]
     across = [axis for axis in range(len(shape)) if axis not in windowed]
     along, batched = zip(windowed, kept, strict=True), zip(index_batching, batching, strict=True)
-    return _Windows(dict(along), across, dict(batched), indexed), shape
+    return Windows(dict(along), across, dict(batched), indexed), shape
 
 
 def _signature(op: Op) -> Signature:
-    (windows, shape), whole = _windows_of(op), shape_of(op.invars[0])
+    (windows, shape), whole = windows_of(op), shape_of(op.invars[0])
     is_read = op.name in ("gather", "dynamic_slice")
     # A window as long as its axis has one place to start, unless other starts drop it.
     free = {
@@ -80,7 +80,7 @@ def _clips(op: Op) -> bool:
 
 def _locate(b: Builder, site: Site, shape: Shape) -> tuple[Node, Reach, Node]:
     """Where each element of the windows is in the operand, and whether its window is inside."""
-    (windows, _), whole = _windows_of(site.op), site.args[0].shape
+    (windows, _), whole = windows_of(site.op), site.args[0].shape
     strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
     runs = windows.along | {windows.across[i]: own for i, own in windows.batched.items()}
     base = np.zeros(shape, int)
@@ -110,7 +110,8 @@ def _locate(b: Builder, site: Site, shape: Shape) -> tuple[Node, Reach, Node]:
 
 def _read(b: Builder, site: Site) -> Node:
     index, reach, inside = _locate(b, site, site.shape)
-    found, fill = b.take(site.args[0], index, reach), site.params.get("fill_value")
+    found = b.convert(b.take(site.args[0], index, reach), site.dtype)
+    fill = site.params.get("fill_value")
     if _clips(site.op):
         return found
     if fill is None:
@@ -118,11 +119,16 @@ def _read(b: Builder, site: Site) -> Node:
     return b.map("select", inside, found, fill)
 
 
-def _write(b: Builder, site: Site) -> Node:
+def write(b: Builder, site: Site) -> Node:
     updates = site.args[1 if site.op.name == "dynamic_update_slice" else 2]
     index, reach, inside = _locate(b, site, updates.shape)
+    target, combiner = site.args[0], _COMBINERS[site.op.name]
+    if target.home is not None:
+        if combiner:
+            updates = combine(b, combiner, b.take(target, index, reach), updates)
+        return b.put(target, updates, index, inside, reach)
     index = b.broadcast(b.map("select", inside, index, -1), updates.shape)
-    return put(b, site.args[0], updates, index, reach, _COMBINERS[site.op.name])
+    return put(b, target, updates, index, reach, combiner)
 
 
 def put(
@@ -154,10 +160,10 @@ def put(
     return target
 
 
-RULES: dict[str, Rule] = {name: Rule(_signature, _write) for name in _COMBINERS} | {
+RULES: dict[str, Rule] = {name: Rule(_signature, write) for name in _COMBINERS} | {
     "gather": Rule(_signature, _read, adds=slice(1)),
-    "scatter": Rule(_signature, _write, adds=slice(0, 3, 2)),
+    "scatter": Rule(_signature, write, adds=slice(0, 3, 2)),
     "dynamic_slice": Rule(_signature, _read, adds=slice(1)),
-    "dynamic_update_slice": Rule(_signature, _write, adds=slice(2)),
-    "scatter-add": Rule(_signature, _write, adds=slice(0, 3, 2)),
+    "dynamic_update_slice": Rule(_signature, write, adds=slice(2)),
+    "scatter-add": Rule(_signature, write, adds=slice(0, 3, 2)),
 }

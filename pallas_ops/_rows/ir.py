@@ -12,6 +12,12 @@ a node has the local shape alone. These are all of its operations:
     take       element i is number `detail.base[i] + index[i]` of a table; see `Reach`
     loop       an `Inner` loop from its first arguments. The others are what its body reads
     result     carry number `detail` of a loop
+
+A node with a `home` is a global array: it lies in global memory, where it is updated in place. So
+it may not be read once a `put` or a loop has made its next version. Only `take` reads it.
+
+    blank      a global array whose elements are yet to be written
+    put        a global array, with updates at the places that `take` would read, where a mask holds
 """
 
 import functools
@@ -34,6 +40,7 @@ class Node:
     dtype: np.dtype
     shape: Shape
     detail: Any = None
+    home: int | None = None  # for a global array, the number of the carry whose memory it takes
 
     @property
     def size(self) -> int:
@@ -111,6 +118,11 @@ class Program:
     def products(self) -> list[Node]:
         return [node for node in nested(self.nodes) if node.op == "product"]
 
+    @functools.cached_property
+    def global_arrays(self) -> list[int]:
+        """The numbers of the inputs that are updated in place."""
+        return [i for i, port in enumerate(self.inputs) if port.node.home is not None]
+
     @property
     def dtypes(self) -> set[np.dtype]:
         return {node.dtype for node in (*nested(self.nodes), *(port.node for port in self.inputs))}
@@ -172,7 +184,8 @@ def _lines(program: Program) -> Iterator[str]:
         return f"%{numbers.setdefault(node, len(numbers))}"
 
     def typed(node: Node) -> str:
-        return f"{name(node)}: {node.dtype}{list(node.shape)}"
+        home = "" if node.home is None else f" in global array {node.home}"
+        return f"{name(node)}: {node.dtype}{list(node.shape)}{home}"
 
     def port(kind: str, each: Port) -> str:
         axes = (f"{size}{'' if axis is None else f'@{axis}'}" for size, axis in each.factors)
@@ -187,7 +200,7 @@ def _lines(program: Program) -> Iterator[str]:
                 yield f"{indent}{name(node)} = loop {length} of {carries} from {args}"
                 yield from body(detail.nodes, detail.nexts, f"{indent}  ")
                 continue
-            detail = detail.offsets if node.op == "take" else detail
+            detail = detail.offsets if node.op in ("take", "put") else detail
             if isinstance(detail, np.ndarray):
                 detail = np.array2string(detail.ravel(), 10**6, threshold=8)
             yield f"{indent}{typed(node)} = {node.op} {detail} {args}".rstrip()
@@ -217,8 +230,12 @@ def check(program: Program) -> None:
 def _check_body(
     nodes: Sequence[Node], carries: Sequence[Node], nexts: Sequence[Node], varies: dict[Node, Any]
 ) -> None:
+    spent: set[Node] = set()
     for node in nodes:
         _require(all(each in varies for each in node.args), node, "reads an undefined value")
+        _require(spent.isdisjoint(node.args), node, "reads a global array that has been updated")
+        count = len(node.detail.carries) if node.op == "loop" else node.op == "put"
+        spent.update(each for each in node.args[:count] if each.home is not None)
         if node.op == "loop":
             varies[node] = _check_loop(node, varies)
             continue
@@ -244,6 +261,8 @@ def _check_loop(node: Node, varies: dict[Node, Any]) -> list[frozenset[int]]:
 
 def _is_well_typed(node: Node) -> bool:
     args, detail = node.args, node.detail
+    if any(each.home is not None for each in args[node.op in ("take", "put") :]):
+        return False
     match node.op:
         case "constant":
             return (detail.dtype, detail.shape) == (node.dtype, node.shape)
@@ -270,13 +289,21 @@ def _is_well_typed(node: Node) -> bool:
             inside = detail.base.max() + detail.offsets[-1] < args[0].size
             shaped = detail.base.shape == args[1].shape == node.shape
             return inside and shaped and (args[0].dtype, args[1].dtype) == (node.dtype, np.int32)
+        case "put":
+            array, updates, index, mask = args
+            inside = detail.base.max() + detail.offsets[-1] < array.size
+            shaped = detail.base.shape == updates.shape == index.shape == mask.shape
+            typed = (updates.dtype, index.dtype, mask.dtype) == (node.dtype, np.int32, np.bool)
+            return inside and shaped and typed and _types([array]) == _types([node])
+        case "blank":
+            return node.home is not None
         case "result":
             return _types([args[0].detail.carries[detail]]) == _types([node])
     return False
 
 
-def _types(nodes: Sequence[Node]) -> list[tuple[np.dtype, Shape]]:
-    return [(each.dtype, each.shape) for each in nodes]
+def _types(nodes: Sequence[Node]) -> list[tuple[np.dtype, Shape, int | None]]:
+    return [(each.dtype, each.shape, each.home) for each in nodes]
 
 
 def _require(holds: bool, node: Node, problem: str) -> None:

@@ -78,6 +78,7 @@ MAPS: dict[str, Map] = {
     "round_to_even": Map(jnp.rint, FLOATS, 2),
     "round_away": Map(lax.round, FLOATS, 4),
     "is_active": Map(lambda flag: flag, (BOOL,), 0),  # see `_loops.hints`
+    "vote": Map(lambda flag: flag, (BOOL,), 2),  # A row beside it may set it. See `_loops.votes`.
     "select": Map(lax.select, DTYPES, 1, np.where, "select"),
     "convert": Map(lax.convert_element_type, DTYPES, 2, np.asarray, "cast"),
     "bitcast": Map(lax.bitcast_convert_type, DTYPES, 0, np.ndarray.view, "cast"),

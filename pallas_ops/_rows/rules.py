@@ -115,6 +115,16 @@ def _reduction(combiner: str) -> Rule:
     )
 
 
+def _vote(b: Builder, site: Site) -> Node:
+    (flags,) = site.args
+    own = b.reduce("or", flags, range(len(flags.shape)))
+    return (
+        own
+        if flags.size == math.prod(shape_of(site.op.invars[0])) and site.params["matters"]
+        else b.map("vote", own)
+    )
+
+
 def dot_signature(op: Op) -> Signature:
     contracted, batched = op.params["dimension_numbers"]
     sides = []
@@ -196,6 +206,7 @@ RULES: dict[str, Rule] = {
     **elementwise.RULES,
     **indexing.RULES,
     **{f"reduce_{name}": _reduction(combiner) for name, combiner in _REDUCTIONS.items()},
+    "vote": Rule(lambda op: Signature([range(_rank(op))], [()]), _vote),
     "dot_general": Rule(dot_signature, _dot, scales=_ALL),
     "constant": Rule(_own_axes, _constant, is_move=True),
     "iota": Rule(_own_axes, _iota, is_move=True),
@@ -271,6 +282,8 @@ def obstacles(op: Op) -> list[str]:
     """Why an operation cannot be in a row program."""
     if op.name == "inner_loop":
         return [reason for each in op.params["loop"].ops for reason in obstacles(each)]
+    if op.name == "trap":  # It is removed before any row program is built.
+        return []
     if op.name.startswith("cond"):
         return [op.describe("guards a callback or another library's operation")]
     if op.name not in RULES:

@@ -78,7 +78,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
 
     def _map(self, node: Node, *operands: int) -> int:
         s = self.scalars
-        if node.detail == "is_active":
+        if node.detail in ("is_active", "vote"):
             return operands[0]
         if node.detail == "logistic":
             one = s.constant(1, node.dtype)
@@ -88,10 +88,12 @@ class Scalariser[Kind: Lanes](abc.ABC):
     def run(self) -> Unrolled:
         program, count = self.program, len(self.program.carries)
         for number, port in enumerate(program.inputs):
-            if port.node in program.read_by_element:
+            if port.node.home is not None:
+                self.codes[port.node] = uniform([self.scalars.constant(0)])
+            elif port.node in program.read_by_element:
                 self.codes[port.node] = in_memory(number, port.node.shape)
         carries = [each.node for each in program.carries]
-        layouts = [self._positions(each) for each in carries]
+        layouts = list(map(self._layout, carries))
         init = self._fetch_all(carries, layouts)
         carried = self._carry(carries, layouts)
         self._follow(program.nodes)
@@ -102,6 +104,13 @@ class Scalariser[Kind: Lanes](abc.ABC):
         loop = ScalarLoop(carried, tuple(self.scalars.blocks[STEP]), nexts, 0)
         return Unrolled(self.scalars, loop, init, stores, last)
 
+    def _layout(self, carry: Node) -> np.ndarray:
+        """A global array is carried as one scalar, its version."""
+        return self._positions(carry) if carry.home is None else np.zeros((1, 1), int)
+
+    def _held(self, carry: Node, scalars: Sequence[int], layout: np.ndarray) -> Codes:
+        return self.lanes.held(scalars, layout, carry.shape if carry.home is None else (1,))
+
     def _fetch_all(self, nodes: Sequence[Node], layouts: Sequence[np.ndarray]) -> tuple[int, ...]:
         pairs = zip(nodes, layouts, strict=True)
         return tuple(each for node, at in pairs for each in self.lanes.fetch(self.codes[node], at))
@@ -109,8 +118,8 @@ class Scalariser[Kind: Lanes](abc.ABC):
     def _carry(self, nodes: Sequence[Node], layouts: Sequence[np.ndarray]) -> tuple[int, ...]:
         carried = []
         for node, at in zip(nodes, layouts, strict=True):
-            scalars = [self.scalars.carried(node.dtype) for _ in at]
-            self.codes[node] = self.lanes.held(scalars, at, node.shape)
+            scalars = [self.scalars.carried(node.dtype if node.home is None else INT32) for _ in at]
+            self.codes[node] = self._held(node, scalars, at)
             carried += scalars
         return tuple(carried)
 
@@ -185,7 +194,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
 
     def _loop(self, node: Node) -> list[Codes]:
         s, inner = self.scalars, node.detail
-        layouts = [self._positions(each) for each in inner.carries]
+        layouts = list(map(self._layout, inner.carries))
         init = self._fetch_all(node.args[: len(layouts)], layouts)
         with s.inner_block() as body:
             carried = self._carry(inner.carries, layouts)
@@ -197,7 +206,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
             [s.add("result", (number,), s.dtype(each), i) for i, each in enumerate(carried)]
         )
         return [
-            self.lanes.held([next(last) for _ in at], at, each.shape)
+            self._held(each, [next(last) for _ in at], at)
             for each, at in zip(inner.carries, layouts, strict=True)
         ]
 
@@ -244,6 +253,8 @@ class Scalariser[Kind: Lanes](abc.ABC):
     ) -> list[Store]:
         lanes, stores = self.lanes, []
         for result, (node, at) in enumerate(zip(nodes, layouts, strict=True), first):
+            if node.home is not None:
+                continue
             for value, positions in zip(lanes.fetch(self.codes[node], at), at, strict=True):
                 is_live = positions >= 0 if len(positions) > 1 else np.arange(lanes.count) == 0
                 elements = np.where(positions < 0, positions[np.argmax(positions >= 0)], positions)

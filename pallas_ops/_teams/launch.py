@@ -46,6 +46,7 @@ def run(
         threads = max(plan.lanes, WARP)
     threads = max(threads, target.least_threads)
     pace = Pace(length, reverse, threads, _steps_ahead(step, plan, length, settings))
+    in_place = frozenset(map(step.pointers.__getitem__, in_place))
     kernel = dataclasses.replace(write(step, pace), in_place=in_place)
     # Where registers keep no block waiting, ptxas can spend them all on a better schedule.
     on_a_core = threads * ceil_div(kernel.clusters, device.target().cores)

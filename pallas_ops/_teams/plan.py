@@ -28,6 +28,7 @@ _DEPENDENT = 4  # cycles from an instruction to one that uses its result
 _SHUFFLE, _WARP_EXCHANGE, _BLOCK_EXCHANGE, _MEMORY = 30, 45, 90, 600  # cycles
 _ACCESS = 3  # cycles for a stream's element
 _CACHED_RELOAD, _RELOAD, _CACHED_BYTES = 8, 50, 96 * 1024  # for a const that is read at every step
+_CACHED_MEMORY = 150  # cycles for a global array's element, which half of all reads do not need
 _BUSY_MEMORY = 1000  # cycles for a load that no cache serves
 _LOADS_IN_FLIGHT = 16
 _SPARE_REGISTERS = 24
@@ -72,7 +73,7 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
         return abs(math.log(plan.lanes / wishes.lanes)), stripes, cost
 
     rows = math.prod(program.rows) // shards
-    found = filter(None, (_Estimate(program, team).plan(rows, device) for team in _teams(program)))
+    found = filter(None, (_Estimate(program, team, device).plan(rows) for team in _teams(program)))
     ranked = sorted((plan for plan in found if plan.scalars <= MOST_SCALARS), key=rank)
     return next((plan for plan in ranked if _fits_shared_memory(program, plan)), None)
 
@@ -88,9 +89,9 @@ def _fits_shared_memory(program: Program, plan: Plan) -> bool:
 
 
 def _teams(program: Program) -> Iterator[Team]:
-    carries = [port.node for port in program.carries]
+    carries = [port.node for port in program.carries if port.node.home is None]
     nodes = [*nested(program.nodes), *carries, *(port.node for port in program.xs)]
-    longest = max((size for node in nodes for size in node.shape), default=1)
+    longest = max((size for node in nodes if node.home is None for size in node.shape), default=1)
     state = max((size for node in carries for size in node.shape), default=1)
     yield Team(1)
     most = min(next_power_of_2(longest), MOST_LANES) if longest >= LEAST_SPREAD else 1
@@ -101,19 +102,21 @@ def _teams(program: Program) -> Iterator[Team]:
 
 
 class _Estimate:
-    def __init__(self, program: Program, team: Team) -> None:
-        self.program, self.team, self.lanes = program, team, team.lanes
+    def __init__(self, program: Program, team: Team, device: Device) -> None:
+        self.program, self.team, self.lanes, self.device = program, team, team.lanes, device
         self.avoided = avoided_axes(program)
         self.exchange = _WARP_EXCHANGE if self.lanes <= WARP else _BLOCK_EXCHANGE
         self.scalars = 0
         self.unoverlapped = 0.0  # cycles
         self.stored = {port.node for port in (*program.consts, *program.xs)}
         self.tables = {node.args[0] for node in nested(program.nodes) if node.op == "take"}
+        self.read = {*program.nexts, *(port.node for port in program.ys)}
+        self.read |= {arg for node in nested(program.nodes) for arg in node.args}
         # When each value that depends on a carry is ready.
         self.ready = {port.node: 0.0 for port in program.carries}
 
-    def plan(self, rows: int, device: Device) -> Plan | None:
-        program, lanes = self.program, self.lanes
+    def plan(self, rows: int) -> Plan | None:
+        program, lanes, device = self.program, self.lanes, self.device
         issued = self._follow(program.nodes)
         xs = [port for port in program.xs if not self._is_read_in_place(port.node)]
         state, loads, stores = (
@@ -150,7 +153,11 @@ class _Estimate:
         """The smallest get registers. Returns the others, and the registers left."""
         program, reloaded = self.program, set()
         for number, port in sorted(enumerate(program.consts), key=lambda it: it[1].node.size):
-            size = 0 if port.node in self.tables else self._registers(port.node)
+            size = (
+                0
+                if port.node in self.tables or port.node not in self.read
+                else self._registers(port.node)
+            )
             self.scalars += size
             if size <= free - _SPARE_REGISTERS:
                 free -= size
@@ -166,6 +173,8 @@ class _Estimate:
 
     def _count(self, node: Node) -> int:
         """The scalars that it takes in each lane."""
+        if node.home is not None:
+            return 0
         axis = self._axis(node)
         if axis is None or not node.size:
             return node.size
@@ -196,7 +205,9 @@ class _Estimate:
                 self.scalars += count
                 each = MAPS[node.detail].instructions * ceil_div(node.args[-1].dtype.itemsize, 4)
                 self.unoverlapped += count * each * _DEPENDENT * (node.detail in BRANCHING)
-                return _Cost(count * each, each * _DEPENDENT)
+                is_slow = node.args[-1].dtype == np.float64
+                turns = self.device.card.float64_slowness // 2 if is_slow else 1
+                return _Cost(count * each * turns, each * max(_DEPENDENT, 2 * turns))
             case "move" if any(map(self._is_spread, node.args)) and not is_in_order(node.detail):
                 share = self._share_exchanged(node) if self.team.stripe > 1 else 1
                 count = math.ceil(share * min(count, sum(arg.size for arg in node.args)))
@@ -204,6 +215,13 @@ class _Estimate:
                 return _Cost((3 if self.team.stripe == 1 else 8) * count, self.exchange)
             case "reduce":
                 return self._reduction(node, count)
+            case "put":
+                count = self._count(node.args[1])
+                self.scalars += 3 * count
+                return _Cost(_ACCESS * count, 0)
+            case "take" if node.args[0].home is not None:
+                self.scalars += 2 * count
+                return _Cost(_ACCESS * count, _CACHED_MEMORY)
             case "take" if node.args[0] in self.stored and self._is_read_in_place(node.args[0]):
                 self.scalars += 4 * count
                 return _Cost(4 * count, _MEMORY)

@@ -1,11 +1,21 @@
-"""Unrolls a row program for a team, with each array spread along one of its axes."""
+"""Unrolls a row program for a team, with each array spread along one of its axes.
+
+Its scalar programs have these operations for global arrays. A version is an empty scalar that
+stands for an array's contents, and so orders the accesses to it. `detail` is as for a `load`.
+
+    blank      the first version
+    fetch      an element, from a version and a place
+    claim      the same version, once no lane still reads or writes it
+    store      the next version, from a version, a place, a value and a mask
+"""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from .._rows.ir import Node, Program
-from .._scalars.lanes import Codes, Team
+from .._rows.maps import BOOL, INT32
+from .._scalars.lanes import Codes, Team, filled, owners_of, uniform
 from .._scalars.scalarise import Scalariser
 from .lanes import TeamLanes, spread_axis
 from .spreads import avoided_axes, best_axis
@@ -35,6 +45,78 @@ class TeamScalariser(Scalariser[TeamLanes]):
 
     def _stored_positions(self, node: Node) -> np.ndarray:
         return self._positions(node, self.codes[node])
+
+    def _map(self, node: Node, *operands: int) -> int:
+        if node.detail == "vote":
+            return self.scalars.add("vote", operands, node.dtype)
+        return super()._map(node, *operands)
+
+    def _value(self, node: Node) -> Codes:
+        s = self.scalars
+        if node.op == "blank":
+            return uniform([s.add("blank", (), INT32, len(s.values), len(s.blocks) - 1)])
+        if node.op == "put":
+            return self._put(node)
+        if node.op == "take" and node.args[0].home is not None:
+            at = self._positions(node, self.codes[node.args[1]])
+            found = [self._fetched(node, *place) for place in self._places(node, node.args[1], at)]
+            return self.lanes.held(found, at, node.shape)
+        return super()._value(node)
+
+    def _port_and_version(self, access: Node) -> tuple[int, int]:
+        array = access.args[0]
+        assert array.home is not None
+        return len(self.program.consts) + array.home, owners_of(self.codes[array]).item()
+
+    def _places(self, access: Node, index: Node, at: np.ndarray) -> list[tuple[int, int]]:
+        """For each scalar, its offset as a number and a scalar that each lane adds to it."""
+        s, (base, offsets), (port, _) = self.scalars, access.detail, self._port_and_version(access)
+        places = []
+        for i, positions in zip(self.lanes.fetch(self.codes[index], at), at, strict=True):
+            if self.lanes.count > 1:  # A padding lane may hold any index.
+                i = s.map("min", s.map("max", i, s.constant(0)), s.constant(offsets[-1]))
+            offset, own = self._offsets(port, base.ravel()[filled(positions, positions >= 0)])
+            places.append((offset, s.map("add", own, self._unravelled(port, i))))
+        return places
+
+    def _fetched(self, access: Node, offset: int, place: int) -> int:
+        port, version = self._port_and_version(access)
+        return self.scalars.add("fetch", (version, place), access.dtype, (port, offset))
+
+    def _put(self, node: Node) -> Codes:
+        s, lanes, (_, updates, index, mask) = self.scalars, self.lanes, node.args
+        at, (port, version) = self._stored_positions(updates), self._port_and_version(node)
+        values, masks = (lanes.fetch(self.codes[each], at) for each in (updates, mask))
+        stores = []
+        for (offset, place), value, inside, positions in zip(
+            self._places(node, index, at), values, masks, at, strict=True
+        ):
+            is_live = positions >= 0 if len(positions) > 1 else np.arange(lanes.count) == 0
+            value, flag = self._changes(value, inside, self._fetched(node, offset, place))
+            stores.append((offset, place, value, s.map("and", flag, lanes.per_lane(is_live))))
+        depth = len(s.blocks) - 1
+        version = s.add("claim", (version,), INT32, (port, len(s.values)), depth)
+        for offset, *args in stores:
+            version = s.add("store", (version, *args), INT32, (port, offset))
+        return uniform([version])
+
+    def _changes(self, value: int, inside: int, old: int) -> tuple[int, int]:
+        """Returns a value and a mask, such that no lane loads an element only to store it again."""
+        s, mask = self.scalars, inside
+
+        def is_old(number: int) -> bool:
+            return number == old or s.values[number][:1] + s.values[number].args[:2] == (
+                "select",
+                inside,
+                old,
+            )
+
+        while (select := s.values[value]).op == "select" and any(map(is_old, select.args[1:])):
+            flag, value, other = select.args
+            if is_old(value):
+                flag, value = s.map("xor", flag, s.constant(True, BOOL)), other
+            mask = s.map("and", mask, flag)
+        return value, mask
 
     def _reduce(self, node: Node, codes: Codes) -> Codes:
         (combiner, axes), axis = node.detail, self._axis(node.args[0], codes)

@@ -9,7 +9,7 @@ from .._core.sizes import ceil_div
 from .._rows.ir import Program
 from .._rows.maps import INT32, INT64
 from .._scalars.scalarise import Store
-from .._scalars.scalars import BEFORE, ScalarLoop
+from .._scalars.scalars import BEFORE, Scalar, ScalarLoop
 from .._threads import arrays, ptx
 from .._threads.arrays import TIME, Storage
 from .._threads.code import Code, Kernel
@@ -45,15 +45,19 @@ class Step:
         ]
         live = (self.values[number] for number in sorted(self.live))
         self.tables = arrays.Tables(value.detail for value in live if value.op == "table")
+        ports = arrays.passed_ports(program, [None] * bool(self.tables))
+        self.pointers = {port: number for number, port in enumerate(ports)}
+        # Otherwise a thread past the last row takes the same turns as that row does.
+        self.has_votes = bool(program.global_arrays) or any(it.op == "vote" for it in self.values)
 
 
 def write(step: Step, pace: Pace) -> Kernel:
     writer = _Writer(step, pace)
     writer.run()
     blocks = ceil_div(math.prod(step.program.rows) * step.lanes, pace.threads)
-    return Kernel(
-        writer.code, blocks, 1, pace.threads, writer.row_bytes * pace.threads // step.lanes
-    )
+    shared_bytes = writer.row_bytes * pace.threads // step.lanes
+    updated = len(step.program.global_arrays)
+    return Kernel(writer.code, blocks, 1, pace.threads, shared_bytes, updated=updated)
 
 
 class _Writer:
@@ -143,8 +147,7 @@ class _Writer:
 
     def _address(self, port: int, lane_offset: int) -> int:
         code, storage = self.code, self.step.stored[port]
-        is_after_tables = self.step.tables and port >= len(self.step.program.inputs)
-        row = storage.row_address(code, code.pointer(port + bool(is_after_tables)), self.indices)
+        row = storage.row_address(code, code.pointer(self.step.pointers[port]), self.indices)
         own = ptx.advanced(code, row, self.known[lane_offset], storage.itemsize)
         if not storage.is_stream:
             return own
@@ -217,13 +220,40 @@ class _Writer:
 
     def _open_loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
         """The rows that share a warp or a barrier go on together, until all of them are done."""
-        vote = ptx.any_in_warp if self.step.lanes <= WARP else ptx.any_in_block
 
         def voted(values: Sequence[int]) -> list[int]:
-            return [vote(self.code, values[0]), *values]
+            return [self._vote(values[0]), *values]
 
-        self._barrier(bool(self.step.cells))  # it may take no turn, and so pass no other
+        exchanges = self.step.cells or (self.step.program.global_arrays and self.step.lanes > 1)
+        self._barrier(bool(exchanges))  # it may take no turn, and so pass no other
         return self.code.repeat(voted(init), lambda _, *it: voted(self._body(loop, it)))[1:]
+
+    def _vote(self, flag: int) -> int:
+        flag = self.code.both(flag, self.exists) if self.step.has_votes else flag
+        return (ptx.any_in_warp if self.step.lanes <= WARP else ptx.any_in_block)(self.code, flag)
+
+    def _await_array(self, port: int, is_write: bool) -> None:
+        """Orders the lanes' accesses to a global array, as if it were one more cell."""
+        cell = {self.step.cells.stop + port}
+        for kind in {False, is_write} if self.step.lanes > 1 else ():
+            self._barrier(self.barriers.must_wait(cell, kind))
+        for kind in {False, is_write} if self.step.lanes > 1 else ():
+            self.barriers.note(cell, kind)
+
+    def _access(self, value: Scalar) -> int:
+        code, (port, offset) = self.code, value.detail
+        if value.op != "store":
+            self._await_array(port, is_write=value.op == "claim")
+        if value.op != "claim":
+            address, offset = (
+                self._address(port, value.args[1]),
+                offset * self.step.stored[port].itemsize,
+            )
+            if value.op == "fetch":
+                return ptx.load_if(code, address, offset, value.dtype, self.exists)
+            stored, mask = (self.known[each] for each in value.args[2:])
+            ptx.store(code, address, offset, [stored], code.both(self.exists, mask))
+        return code.constant(0)
 
     def _value(self, number: int) -> int:
         code, value = self.code, self.values[number]
@@ -234,13 +264,19 @@ class _Writer:
             case "load":
                 return ptx.from_word(code, self._load_word(number), value.dtype)
             case "table":
-                pointer = code.pointer(len(self.step.program.inputs))
+                pointer = code.pointer(self.step.pointers[None])
                 return self.step.tables.entry(code, pointer, value.detail, self.lane)
             case "read":
                 cells = {self.values[each].detail.cell for each in value.args[1:]}
                 self._barrier(self.barriers.must_wait(cells, is_write=False))
                 self.barriers.note(cells, is_write=False)
                 return ptx.load_value(code, *self._cell(args[0], value.detail), INT32)
+            case "fetch" | "claim" | "store":
+                return self._access(value)
+            case "blank":
+                return code.constant(0)
+            case "vote":
+                return self._vote(args[0])
             case "butterfly":
                 return ptx.butterfly(code, args[0], value.detail)
             case "shuffle":

@@ -48,6 +48,10 @@ class Storage:
         return TIME in self.order
 
     @property
+    def is_global(self) -> bool:
+        return self.port.node.home is not None
+
+    @property
     def itemsize(self) -> int:
         return self.port.node.dtype.itemsize
 
@@ -151,6 +155,14 @@ class Tables:
         )
 
 
+def passed_ports[Extra](program: Program, extras: Sequence[Extra]) -> list[int | Extra]:
+    """The numbers of the ports in the order of a kernel's pointers, with its further operands."""
+    count, updated = len(program.inputs), program.global_arrays
+    read = [i for i in range(count) if i not in updated]
+    made = [i for i, port in enumerate(program.results, count) if port.node.home is None]
+    return [*read, *extras, *updated, *made]
+
+
 def launch(
     emit: Emitter,
     kernel: Kernel,
@@ -158,14 +170,21 @@ def launch(
     arrays: Sequence[Array | None],
     extras: Sequence[Array],
 ) -> list[Array]:
-    """The kernel takes the inputs' arrays, less those that are None, and then `extras`.
+    """The kernel takes the inputs' arrays, less those that are None, `extras`, and global arrays.
 
-    The last of those follows the results, if the kernel updates it.
+    An extra follows the results, if the kernel updates it.
     """
     inputs, results = stored[: len(arrays)], stored[len(arrays) :]
-    given = zip(arrays, inputs, strict=True)
-    operands = [each.arranged(array) for array, each in given if array is not None]
-    types = [jax.ShapeDtypeStruct(each.shape, each.port.node.dtype) for each in results]
-    made = emit(kernel, [*operands, *extras], types)
-    pairs = zip(made, results, strict=False)
-    return [*(array.transpose(np.argsort(it.axes)) for array, it in pairs), *made[len(results) :]]
+    operands: dict[bool, list[Array]] = {False: [], True: []}
+    for array, each in zip(arrays, inputs, strict=True):
+        if array is not None:
+            operands[each.is_global].append(each.arranged(array))
+    types = [
+        jax.ShapeDtypeStruct(it.shape, it.port.node.dtype) for it in results if not it.is_global
+    ]
+    found = emit(kernel, [*operands[False], *extras, *operands[True]], types)
+    made, updated = iter(found[: len(types)]), iter(found[len(types) :])
+    ordered = [
+        next(updated if it.is_global else made).transpose(np.argsort(it.axes)) for it in results
+    ]
+    return [*ordered, *updated]

@@ -117,14 +117,18 @@ class Kernel:
     blocks: int  # in a cluster
     threads: int  # in a block
     shared_bytes: int
-    # Then its clusters are only numbers, and it updates its last operand, which it returns last.
-    is_spread: bool = False
+    is_spread: bool = False  # Then its clusters are only numbers.
+    updated: int = 0  # It updates this many of its last operands, and returns them last.
     in_place: frozenset[int] = frozenset()  # operands that, if they are slices, need no copy
     registers: int | None = None  # that a thread may take. By default ptxas leaves room for others
 
     @functools.cached_property
     def _live(self) -> set[int]:
         return self.code.live()
+
+    def split[T](self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+        """Those that it only reads, and those that it updates."""
+        return operands[: len(operands) - self.updated], operands[len(operands) - self.updated :]
 
     def statements(self, body: Body | None = None) -> list[int]:
         """What a thread must compute in a body, or outside of all."""

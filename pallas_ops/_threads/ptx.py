@@ -91,6 +91,14 @@ def load_word(code: Code, address: int, offset: int, dtype: np.dtype) -> int:
     return load(code, address, offset, dtype.itemsize, INT64 if dtype.itemsize == 8 else INT32)[0]
 
 
+def load_if(code: Code, address: int, offset: int, dtype: np.dtype, mask: int) -> int:
+    """A value from global memory, or else 0."""
+    (address, offset), word = _near(code, address, offset), INT64 if dtype.itemsize == 8 else INT32
+    loading = f"ld.global.{_kind(dtype.itemsize, 1)} $0, [$1+{offset}];"
+    text = f"mov.b{8 * word.itemsize} $0, 0; @$2 {loading}"
+    return from_word(code, code.effect(text, address, mask, results=[word])[0], dtype)
+
+
 def store(code: Code, address: int, offset: int, values: Sequence[int], mask: int | None) -> None:
     (address, offset), words = _near(code, address, offset), to_words(code, values)
     kind = _kind(len(values) * code.dtype(values[0]).itemsize, len(words))

@@ -51,6 +51,7 @@ def run(
         arrangement.threads,
         plan.memory.size,
         arrangement.is_spread,
+        updated=len(extras.mailboxes),
     )
     flat = [each for part in extras for each in part]
     results = arrays.launch(target.emit, kernel, stored, inputs, flat)

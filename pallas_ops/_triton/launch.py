@@ -16,12 +16,13 @@ from .source import write
 def run(
     kernel: Kernel, operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[Array]:
-    updated = [jax.ShapeDtypeStruct(it.shape, it.dtype) for it in operands[-1:] if kernel.is_spread]
+    read, changed = kernel.split(operands)
+    updated = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in changed]
     return compat_triton.triton_call(
         *operands,
         kernel=_compiled(write(kernel, len(operands) + len(results))),
         out_type=[*results, *updated],
-        aliases={len(operands) - 1: len(results)} if updated else None,
+        aliases={len(read) + i: len(results) + i for i in range(len(updated))} or None,
         in_place=kernel.in_place,
         registers=kernel.registers,
         grid=kernel.clusters * kernel.blocks,

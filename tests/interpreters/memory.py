@@ -29,12 +29,13 @@ def _write(array, pieces, data):
 
 
 class GlobalMemory:
-    def __init__(self, operands, results):
+    def __init__(self, operands, results, updated=0):
         arrays = [*operands, *results]
         self._starts = np.cumsum(
             [_GAP, *(-(-each.nbytes // _GAP) * _GAP + _GAP for each in arrays)]
         )
         self._results = list(zip(self._starts[len(operands) :], results, strict=False))
+        self._updated = list(zip(self._starts, operands, strict=False))[len(operands) - updated :]
         self.operands = operands
         self.pointers = self._starts[:-1] + GLOBAL_START
         self._bytes = np.zeros(self._starts[-1], np.uint8)
@@ -43,6 +44,8 @@ class GlobalMemory:
             self._bytes[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
             allowed = self._is_readable if number < len(operands) else self._is_writable
             allowed[start : start + array.nbytes] = True
+        for start, array in self._updated:
+            self._is_writable[start : start + array.nbytes] = True
 
     def _places(self, addresses, size, is_allowed):
         assert not (addresses & size - 1).any(), "a misaligned access"
@@ -56,11 +59,48 @@ class GlobalMemory:
     def store(self, addresses, data):
         _write(self._bytes, self._places(addresses, data.shape[1], self._is_writable), data)
 
+    def is_updated(self, addresses):
+        return (
+            self._is_readable[addresses - GLOBAL_START]
+            & self._is_writable[addresses - GLOBAL_START]
+        )
+
     def results(self):
+        return self._arrays(self._results)
+
+    def updated(self):
+        return self._arrays(self._updated)
+
+    def _arrays(self, places):
         return [
             self._bytes[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
-            for start, like in self._results
+            for start, like in places
         ]
+
+
+class GlobalArrays:
+    """Finds the races in arrays that a kernel both reads and writes."""
+
+    def __init__(self, memory, shared):
+        self._memory, self._shared = memory, shared
+        self._writes, self._reads = {}, {}  # by address, the threads and their times
+
+    def access(self, threads, addresses, is_write):
+        is_own, time = self._memory.is_updated(addresses), self._shared.tick()
+        for thread, address in zip(
+            threads[is_own].tolist(), addresses[is_own].tolist(), strict=True
+        ):
+            earlier = [
+                *self._writes.get(address, ()),
+                *(self._reads.pop(address, {}).items() if is_write else ()),
+            ]
+            for other, then in earlier:
+                is_ordered = other == thread or self._shared.has_seen(thread, other // WARP, then)
+                assert is_ordered, "an access to a global array races with another"
+            if is_write:
+                self._writes[address] = [(thread, time)]
+            else:
+                self._reads.setdefault(address, {})[thread] = time
 
 
 class SharedMemory:

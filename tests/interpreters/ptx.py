@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .mailbox import Mailbox
-from .memory import WARP, SharedMemory
+from .memory import WARP, GlobalArrays, SharedMemory
 
 _FLOATS = {"bf16": np.dtype(jnp.bfloat16), "f16": np.dtype("float16"), "tf32": np.dtype("float32")}
 _WAIT = re.compile(r"\{ \.reg \.pred done; retry: (\S+) done, (.*); @!done bra retry; \}")
@@ -67,6 +67,9 @@ class Machine:
         )
         self.threads = np.arange(len(clusters) * size)
         self.mailbox = None
+        self.arrays = (
+            GlobalArrays(memory, self.shared) if kernel.updated > kernel.is_spread else None
+        )
         if kernel.is_spread:
             start = memory.pointers[len(memory.operands) - 1]
             self.mailbox = Mailbox(memory.operands[-1], start, self.shared, kernel.threads)
@@ -103,6 +106,9 @@ class Machine:
                 name, self.threads[active], *given
             )
             for word, value in zip(operands[0], results, strict=True) if has_results else ():
+                if mask:
+                    value, kept = np.full(count, registers[int(word[1:])], value.dtype), value
+                    value[active] = kept
                 registers[int(word[1:])] = value
         pairs = zip(registers, dtypes, strict=False)
         return [
@@ -146,7 +152,10 @@ class Machine:
     def _ld(self, name, threads, address):
         size, count = _size(name), int((re.findall(r"\.v(\d)", name) or [1])[0])
         if ".global" in name:
-            return _words(self.memory.load(sum(address), size), count)
+            data = self.memory.load(sum(address), size)
+            if self.arrays:
+                self.arrays.access(threads, sum(address), is_write=False)
+            return _words(data, count)
         return _words(self.shared.load(threads, sum(address), size), count)
 
     def _st(self, name, threads, address, words, barrier=None):
@@ -155,6 +164,8 @@ class Machine:
             self.mailbox.store(threads, sum(address), data)
         elif ".global" in name:
             self.memory.store(sum(address), data)
+            if self.arrays:
+                self.arrays.access(threads, sum(address), is_write=True)
         elif ".async" in name:
             self.shared.send(threads, sum(address), data, sum(barrier))
         else:

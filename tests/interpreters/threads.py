@@ -12,6 +12,7 @@ from .ptx import Machine
 _ON_INTEGERS = {"div": lambda x, y: (x - np.fmod(x, y)) // y}
 _LIBDEVICE = {"population_count": "popc", "round_to_even": "rint", "round_away": "round"}
 _OTHERS = {"div": np.divide, "rem": np.fmod, "lone_add": np.add}
+_MOST_APART = 3  # blocks
 
 
 def launch(kernel, operands, results, run=None):
@@ -20,17 +21,20 @@ def launch(kernel, operands, results, run=None):
     bounds = [values[each] for value in values if value.op == "loop" for each in value.args[:2]]
     clusters = np.arange(kernel.clusters)
     is_in_step = all(bound.op == "constant" for bound in bounds)
+    # Blocks that run together here also vote together, which would hide what a vote may not show.
+    has_votes = any(value.op == "repeat" for value in values)
+    is_in_step &= not (has_votes and kernel.clusters <= _MOST_APART)
 
     def job(*arrays):
-        memory = GlobalMemory(arrays, list(map(host.poisoned, results)))
+        memory = GlobalMemory(arrays, list(map(host.poisoned, results)), kernel.updated)
         for together in [clusters] if is_in_step else clusters[:, None]:
             machine = Machine(kernel, together, memory)
             with np.errstate(all="ignore"):
                 run(machine) if run else _Threads(kernel, machine).run(None, ())
             machine.shared.close()
-        return [*memory.results(), *arrays[-1:] * kernel.is_spread]
+        return [*memory.results(), *(arrays[-1:] if kernel.is_spread else memory.updated())]
 
-    updated = [jax.ShapeDtypeStruct(it.shape, it.dtype) for it in operands[-1:] * kernel.is_spread]
+    updated = [jax.ShapeDtypeStruct(it.shape, it.dtype) for it in kernel.split(operands)[1]]
     return host.call(job, [*results, *updated], *operands)
 
 

@@ -1,0 +1,53 @@
+"""Expands a primitive that kernels do not know, where its lowering is itself plain JAX."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .._core import compat, purity
+
+# JAX's own that are lowered as `while_loop`s. Its others have rules here, or better ones in XLA.
+ITERATIVE = frozenset(
+    {
+        "random_gamma",
+        "random_gamma_grad",
+        "igamma",
+        "igammac",
+        "igamma_grad_a",
+        "regularized_incomplete_beta",
+    }
+)
+
+
+def expansion(equation: Any, is_core: bool = True) -> Callable[..., Any] | None:
+    """The function of its operands that XLA would run. It keeps values, but not derivatives."""
+    name = equation.primitive.name
+    is_wanted = is_core if name in ITERATIVE else not purity.is_known(name)
+    function = (
+        compat.lowered_function(equation.primitive) if is_wanted and not equation.effects else None
+    )
+    return functools.partial(function, **equation.params) if function else None
+
+
+def traced(equation: Any) -> Any:
+    """The expansion as a jaxpr, if there is one."""
+    if not expansion(equation):
+        return None
+    types = tuple(each.aval for each in equation.invars)
+    return _traced(equation.primitive, types, tuple(equation.params.items()))
+
+
+@functools.lru_cache(maxsize=256)
+def _traced(primitive: Any, types: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> Any:
+    function = compat.lowered_function(primitive)
+    assert function
+    with compat.with_dtypes_of(getattr(each, "dtype", None) for each in types):
+        return jax.make_jaxpr(functools.partial(function, **dict(params)))(*types)
+
+
+def hides_loops(equation: Any) -> bool:
+    """Whether it becomes a loop once it is lowered, as a sampler or an iterative solve does."""
+    inside = purity.nested(jaxpr.eqns) if (jaxpr := traced(equation)) else ()
+    return any(each.primitive.name in ("scan", "while") or hides_loops(each) for each in inside)
