@@ -16,7 +16,9 @@ from pallas_ops._rows.decompositions import (
     control,
     expansions,
     linalg,
+    matrices,
     ordering,
+    qr,
     random,
     reductions,
     special,
@@ -108,12 +110,13 @@ def _operations() -> Iterator[str]:
     direct = rules.RULES
     remaining = {*direct, *expansions.RULES, *random.RULES, *CUSTOM_CALLS, *_CONTROL}
     remaining -= {"constant", "pallas_ops_active", "raw_bits"}  # the compiler's own
-    side, taps = linalg.MAX_SIZE, windows.MAX_TAPS
+    side, taps = matrices.MAX_SIZE, windows.MAX_TAPS
     kinds = {
         "Special functions": (special.RULES, ""),
         "Moves": ([*(name for name in direct if direct[name].is_move), "tile"], ""),
         "Indexing": (indexing.RULES, "No `.at[].apply`"),
         "Linear algebra": ([*linalg.RULES, "custom_linear_solve"], f"Matrices to {side}x{side}"),
+        "QR": (qr.RULES, f"{side} on the shorter side, and {qr.MAX_ELEMENTS:,} elements"),
         "Windows": (windows.RULES, f"{taps} taps"),
         "Ordering": (
             ordering.RULES,

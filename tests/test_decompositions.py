@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.special
 from jax import lax
+from jax._src.lax.linalg import geqp3, geqrf
 from jax._src.random import philox2x32, philox4x32, prng, threefry4x32
 from jax.extend.core import Literal, jaxpr_as_fun
 from jax.scipy import linalg, stats
 
+from pallas_ops._core import compat
 from pallas_ops._rows.decompositions import (
     expansion,
     join,
@@ -30,7 +33,7 @@ CORE = """
     nextafter clz population_count broadcast_in_dim reshape squeeze transpose slice pad concatenate
     rev split stack unstack iota reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or
     reduce_xor dot_general gather scatter scatter-add scatter-sub scatter-mul scatter-min
-    scatter-max dynamic_slice dynamic_update_slice scan
+    scatter-max dynamic_slice dynamic_update_slice
 """
 CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 IDENTITIES = ("copy", "stop_gradient", "optimization_barrier")
@@ -65,6 +68,8 @@ def evaluate_equation(eqn, operands):
         return operands
     if name in CALLS:
         return evaluate(eqn.params[CALLS[name]], operands)
+    if name == "scan":
+        return evaluate_scan(eqn, operands)
     if expand := expansion(eqn):
         return evaluate(jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars)), operands)
     if function := on_parts(eqn):
@@ -82,6 +87,18 @@ def evaluate_equation(eqn, operands):
     if name == "pow":
         assert arrays[0].dtype == arrays[1].dtype
     return [[result] for result in results]
+
+
+def evaluate_scan(eqn, operands):
+    consts, carries, length, reverse, *_ = compat.scan_layout(eqn)
+
+    def step(carry, x):
+        results = evaluate(eqn.params["jaxpr"], [*operands[:consts], *carry, *x])
+        return results[:carries], results[carries:]
+
+    start, xs = operands[consts : consts + carries], operands[consts + carries :]
+    last, stacked = lax.scan(step, start, xs, length, reverse)
+    return [*last, *stacked]
 
 
 def run_both(function, *args):
@@ -180,7 +197,10 @@ def test_a_choice_of_platform_takes_cuda_or_else_the_default():
 @pytest.mark.parametrize(
     ("function", "why"),
     [
-        (lambda x: lax.linalg.lu(x[:17, :17]), "is larger than 16 x 16"),
+        (lambda x: lax.linalg.lu(x[:33, :33]), "is larger than 32 x 32"),
+        (lambda x: lax.linalg.qr(x[:33]), "is larger than 32 on its shorter side"),
+        (lambda x: geqrf(jnp.tile(x[:, :9], (40, 1))), "is larger than 32,768 elements"),
+        (lambda x: lax.linalg.ormqr(x, x[0, :33], x), "is larger than 32 on its shorter side"),
         (lax.sort, "orders more than 32 elements"),
         (lambda x: lax.top_k(x, 11), "picks more than 10 of 100 elements"),
         (
@@ -197,6 +217,26 @@ def test_a_choice_of_platform_takes_cuda_or_else_the_default():
 def test_what_has_no_decomposition(function, why):
     eqn = equation(function, np.ones((100, 100), np.float32))
     assert (expansion(eqn), on_parts(eqn), why_too_large(eqn)) == (None, None, why)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_left"),
+    [
+        (lambda x: lax.linalg.lu(x[:16, :16]), False),
+        (lambda x: lax.linalg.lu(x[:17, :2]), True),
+        (lax.linalg.cholesky_p.bind, True),
+        (lambda x: lax.linalg.triangular_solve(x[:2, :2], x[:, :2]), False),
+        (lambda x: lax.linalg.triangular_solve(x, x), True),
+        (lambda x: lax.linalg.lu_pivots_to_permutation(x[0, :2].astype(int), 17), True),
+        (lambda x: lax.linalg.qr(x[:2, :2]), True),
+        (lambda x: lax.linalg.householder_product(x, x[0]), True),
+        (lambda x: lax.conv(x[None], x[None, :, :3], (1,), "SAME"), True),
+    ],
+)
+def test_what_is_left_to_xla_off_the_path_between_carries(function, is_left):
+    eqn = equation(function, np.ones((17, 17), np.float32))
+    assert expansion(eqn)
+    assert (expansion(eqn, is_core=False) is None) == is_left
 
 
 @pytest.mark.quick
@@ -225,11 +265,132 @@ def test_factorisations_and_triangular_solves(dtype):
         check(function, a, definite, normal(ROWS, 3, 2, dtype=dtype), rtol=1e-4, atol=1e-5)
 
 
-def test_the_largest_matrices(x64):
+def test_the_largest_unrolled_matrices(x64):
     def function(a):
         return lax.linalg.lu(a), jnp.linalg.cholesky(a @ a.mT)
 
     check(function, normal(2, 16, 16, dtype=np.float64), atol=1e-10)
+
+
+@pytest.fixture
+def lapack(x64):
+    """A GPU's libraries take other pivots, and treat zeros and NaNs otherwise."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(17, np.complex128), (32, np.float64)])
+def test_larger_factorisations(size, dtype, lapack):
+    def function(a, definite):
+        parts = [a, a[:, :, :2], a[:, :9]] if size == 17 else [a]
+        return {
+            "cholesky": lax.linalg.cholesky(definite, symmetrize_input=False),
+            "lu": [lax.linalg.lu(part) for part in parts],
+        }
+
+    a = normal(ROWS, size, size, dtype=dtype)
+    unread = np.triu(np.full((size, size), np.nan), 1)
+    definite = a @ a.mT.conj() + np.eye(size) + unread
+    definite[0, 12, 12], definite[1] = -1, 0
+    a[0, :, 0], a[1] = 0, 0
+    # The first swap moves row 0 below row 2, which then wins their tie.
+    a[2, :, :2] = 0
+    a[2, 5, 0], a[2, 0, 1], a[2, 2, 1] = 1, 2, -2
+    check(function, a, definite, atol=1e-9)
+
+
+def test_longer_permutations():
+    pivots = np.random.default_rng(0).integers(np.arange(9), 20, (ROWS, 9), np.int32)
+    check(lambda pivots: lax.linalg.lu_pivots_to_permutation(pivots, 20), pivots)
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_larger_triangular_solves(lower, lapack):
+    def function(a, b):
+        options = {"left_side": lower, "transpose_a": not lower, "unit_diagonal": lower}
+        return lax.linalg.triangular_solve(a, b if lower else b.mT, lower=lower, **options)
+
+    a = np.tril(normal(ROWS, 18, 18, dtype=float) / 4 + 2 * np.eye(18))
+    a += np.triu(np.full((18, 18), np.nan), 0 if lower else 1)
+    check(function, a if lower else a.mT, normal(ROWS, 18, 9, dtype=float), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("height", "length", "dtype"),
+    [
+        pytest.param(5, 2, np.float32, marks=pytest.mark.quick),
+        (2, 4, np.complex64),
+        (1, 1, np.complex64),
+        (40, 9, np.complex128),
+        (9, 12, np.float64),
+        (1024, 32, np.float64),
+    ],
+)
+def test_qr(height, length, dtype, lapack):
+    def function(a):
+        return geqrf(a), lax.linalg.qr(a, full_matrices=height < 100)
+
+    a = normal(ROWS if height < 100 else 4, height, length, dtype=dtype)
+    a[0], a[1], a[2, :, 0], a[3, 0, 0] = 0, np.triu(a[1]), 0, -0.0
+    check(function, a, atol=tolerance(dtype, 1000))
+
+
+@pytest.mark.parametrize(("height", "length", "dtype"), [(7, 4, np.complex128), (3, 6, np.float64)])
+def test_qr_with_pivots(height, length, dtype, lapack):
+    a = normal(ROWS, height, length, dtype=dtype)
+    a[0], a[1], a[2, :, 0] = 0, np.eye(height, length), 0
+    a[3, :, 1] *= 1e-200
+    leading = np.zeros((ROWS, length), np.int32)
+    leading[4, 2] = leading[5, [0, 3]] = leading[6, 1:3] = 1
+    check(geqp3, a, leading, atol=1e-12)
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(2, np.complex128), (9, np.complex128), (0, float)])
+def test_products_of_reflections(count, dtype, lapack):
+    def function(a, taus, c):
+        return lax.linalg.householder_product(a, taus), [
+            lax.linalg.ormqr(a, taus, c if left else c.mT, left=left, transpose=transpose)
+            for left, transpose in itertools.product([False, True], repeat=2)
+        ]
+
+    a, c = normal(ROWS, 11, 10, dtype=dtype) / 3, normal(ROWS, 11, 2, dtype=dtype, seed=1)
+    check(function, a, normal(ROWS, count, dtype=dtype, seed=2), c, atol=1e-10)
+
+
+@pytest.mark.parametrize(("length", "pivoting"), [(2, False), (9, False), (3, True)])
+def test_qr_at_extremes(length, pivoting):
+    """SciPy in float64 is the judge, since no square overflows there."""
+    a = normal(7, 12, length)
+    a[0] *= 1e30
+    a[1] *= 1e-30
+    a[2] *= np.geomspace(1e-30, 1e30, length)
+    a[3, 1:, 0] *= 1e-30  # It is still reflected, which changes its sign.
+    a[4, 0, 0] = 3e38
+    a[5, :, 1] = a[5, :, 0]
+    a[6, 3, 0] = np.nan
+    results, _ = run_both(functools.partial(linalg.qr, mode="economic", pivoting=pivoting), a)
+    q, r, *_ = results.values()
+    for row in range(5):
+        wanted = scipy.linalg.qr(a[row].astype(float), mode="economic", pivoting=pivoting)
+        sizes = np.linalg.norm(wanted[1], axis=0)
+        np.testing.assert_allclose(q[row], wanted[0], atol=1e-5)
+        np.testing.assert_allclose(r[row] / sizes, wanted[1] / sizes, atol=1e-5)
+    # Rounding decides where a dependent column points, so only the identities hold.
+    order = results["[2]"][5] if pivoting else slice(None)
+    np.testing.assert_allclose(q[5] @ r[5], a[5][:, order], atol=1e-5)
+    np.testing.assert_allclose(q[5].T @ q[5], np.eye(length), atol=1e-5)
+    assert np.isnan(r[6, 0, 0])
+
+
+def test_what_is_built_on_qr(lapack):
+    def function(a, b):
+        return {
+            "modes": [jnp.linalg.qr(a, mode) for mode in ("r", "raw")],
+            "multiply": [linalg.qr_multiply(a, b, pivoting=each) for each in (False, True)],
+            "gradient": jax.grad(lambda a: b @ jnp.linalg.qr(a)[0].sum(1))(a),
+        }
+
+    check(jax.vmap(function), normal(ROWS, 3, 2), normal(ROWS, 3), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.quick

@@ -30,7 +30,7 @@ def smooth(h, xs, **options):
 def awkward(h, xs):
     def step(h, x):
         h = jnp.fft.fft(h).real
-        h = jnp.linalg.qr(h)[0]
+        h = jnp.linalg.svd(h, full_matrices=False)[0]
         return h + x, h
 
     return po.scan(step, h, xs)
@@ -50,9 +50,9 @@ def test_a_record():
 def test_every_obstacle_with_its_line_and_shapes(any_gpu, log):
     (record,) = report = po.explain(awkward)(H, XS)
     assert record.backend == "reference"
-    fft, qr, *_ = record.reasons
+    fft, svd, *_ = record.reasons
     assert re.match(rf"fft at .*{line_of(awkward, 'fft')}.*\[32,3\]", fft)
-    assert re.match(rf"qr at .*{line_of(awkward, '.qr')}.*float32\[32,3\]", qr)
+    assert re.match(rf"svd at .*{line_of(awkward, '.svd')}.*float32\[32,3\]", svd)
     jax.eval_shape(awkward, H, XS)
     assert all(each in str(report) and each in log()[-1] for each in record.reasons)
 

@@ -176,7 +176,7 @@ def test_equinox_cells_under_vmap(backend, kind):
 UNFUSABLE = {
     "sort": lambda h, x: jnp.sort(h + x),
     "fft": lambda h, x: jnp.fft.fft(h).real / H + x,
-    "qr": lambda h, x: jnp.linalg.qr(h.T)[0].T + x,
+    "svd": lambda h, x: h / jnp.linalg.norm(h, 2) + x,
     "debug_(print|callback)": lambda h, x: jax.debug.print("") or h + x,
 }
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from . import bits, control, elementwise, linalg, ordering, reductions, special, windows
+from . import bits, control, elementwise, linalg, ordering, qr, reductions, special, windows
 from .rule import Rule, result_type
 
 RULES: dict[str, Rule] = {
@@ -14,16 +14,22 @@ RULES: dict[str, Rule] = {
     **elementwise.RULES,
     **linalg.RULES,
     **ordering.RULES,
+    **qr.RULES,
     **reductions.RULES,
     **special.RULES,
     **windows.RULES,
 }
 
 
-def expansion(eqn: Any) -> Callable[..., Sequence[Array]] | None:
-    """A function from the equation's operands to the list of its results, if there is one."""
+def expansion(eqn: Any, *, is_core: bool = True) -> Callable[..., Sequence[Array]] | None:
+    """A function from the equation's operands to the list of its results, if there is one.
+
+    An equation that is not core, and so is off the path between carries, may be left to XLA.
+    """
     rule = RULES.get(eqn.primitive.name)
     if rule is None or not rule.applies(eqn) or rule.why_too_large(eqn):
+        return None
+    if not is_core and rule.is_better_in_xla(eqn):
         return None
 
     def expand(*operands: Array) -> Sequence[Array]:

@@ -1,42 +1,24 @@
-"""Factorisations and solves of small matrices, unrolled a row or a column at a time."""
+"""Factorisations and solves of small matrices, unrolled a row or a column at a time.
+
+Past `MAX_UNROLLED`, `larger.py` takes over.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from .arrays import (
-    at,
-    broadcast_to,
-    cast,
-    is_complex,
-    pad,
-    positions,
-    span,
-    spread,
-    where,
-    widen,
-)
+from . import larger
+from .arrays import at, broadcast_to, cast, is_complex, pad, positions, span, spread, where, widen
+from .matrices import COLUMNS, MAX_SIZE, ROWS, conjugate, outer, pivot_size, scale
 from .rule import Rule, operand_type
 
-MAX_SIZE = 16
-ROWS, COLUMNS = -2, -1
-
-
-def _outer(column: Array, row: Array) -> Array:
-    return lax.mul(spread(column, COLUMNS, row.shape[-1]), spread(row, ROWS, column.shape[-1]))
-
-
-def _scale(vector: Array, factor: Array) -> Array:
-    """Multiplies by one number for each vector. A real factor costs half of a complex one."""
-    factor = broadcast_to(factor, vector.shape)
-    if is_complex(vector) and not is_complex(factor):
-        return lax.complex(lax.real(vector) * factor, lax.imag(vector) * factor)
-    return lax.mul(vector, factor)
-
-
-def _conjugate(x: Array) -> Array:
-    return lax.conj(x) if is_complex(x) else x
+MAX_UNROLLED = 16
+# Fewer right-hand sides make little code. More are likely a batch, with one for each row.
+_MANY_SIDES = range(9, 2 * MAX_SIZE + 1)
 
 
 def _choose(x: Array, axis: int, index: Array) -> Array:
@@ -45,11 +27,8 @@ def _choose(x: Array, axis: int, index: Array) -> Array:
     return lax.select_n(broadcast_to(index, cases[0].shape), *cases)
 
 
-def cholesky(matrix: Array) -> Array:
-    """Reads the lower triangle alone. All of the result is NaN unless it is positive definite."""
-    size, dtype = matrix.shape[-1], matrix.dtype
-    matrix = widen(matrix)
-    columns = []
+def _cholesky(matrix: Array) -> tuple[Array, Array]:
+    size, columns = matrix.shape[-1], []
     definite = lax.full(matrix.shape[:-2], True)
     for done in range(size):
         column = at(matrix, COLUMNS, 0)
@@ -58,30 +37,31 @@ def cholesky(matrix: Array) -> Array:
         root = lax.sqrt(pivot)
         finished = spread(cast(root, matrix.dtype), -1, 1)
         if done + 1 < size:
-            below = _scale(span(column, -1, 1), 1 / root)
-            matrix = span(span(matrix, ROWS, 1), COLUMNS, 1) - _outer(below, _conjugate(below))
+            below = scale(span(column, -1, 1), 1 / root)
+            matrix = span(span(matrix, ROWS, 1), COLUMNS, 1) - outer(below, conjugate(below))
             finished = lax.concatenate([finished, below], below.ndim - 1)
         columns.append(pad(finished, -1, done, 0))
-    factor = cast(jnp.stack(columns, COLUMNS), dtype)
+    return jnp.stack(columns, COLUMNS), definite
+
+
+def cholesky(matrix: Array) -> Array:
+    """Reads the lower triangle alone. All of the result is NaN unless it is positive definite."""
+    factorise = _cholesky if matrix.shape[-1] <= MAX_UNROLLED else larger.cholesky
+    factor, definite = factorise(widen(matrix))
+    factor = cast(factor, matrix.dtype)
     failure = lax.full_like(factor, complex(np.nan, np.nan) if is_complex(factor) else np.nan)
     return lax.select(broadcast_to(definite, factor.shape), factor, failure)
-
-
-def _pivot_row(column: Array) -> Array:
-    # LAPACK ranks complex numbers by this sum, and not by their modulus.
-    size = abs(column.real) + abs(column.imag) if is_complex(column) else abs(column)
-    return lax.argmax(size, column.ndim - 1, np.int32)
 
 
 def _eliminate(rows: Array, pivot_row: Array, step: int) -> Array:
     """Clears one column of the rows below a pivot, and keeps the multipliers in its place."""
     pivot = at(pivot_row, -1, step)
     # Under a zero pivot the column is all zeros, and stays so.
-    multipliers = _scale(at(rows, COLUMNS, step), 1 / where(pivot == 0, 1, pivot))
+    multipliers = scale(at(rows, COLUMNS, step), 1 / where(pivot == 0, 1, pivot))
     pieces = [span(rows, COLUMNS, 0, step)] if step else []
     pieces.append(spread(multipliers, COLUMNS, 1))
     if step + 1 < rows.shape[COLUMNS]:
-        update = _outer(multipliers, span(pivot_row, -1, step + 1))
+        update = outer(multipliers, span(pivot_row, -1, step + 1))
         pieces.append(span(rows, COLUMNS, step + 1) - update)
     return lax.concatenate(pieces, rows.ndim - 1)
 
@@ -89,12 +69,15 @@ def _eliminate(rows: Array, pivot_row: Array, step: int) -> Array:
 def lu(matrix: Array) -> list[Array]:
     height, length = matrix.shape[-2:]
     rows = widen(matrix)
+    if max(height, length) > MAX_UNROLLED:
+        factors, swaps, permutation = larger.lu(rows)
+        return [cast(factors, matrix.dtype), swaps, permutation]
     finished, pivots = [], []
     for step in range(min(height, length)):
         if step + 1 == height:
             pivots.append(lax.full(matrix.shape[:-2], step, np.int32))
             break
-        offset = _pivot_row(at(rows, COLUMNS, step))
+        offset = lax.argmax(pivot_size(at(rows, COLUMNS, step)), rows.ndim - 2, np.int32)
         pivot_row = _choose(rows, ROWS, offset)
         first, rest = at(rows, ROWS, 0), span(rows, ROWS, 1)
         vacated = positions(rest, ROWS) + 1 == broadcast_to(offset, rest.shape)
@@ -108,6 +91,8 @@ def lu(matrix: Array) -> list[Array]:
 
 
 def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
+    if permutation_size > MAX_UNROLLED:
+        return larger.lu_pivots_to_permutation(pivots, permutation_size)
     shape = (*pivots.shape[:-1], permutation_size)
     permutation = places = lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
     for step, pivot in enumerate(jnp.unstack(pivots, axis=-1)):
@@ -126,12 +111,12 @@ def _substitute(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
         column = at(a, COLUMNS, index)
         row = at(b, ROWS, 0 if lower else index)
         if not unit_diagonal:
-            row = _scale(row, 1 / at(column, -1, index))
+            row = scale(row, 1 / at(column, -1, index))
         solved.append(row)
         if lower and index + 1 < size:
-            b = span(b, ROWS, 1) - _outer(span(column, -1, index + 1), row)
+            b = span(b, ROWS, 1) - outer(span(column, -1, index + 1), row)
         elif not lower and index:
-            b = span(b, ROWS, 0, index) - _outer(span(column, -1, 0, index), row)
+            b = span(b, ROWS, 0, index) - outer(span(column, -1, 0, index), row)
     return jnp.stack(solved if lower else solved[::-1], ROWS)
 
 
@@ -145,28 +130,36 @@ def triangular_solve(
     conjugate_a: bool,
     unit_diagonal: bool,
 ) -> Array:
-    a = widen(_conjugate(a) if conjugate_a else a)
+    a = widen(conjugate(a) if conjugate_a else a)
     # x @ a = b is a.T @ x.T = b.T, and two transposes cancel.
     if transpose_a == left_side:
         a, lower = a.mT, not lower
-    x = _substitute(a, widen(b if left_side else b.mT), lower, unit_diagonal)
+    sides = widen(b if left_side else b.mT)
+    is_long = a.shape[-1] > MAX_UNROLLED and sides.shape[-1] in _MANY_SIDES
+    x = (larger.substitute if is_long else _substitute)(a, sides, lower, unit_diagonal)
     return cast(x if left_side else x.mT, b.dtype)
 
 
-def _why_too_large(size: int) -> str | None:
-    return f"is larger than {MAX_SIZE} x {MAX_SIZE}" if size > MAX_SIZE else None
+def _side(eqn: JaxprEqn) -> int:
+    return max(operand_type(eqn).shape[-2:])
 
 
-def _why_matrix_too_large(eqn: JaxprEqn) -> str | None:
-    return _why_too_large(max(operand_type(eqn).shape[-2:]))
+def _rule(
+    expand: Callable[..., Any],
+    size: Callable[[JaxprEqn], int] = _side,
+    applies: Callable[[JaxprEqn], bool] = lambda eqn: True,
+) -> Rule:
+    def why_too_large(eqn: JaxprEqn) -> str | None:
+        return f"is larger than {MAX_SIZE} x {MAX_SIZE}" if size(eqn) > MAX_SIZE else None
+
+    return Rule(expand, applies, why_too_large, lambda eqn: size(eqn) > MAX_UNROLLED)
 
 
 RULES = {
-    "cholesky": Rule(cholesky, why_too_large=_why_matrix_too_large),
-    "lu": Rule(lu, lambda eqn: 0 not in operand_type(eqn).shape[-2:], _why_matrix_too_large),
-    "lu_pivots_to_permutation": Rule(
-        lu_pivots_to_permutation,
-        why_too_large=lambda eqn: _why_too_large(eqn.params["permutation_size"]),
+    "cholesky": _rule(cholesky),
+    "lu": _rule(lu, applies=lambda eqn: 0 not in operand_type(eqn).shape[-2:]),
+    "lu_pivots_to_permutation": _rule(
+        lu_pivots_to_permutation, lambda eqn: eqn.params["permutation_size"]
     ),
-    "triangular_solve": Rule(triangular_solve, why_too_large=_why_matrix_too_large),
+    "triangular_solve": _rule(triangular_solve),
 }

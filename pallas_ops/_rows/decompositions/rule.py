@@ -16,6 +16,8 @@ class Rule:
     expand: Callable[..., Array | Sequence[Array]]
     applies: Callable[[JaxprEqn], bool] = lambda eqn: True
     why_too_large: Callable[[JaxprEqn], str | None] = lambda eqn: None
+    # Whether cuDNN or cuSOLVER beats the expansion, wherever it need not be in a kernel.
+    is_better_in_xla: Callable[[JaxprEqn], bool] = lambda eqn: False
 
 
 def operand_type(eqn: JaxprEqn, position: int = 0) -> Any:

@@ -222,7 +222,9 @@ def _pooling(expand: Callable[..., Any]) -> Rule:
 
 
 RULES = {
-    "conv_general_dilated": Rule(convolve, why_too_large=_why_convolution_too_large),
+    "conv_general_dilated": Rule(
+        convolve, why_too_large=_why_convolution_too_large, is_better_in_xla=lambda eqn: True
+    ),
     "reduce_window": _pooling(reduce_window),
     "reduce_window_max": _pooling(functools.partial(pool, lax.max)),
     "reduce_window_min": _pooling(functools.partial(pool, lax.min)),
