@@ -374,9 +374,9 @@ def _selected(index: Any, cases: list[list[Any]]) -> list[Any]:
 def _expansion(op: Op, is_core: bool) -> Callable[..., Any] | None:
     if op.name == "psum_invariant":  # by now, no type says over which devices a value varies
         return lambda *arrays: lax.psum(arrays, op.params["axes"])
-    if op.name == "constant" or (op.name == "conv_general_dilated" and not is_core):
-        return None  # outside the loop, cuDNN does better than shifted slices
-    own = decompositions.expansion(_unsharded(op, op.invars))
+    if op.name == "constant":
+        return None
+    own = decompositions.expansion(_unsharded(op, op.invars), is_core=is_core)
     return own or votes.as_votes(op) or foreign.expansion(op, is_core)
 
 

@@ -131,6 +131,7 @@ def _work(op: Op) -> float:
         return 4 * aval_of(op.outvars[0]).size
     if op.name in RULES or op.name in _FREE:
         return size * instructions(op)
-    if op.name.startswith("random_") or decompositions.expansion(op) or decompositions.on_parts(op):
+    is_cheap = decompositions.expansion(op, is_core=op.name == "conv_general_dilated")
+    if op.name.startswith("random_") or is_cheap or decompositions.on_parts(op):
         return size * _DECOMPOSED.get(op.name, 8)
     return math.inf

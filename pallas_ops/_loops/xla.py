@@ -104,6 +104,8 @@ class Model:
         if op.name.startswith(_LAUNCHES):
             moved = sum(map(bytes_of, (*op.invars, *op.outvars))) / self.card.bytes_per_second
             launches = 3 if op.name.startswith(("cum", *_SOLVES)) else 1
+            if op.name.startswith(_SOLVES):  # Its library takes the columns one by one.
+                launches += max(min(shape_of(each)[-2:], default=0) for each in op.invars) // 2
             return launches * launch + max(moved, self._arithmetic(op))
         # XLA stores some concatenations, so as not to repeat their work.
         return launch / 4 * (op.name in ("concatenate", "pad")) + self._arithmetic(op)

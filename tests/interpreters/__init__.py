@@ -19,14 +19,21 @@ from . import host, mosaic, threads, triton
 
 _patches = contextlib.ExitStack()
 _active = False
+_add_callback = mlir.ModuleContext.add_host_callback
 
 
 def _lower(on_cuda, elsewhere, ctx, *operands, **params):
     if not _active:
         return elsewhere(ctx, *operands, **params)
     if not ctx.module_context.host_callbacks:
-        ctx.module_context.add_host_callback(host.dispatch)
+        _add_callback(ctx.module_context, host.dispatch)
     return on_cuda(ctx, *operands, **params)
+
+
+def _add_after_ours(context, callback):
+    """The program's own callbacks must leave number 0 to the kernels."""
+    for each in [host.dispatch] * (not context.host_callbacks) + [callback]:
+        _add_callback(context, each)
 
 
 def _lower_product(own, ctx, *operands, **params):
@@ -68,4 +75,7 @@ def set_active(active):
         _patches.enter_context(mock.patch.object(plgpu, "kernel", mosaic.kernel))
         _patches.enter_context(mock.patch.object(triton_emitter, "run", triton.launch))
         _patches.enter_context(mock.patch.object(mosaic_emitter, "run", threads.launch))
+        _patches.enter_context(
+            mock.patch.object(mlir.ModuleContext, "add_host_callback", _add_after_ours)
+        )
         _patches.enter_context(mosaic.inline_ptx_modelled())
