@@ -15,8 +15,9 @@ import jax
 
 from . import catalogue, grid, report, schedule, tables, tune
 from .case import Case
-from .results import Run, Settings
+from .results import ALTERNATIVES, Run, Settings
 from .rnn import WIDTHS
+from .workloads.cases import WORKLOADS_TABLE
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,7 +30,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--first-calls", action="store_true", help="time compilation alone, as --jobs 1 does")
     add("--quick", action="store_true", help="time fewer and shorter bursts")
     add("--no-peers", action="store_true", help="time only ours, and still check it")
-    add("--small", action="store_true", help="a dry run of the loops at small sizes, on any device")
+    add(
+        "--without",
+        action="append",
+        default=[],
+        choices=ALTERNATIVES,
+        help="do not time the workloads with forced kernels, or with XLA's flags; may be repeated",
+    )
+    add("--small", action="store_true", help="a dry run of the loops and workloads, on any device")
     add(
         "--patience",
         type=float,
@@ -37,10 +45,27 @@ def _parser() -> argparse.ArgumentParser:
         help="seconds for a case to compile or be timed, before it fails (default: %(default)s)",
     )
     add(
+        "--round",
+        type=float,
+        default=Settings.round_seconds,
+        help="seconds of starting cases, before those are timed and saved (default: %(default)s)",
+    )
+    add(
         "--update-docs", action="store_true", help="time nothing; merge the run in --out into docs/"
     )
     add("--tune", action="store_true", help="autotune the cases into the shipped table")
     return parser
+
+
+def _installed(cases: Sequence[Case]) -> list[Case]:
+    """Returns the cases that have their libraries, and prints a note for each of the others."""
+    kept = []
+    for case in cases:
+        if missing := case.missing_packages:
+            print(f"{case.title}: skipped, since it needs {' and '.join(missing)}", flush=True)
+        else:
+            kept.append(case)
+    return kept
 
 
 def _benchmark(cases: Sequence[Case], settings: Settings, out: Path) -> bool:
@@ -57,6 +82,8 @@ def _benchmark(cases: Sequence[Case], settings: Settings, out: Path) -> bool:
             print(tables.progress(row))
     if grid.GRID in shown:
         print(grid.summary(run.rows))
+    if WORKLOADS_TABLE in shown and settings.peers:
+        print(tables.workloads_summary(shown[WORKLOADS_TABLE]))
     print(f"{len(run.rows)} rows in {time.monotonic() - start:.0f} s", flush=True)
     if settings.peers:
         report.draw(out, shown, [row for row in run.rows if row.table == WIDTHS], run.machine)
@@ -71,7 +98,9 @@ def main() -> int:
         run.rows = [row for row in run.rows if re.search(options.pattern, row.title)]
         if run.settings.small or not run.settings.peers:
             parser.error("a run with --small or --no-peers has no place in the docs")
-        report.update_docs(Path(__file__).parent.parent / "docs", run)
+        merged = report.update_docs(Path(__file__).parent.parent / "docs", run)
+        if WORKLOADS_TABLE in merged:
+            print(tables.workloads_summary(merged[WORKLOADS_TABLE]))
         return 0
 
     cases = [
@@ -85,6 +114,9 @@ def main() -> int:
         parser.error("--tune needs the full sizes")
     if not options.small and jax.default_backend() != "gpu":
         parser.error("JAX sees no GPU: install the cuda extra on a machine that has one")
+    cases = _installed(cases)
+    if not cases:
+        return 0
     if options.tune:
         tune.regenerate(cases)
         return 0
@@ -95,6 +127,8 @@ def main() -> int:
         peers=not options.no_peers,
         small=options.small,
         patience=options.patience,
+        round_seconds=options.round,
+        without=options.without,
     )
     return 0 if _benchmark(cases, settings, options.out) else 1
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any
 
 import jax
@@ -26,10 +27,19 @@ class Case:
     around: Callable[..., Any] | None = None  # as `ours`, but with `po.fuse` around JAX's gradient
     specialist: Callable[..., Callable[[], Any]] | None = None  # as `torch`, but not a peer
     loose: bool = False  # rounding can change its course, so results need only be alike in size
+    # The rest is for the workloads, which also have a `rolled`.
+    alternatives: tuple[str, ...] = ()  # other ways to run it, of those in ALTERNATIVES
+    loose_factor: float | None = None  # how far apart its norms may be, if not the usual
+    needs: tuple[str, ...] = ()  # packages without which it is skipped
+    compile_rank: int = 0  # a case of a higher rank compiles for longer, so it starts sooner
 
     @property
     def title(self) -> str:
         return f"{self.table} {self.name}"
+
+    @property
+    def missing_packages(self) -> list[str]:
+        return [name for name in self.needs if not any(metadata.distributions(name=name))]
 
 
 def normal(seed: int, shape: tuple[int, ...], dtype: str, scale: float = 1.0) -> jax.Array:

@@ -2,11 +2,12 @@
 
 from . import dropout, gemm, grid, kron, kron_matmul, loops, rnn, scan
 from .case import Case
+from .workloads import cases as workloads
 
 
 def cases(small: bool = False) -> list[Case]:
-    """Only the corpus's loops have small sizes."""
+    """Only the corpus's loops and the workloads have small sizes."""
     if small:
-        return loops.cases(small)
+        return [*loops.cases(small), *workloads.cases(small)]
     operators = [*kron.CASES, *kron_matmul.CASES, *dropout.CASES, *gemm.CASES]
-    return [*rnn.CASES, *scan.CASES, *loops.cases(), *operators, *grid.CASES]
+    return [*rnn.CASES, *scan.CASES, *loops.cases(), *workloads.cases(), *operators, *grid.CASES]

@@ -1,7 +1,7 @@
 """LSTMs on a grid of sizes, on every backend. It shows how well "auto" chooses by its estimates."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from . import rnn
@@ -28,6 +28,9 @@ def slowness(row: Row) -> float:
 
 
 def summary(rows: Iterable[Row]) -> str:
-    found = [slowness(row) for row in rows if row.table == GRID and not row.failure]
-    near = sum(each <= _NEAR for each in found)
-    return f'"auto" is within {_NEAR - 1:.0%} of the best in {near} of {len(found)} cases'
+    return how_often_near([slowness(row) for row in rows if row.table == GRID and not row.failure])
+
+
+def how_often_near(slownesses: Sequence[float]) -> str:
+    near = sum(each <= _NEAR for each in slownesses)
+    return f'"auto" is within {_NEAR - 1:.0%} of the best in {near} of {len(slownesses)} cases'

@@ -86,11 +86,15 @@ def gradients(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def _problem(name: str, small: bool) -> Problem:
+def on_host(build: Callable[[bool], Problem], small: bool) -> Problem:
     """The arguments wait on the host, so that only the case being timed fills the GPU."""
     with jax.core.eval_context():
-        run, args = (corpus.CASES | corpus.LIBRARIES)[name](small)
+        run, args = build(small)
     return run, jax.device_get(args)
+
+
+def _problem(name: str, small: bool) -> Problem:
+    return on_host((corpus.CASES | corpus.LIBRARIES)[name], small)
 
 
 def _case(table: str, name: str, small: bool, grad: bool, target: float | None) -> Case:

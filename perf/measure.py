@@ -2,9 +2,9 @@
 
 import functools
 import importlib.util
+import math
 import random
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +18,15 @@ from jax.stages import Compiled
 import pallas_ops as po
 from pallas_ops._core.autotuning import relative_error
 
+from . import alternatives
 from .case import Case
+from .errors import warn
 from .results import PEERS, Row, Settings
 
 # How many bursts, and the seconds of each.
 BURSTS, LOOP_BURSTS, QUICK_BURSTS = (5, 0.1), (5, 0.04), (3, 0.01)
+# A workload's call that takes longer than this is timed only twice.
+SLOW_SECONDS = 0.1
 # How far apart a loose case's norms may be. Chaos moves a gradient far more than a value.
 LOOSE_FACTOR, LOOSE_GRADIENT_FACTOR = 1.1, 2.0
 
@@ -36,8 +40,8 @@ class Prepared:
     reference: Compiled
     oracle: Compiled
     compare: Compiled
-    timed: dict[str, Compiled]  # by runner
-    first_call_seconds: float
+    timed: dict[str, Compiled]  # by runner; those that share a program share its time
+    first_call_seconds: dict[str, float]  # by runner
     strategy: str
 
 
@@ -53,26 +57,29 @@ class _Runner(NamedTuple):
         self.wait(self.call())
         return (time.perf_counter() - start) / calls
 
-    def calls_in(self, seconds: float) -> int:
-        self.burst(1)
-        return 1 if self.burst(1) > seconds else max(1, round(seconds / self.burst(4)))
+    def calls_in(self, seconds: float, one_call_seconds: float) -> int:
+        return 1 if one_call_seconds > seconds else max(1, round(seconds / self.burst(4)))
 
 
 def prepare(case: Case, settings: Settings) -> Prepared:
     def on(backend: str) -> Callable[..., Any]:
         return functools.partial(case.ours, backend=backend)
 
+    deadline = time.perf_counter() + settings.patience
     # A loop's inputs are on the host already, and a jitted function would embed them.
     types = (
         jax.eval_shape(lambda *args: args, *case.inputs())
         if case.rolled
         else jax.eval_shape(case.inputs)
     )
-    start = time.perf_counter()
-    ours = jax.jit(on(settings.backend)).lower(*types).compile()
-    seconds = time.perf_counter() - start
-
-    calls = {"reference": (case.rolled or on("reference"), *types)}
+    if case.alternatives:
+        timed, seconds = alternatives.compile_each(case, settings, types)
+        calls = {}
+    else:
+        start = time.perf_counter()
+        timed = {"ours": jax.jit(on(settings.backend)).lower(*types).compile()}
+        seconds = {"ours": time.perf_counter() - start}
+        calls = {"reference": (case.rolled or on("reference"), *types)}
     if case.oracle:
         calls["oracle"] = case.oracle, *types
     if settings.peers and case.plain:
@@ -80,7 +87,9 @@ def prepare(case: Case, settings: Settings) -> Prepared:
     if case.around:
         calls["around"] = functools.partial(case.around, backend=settings.backend), *types
     calls |= {each: (on(each), *types) for each in case.also if each != "reference"}
-    results = jax.eval_shape(*calls["reference"])
+    results = jax.tree.map(
+        lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), timed["ours"].out_info
+    )
     expected = jax.eval_shape(*calls["oracle"]) if case.oracle else results
     calls["compare"] = _compare, results, expected
     if not case.rolled:
@@ -91,8 +100,10 @@ def prepare(case: Case, settings: Settings) -> Prepared:
             name: pool.submit(jax.jit(function).lower(*args).compile)
             for name, (function, *args) in calls.items()
         }
-        strategy = _strategy(on(settings.backend), types) if case.rolled else ""
-    timed = {"ours": ours} | {name: each.result() for name, each in futures.items()}
+        # `explain` traces it again, which is not worth the loss of the row.
+        has_time = time.perf_counter() + seconds["ours"] < deadline
+        strategy = _strategy(on(settings.backend), types) if case.rolled and has_time else ""
+    timed |= {name: each.result() for name, each in futures.items()}
     inputs = timed.pop("inputs", lambda: jax.device_put(case.inputs()))
     reference, compare = timed.pop("reference"), timed.pop("compare")
     if settings.peers and case.rolled:
@@ -110,7 +121,7 @@ def _strategy(function: Callable[..., Any], types: tuple) -> str:
             for loop in po.explain(function)(*types)
         ]
     except Exception as error:  # the times are worth having without it
-        _warn("po.explain", error)
+        warn("po.explain", error)
         return "?"
     return ", ".join(dict.fromkeys(loops))
 
@@ -140,10 +151,12 @@ def warm_up(case: Case, settings: Settings) -> None:
 
 def measure(prepared: Prepared, settings: Settings) -> Row:
     case, inputs = prepared.case, prepared.inputs()
-    error, correct = _check(prepared, inputs)
+    checked = [name for name in prepared.timed if name not in (*PEERS, "reference", "flags")]
+    error, correct = _check(prepared, checked, inputs)
+    timed_as = {program: name for name, program in prepared.timed.items()}
     runners = {
         name: _Runner(functools.partial(program, *inputs), jax.block_until_ready)
-        for name, program in prepared.timed.items()
+        for program, name in timed_as.items()
     }
     programs = prepared.timed | ({"rolled": prepared.reference} if case.rolled else {})
     memory = {name: program.memory_analysis() for name, program in programs.items()}
@@ -155,43 +168,64 @@ def measure(prepared: Prepared, settings: Settings) -> Row:
         runners["torch"], megabytes["torch"] = _with_torch(case.torch, inputs)
     if settings.peers and case.specialist and (specialist := _specialist(case)):
         runners["specialist"] = specialist
+    # The check has run most programs once, which is all the warming that a slow one can afford.
+    warm = {prepared.oracle, *(prepared.timed[name] for name in checked)}
+    for name, runner in runners.items():
+        if not case.alternatives or prepared.timed[name] not in warm:
+            runner.burst(1)
     bursts = QUICK_BURSTS if settings.quick else LOOP_BURSTS if case.rolled else BURSTS
+    times = _microseconds(runners, *bursts, SLOW_SECONDS if case.alternatives else math.inf)
     return Row(
         case.table,
         case.name,
         case.target,
-        _microseconds(runners, *bursts),
+        {name: times[timed_as[program]] for name, program in prepared.timed.items()} | times,
         megabytes,
         temporaries,
         error,
         correct,
         case.loose,
-        prepared.first_call_seconds,
+        prepared.first_call_seconds["ours"],
         prepared.strategy,
+        peer_first_call_seconds=prepared.first_call_seconds.get("reference"),
     )
 
 
-def _check(prepared: Prepared, inputs: tuple) -> tuple[float, bool]:
+def _check(prepared: Prepared, runners: list[str], inputs: tuple) -> tuple[float, bool]:
+    """Returns the largest error among these runners, and whether they are all right."""
     case, expected = prepared.case, prepared.oracle(*inputs)
-    ours = [
-        program for name, program in prepared.timed.items() if name not in (*PEERS, "reference")
-    ]
-    errors, factors = zip(
-        *(map(float, prepared.compare(program(*inputs), expected)) for program in ours), strict=True
-    )
-    if case.loose:
-        limit = LOOSE_GRADIENT_FACTOR if "+grad" in case.name else LOOSE_FACTOR
-        return max(errors), all(each < limit for each in factors)
-    return max(errors), all(each < case.tolerance for each in errors)
+    limit = case.loose_factor or (LOOSE_GRADIENT_FACTOR if "+grad" in case.name else LOOSE_FACTOR)
+
+    @functools.cache
+    def compared(program: Compiled) -> tuple[float, ...]:
+        actual = expected if program is prepared.oracle else program(*inputs)
+        return tuple(map(float, prepared.compare(actual, expected)))
+
+    errors, correct = [], True
+    for name in runners:
+        error, factor = compared(prepared.timed[name])
+        errors.append(error)
+        if not (factor < limit if case.loose else error < case.tolerance):
+            correct = False
+            how = f"a norm is off {factor:.2f} times" if case.loose else f"its error is {error:.0e}"
+            print(f'{case.title}: "{name}" is wrong: {how}', flush=True)
+    return max(errors), correct
 
 
-def _microseconds(runners: dict[str, _Runner], count: int, seconds: float) -> dict[str, float]:
-    calls = {name: each.calls_in(seconds) for name, each in runners.items()}
+def _microseconds(
+    runners: dict[str, _Runner], count: int, seconds: float, slow_seconds: float
+) -> dict[str, float]:
+    first = {name: each.burst(1) for name, each in runners.items()}
+    calls = {name: each.calls_in(seconds, first[name]) for name, each in runners.items()}
+    bursts = {name: [first[name]] if first[name] > slow_seconds else [] for name in runners}
+    counts = {name: 2 if bursts[name] else count for name in runners}
     # In shuffled turns, since a GPU's clock depends on the power that it drew a moment ago.
     shuffler = random.Random(0)
-    orders = [shuffler.sample(list(runners), len(runners)) for _ in range(count)]
-    bursts = [{name: runners[name].burst(calls[name]) for name in order} for order in orders]
-    return {name: 1e6 * statistics.median(each[name] for each in bursts) for name in runners}
+    for _ in range(count):
+        for name in shuffler.sample(list(runners), len(runners)):
+            if len(bursts[name]) < counts[name]:
+                bursts[name].append(runners[name].burst(calls[name]))
+    return {name: 1e6 * statistics.median(each) for name, each in bursts.items()}
 
 
 def _with_torch(prepare: Callable[..., Callable[[], Any]], inputs: tuple) -> tuple[_Runner, float]:
@@ -212,7 +246,7 @@ def _specialist(case: Case) -> _Runner | None:
         runner = _Runner(case.specialist(*case.inputs()), _wait_for_torch)
         runner.burst(2)
     except Exception as error:  # most often it is not installed
-        _warn(f"the specialist for {case.name}", error)
+        warn(f"the specialist for {case.name}", error)
         return None
     return runner
 
@@ -222,11 +256,3 @@ def _wait_for_torch(_: Any) -> None:
 
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-
-
-def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-
-
-def _warn(what: str, error: Exception) -> None:
-    print(f"without {what}: {summary(error)}", file=sys.stderr, flush=True)

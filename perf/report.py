@@ -37,8 +37,8 @@ def draw(folder: Path, shown: dict[str, Table], widths: list[Row], machine: str)
     plots.draw(folder, machine, shown, [row for row in widths if row.speed_up()])
 
 
-def update_docs(docs: Path, run: Run) -> None:
-    """Replaces the figures that `run` has, and keeps all others."""
+def update_docs(docs: Path, run: Run) -> dict[str, Table]:
+    """Replaces the figures that `run` has, and keeps all others. Returns the merged tables."""
     page = docs / "performance.md"
     text = page.read_text("utf-8")
     new = {title: tables.without_targets(table) for title, table in tables.of_run(run).items()}
@@ -48,6 +48,7 @@ def update_docs(docs: Path, run: Run) -> None:
     widths = [row for row in run.rows if row.table == WIDTHS]
     is_whole = len(widths) == sum(case.table == WIDTHS for case in catalogue.cases())
     draw(docs, merged, widths if is_whole else [], next(iter(merged.values())).machines[0])
+    return merged
 
 
 def _merge(old: dict[str, Table], new: dict[str, Table]) -> dict[str, Table]:

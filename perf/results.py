@@ -1,8 +1,11 @@
 """What a run is asked to do, and what it finds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 PEERS = "rolled", "plain", "torch"
+# A kernel wherever one can be built, and plain JAX with XLA's flags for `while` loops.
+ALTERNATIVES = "forced", "flags"
 
 
 @dataclass(frozen=True)
@@ -13,11 +16,13 @@ class Settings:
     peers: bool = True
     small: bool = False
     patience: float = 120  # seconds, for one case to compile or to be timed
+    round_seconds: float = 180  # of starting to compile cases, before those are timed
+    without: Sequence[str] = ()  # ALTERNATIVES that are left out
 
 
 @dataclass(frozen=True)
 class Row:
-    """Figures are by runner: "ours", the PEERS, "specialist", and any backend timed apart."""
+    """Figures are by runner: "ours", the PEERS, the ALTERNATIVES, "specialist", or a backend."""
 
     table: str
     name: str
@@ -31,6 +36,7 @@ class Row:
     first_call_seconds: float | None = None  # to trace, lower and compile ours
     strategy: str = ""
     failure: str = ""  # why there are no figures
+    peer_first_call_seconds: float | None = None  # only a workload has it
 
     @property
     def title(self) -> str:

@@ -61,8 +61,8 @@ def rows(cases: Sequence[Case], run: Run) -> Iterator[Row]:
 
 
 def _rounds(cases: Sequence[Case], run: Run, jobs: int) -> Iterator[Row]:
-    # Gradients take longest to compile, so they start first.
-    waiting = deque(sorted(cases, key=lambda case: "+grad" not in case.name))
+    # Those that take longest to compile start first. Of the unranked, those are the gradients.
+    waiting = deque(sorted(cases, key=lambda case: (-case.compile_rank, "+grad" not in case.name)))
     while waiting:
         workers = [_Worker(run.settings) for _ in range(min(jobs, len(waiting)))]
         try:
@@ -76,11 +76,12 @@ def _rounds(cases: Sequence[Case], run: Run, jobs: int) -> Iterator[Row]:
 
 
 def _compile(workers: list[_Worker], waiting: deque[Case], settings: Settings) -> Iterator[Row]:
+    """Starts cases for one round only, so that a run which is cut off has timed some."""
     busy: dict[_Worker, Case] = {}
-    start = time.monotonic()
-    while waiting or busy:
+    start, is_open = time.monotonic(), True
+    while busy or (waiting and is_open):
         for worker in workers:
-            if waiting and worker not in busy:
+            if waiting and is_open and worker not in busy:
                 busy[worker] = waiting.popleft()
                 worker.ask("compile", busy[worker].title)
         first = min(busy, key=lambda worker: worker.deadline)
@@ -91,10 +92,11 @@ def _compile(workers: list[_Worker], waiting: deque[Case], settings: Settings) -
             yield _failed(case, answer)
         else:
             worker.cases.append(case)
+        is_open = time.monotonic() - start < settings.round_seconds
         if not worker.process.is_alive():
-            waiting.extend(worker.cases)
+            waiting.extendleft(reversed(worker.cases))
             workers.remove(worker)
-            if waiting:
+            if waiting and is_open:
                 workers.append(_Worker(settings))
     count = sum(len(worker.cases) for worker in workers)
     print(f"compiled {count} cases in {time.monotonic() - start:.0f} s", flush=True)
@@ -114,7 +116,7 @@ def _time(worker: _Worker, waiting: deque[Case]) -> Iterator[Row]:
         answer = worker.answer()
         if isinstance(answer, Failure):
             # A CUDA error spoils its process for good, so the other cases need a new one.
-            waiting.extend(worker.cases)
+            waiting.extendleft(reversed(worker.cases))
             yield _failed(case, answer)
             break
         yield answer

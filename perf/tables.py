@@ -8,6 +8,7 @@ from .loops import TARGETS as LOOP_TABLES
 from .results import PEERS, Row, Run
 from .rnn import LONG, WIDTHS
 from .specialists import SPECIALISTS
+from .workloads.cases import WORKLOADS_TABLE
 
 MEMORY = "Peak training memory"
 ALONE, IN_COMPANY = "First call s", "First call s, beside other workers"
@@ -17,8 +18,14 @@ _LOOP_COLUMNS = (
     *("pallas_ops µs", "Unroll 1 µs", "Unroll 8 µs", "Speed-up", "Target", "Specialist µs"),
     *("`fuse(grad)` µs", "Temporaries MB", "`lax.scan`'s MB", "Strategy", "Error"),
 )
+_CHOICE_COLUMNS = "pallas_ops µs", "Plain JAX µs", "Forced kernel µs"
+_WORKLOAD_COLUMNS = (
+    *(*_CHOICE_COLUMNS, "XLA with flags µs", "Speed-up", "Target", "Auto over the best"),
+    *("Temporaries MB", "Plain JAX's MB", "Strategy", "Plain JAX's first call s", "Error"),
+)
 _GRID_COLUMNS = "Auto µs", "Mosaic µs", "Triton µs", "XLA µs", "Auto over the best", "Error"
 _APART = "… with "  # begins a further line of the case above it
+_SLOWER = 1.03  # than plain JAX, beyond which the summary names a workload
 
 type Line = list[str]
 
@@ -94,6 +101,24 @@ def progress(row: Row) -> str:
     return f"{name}: " + "; ".join(f"{column} {cell.strip('*')}" for column, cell in cells if cell)
 
 
+def workloads_summary(table: Table) -> str:
+    """Reads the table and not a run's rows, so that it also serves for runs that were merged."""
+    slownesses, slower, failed = [], [], []
+    for name, (line,) in table.cases.items():
+        cells = dict(zip(table.columns, line, strict=True))
+        if not cells["Error"]:
+            failed.append(name)
+        elif cells["Plain JAX µs"]:
+            ours, *others = (float(cells[each]) for each in _CHOICE_COLUMNS if cells[each])
+            slownesses.append(ours / min(ours, *others))
+            if (ratio := ours / float(cells["Plain JAX µs"])) > _SLOWER:
+                slower.append(f"{name} ({ratio:.2f} times as long)")
+    return (
+        f"{WORKLOADS_TABLE}: {grid.how_often_near(slownesses)}. "
+        f"More than {_SLOWER - 1:.0%} slower than plain JAX: {', '.join(slower) or 'none'}."
+    ) + f" Failed: {', '.join(failed)}." * bool(failed)
+
+
 def _caption(machines: list[str]) -> str:
     return f"Measured on {' and on '.join(machines)}."
 
@@ -106,6 +131,8 @@ def _machines(text: str) -> list[str]:
 def _columns(row: Row) -> tuple[str, ...]:
     if row.table == grid.GRID:
         return _GRID_COLUMNS
+    if row.table == WORKLOADS_TABLE:
+        return _WORKLOAD_COLUMNS
     return _LOOP_COLUMNS if row.table in LOOP_TABLES else _COLUMNS
 
 
@@ -129,6 +156,8 @@ def _lines(row: Row) -> list[Line]:
     ending = [f"{row.error:.0e}{remark}", f"{row.first_call_seconds:.1f}"]
     if row.table in LOOP_TABLES:
         return [[row.name, *_loop_cells(row), *ending]]
+    if row.table == WORKLOADS_TABLE:
+        return [[row.name, *_workload_cells(row), *ending]]
     if row.table == grid.GRID:
         times = _numbers(row.microseconds, "ours", *grid.CANDIDATES)
         return [[row.name, *times, f"{grid.slowness(row):.2f}", *ending]]
@@ -149,4 +178,17 @@ def _loop_cells(row: Row) -> Line:
         *_numbers(row.microseconds, "around"),
         *_numbers(row.temporaries, "ours", "rolled"),
         row.strategy,
+    ]
+
+
+def _workload_cells(row: Row) -> Line:
+    times = row.microseconds
+    best = min(times[each] for each in ("ours", "rolled", "forced") if each in times)
+    return [
+        *_numbers(times, "ours", "rolled", "forced", "flags"),
+        *_verdict(row, "ours"),
+        f"{times['ours'] / best:.2f}" if "rolled" in times else "",
+        *_numbers(row.temporaries, "ours", "rolled"),
+        row.strategy,
+        f"{row.peer_first_call_seconds:.1f}",
     ]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from . import catalogue, measure
+from . import catalogue, errors, measure
 from .results import Row, Settings
 
 
@@ -51,7 +51,7 @@ def serve(connection: Connection, settings: Settings) -> None:
                 answer = getattr(bench, request)(*args)
             except Exception as error:
                 traceback.print_exc(limit=-6)
-                answer = Failure(measure.summary(error))
+                answer = Failure(errors.summary(error))
             connection.send(answer)
     os._exit(0)  # tearing down CUDA's libraries one by one takes seconds
 
