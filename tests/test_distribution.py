@@ -1,5 +1,6 @@
 """The package as it is built, installed and run."""
 
+import importlib.util
 import re
 import shutil
 import sys
@@ -8,6 +9,7 @@ import zipfile
 import pytest
 
 import pallas_ops as po
+from perf.workloads import WORKLOADS
 
 from .support import ON_GPU, ROOT, output_of
 
@@ -111,6 +113,24 @@ def test_kalman_filter_forecasts_better_than_yesterday():
     assert ("using triton" in printed) == ON_GPU
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("numpyro"), reason="needs NumPyro")
+def test_nuts_converges_and_classifies_tumours():
+    printed = output_of(sys.executable, "examples/nuts.py")
+    print(printed)
+    assert float(re.search(r"R-hat (\S+)", printed)[1]) < 1.1
+    assert float(re.search(r"test accuracy: (\S+)%", printed)[1]) > 93
+    assert ("with po.fuse" in printed) == ("nothing is fused" not in printed) == ON_GPU
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("diffrax"), reason="needs diffrax")
+def test_descent_through_diffrax_finds_the_true_rates():
+    printed = output_of(sys.executable, "examples/predator_prey.py")
+    print(printed)
+    rates = re.findall(r"fitted (\S+), true (\S+)", printed)
+    assert [abs(float(fitted) / float(true) - 1) < 0.05 for fitted, true in rates] == [True] * 4
+    assert ("with po.fuse" in printed) == ("nothing is fused" not in printed) == ON_GPU
+
+
 def test_pretrained_model_pronounces_as_numpy_does():
     printed = output_of(sys.executable, "examples/pronounce.py")
     print(printed)
@@ -196,3 +216,14 @@ def test_the_plugins_runtime_comes_with_the_cuda_extra_alone(extra):
     assert "jax-cuda13-plugin" in names
     assert ("jax-cuda13-pjrt" in names) == ("nvidia-cublas" in names) == bool(extra)
     assert not names & {"distance", "inflect", "nltk", "pandas"}
+
+
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+def test_the_workloads_libraries_are_installed_only_on_request():
+    usual, asked_for = (
+        set(re.findall(r"^([\w-]+)==", output_of("uv", "export", "--frozen", *more), re.MULTILINE))
+        for more in ([], ["--group", "workloads"])
+    )
+    needed = {name for each in WORKLOADS.values() for name in each.needs}
+    assert needed <= asked_for
+    assert needed & usual == {"optax"}
