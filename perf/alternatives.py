@@ -10,7 +10,7 @@ from unittest import mock
 import jax
 from jax.stages import Compiled, Lowered
 
-from pallas_ops._loops import xla
+from pallas_ops._loops import choice
 
 from .case import Case
 from .errors import warn
@@ -56,14 +56,14 @@ def compile_each(
 @contextlib.contextmanager
 def _estimate(is_overruled: bool) -> Iterator[list[bool]]:
     """Yields a list that gathers the verdicts on whether XLA is faster. Overruled, it never is."""
-    verdicts, is_faster = [], xla.is_faster
+    verdicts, is_faster = [], choice.xla_is_faster
 
     def watched(*args: Any, **options: Any) -> bool:
         verdicts.append(not is_overruled and is_faster(*args, **options))
         return verdicts[-1]
 
     try:
-        with mock.patch.object(xla, "is_faster", watched):
+        with mock.patch.object(choice, "xla_is_faster", watched):
             yield verdicts
     finally:
         if is_overruled:

@@ -94,7 +94,7 @@ def test_a_dry_run_times_workloads_and_skips_those_without_a_library(tmp_path, m
 
 
 def test_a_kernel_is_forced_where_the_estimate_prefers_xla(any_gpu, monkeypatch):
-    monkeypatch.setattr("pallas_ops._loops.xla.is_faster", lambda *_: True)
+    monkeypatch.setattr("pallas_ops._loops.choice.xla_is_faster", lambda *_: True)
     case = dataclasses.replace(workload("chaos_long"), alternatives=("forced", "flags"))
     programs = measure.prepare(case, Settings()).timed
     assert len({programs[each] for each in ("ours", "forced", "flags")}) == 3

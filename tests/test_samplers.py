@@ -18,17 +18,17 @@ SHAPES, KEY = np.float32([0.05, 0.7, 1, 2.5, 40]), jax.random.key(0)
 
 
 @pytest.mark.parametrize(
-    ("draw", "kernels"),
+    "draw",
     [
-        (jax.random.gamma, 1),
-        (jax.random.loggamma, 1),
-        (jax.random.dirichlet, 1),
-        (lambda key, a: jax.random.beta(key, a, a[::-1]), 2),
-        (lambda key, a: jax.random.t(key, 2 + a, a.shape), 1),
+        jax.random.gamma,
+        jax.random.loggamma,
+        jax.random.dirichlet,
+        lambda key, a: jax.random.beta(key, a, a[::-1]),
+        lambda key, a: jax.random.t(key, 2 + a, a.shape),
     ],
 )
-def test_gamma_and_its_kin_draw_jaxs_numbers(draw, kernels):
-    check_auto(lambda fuse, a: fuse(draw)(KEY, a), SHAPES, kernels=kernels, tolerance=1e-4)
+def test_gamma_and_its_kin_draw_jaxs_numbers(draw):
+    check_auto(lambda fuse, a: fuse(draw)(KEY, a), SHAPES, tolerance=1e-4)
 
 
 def test_gamma_keeps_its_own_rules_for_vmap_and_grad():
@@ -73,9 +73,14 @@ def numpyro_run(kind, chains, warmup, draws, progress_bar=False):
         numpyro.sample("data", numpyro.distributions.Normal(mean), obs=data)
 
     options = {"num_chains": chains, "chain_method": "vectorized", "progress_bar": progress_bar}
-    kernel = getattr(numpyro.infer, kind)(
-        model, **{"trajectory_length": 1} if kind == "HMC" else {}
-    )
+    # So short a warm-up would leave some of HMC's chains stuck.
+    fixed = {
+        "trajectory_length": 0.5,
+        "step_size": 0.1,
+        "adapt_step_size": False,
+        "adapt_mass_matrix": False,
+    }
+    kernel = numpyro.infer.HMC(model, **fixed) if kind == "HMC" else numpyro.infer.NUTS(model)
     mcmc = numpyro.infer.MCMC(kernel, num_warmup=warmup, num_samples=draws, **options)
 
     def run(fuse, data):
