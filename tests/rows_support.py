@@ -135,7 +135,7 @@ def check_fused(function, *args, kernels, backend="triton", tolerance=2e-5):
 
 
 def run_fused(function, *args, kernels=1):
-    """Runs `function(po.fuse, *args)`, and proves that it launched just that many different kernels."""
+    """Runs `function(po.fuse, *args)`, and proves that it has just that many different kernels."""
     with plans() as launched:
         program = compiled(function, po.fuse, *args)
     assert launched and len(launched) == kernels

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import pallas_ops as po
+from pallas_ops._rows.build import Rows
 
 from .rows_support import check_auto, like, run_fused, strategies
 
@@ -129,3 +130,16 @@ def test_a_primitive_of_any_library_is_expanded_by_its_lowering_and_not_by_its_i
         return fuse(lax.fori_loop)(0, 3, lambda _, x: cube.bind(x, offset=-0.5), x)
 
     assert run_fused(function, np.float32([1.0])) == ((0.5**3 - 0.5) ** 3 - 0.5)
+
+
+def test_the_adjoint_is_right_though_the_first_launch_counts_too_few_turns(monkeypatch):
+    """Two kernels may round differently, and so disagree on a row's last turn."""
+
+    def run(rows, launch, values, original=Rows.run):
+        results = original(rows, launch, values)
+        if len(rows.loop.carries) == 1:
+            results.last.update((var, (turns + 1) // 2) for var, turns in results.last.items())
+        return results
+
+    monkeypatch.setattr(Rows, "run", run)
+    test_the_adjoint_shares_one_schedule_of_checkpoints("inside")

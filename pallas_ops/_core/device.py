@@ -26,6 +26,7 @@ class Card(NamedTuple):
     instructions_per_second: float  # on float32, by all threads
     multiplied_bytes_per_second: float  # of one operand, in a product on tensor cores
     float64_slowness: int  # how many times as long its arithmetic takes as float32's
+    shared_bytes: int  # that one block may have
     launch_seconds: float = 0.9e-6  # for one of XLA's kernels, in a recorded graph
     host_launch_seconds: float = 2e-6  # the same where the host launches each
     predicate_seconds: float = 8e-6  # for the host to learn which way a `while` or a `cond` goes
@@ -43,6 +44,7 @@ class Card(NamedTuple):
 
 # By compute capability: a multiprocessor's memory and tensor cores, as a share of an H100's.
 _DATACENTRE = {80: 0.7, 90: 1.0, 100: 2.2, 103: 2.2}
+_SHARED_BYTES = {80: 166_912, 90: 230_400, 100: 230_400, 103: 230_400}
 _FAST_FLOAT64 = (
     80,
     90,
@@ -65,6 +67,7 @@ class Device:
             instructions_per_second=128 * self.cores / CYCLE_SECONDS,
             multiplied_bytes_per_second=4e14 * share * _DATACENTRE.get(self.cc, 0.3),
             float64_slowness=2 if self.cc in _FAST_FLOAT64 else 64,
+            shared_bytes=_SHARED_BYTES.get(self.cc, 101_376),
         )
 
     def has_library(self, module: str) -> bool:

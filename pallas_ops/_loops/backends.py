@@ -14,7 +14,7 @@ from .._core.device import Device
 from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._core.operator import Operator
 from .._core.purity import nested
-from . import carries, notes, passes, primitive, reports
+from . import carries, notes, passes, primitive, reports, xla
 from . import choice as choosing
 from . import transforms as transforms  # importing it registers the primitive's rules
 from .call import Analysis, Call, analyse
@@ -84,11 +84,9 @@ def why_not_whole(call: Call, backend: str, device: Device) -> list[str]:
     if backend == "auto":
         reason = choosing.why_slower(scan.loop, found, target, offer=offer)
         return [reason] if reason else []
-    left = sum(eqn.primitive.name in ("scan", "while") for eqn in nested(found.jaxpr.eqns))
-    is_whole = left <= (found.chunks > 1) or "cond" in (
-        eqn.primitive.name for eqn in found.jaxpr.eqns
-    )
-    return [] if is_whole else [choosing.HOLDS_A_LOOP]
+    loops = (eqn for eqn in nested(found.jaxpr.eqns) if eqn.primitive.name in ("scan", "while"))
+    has_traps = any(eqn.primitive.name == "cond" for eqn in found.jaxpr.eqns)
+    return [] if has_traps or all(map(xla.holds_kernels, loops)) else [choosing.HOLDS_A_LOOP]
 
 
 def _has_tiles(scan: Analysis, device: Device) -> bool:

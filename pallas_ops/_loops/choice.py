@@ -5,14 +5,18 @@ nest is cut where that is fastest, and a loop that is left to XLA offers its inn
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._core import tuning
 from .._core.device import Card
 from .._core.purity import nested
+from .._rows.axes import Axes
+from .._rows.ir import Node
+from .._teams.plan import Plan as TeamPlan
 from .._threads.target import Target
-from . import fusion, strategy, xla
+from . import fusion, products, strategy, xla
 from .allowance import Allowance
 from .loop import Loop
 from .ops import Op, bytes_of
@@ -41,7 +45,10 @@ class Kernels(NamedTuple):
     def seconds(self, loop: Loop, shards: int) -> float:
         card = self.card.times(shards)
         moving = sum(map(bytes_of, [*loop.xs, *loop.ys])) / card.bytes_per_second
-        steps = loop.length * max(sum(plan.seconds for plan in self.plans), moving)
+        step = sum(
+            it.seconds * (it.slowness if isinstance(it, TeamPlan) else 1) for it in self.plans
+        )
+        steps = loop.length * max(step, moving)
         startup = card.kernel_seconds + sum(plan.startup_seconds for plan in self.plans)
         if not self.compiled:
             return steps + startup
@@ -79,10 +86,8 @@ def why_slower(
     if not kernels.plans and _fills_the_gpu(loop):
         return "no step waits for another, and each already fills the GPU"
     if xla_is_faster(loop, kernels, shards):
-        is_while = loop.length == 1 and any(op.name == "while" for op in loop.ops)
-        return (
-            f"XLA's loop is faster over {'' if is_while else f'{loop.length} '}steps of this size"
-        )
+        steps = "steps" if _is_while(loop) else f"{loop.length} steps"
+        return f"XLA's loop is faster over {steps} of this size"
     return HOLDS_A_LOOP if offer and xla_is_faster(loop, kernels, shards, offer) else None
 
 
@@ -90,9 +95,41 @@ def xla_is_faster(loop: Loop, kernels: Kernels, shards: int, offer: Offer | None
     card, ours = kernels.card.times(shards), kernels.seconds(loop, shards)
     if not offer:
         return xla.Model(card).loop(loop) < ours
-    # An inner loop costs at least its launch, which often settles this before any is compiled.
-    offered, least = offer.loop(), functools.partial(_launch_alone, card)
-    return all(xla.Model(card, each).loop(offered) < ours for each in (least, offer.seconds))
+    # A lower bound on the inner loops often settles this, and then none of them is compiled.
+    offered, least = offer.loop(), xla.Model(card, functools.partial(_launch_alone, card))
+    if least.loop(offered) + _seconds_in_inner_loops(kernels, loop) >= ours:
+        return False
+    return xla.Model(card, offer.seconds).loop(offered) < ours
+
+
+def _seconds_in_inner_loops(kernels: Kernels, loop: Loop) -> float:
+    """The time that kernels of their own would not save, since they would have no more threads."""
+    seconds = 0.0
+    for rows, plan in zip(
+        kernels.compiled.kernels if kernels.compiled else (), kernels.plans, strict=False
+    ):
+        step, nodes = rows.loop, rows.program.nodes
+        if _is_while(loop) and step.open_loops:  # Its own loop is the first that the step holds.
+            step = step.open_loops[0].params["loop"]
+            nodes = next((node.detail.nodes for node in nodes if node.op == "loop"), ())
+        inner = [op.params["loop"] for op in step.ops if op.name == "inner_loop"]
+        most = max((math.prod(Axes(each).rows) for each in inner), default=1)
+        if isinstance(plan, TeamPlan) and not any(
+            products.by_weights(it) for it in inner if not it.is_open
+        ):
+            share = _work([node for node in nodes if node.op == "loop"]) / max(_work(nodes), 1)
+            share *= min(math.prod(rows.program.rows) / most, 1)
+            seconds += share * loop.length * plan.seconds * plan.slowness
+    return seconds
+
+
+def _work(nodes: Sequence[Node]) -> int:
+    loops = sum(it.detail.length * _work(it.detail.nodes) for it in nodes if it.op == "loop")
+    return loops + sum(node.size for node in nodes if node.op == "map")
+
+
+def _is_while(loop: Loop) -> bool:
+    return loop.length == 1 and any(op.name == "while" for op in loop.ops)
 
 
 def _launch_alone(card: Card, op: Op) -> float | None:

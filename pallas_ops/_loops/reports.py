@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.extend import core
@@ -174,6 +173,7 @@ def _effects_of(eqn: Any) -> tuple[Any, list[bool]]:
 def _happens(eqn: Any, operands: list[Any]) -> Any:
     if eqn.primitive.name != "cond":
         return True
-    return jnp.asarray(np.array(list(map(compat.has_side_effects, eqn.params["branches"]))))[
-        operands[0]
-    ]
+    branches = enumerate(eqn.params["branches"])
+    return functools.reduce(
+        jnp.logical_or, [operands[0] == i for i, it in branches if compat.has_side_effects(it)]
+    )

@@ -11,7 +11,6 @@ There a vote among any rows will do, and a kernel takes one in each warp.
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +26,7 @@ from .carries import terms_added
 from .global_arrays import carried
 from .inner import pruned, with_body
 from .loop import Loop, Results, Run
-from .ops import Op, Values, apply, dtype_of, like, shape_of
+from .ops import Op, Values, apply, dtype_of, evaluate, like, shape_of
 
 # The files whose votes keep that promise. Those of errors and progress meters do not.
 _PROMISING = re.compile(
@@ -80,10 +79,13 @@ def as_votes(op: Op) -> Callable[[Array], Array] | None:
 
 def with_shared_turns(loop: Loop, values: Values, run: Run) -> Results:
     """Keeps exact the results of a lone `while_loop` that all its rows share."""
-    if loop.length != 1 or len(loop.open_loops) != 1 or any(map(obstacles, loop.ops)):
+    is_lone = loop.length == 1 and not (loop.xs or loop.ys or loop.sums)
+    if not is_lone or list(loop.open_loops) != list(loop.ops[-1:]) or any(map(obstacles, loop.ops)):
         return run(loop, values)
-    (op,) = loop.open_loops
-    if not (op.params["loop"].is_open and Axes(loop).shows_votes):
+    op = next(iter(loop.open_loops), None)
+    if not (
+        op and op.params["loop"].is_open and not shape_of(op.outvars[0]) and Axes(loop).shows_votes
+    ):
         return run(loop, values)
     counts = {after for carry, _, after in carried(op) if _counts_turns(op.params["loop"], carry)}
     counters = {carry for carry, after in loop.carries.items() if after in counts}
@@ -108,25 +110,46 @@ def _counts_turns(loop: Loop, carry: Var) -> bool:
 def _in_lockstep(op: Op, loop: Loop, values: Values, run: Run) -> Results:
     """Gives every row as many turns as the slowest takes, which a first launch finds.
 
-    An adjoint needs this, since all rows share one schedule of checkpoints.
+    An adjoint needs this, since all rows share one schedule of checkpoints. The two kernels may
+    round differently, so both run again for as long as the second leaves a row unfinished.
     """
-    first, count, last, turns = (Var(ShapedArray((), np.int32)) for _ in range(4))
+    first, count, last, turns, bound = (Var(ShapedArray((), np.int32)) for _ in range(5))
     inner, ops = op.params["loop"], list(op.params["loop"].ops)
     (counted,) = apply(ops, functools.partial(lax.add, np.int32(1)), count)
     inner = inner.but(ops=ops, carries=inner.carries | {count: counted})
+    # The carries of the new loops start the inner one's. The first is its predicate.
+    starts = {carry: like(carry) for carry, *_ in carried(op)}
+    ends = {starts[carry]: after for carry, _, after in carried(op)}
+    goes, flags = next(iter(ends)), {loop.carries[each] for each in loop.maxima}
 
-    def having(new: list[Op], **changes: Any) -> Loop:
-        ops = [each for old in loop.ops for each in (new if old is op else [old])]
-        return pruned(loop.but(ops=ops, **changes))
+    counting = with_body(op, inner, starts | {count: first}, {count: last})
+    survey = pruned(Loop([counting], {first: last}, (), (), 1, maxima=frozenset({first})))
 
-    values = values | {first: jnp.int32(0)}
-    counting = with_body(op, inner, {count: first}, {count: last})
-    survey = having([counting], carries={first: last}, ys=(), sums=(), maxima=frozenset({first}))
-    values[turns] = run(survey, values).last[first]
+    runs, before = like(goes), list[Op]()
+    (runs_at_first,) = apply(before, lax.lt, first, turns)
+    (runs_on,) = apply(ops, lax.lt, counted, bound)
+    inner = inner.but(ops=ops, carries={runs: runs_on} | inner.carries)
+    fixed = with_body(op, inner, starts | {runs: runs_at_first, count: first, bound: turns})
+    maxima = frozenset({goes, *(start for start, end in ends.items() if end in flags)})
+    main = pruned(Loop([*before, fixed], ends, (), (), 1, maxima=maxima))
 
-    goes, bound, before = next(iter(inner.carries)), like(turns), list[Op]()
-    (starts,) = apply(before, lax.lt, first, turns)
-    (goes_on,) = apply(ops, lax.lt, counted, bound)
-    inner = inner.but(ops=ops, carries=inner.carries | {goes: goes_on})
-    fixed = with_body(op, inner, {goes: starts, count: first, bound: turns})
-    return run(having([*before, fixed]), values)
+    known = dict(values)
+    given = evaluate(loop.ops, op.invars, known)
+
+    def attempt(arrays: list[Array]) -> list[Array]:
+        state = known | dict(zip(ends, arrays, strict=True)) | {first: jnp.int32(0)}
+        state[turns] = run(survey, state).last[first]
+        return list(map(run(main, state).last.__getitem__, ends))
+
+    init = [
+        jnp.asarray(array, dtype_of(var))
+        for var, array in zip(ends, given[-len(ends) :], strict=True)
+    ]
+    known.update(zip(ends.values(), lax.while_loop(lambda it: it[0], attempt, init), strict=True))
+    return Results(
+        dict(
+            zip(loop.carries, evaluate(loop.ops, list(loop.carries.values()), known), strict=True)
+        ),
+        {},
+        {},
+    )

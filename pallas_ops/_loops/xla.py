@@ -77,10 +77,9 @@ class Model:
         stored = fusion.stored_values(ops, results).difference(results)
         seconds = 0.0
         for op in ops:
-            if op.name == "scan" and any(
-                it.primitive.name == "pallas_ops_rows" for it in nested([op])
-            ):
-                seconds += op.params["length"] * self.around_kernels(op.params["jaxpr"])
+            if op.name in _LOOPS and holds_kernels(op):
+                body = op.params.get("jaxpr") or op.params["body_jaxpr"]
+                seconds += op.params.get("length", 1) * self.around_kernels(body)
             elif op.name in ("cond", *_LOOPS):
                 seconds += self._nested(op)
             elif op.name != "pallas_ops_rows":
@@ -145,6 +144,10 @@ class Model:
         depth = min(_depth_bytes(dot), settings["deepest_bytes"]) * settings["depth_byte_seconds"]
         slowness = settings["true_float32_slowness"] if is_exact(dot) else 1
         return seconds + slowness * (depth + self._arithmetic(dot))
+
+
+def holds_kernels(equation: Any) -> bool:
+    return any(each.primitive.name == "pallas_ops_rows" for each in nested([equation]))
 
 
 def _callee(op: Op) -> Any:

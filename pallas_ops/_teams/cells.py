@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .._rows.maps import INT32
 from .._scalars.scalars import STEP, Scalars
 
-BLOCK_CELLS = 12 * 1024  # 48 KB for a row, or for the rows of a warp
+BLOCK_CELLS = 12 * 1024  # 48 KB for a row or the rows of a warp, if blocks share multiprocessors
 _RING_CELLS = 10 * 1024
 _PADDING = 32  # that keeps the rows of one warp in different banks
 
@@ -27,10 +27,10 @@ class Publication(NamedTuple):
 
 
 class Cells:
-    def __init__(self, scalars: Scalars, lanes: int, rows_in_block: int) -> None:
+    def __init__(self, scalars: Scalars, lanes: int, rows_in_block: int, most: int) -> None:
         self.scalars, self.lanes = scalars, lanes
         self.below = self.above = 0  # how many are used on each side of 0
-        self._most, self._ring = BLOCK_CELLS // rows_in_block, _RING_CELLS // rows_in_block
+        self._most, self._ring = most // rows_in_block, _RING_CELLS // rows_in_block
         self._next = 0
         self._writes: dict[int, int] = {}  # by cell, the publication that it holds
         self._reads: dict[int, int] = {}  # by cell, its last read

@@ -50,10 +50,10 @@ def spread_axis(codes: Codes, stripe: int) -> int | None:
 
 class TeamLanes(Lanes):
     def __init__(
-        self, scalars: Scalars, team: Team, load: Callable[[int, np.ndarray], int]
+        self, scalars: Scalars, team: Team, load: Callable[[int, np.ndarray], int], most_cells: int
     ) -> None:
         super().__init__(scalars, team, load)
-        self.cells = Cells(scalars, self.count, max(WARP // self.count, 1))
+        self.cells = Cells(scalars, self.count, max(WARP // self.count, 1), most_cells)
         self._published: dict[int, list[int]] = {}
         self._shuffles = Counter[int]()
 

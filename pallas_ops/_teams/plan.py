@@ -17,7 +17,7 @@ from .._scalars.scalarise import MOST_SELECTED
 from .._scalars.wishes import MOST_SCALARS
 from .._threads.arrays import TIME, storages
 from .._threads.target import Target
-from .cells import TooManyCellsError
+from .cells import BLOCK_CELLS, TooManyCellsError
 from .scalarise import TeamScalariser
 from .spreads import avoided_axes, best_axis
 
@@ -44,11 +44,17 @@ class Plan:
     seconds: float  # for a step of all rows
     free_registers: int  # beside the carries and consts
     idle_registers: int  # of those, how many it can take before some rows must wait for others
+    most_cells: int  # of shared memory, for a block
     startup_seconds: float = 0
 
     @property
     def lanes(self) -> int:
         return self.team.lanes
+
+    @property
+    def slowness(self) -> float:
+        """What `seconds` leaves out: long code spills registers, and misses its cache."""
+        return 1 + self.scalars / 10_000
 
     @property
     def strategy(self) -> str:
@@ -65,8 +71,7 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
     wishes, device = target.wishes, target.device
 
     def rank(plan: Plan) -> tuple[float, ...]:
-        """Long code spills, and misses its cache."""
-        cost = plan.seconds * (1 + plan.scalars / 10_000)
+        cost = plan.seconds * plan.slowness
         if not wishes.lanes:
             return max(plan.scalars, wishes.quick_scalars), cost
         stripes = abs(plan.team.stripe - wishes.stripe) if wishes.stripe else 0
@@ -82,7 +87,9 @@ def _fits_shared_memory(program: Program, plan: Plan) -> bool:
     if plan.lanes > 1:
         stored = storages(program, 1, lambda port: [TIME, *range(len(port.factors))])
         try:
-            TeamScalariser(program, plan.team, [it.strides for it in stored], plan.reloaded).run()
+            TeamScalariser(
+                program, plan.team, [it.strides for it in stored], plan.reloaded, plan.most_cells
+            ).run()
         except TooManyCellsError:
             return False
     return True
@@ -147,7 +154,9 @@ class _Estimate:
         seconds = CYCLE_SECONDS * max(fed * math.ceil(together / resident), issued * together)
         idle = REGISTERS_PER_CORE * device.cores // max(rows * lanes, 1) - (most - free)
         scalars = self.scalars + loads + stores + state
-        return Plan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free))
+        has_a_core = lanes > WARP and rows <= device.cores
+        cells = device.card.shared_bytes // 4 if has_a_core else BLOCK_CELLS
+        return Plan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free), cells)
 
     def _place_consts(self, free: int) -> tuple[frozenset[int], int]:
         """The smallest get registers. Returns the others, and the registers left."""

@@ -9,6 +9,7 @@ stands for an array's contents, and so orders the accesses to it. `detail` is as
     store      the next version, from a version, a place, a value and a mask
 """
 
+import functools
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -28,8 +29,10 @@ class TeamScalariser(Scalariser[TeamLanes]):
         team: Team,
         strides: Sequence[Sequence[int]],
         reloaded: Collection[int],
+        most_cells: int,
     ) -> None:
-        super().__init__(program, team, TeamLanes, strides, reloaded)
+        lanes = functools.partial(TeamLanes, most_cells=most_cells)
+        super().__init__(program, team, lanes, strides, reloaded)
         self.avoided = avoided_axes(program)
 
     def _axis(self, node: Node, *operands: Codes) -> int | None:

@@ -31,7 +31,7 @@ class Step:
     def __init__(self, program: Program, plan: Plan, stored: Sequence[Storage]) -> None:
         self.program, self.lanes, self.stored = program, plan.lanes, stored
         strides = [storage.strides for storage in stored]
-        scalariser = TeamScalariser(program, plan.team, strides, plan.reloaded)
+        scalariser = TeamScalariser(program, plan.team, strides, plan.reloaded, plan.most_cells)
         self.unrolled, self.gaps = scalariser.run(), scalariser.gaps
         self.cells = range(-scalariser.lanes.cells.below, scalariser.lanes.cells.above)
         self.values, depths = self.unrolled.scalars.values, self.unrolled.scalars.depths

@@ -35,7 +35,8 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
 class _Search:
     def __init__(self, program: Program, shards: int, target: Target) -> None:
         self.program, self.shards, self.target = program, shards, target
-        self.limits = tuning.lookup(__package__, "limits", cc=target.device.cc)
+        shared = {"shared_bytes": target.device.card.shared_bytes}
+        self.limits = shared | tuning.lookup(__package__, "limits")
         self.tiling, self.stored = Tiling.of(program), stored_arrays(program, 1)
         uses = {(it.args[1], it.detail, it.args[0].dtype) for it in program.products}
         sizes = [(weights.size * dtype.itemsize, use.is_exact) for weights, use, dtype in uses]
