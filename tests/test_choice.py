@@ -111,10 +111,10 @@ def test_a_step_that_would_lose_is_neither_fused_nor_unrolled(name):
     assert [record.strategy for record in of_workload(name)] == ["loop"]
 
 
-@pytest.mark.parametrize(("size", "is_taken"), [(4, True), (256, False)])
+@pytest.mark.parametrize(("size", "is_taken"), [(4, True), (500, False)])
 def test_every_branch_of_a_cond_counts(size, is_taken):
     def function(w, xs):
-        rare = lambda x: jnp.linalg.matrix_power(w * x, 64).sum()
+        rare = lambda x: jnp.linalg.matrix_power(w * x, 4096).sum()
         return lax.map(lambda x: lax.cond(x > 3, rare, jnp.sin, x), xs)
 
     (record,) = po.explain(function)(like(size, size), like(10_000))

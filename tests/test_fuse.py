@@ -415,10 +415,10 @@ def evolving(w, noise):
 @pytest.mark.parametrize(
     ("f", "args", "inner"),
     [
-        (learning, (like(3, 3), like(1000, 5, 4, 3)), 2),
+        (learning, (like(3, 3), like(1000, 100, 4, 3)), 2),
         (learning, (like(128, 128), like(9, 100, 32, 128)), 2),
-        (layered, (like(4, 3, 3), like(12, 4, 3)), 1),
-        (evolving, (like(), like(50, 512)), 1),
+        (layered, (like(4, 3, 3), like(120, 4, 3)), 1),
+        (evolving, (like(), like(50, 16384)), 1),
     ],
 )
 def test_it_leaves_the_outer_loop_alone(f, args, inner):
@@ -431,9 +431,10 @@ def test_it_leaves_the_outer_loop_alone(f, args, inner):
     )
 
 
-def test_training_inside_a_scan():
-    args = normal(2, (3, 3)), normal(3, (2, 6, 4, 3))
-    check_fused(lambda fuse, *args: fuse(learning)(*args), *args, kernels=2, tolerance=1e-4)
+@pytest.mark.parametrize(("length", "kernels"), [(6, 1), (70, 2)])
+def test_training_inside_a_scan(length, kernels):
+    args = normal(2, (3, 3), scale=0.3), normal(3, (2, length, 4, 3))
+    check_fused(lambda fuse, *args: fuse(learning)(*args), *args, kernels=kernels, tolerance=1e-4)
 
 
 def test_substeps_fuse_with_their_loop():

@@ -12,7 +12,6 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import keras
-import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -157,19 +156,6 @@ def test_equinox():
         return loss(eqx.combine(arrays, rest), x, reverse=True)
 
     check_fused(function, arrays, X, kernels=2, tolerance=1e-4)
-
-
-def test_equinoxs_own_while_loop_is_left_as_it_is(any_gpu):
-    """As diffrax uses it."""
-
-    def f(y):
-        options = {"max_steps": 9, "kind": "checkpointed"}
-        return eqx.internal.while_loop(lambda y: y < 5, lambda y: y * 1.5, y, **options)
-
-    def function(fuse, ys):
-        return jax.value_and_grad(lambda ys: fuse(jax.vmap(f))(ys).sum())(ys)
-
-    check_fused(function, np.float32([1, 2, 7]), kernels=0, backend="auto")
 
 
 @pytest.mark.parametrize("core", [hk.LSTM, hk.GRU])

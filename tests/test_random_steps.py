@@ -74,7 +74,9 @@ def compiled_by(run, planned):
             return loop.arrays_of(given, run(given, values))
 
         planned.append(given)
-        return passes.Compiled(jax.make_jaxpr(function)(*loop.operand_types(given)), [], 0, 1)
+        return passes.Compiled(
+            jax.make_jaxpr(function)(*loop.operand_types(given)), [], 0, 1, TARGET
+        )
 
     return mock.patch.object(primitive, "compile_loop", compile_loop)
 

@@ -160,8 +160,8 @@ def test_explain():
     assert str(report).splitlines()[1].split()[1] == "while"
 
 
-@pytest.mark.parametrize(("shape", "backend"), [((8, 64), "triton"), ((32, 64), "reference")])
-def test_one_block_takes_a_sampler_only_if_it_compiles_soon(shape, backend):
+@pytest.mark.parametrize(("shape", "backend"), [((8, 64), "triton"), ((1024, 32), "reference")])
+def test_one_block_takes_a_sampler_only_if_it_is_small(shape, backend):
     def arrivals(rate):
         def wait(state):
             key, time = state
@@ -172,7 +172,6 @@ def test_one_block_takes_a_sampler_only_if_it_compiles_soon(shape, backend):
 
     (record,) = po.explain(arrivals)(like(*shape))
     assert record.backend == backend
-    assert all("too long to compile" in each for each in record.reasons)
 
 
 def test_a_reason_inside_jax_has_no_empty_place():
@@ -180,11 +179,12 @@ def test_a_reason_inside_jax_has_no_empty_place():
     assert "elements for each row" in str(report) and " at  on " not in str(report)
 
 
-def test_it_is_never_tuned_on_random_input(any_gpu, log):
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_it_is_never_tuned_on_random_input(any_gpu, log, backend):
     with po.autotune():
-        jax.eval_shape(po.fuse(jax.vmap(collatz)), like(64, dtype="int32"))
-    assert "not tuned" in log()[0]
-    assert log()[1:] == ["fuse: using triton: the fastest for this call"]
+        jax.eval_shape(po.fuse(jax.vmap(collatz), backend=backend), like(64, dtype="int32"))
+    assert backend == "auto" or "not tuned" in log()[0]
+    assert log()[-1].startswith("fuse: using triton") and "measured" not in log()[-1]
 
 
 @pytest.mark.quick

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 
 from .._core import device as devices
 from .._core.backends import log_choice, refusal
-from .._loops import backends, motion, products, reports
-from .._loops.call import analyse
+from .._loops import backends, motion, products
 from .._loops.choice import HOLDS_A_LOOP
-from .._loops.passes import Compiled
 from .found import Found
 from .place import Place
 
@@ -43,15 +41,13 @@ def _objections(found: Found, place: Place) -> Iterator[list[str]]:
         yield [f"a step of {len(found.equations)} operations would take too long to compile"]
 
     call = found.call(place)
-    call = reporting.silent if (reporting := reports.separated(call)) else call
     if backends.is_decided_late(call, place.backend):
         yield list(motion.impurities(call.jaxpr))
-    elif found.inner_loops:
+    elif is_auto or found.inner_loops:
         # Only now can its inner loops still get derivatives of their own.
+        reporting = backends.without_reports(call, place.backend)
+        call = reporting.silent if reporting else call
         yield backends.why_not_whole(call, place.backend, devices.target())
-    elif is_auto:
-        compiled = backends.compiled(analyse(call), place.backend, devices.target())
-        yield [] if isinstance(compiled, Compiled) else compiled
 
 
 def _is_a_recurrence(inner: Found, outer: Found) -> bool:

@@ -9,7 +9,7 @@ from jax import Array
 
 from .._core import compat, compat_trace
 from .._core import device as devices
-from .._core.backends import REFERENCE_SCOPE, Backend, Choice
+from .._core.backends import REFERENCE_SCOPE, Backend, Choice, label_of, log_choice
 from .._core.device import Device
 from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._core.operator import Operator
@@ -29,24 +29,27 @@ def run(call: Call, backend: str, *operands: list[Array], keyed: Any = None) -> 
     """From the leaves of consts, carries and xs, to those of the last carries and the ys."""
     try:
         with bugs_as_obstacles(is_named=backend != "auto"):
-            reporting = reports.separated(call)
-            seconds = reporting and _step_seconds(reporting.silent, backend)
-            scan = analyse(call)
-            if not (seconds or is_decided_late(call, backend)):
+            reporting, scan = without_reports(call, backend), analyse(call)
+            if not (reporting or is_decided_late(call, backend)):
                 has_tiles = backend == "auto" and _has_tiles(scan, devices.target())
                 options: dict[str, Any] = {"step": scan.digest, "length": call.length}
     except ObstacleError as bug:
         reasons = bug.args
         with jax.named_scope(REFERENCE_SCOPE):
             return _on_xla(call, call.unroll or 1, operands, lambda: reasons)
-    if reporting and seconds:
+    if reporting:
+        seconds = _step_seconds(reporting.silent, backend)
         return reporting.run(seconds, lambda call, *given: run(call, backend, *given), *operands)
     compat.sparsify_in_place_of(primitive.loop_p, primitive.as_scan)
     # A custom rule may capture a tracer of the `jit` around it, which an inner one cannot take.
     is_inline = scan.has_rules and compat_trace.is_building_a_jaxpr()
     function = functools.partial(run_chosen if is_inline else _run_jitted, scan)
     if is_decided_late(call, backend):
-        return function(_first_choice(call, backend), *operands)
+        first = _first_choice(call)
+        log_choice(
+            call.operator, label_of(first), "unless its estimate says otherwise once it is lowered"
+        )
+        return function(first, *operands)
     chooser = operator(call.operator, has_tiles)
     return chooser.run(backend, scan, function, *operands, keyed=keyed, **options)
 
@@ -59,31 +62,38 @@ def is_decided_late(call: Call, backend: str) -> bool:
     return call.is_hidden or (call.is_while and backend == "auto")
 
 
-def _first_choice(call: Call, backend: str) -> Choice | None:
+def _first_choice(call: Call) -> Choice | None:
     present = (it for it in _fastest_first(False) if not it.unsupported(None, devices.target()))
     return next((Choice(call.operator, it, named=False, provisional=True) for it in present), None)
 
 
-def _step_seconds(call: Call, backend: str) -> float | None:
-    """The time of a step as a kernel, if it has one."""
-    scan, target = analyse(call), target_for("triton", devices.target())
-    if not isinstance(found := compiled(scan, backend, target.device), passes.Compiled):
-        return None
-    target = next(it for it, own in scan.attempts.items() if own is found)
-    kernels, shards = choosing.kernels_of(found, target)
+def without_reports(call: Call, backend: str) -> reports.Reporting | None:
+    """Returns None unless its reports are all that keeps the loop out of a kernel."""
+    reporting = reports.separated(call)
+    found = reporting and compiled(analyse(reporting.silent), backend, devices.target())
+    return reporting if isinstance(found, passes.Compiled) and found.kernels else None
+
+
+def _step_seconds(call: Call, backend: str) -> float:
+    scan = analyse(call)
+    found = compiled(scan, backend, devices.target())
+    assert isinstance(found, passes.Compiled)
+    kernels, shards = choosing.kernels_of(found)
     return kernels.seconds(scan.loop, shards) / call.length
 
 
 def why_not_whole(call: Call, backend: str, device: Device) -> list[str]:
-    """Why a loop that holds others is left to XLA, so that those are offered in its place."""
+    """Why a loop is left as it is, so that any loops in it are offered in its place."""
     scan = analyse(call)
     if not isinstance(found := compiled(scan, backend, device), passes.Compiled):
         return found
-    target = next(it for it, own in scan.attempts.items() if own is found)
     offer = primitive.offer_of(call.jaxpr, _layout(call), call.offer, device)
     if backend == "auto":
-        reason = choosing.why_slower(scan.loop, found, target, offer=offer)
+        is_settled_later = found.kernels and not offer
+        reason = None if is_settled_later else choosing.why_slower(scan.loop, found, offer=offer)
         return [reason] if reason else []
+    if offer and choosing.xla_is_faster(scan.loop, *choosing.kernels_of(found), offer):
+        return [choosing.HOLDS_A_LOOP]
     loops = (eqn for eqn in nested(found.jaxpr.eqns) if eqn.primitive.name in ("scan", "while"))
     has_traps = any(eqn.primitive.name == "cond" for eqn in found.jaxpr.eqns)
     return [] if has_traps or all(map(xla.holds_kernels, loops)) else [choosing.HOLDS_A_LOOP]
@@ -154,7 +164,7 @@ def _too_slow(name: str, scan: Analysis, device: Device) -> str | None:
     target = target_for(name, device)
     found = scan.compiled(target)
     assert isinstance(found, passes.Compiled)
-    return choosing.why_slower(carries.without_unchanged(scan.loop), found, target)
+    return choosing.why_slower(carries.without_unchanged(scan.loop), found)
 
 
 def _bind(scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Array]:

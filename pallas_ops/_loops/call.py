@@ -94,7 +94,7 @@ class Analysis:
         names = {eqn.primitive.name for eqn in nested(self.jaxpr.eqns)}
         self.has_rules = not names.isdisjoint(CUSTOM_CALLS)
         self.allowance = call.allowance or Allowance.of(self.loop, self.jaxpr)
-        self.attempts: dict[Target, Compiled | ObstacleError] = {}
+        self._compiled: dict[Target, Compiled | ObstacleError] = {}
 
     @functools.cached_property
     def digest(self) -> str:
@@ -114,16 +114,16 @@ class Analysis:
         return xla.unroll_for(self.loop) if self.call.unroll is None else self.call.unroll
 
     def compiled(self, target: Target) -> Compiled | ObstacleError:
-        if target not in self.attempts:
+        if target not in self._compiled:
             reasons = list(motion.impurities(self.jaxpr))
             try:
                 with for_passes(self.jaxpr):
-                    self.attempts[target] = compile_loop(self.loop, target, self.allowance.spare)
+                    self._compiled[target] = compile_loop(self.loop, target, self.allowance.spare)
             except ObstacleError as error:
                 reasons += error.args
             if reasons:
-                self.attempts[target] = ObstacleError(*reasons)
-        return self.attempts[target]
+                self._compiled[target] = ObstacleError(*reasons)
+        return self._compiled[target]
 
 
 analyse = functools.lru_cache(maxsize=64)(Analysis)

@@ -15,7 +15,6 @@ from .._core.purity import nested
 from .._rows.axes import Axes
 from .._rows.ir import Node
 from .._teams.plan import Plan as TeamPlan
-from .._threads.target import Target
 from . import fusion, products, strategy, xla
 from .allowance import Allowance
 from .loop import Loop
@@ -59,12 +58,12 @@ class Kernels(NamedTuple):
         return steps + chunks * startup + around
 
 
-def kernels_of(compiled: "Compiled", target: Target, devices: int = 1) -> tuple[Kernels, int]:
+def kernels_of(compiled: "Compiled", devices: int = 1) -> tuple[Kernels, int]:
     """Also returns the shares of the rows. `devices` is how many XLA may yet split them over."""
     has_tiles = any(rows.loop.products for rows in compiled.kernels)
     shards = max([devices if has_tiles else 1, *map(strategy.explicit_shards, compiled.kernels)])
-    plans = [strategy.plan_of(rows, target, shards) for rows in compiled.kernels]
-    return Kernels(plans, target.device.card, compiled), shards
+    plans = [strategy.plan_of(rows, compiled.target, shards) for rows in compiled.kernels]
+    return Kernels(plans, compiled.target.device.card, compiled), shards
 
 
 def why_larger(loop: Loop, compiled: "Compiled", allowance: Allowance) -> str | None:
@@ -76,11 +75,11 @@ def why_larger(loop: Loop, compiled: "Compiled", allowance: Allowance) -> str | 
 
 
 def why_slower(
-    loop: Loop, compiled: "Compiled", target: Target, devices: int = 1, offer: Offer | None = None
+    loop: Loop, compiled: "Compiled", devices: int = 1, offer: Offer | None = None
 ) -> str | None:
-    kernels, shards = kernels_of(compiled, target, devices)
+    kernels, shards = kernels_of(compiled, devices)
     # XLA's own compilation takes longer as the step grows, so ours may too.
-    most = target.wishes.quick_scalars + 2 * sum(1 for _ in nested(loop.ops))
+    most = compiled.target.wishes.quick_scalars + 2 * sum(1 for _ in nested(loop.ops))
     if (scalars := sum(plan.scalars for plan in kernels.plans)) > most:
         return f"a step of {scalars} scalar operations would take too long to compile"
     if not kernels.plans and _fills_the_gpu(loop):

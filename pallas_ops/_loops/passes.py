@@ -55,6 +55,7 @@ class Compiled:
     kernels: Sequence[Rows]
     held: int  # the most bytes at once, beside the loop's own arrays
     chunks: int
+    target: Target
 
 
 @contextlib.contextmanager
@@ -106,4 +107,4 @@ def _compile(loop: Loop, target: Target, steps: int) -> Compiled:
 
     jaxpr = jax.make_jaxpr(function)(*operand_types(loop))
     held = fusion.peak_of(jaxpr, kernel.copied_bytes)
-    return Compiled(jaxpr, kernels, held, math.ceil(loop.length / steps))
+    return Compiled(jaxpr, kernels, held, math.ceil(loop.length / steps), target)

@@ -133,7 +133,7 @@ def plan(
     if request.choice.provisional and not reason:
         with bugs_as_obstacles(is_named=False), with_dtypes_of(jaxpr):
             offer = offer_of(jaxpr, layout, request.offer, target.device)
-            reason = choice.why_slower(loop, compiled, target, devices, offer)
+            reason = choice.why_slower(loop, compiled, devices, offer)
     if reason:
         raise ObstacleError(reason)
     return loop, ends, compiled
@@ -157,7 +157,7 @@ def _best_seconds(jaxpr: Any, layout: Layout, request: Request, device: Device) 
     with contextlib.suppress(ObstacleError):
         if not request.is_hidden:
             loop, _, compiled = plan(jaxpr, layout, request, target)
-            kernels, shards = choice.kernels_of(compiled, target)
+            kernels, shards = choice.kernels_of(compiled)
             return kernels.seconds(loop, shards)
     model = xla.Model(device.card, functools.partial(_priced, device))
     return model.loop(layout.loop(request.offered(jaxpr))[0])

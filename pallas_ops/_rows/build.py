@@ -21,7 +21,7 @@ from .maps import BOOL, INT32
 from .rule import Site
 from .rules import RULES, tensor_product
 
-_MOST_UNROLLED = 512  # operations of an inner loop
+_MOST_UNROLLED, _MOST_UNROLLED_ELEMENTS = 512, 2**17  # of an inner loop's operations, in all turns
 
 # Takes a program, its loop and the arrays of its ports.
 type Launch = Callable[..., Sequence[Array]]
@@ -261,7 +261,8 @@ class _Translator:
             return b.loop(inner.length, flagged(init), turn, is_open=True)[1:]
 
         times = range(inner.length)[:: -1 if inner.reverse else 1]
-        if inner.length * len(inner.ops) <= _MOST_UNROLLED:
+        is_short = inner.length * len(inner.ops) <= _MOST_UNROLLED
+        if is_short and inner.length * self._elements(inner) <= _MOST_UNROLLED_ELEMENTS:
             outputs = {}
             for time in times:
                 init, outputs[time] = step(b.constant(time, INT32), init)
@@ -278,6 +279,12 @@ class _Translator:
 
         state = [b.constant(times[0], INT32), *init, *self._empty_stacks(inner, dtypes)]
         return b.loop(inner.length, state, counted_step)[1:]
+
+    def _elements(self, loop: Loop) -> int:
+        ops = (
+            op for op in loop.ops if op not in self.products and op.name not in global_arrays.READS
+        )
+        return sum(max(map(self.axes.local_size, [*op.invars, *op.outvars])) for op in ops)
 
     def _empty_stacks(self, inner: Loop, dtypes: dict[Var, np.dtype]) -> list[Node]:
         return [

@@ -54,7 +54,8 @@ class Plan:
     @property
     def slowness(self) -> float:
         """What `seconds` leaves out: long code spills registers, and misses its cache."""
-        return 1 + self.scalars / 10_000
+        size = self.scalars / 10_000
+        return 1 + size + 1.5 * size**4
 
     @property
     def strategy(self) -> str:
