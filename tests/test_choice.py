@@ -176,3 +176,17 @@ def test_a_map_keeps_a_guard_on_its_while_loop(kernels_win):
         0,
         7,
     ]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_fields_that_no_step_reads_come_from_the_last_step(kernels_win, reverse):
+    """With their unrelated axes, each would otherwise be a loop of its own."""
+
+    def step(state, x):
+        h = jnp.sin(state[0] + x)
+        return (h, [jnp.ones(n) * (state[0] * h * x).sum() for n in range(5, 20)]), h
+
+    def function(fuse, h, xs):
+        return fuse(lax.scan)(step, (h, [jnp.zeros(n) for n in range(5, 20)]), xs, reverse=reverse)
+
+    check_auto(function, normal(0, (3,)), normal(1, (6, 3)))

@@ -13,10 +13,23 @@ from jax.extend.core import Var
 from .._core import sharding
 from . import windows
 from .loop import Kind, Loop, Results, Run, wide_dtype
-from .ops import Op, Values, apply, aval_of, bytes_of, dtype_of, evaluate, like, shape_of
+from .ops import (
+    Op,
+    Values,
+    apply,
+    aval_of,
+    bytes_of,
+    dtype_of,
+    evaluate,
+    free_variables,
+    like,
+    needed,
+    shape_of,
+)
 
 _ADDITIONS = ("add", "add_any", "sub")
 _SMALL_BUFFER = 16  # written more cheaply in registers
+_MANY_UNREAD = 12  # carries. Fewer cost a kernel less than the launches of one more step would.
 _MOST_NUMBERED = 2**24  # steps
 _MOST_REWRITES, _LARGEST_OUTPUT = 3, 2**31  # times a buffer's bytes, and bytes
 
@@ -34,6 +47,26 @@ def unchanged(loop: Loop, values: Values, run: Run) -> Results:
 
 def without_unchanged(loop: Loop) -> Loop:
     return loop.but(carries={var: after for var, after in loop.carries.items() if var is not after})
+
+
+def unread(loop: Loop, values: Values, run: Run) -> Results:
+    """Computes the carries that no step reads after the loop, by taking its last step again.
+
+    A simulator's state has dozens of such derived fields, and the loop then keeps only its sources.
+    """
+    idle = [carry for carry in loop.carries if not loop.readers[carry]]
+    live = {carry: after for carry, after in loop.carries.items() if carry not in idle}
+    if len(idle) < max(_MANY_UNREAD, len(live)) or loop.length < 2:
+        return run(loop, values)
+    wanted = [loop.carries[carry] for carry in idle]
+    read = set(free_variables(needed(loop.ops, wanted), wanted))
+    earlier = {like(carry): carry for carry in live if carry in read}
+    starts = {copy: values[carry] for copy, carry in earlier.items()}
+    results = run(loop.but(carries=live | earlier), values | starts)
+    known = values | {carry: results.last[copy] for copy, carry in earlier.items()}
+    known |= {x: values[x][0 if loop.reverse else -1] for x in loop.xs}
+    arrays = map(jnp.asarray, evaluate(loop.ops, wanted, known), map(dtype_of, idle))
+    return results._replace(last=results.last | dict(zip(idle, arrays, strict=True)))
 
 
 def counters(loop: Loop, values: Values, run: Run) -> Results:

@@ -34,6 +34,7 @@ def passes(target: Target) -> list[Pass]:
     """In order. Each hands on simpler loops, and the last leaves those that become kernels."""
     return [
         carries.unchanged,
+        carries.unread,
         carries.counters,
         carries.buffers,
         products.in_parts,
