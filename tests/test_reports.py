@@ -80,6 +80,18 @@ def test_the_calls_are_jaxs(name):
     assert bool(calls) == (name != "no step")
 
 
+def test_the_replay_visits_only_the_steps_that_report(monkeypatch):
+    visited = []
+
+    def watched(flags):
+        jax.debug.callback(lambda it: visited.extend(np.flatnonzero(it)), flags)
+        return flags
+
+    monkeypatch.setattr(reports, "_unless_mapped", watched)
+    check(lambda fuse, *args: fuse(reporting(REPORTS["some steps"]))(*args))
+    assert visited == [0, 4, 8]
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_in_chunks_and_in_reverse(monkeypatch, reverse):
     monkeypatch.setattr(reports, "_CHUNK_BYTES", 200)

@@ -173,7 +173,7 @@ def _effects_of(eqn: Any) -> tuple[Any, list[bool]]:
 def _happens(eqn: Any, operands: list[Any]) -> Any:
     if eqn.primitive.name != "cond":
         return True
+    # Every branch is given the effects of all, so its equations must tell.
     branches = enumerate(eqn.params["branches"])
-    return functools.reduce(
-        jnp.logical_or, [operands[0] == i for i, it in branches if compat.has_side_effects(it)]
-    )
+    noisy = [i for i, it in branches if any(map(compat.has_side_effects, it.eqns))]
+    return functools.reduce(jnp.logical_or, [operands[0] == i for i in noisy], False)
