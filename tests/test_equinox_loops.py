@@ -143,3 +143,9 @@ def test_the_adjoint_is_right_though_the_first_launch_counts_too_few_turns(monke
 
     monkeypatch.setattr(Rows, "run", run)
     test_the_adjoint_shares_one_schedule_of_checkpoints("inside")
+
+
+def test_a_bounded_loop_is_left_to_xla():
+    report = po.explain(jax.vmap(lambda x: halving(x, "bounded", 32)))(STARTS)
+    assert report and all("bounded while_loop" in each.reasons[0] for each in report[:1])
+    assert {each.backend for each in report} == {"reference"}

@@ -1,6 +1,7 @@
 """diffrax, optimistix and lineax, unchanged, against closed forms and SciPy."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ import scipy.optimize
 from jax import lax
 
 import pallas_ops as po
+from pallas_ops._teams import plan as teams
 
-from .rows_support import check_auto, run_fused, strategies
+from .rows_support import check_auto, like, run_fused, strategies, untouched
 from .support import normal
 
 dx, optx, lx = map(pytest.importorskip, ("diffrax", "optimistix", "lineax"))
@@ -229,3 +231,54 @@ def test_a_direct_solve_in_a_step(solver):
         mapped(lambda h: lax.fori_loop(0, 20, lambda i, h: 4 * step(i, h), h)), starts
     )
     close(found, starts @ np.linalg.matrix_power(4 * np.linalg.inv(matrix), 20), rtol=1e-3)
+
+
+def _lotka_volterra_gradient(fuse, rates):
+    def loss(rates):
+        field = lambda t, y, k: jnp.stack([k * y[0] - y[0] * y[1], y[0] * y[1] - y[1]])
+        control = dx.PIDController(rtol=1e-6, atol=1e-6)
+        solve = lambda k: (
+            dx.diffeqsolve(
+                dx.ODETerm(field),
+                dx.Tsit5(),
+                0,
+                3,
+                0.1,
+                jnp.array([2.0, 1]),
+                k,
+                stepsize_controller=control,
+            ).ys
+        )
+        return (jax.vmap(solve)(rates) ** 2).sum()
+
+    return jax.grad(fuse(loss))(rates)
+
+
+def test_the_backward_pass_accepts_the_steps_that_the_forward_one_did(monkeypatch):
+    """So tight a tolerance leaves each decision to rounding, and the passes get different teams."""
+
+    def best_plan(program, shards, target, original=teams.best_plan):
+        lanes.append(8 if len(lanes) == 1 else 1)  # The second launch saves the checkpoints.
+        return original(
+            program, shards, replace(target, wishes=target.wishes._replace(lanes=lanes[-1]))
+        )
+
+    lanes, rates = [], np.linspace(0.5, 3, 32, dtype="float32")
+    monkeypatch.setattr(teams, "best_plan", best_plan)
+    found = run_fused(_lotka_volterra_gradient, rates, kernels=3)
+    assert lanes == [1, 8, 1]
+    with jax.enable_x64(True):
+        close(found, _lotka_volterra_gradient(untouched, np.float64(rates)), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("width", "is_fused"), [(32, True), (512, False)])
+def test_both_passes_fuse_or_neither_does(width, is_fused):
+    def loss(weights, starts):
+        term = dx.ODETerm(lambda t, y, _: weights[2] @ jnp.tanh(weights[1] @ (weights[0] @ y)))
+        solve = lambda y: (
+            dx.diffeqsolve(term, dx.Bosh3(), 0, 1, 0.2, y, stepsize_controller=ADAPTIVE).ys
+        )
+        return jax.vmap(solve)(starts).sum()
+
+    args = (like(width, 4), like(width, width), like(4, width)), like(8, 4)
+    assert [not each.reasons for each in po.explain(jax.grad(loss))(*args)] == [is_fused] * 2

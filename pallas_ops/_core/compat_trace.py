@@ -170,10 +170,10 @@ def user_lines() -> Iterator[str]:
             yield f"{each.filename}:{each.lineno}:{each.positions.col_offset}"
 
 
-def files_calling(source_info: Any) -> list[str]:
-    """The files outside JAX that were running as an equation was bound, innermost first."""
+def lines_calling(source_info: Any) -> list[tuple[str, int]]:
+    """The files and lines outside JAX that ran as an equation was bound, innermost first."""
     frames = source_info_util.user_frames(source_info.traceback) if source_info else ()
-    return [frame.file_name for frame in frames]
+    return [(frame.file_name, frame.start_line) for frame in frames]
 
 
 def with_weak_type_of(aval: Any, array: jax.Array) -> jax.Array:

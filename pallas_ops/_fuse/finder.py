@@ -88,7 +88,7 @@ class Finder(compat_trace.Relay):
         if run:
             return found.typed(run())
 
-        params = _opened(found.params, place)
+        params = found.params if found.saves_checkpoints else _opened(found.params, place)
         with jax.named_scope(REFERENCE_SCOPE):
             results = found.primitive.bind(
                 *operands, **params | ({"unroll": unroll} if "unroll" in params else {})

@@ -12,7 +12,7 @@ from jax.extend import core
 from .._core import compat, compat_trace
 from .._core.backends import REFERENCE_SCOPE
 from .._core.purity import nested
-from .._loops import foreign, notes, products, xla
+from .._loops import adjoints, foreign, notes, products, xla
 from .._loops.call import Call, analyse, why_not_arrays
 from .._loops.decompose import decomposed
 from .._loops.loop import Kind, Loop, loop_of
@@ -78,6 +78,11 @@ class Found:
         found = (why_not_arrays(it, self.steps or 0) for it in core.jaxprs_in_params(self.params))
         return next(filter(None, found), None)
 
+    @functools.cached_property
+    def saves_checkpoints(self) -> bool:
+        """Whether it is one pass of an adjoint, so that the loops in it may not fuse alone."""
+        return self.is_while and adjoints.is_a_pass(self.body)
+
     @property
     def has_streams(self) -> bool:
         if self.is_while:
@@ -129,7 +134,9 @@ class Found:
             saved_dtype=None,
             is_backward=place.is_transposed and self._is_linear,
             is_while=self.is_while,
-            offer=Offer(place._replace(is_settled=self.is_while)) if holds_loops else None,
+            offer=Offer(place._replace(is_settled=self.is_while))
+            if holds_loops and not self.saves_checkpoints
+            else None,
         )
         if not place.is_checkpointed:
             return call

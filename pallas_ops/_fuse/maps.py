@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from .._core import compat, compat_trace, purity
-from .._loops import chunks, fusion
+from .._core import compat, purity
+from .._loops import chunks, fusion, products
 from .._loops.call import Call, analyse
 from .._loops.carries import terms_added
-from .._loops.ops import CUSTOM_CALLS, Op, bytes_of, in_true_float32, is_exact
+from .._loops.ops import CUSTOM_CALLS, bytes_of
 from .._loops.passes import with_dtypes_of
 from .found import Found
 
@@ -65,7 +65,7 @@ def may_be_mapped(found: Found, is_transposed: bool) -> bool:
 
 def _run(call: Call, steps: int, operands: Sequence[Any], fuse: Callable[..., Any]) -> list[Array]:
     consts, init, xs = call.parts(operands)
-    step = core.jaxpr_as_fun(_with_exact_products(call.jaxpr))
+    step = core.jaxpr_as_fun(products.with_true_float32(call.jaxpr))
 
     def advance(length: int, totals: list[Array], xs: list[Array]) -> list[Array]:
         def together(consts: list[Array], totals: list[Array], xs: list[Array]) -> list[Array]:
@@ -79,20 +79,3 @@ def _run(call: Call, steps: int, operands: Sequence[Any], fuse: Callable[..., An
         return fuse(jaxpr, *consts, *totals, *xs)
 
     return chunks.run(steps, call.length, call.reverse, advance, init, xs)
-
-
-@compat_trace.cached_by_jaxpr
-def _with_exact_products(jaxpr: Any) -> Any:
-    """XLA multiplies a lone vector in true float32, and would take TF32 for a batch of them."""
-
-    def pinned(value: Any) -> Any:
-        if isinstance(value, tuple) and any(isinstance(each, core.Jaxpr) for each in value):
-            return jax.tree.map(pinned, value)
-        return _with_exact_products(value) if isinstance(value, core.Jaxpr) else value
-
-    def of_equation(eqn: Any) -> Any:
-        op = Op(eqn.primitive, eqn.invars, eqn.outvars, eqn.params)
-        op = in_true_float32(op) if op.name == "dot_general" and is_exact(op) else op
-        return eqn.replace(params={name: pinned(value) for name, value in op.params.items()})
-
-    return jaxpr.replace(eqns=list(map(of_equation, jaxpr.eqns)))

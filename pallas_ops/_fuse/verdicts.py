@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .._core import device as devices
 from .._core.backends import log_choice, refusal
-from .._loops import backends, motion, products
+from .._loops import adjoints, backends, motion, products
 from .._loops.choice import HOLDS_A_LOOP
 from .found import Found
 from .place import Place
@@ -37,6 +37,8 @@ def _objections(found: Found, place: Place) -> Iterator[list[str]]:
         yield ["it computes nothing"]
     if is_auto and found.is_unrolled and found.steps != 1:
         yield ["it is unrolled whole"]
+    if is_auto and adjoints.is_bounded(found.equations):
+        yield ["it is a bounded while_loop of Equinox's, as in diffrax's DirectAdjoint"]
     if is_auto and len(found.equations) > _MOST_EQUATIONS:
         yield [f"a step of {len(found.equations)} operations would take too long to compile"]
 

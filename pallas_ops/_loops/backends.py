@@ -19,10 +19,11 @@ from . import choice as choosing
 from . import transforms as transforms  # importing it registers the primitive's rules
 from .call import Analysis, Call, analyse
 from .kernel import target_for
+from .ops import asks_for_float32
 
 
-def operator(name: str, has_tiles: bool = True) -> Operator[Analysis]:
-    return Operator(name, _fastest_first(has_tiles), __package__)
+def operator(name: str, mosaic_first: bool = True) -> Operator[Analysis]:
+    return Operator(name, _fastest_first(mosaic_first), __package__)
 
 
 def run(call: Call, backend: str, *operands: list[Array], keyed: Any = None) -> list[Array]:
@@ -31,7 +32,7 @@ def run(call: Call, backend: str, *operands: list[Array], keyed: Any = None) -> 
         with bugs_as_obstacles(is_named=backend != "auto"):
             reporting, scan = without_reports(call, backend), analyse(call)
             if not (reporting or is_decided_late(call, backend)):
-                has_tiles = backend == "auto" and _has_tiles(scan, devices.target())
+                mosaic_first = backend == "auto" and _suits_mosaic(scan, devices.target())
                 options: dict[str, Any] = {"step": scan.digest, "length": call.length}
     except ObstacleError as bug:
         reasons = bug.args
@@ -50,7 +51,7 @@ def run(call: Call, backend: str, *operands: list[Array], keyed: Any = None) -> 
             call.operator, label_of(first), "unless its estimate says otherwise once it is lowered"
         )
         return function(first, *operands)
-    chooser = operator(call.operator, has_tiles)
+    chooser = operator(call.operator, mosaic_first)
     return chooser.run(backend, scan, function, *operands, keyed=keyed, **options)
 
 
@@ -99,17 +100,21 @@ def why_not_whole(call: Call, backend: str, device: Device) -> list[str]:
     return [] if has_traps or all(map(xla.holds_kernels, loops)) else [choosing.HOLDS_A_LOOP]
 
 
-def _has_tiles(scan: Analysis, device: Device) -> bool:
+def _suits_mosaic(scan: Analysis, device: Device) -> bool:
     target = target_for("mosaic", device)
     if target.why_absent() or not scan.has_weights:
         return False
     found = scan.compiled(target)
-    return isinstance(found, ObstacleError) or any(rows.loop.products for rows in found.kernels)
+    if isinstance(found, ObstacleError):
+        return True
+    # At the highest precision Triton is up to 1.5 times as fast, since it spreads weights sooner.
+    products = [op for rows in found.kernels for op in rows.loop.products]
+    return bool(products) and not any(map(asks_for_float32, products))
 
 
 def compiled(scan: Analysis, backend: str, device: Device) -> passes.Compiled | list[str]:
     """For the first backend that can take the loop, or else why none can."""
-    names = [each.name for each in _fastest_first(_has_tiles(scan, device))]
+    names = [each.name for each in _fastest_first(_suits_mosaic(scan, device))]
     targets = [target_for(name, device) for name in names if backend in ("auto", name)]
     reasons: list[str] = []
     for target in (each for each in targets if not each.why_absent()):
@@ -183,7 +188,7 @@ def _bind(scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Arr
 
 
 @functools.cache
-def _fastest_first(has_tiles: bool) -> Sequence[Backend[Analysis]]:
+def _fastest_first(mosaic_first: bool) -> Sequence[Backend[Analysis]]:
     """Only Mosaic has clusters, and only Triton blocks of a single warp."""
     return [
         Backend[Analysis](
@@ -194,5 +199,5 @@ def _fastest_first(has_tiles: bool) -> Sequence[Backend[Analysis]]:
             exportable=name == "mosaic",
             decides_late=True,
         )
-        for name in ("mosaic", "triton")[:: 1 if has_tiles else -1]
+        for name in ("mosaic", "triton")[:: 1 if mosaic_first else -1]
     ]

@@ -15,7 +15,7 @@ from .._core.purity import nested
 from .._rows.axes import Axes
 from .._rows.ir import Node
 from .._teams.plan import Plan as TeamPlan
-from . import fusion, products, strategy, xla
+from . import adjoints, fusion, products, strategy, xla
 from .allowance import Allowance
 from .loop import Loop
 from .ops import Op, bytes_of
@@ -72,6 +72,13 @@ def why_larger(loop: Loop, compiled: "Compiled", allowance: Allowance) -> str | 
     if compiled.held <= 1.25 * theirs + allowance.spare + _SLACK:
         return None
     return f"its kernels would hold {compiled.held / 1e6:,.0f} MB, far more than XLA's loop"
+
+
+def why_no_adjoint(forward: "Compiled") -> str | None:
+    pairs = zip(forward.kernels, kernels_of(forward)[0].plans, strict=True)
+    if all(adjoints.backward_may_fit(rows.program, plan.scalars) for rows, plan in pairs):
+        return None
+    return "its backward pass may be too large for a kernel, and both must round alike"
 
 
 def why_slower(

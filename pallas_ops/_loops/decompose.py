@@ -19,7 +19,7 @@ from .._core.backends import REFERENCE_SCOPE
 from .._rows import decompositions
 from .._rows.decompositions import join, part_dtypes, separate
 from .._rows.rules import obstacles
-from . import foreign, masking, motion, products, traps, votes
+from . import adjoints, foreign, masking, motion, products, traps, votes
 from .inner import pruned
 from .loop import (
     TYPICAL_TURNS,
@@ -99,7 +99,7 @@ def decompose(loop: Loop, values: Values, run: Run) -> Results:
 def decomposed(loop: Loop) -> tuple[Loop, dict[Var, list[Var]]]:
     """Also returns the parts that stand for each of the loop's variables."""
     real, parts = _walked(loop, set(loop.core))
-    return pruned(real), parts
+    return pruned(replace(real, is_reproducible=any(adjoints.passes_in(loop.ops)))), parts
 
 
 def _walked(loop: Loop, core: Container[Op]) -> tuple[Loop, dict[Var, list[Var]]]:

@@ -53,6 +53,7 @@ class Loop:
     products: Mapping[Op, int] = field(default_factory=dict)
     # Carries in which rows that vote apart may differ. The result is the largest of any row's.
     maxima: frozenset[Var] = frozenset()
+    is_reproducible: bool = False  # see `Program`
 
     @functools.cached_property
     def consts(self) -> list[Var]:

@@ -22,7 +22,7 @@ from .._core.backends import Choice
 from .._core.device import Device
 from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._threads.target import Target
-from . import choice, fallback, motion, xla
+from . import adjoints, choice, fallback, motion, products, xla
 from .allowance import Allowance
 from .kernel import target_for
 from .loop import Ends, Loop, Results, loop_of, results_of
@@ -123,6 +123,12 @@ def plan(
     jaxpr: Any, layout: Layout, request: Request, target: Target, devices: int = 1
 ) -> tuple[Loop, Ends, Compiled]:
     """Raises an ObstacleError if the loop is to be left to XLA."""
+    pact, is_backward = (None, False) if request.choice.named else adjoints.pact_of(jaxpr)
+    is_bound = pact and is_backward and pact.is_fused is not None
+    if pact and is_bound and not pact.is_fused:
+        raise ObstacleError("its forward pass is left to XLA, and both must round alike")
+    if pact and not is_bound:
+        pact.is_fused = False
     with bugs_as_obstacles(request.choice.named), for_passes(jaxpr):
         motion.require_pure(jaxpr)
         loop, ends = layout.loop(jaxpr)
@@ -130,12 +136,16 @@ def plan(
         reason = (
             None if request.choice.named else choice.why_larger(loop, compiled, request.allowance)
         )
-    if request.choice.provisional and not reason:
+        if pact and not is_bound:
+            reason = reason or choice.why_no_adjoint(compiled)
+    if request.choice.provisional and not (reason or is_bound):
         with bugs_as_obstacles(is_named=False), with_dtypes_of(jaxpr):
             offer = offer_of(jaxpr, layout, request.offer, target.device)
             reason = choice.why_slower(loop, compiled, devices, offer)
     if reason:
         raise ObstacleError(reason)
+    if pact:
+        pact.is_fused = True
     return loop, ends, compiled
 
 
@@ -185,6 +195,9 @@ def _fall_back(reason: str, ctx: mlir.LoweringRuleContext, *operands: Any, **par
 def _lower_on_xla(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     with with_dtypes_of(params["jaxpr"]):
+        pact, is_backward = adjoints.pact_of(params["jaxpr"])
+        if pact and is_backward and pact.is_fused:  # A team multiplied in true float32.
+            params["jaxpr"] = products.with_true_float32(params["jaxpr"], is_for_all=True)
         params["jaxpr"] = params["request"].offered(params["jaxpr"])
         if params["layout"].is_backward and not backends.has_symbolic_shape(types):
             with contextlib.suppress(ObstacleError), bugs_as_obstacles(is_named=False):

@@ -5,12 +5,16 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend import core
 from jax.extend.core import Var
 
+from .._core import compat_trace
 from .._rows.maps import BFLOAT16, FLOAT32, HALVES
 from .loop import Kind, Loop, Results, Run
 from .ops import (
@@ -263,3 +267,22 @@ def _without_repeats(loop: Loop, values: Values, run: Run) -> Results:
         {var: stacked[same.get(var, var)] for var in loop.ys},
         {var: summed[same.get(var, var)] for var in loop.sums},
     )
+
+
+@compat_trace.cached_by_jaxpr
+def with_true_float32(jaxpr: Any, is_for_all: bool = False) -> Any:
+    """Keeps off TF32 all products, or those of a lone vector, which XLA has in true float32."""
+
+    def pinned(value: Any) -> Any:
+        if isinstance(value, tuple) and any(isinstance(each, core.Jaxpr) for each in value):
+            return jax.tree.map(pinned, value)
+        return with_true_float32(value, is_for_all) if isinstance(value, core.Jaxpr) else value
+
+    def of_equation(eqn: Any) -> Any:
+        op = Op(eqn.primitive, eqn.invars, eqn.outvars, eqn.params)
+        op = (
+            in_true_float32(op) if op.name == "dot_general" and (is_for_all or is_exact(op)) else op
+        )
+        return eqn.replace(params={name: pinned(value) for name, value in op.params.items()})
+
+    return jaxpr.replace(eqns=list(map(of_equation, jaxpr.eqns)))

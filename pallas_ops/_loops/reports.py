@@ -176,4 +176,4 @@ def _happens(eqn: Any, operands: list[Any]) -> Any:
     # Every branch is given the effects of all, so its equations must tell.
     branches = enumerate(eqn.params["branches"])
     noisy = [i for i, it in branches if any(map(compat.has_side_effects, it.eqns))]
-    return functools.reduce(jnp.logical_or, [operands[0] == i for i in noisy], False)
+    return jnp.array([operands[0] == i for i in noisy], bool).any()

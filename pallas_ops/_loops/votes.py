@@ -71,7 +71,7 @@ def as_votes(op: Op) -> Callable[[Array], Array] | None:
     """A function that does the same by votes, if this is a reduction that carries the promise."""
     if op.name not in _VOTES or not shape_of(op.invars[0]):
         return None
-    files = compat_trace.files_calling(op.source_info)
+    files = [file for file, _ in compat_trace.lines_calling(op.source_info)]
     callers = [each for each in files if not each.endswith("/equinox/_unvmap.py")]
     is_own_trace = callers[:1] != files[:1]  # A custom rule's equations get its caller's stack.
     return _VOTES[op.name] if is_own_trace and _PROMISING.search("".join(callers[:1])) else None
@@ -110,8 +110,8 @@ def _counts_turns(loop: Loop, carry: Var) -> bool:
 def _in_lockstep(op: Op, loop: Loop, values: Values, run: Run) -> Results:
     """Gives every row as many turns as the slowest takes, which a first launch finds.
 
-    An adjoint needs this, since all rows share one schedule of checkpoints. The two kernels may
-    round differently, so both run again for as long as the second leaves a row unfinished.
+    An adjoint needs this, since all rows share one schedule of checkpoints. Both launches
+    run again if the second leaves a row unfinished, so nothing rests on their rounding alike.
     """
     first, count, last, turns, bound = (Var(ShapedArray((), np.int32)) for _ in range(5))
     inner, ops = op.params["loop"], list(op.params["loop"].ops)
@@ -123,7 +123,17 @@ def _in_lockstep(op: Op, loop: Loop, values: Values, run: Run) -> Results:
     goes, flags = next(iter(ends)), {loop.carries[each] for each in loop.maxima}
 
     counting = with_body(op, inner, starts | {count: first}, {count: last})
-    survey = pruned(Loop([counting], {first: last}, (), (), 1, maxima=frozenset({first})))
+    survey = pruned(
+        Loop(
+            [counting],
+            {first: last},
+            (),
+            (),
+            1,
+            maxima=frozenset({first}),
+            is_reproducible=loop.is_reproducible,
+        )
+    )
 
     runs, before = like(goes), list[Op]()
     (runs_at_first,) = apply(before, lax.lt, first, turns)
@@ -131,7 +141,9 @@ def _in_lockstep(op: Op, loop: Loop, values: Values, run: Run) -> Results:
     inner = inner.but(ops=ops, carries={runs: runs_on} | inner.carries)
     fixed = with_body(op, inner, starts | {runs: runs_at_first, count: first, bound: turns})
     maxima = frozenset({goes, *(start for start, end in ends.items() if end in flags)})
-    main = pruned(Loop([*before, fixed], ends, (), (), 1, maxima=maxima))
+    main = pruned(
+        Loop([*before, fixed], ends, (), (), 1, maxima=maxima, is_reproducible=loop.is_reproducible)
+    )
 
     known = dict(values)
     given = evaluate(loop.ops, op.invars, known)

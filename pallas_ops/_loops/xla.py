@@ -1,7 +1,7 @@
 """A model of XLA's time for a loop, or for the work around a kernel, at any depth of nesting."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,7 +69,7 @@ class Model:
         launches = 1 + len(loop.ys) / 2 + loop.is_open * len(loop.carries) / 4
         step = launches * model.card.launch_seconds + streamed / self.card.bytes_per_second
         step += loop.is_open * self.card.predicate_seconds
-        return loop.length * (step + sum(model._operation(op, loop) for op in ops))
+        return loop.length * (step + model._operations(ops, loop))
 
     def around_kernels(self, jaxpr: Any) -> float:
         """The time of work on whole arrays. Its launches are few, and are not counted."""
@@ -91,6 +91,11 @@ class Model:
         """XLA records a graph of launches only for a step that has no predicate to read."""
         return replace(self, card=self.card._replace(launch_seconds=self.card.host_launch_seconds))
 
+    def _operations(self, ops: Sequence[Op], loop: Loop) -> float:
+        """Elementwise work fuses into the other launches, and shows only where it outlasts them."""
+        elementwise = sum(self._arithmetic(op) for op in ops if fusion.fuses(op))
+        return max(sum(self._operation(op, loop) for op in ops), elementwise)
+
     def _operation(self, op: Op, loop: Loop) -> float:
         launch = self.card.launch_seconds
         if op.name in ("cond", *_LOOPS):
@@ -107,7 +112,7 @@ class Model:
                 launches += max(min(shape_of(each)[-2:], default=0) for each in op.invars) // 2
             return launches * launch + max(moved, self._arithmetic(op))
         # XLA stores some concatenations, so as not to repeat their work.
-        return launch / 4 * (op.name in ("concatenate", "pad")) + self._arithmetic(op)
+        return launch / 4 * (op.name in ("concatenate", "pad"))
 
     def _nested(self, op: Op) -> float:
         """Nothing tells which branch of a `cond` is rare, so the dearer ones are taken to be."""
@@ -123,7 +128,7 @@ class Model:
 
     def _call(self, jaxpr: Any) -> float:
         loop, _ = loop_of(jaxpr, 0, 0, length=1)
-        return sum(self._operation(op, loop) for op in loop.ops if loop.kind_of(op) != Kind.FIXED)
+        return self._operations([op for op in loop.ops if loop.kind_of(op) != Kind.FIXED], loop)
 
     def _arithmetic(self, op: Op) -> float:
         is_wide = any(str(dtype_of(each)) in ("float64", "complex128") for each in op.outvars)

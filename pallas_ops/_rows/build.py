@@ -139,7 +139,14 @@ def build(loop: Loop, axes: Axes) -> Rows:
     ]
     nodes = live(b.nodes, [*nexts, *(each.node for each in ys)])
     program = Program(
-        axes.rows, tuple(consts), tuple(carries), tuple(xs), nodes, tuple(nexts), tuple(ys)
+        axes.rows,
+        tuple(consts),
+        tuple(carries),
+        tuple(xs),
+        nodes,
+        tuple(nexts),
+        tuple(ys),
+        loop.is_reproducible,
     )
     return Rows(loop, axes, canonical(program), list(translator.given), list(translator.firsts))
 
@@ -148,7 +155,12 @@ class _Translator:
     """Partial values and what descends from cotangents stay in float32: their nodes are wide."""
 
     def __init__(self, axes: Axes, loop: Loop) -> None:
-        self.axes, self.loop, self.products, self.builder = axes, loop, loop.products, Builder()
+        self.axes, self.loop, self.products, self.builder = (
+            axes,
+            loop,
+            loop.products,
+            Builder(loop.is_reproducible),
+        )
         self.scratch: list[Port] = []  # the memory of global arrays that a step makes for itself
         self.known: dict[Var, Node] = {}
         self.given: dict[Op, Node] = {}

@@ -9,9 +9,12 @@ import numpy as np
 from .ir import Inner, Node, Product, Reach, Reduction, Shape, live
 from .maps import BOOL, FLOAT32, FLOATS, HALVES, INT32, MAPS, identity
 
+_MOST_TERMS = 128  # of a reproducible sum
+
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, is_reproducible: bool = False) -> None:
+        self.is_reproducible = is_reproducible  # see `Program`
         self.nodes: list[Node] = []
 
     def _add(
@@ -97,7 +100,24 @@ class Builder:
         if node.op == "constant" and node.dtype not in FLOATS:
             fold: Any = MAPS[combiner].fold
             return self.constant(fold.reduce(node.detail, tuple(axes)), node.dtype)
+        terms = node.size // math.prod(shape)
+        if self.is_reproducible and node.dtype in FLOATS and terms > _MOST_TERMS:
+            return self._reduce_in_groups(combiner, node, axes, shape)
         return self._add("reduce", [node], node.dtype, shape, Reduction(combiner, tuple(axes)))
+
+    def _reduce_in_groups(
+        self, combiner: str, node: Node, axes: Sequence[int], shape: Shape
+    ) -> Node:
+        """One lane takes all terms of a reproducible sum, so a long one becomes many short ones."""
+
+        def grouped(x: np.ndarray, padding: np.ndarray) -> np.ndarray:
+            x = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*shape, -1)
+            widths = [(0, 0)] * len(shape) + [(0, -x.shape[-1] % groups)]
+            return np.pad(x, widths, constant_values=padding).reshape(*shape, -1, groups)
+
+        groups = max(-(-node.size // math.prod(shape) // _MOST_TERMS), _MOST_TERMS // 4)
+        padded = self.move(grouped, node, self.constant(identity(combiner, node.dtype), node.dtype))
+        return self.reduce(combiner, self.reduce(combiner, padded, [len(shape)]), [len(shape)])
 
     def product(self, vectors: Node, weights: Node, detail: Product) -> Node:
         count, heads, depth = vectors.shape

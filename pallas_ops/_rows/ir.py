@@ -23,7 +23,7 @@ it may not be read once a `put` or a loop has made its next version. Only `take`
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,6 +105,8 @@ class Program:
     nodes: tuple[Node, ...]
     nexts: tuple[Node, ...]
     ys: tuple[Port, ...]
+    # Every plan must give the same bits: no sum may fuse with a product, or follow the lanes.
+    is_reproducible: bool = False
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -155,7 +157,7 @@ class Program:
         if rows == self.rows:
             return self
         consts, carries, xs, ys = map(resized, (self.consts, self.carries, self.xs, self.ys))
-        return Program(rows, consts, carries, xs, self.nodes, self.nexts, ys)
+        return replace(self, rows=rows, consts=consts, carries=carries, xs=xs, ys=ys)
 
     def __str__(self) -> str:
         return "\n".join(_lines(self))

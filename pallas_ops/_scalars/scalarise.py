@@ -59,6 +59,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         self.program, self.strides, self.reloaded = program, strides, reloaded
         self.ports = [*program.inputs, *program.results]
         self.scalars = Scalars()
+        self.scalars.may_fuse = not program.is_reproducible
         self.lanes = lanes(self.scalars, team, self._load)
         self.codes: dict[Node, Codes] = {}
         # By port, the strides at which neighbouring lanes access it.

@@ -47,6 +47,7 @@ class Scalars:
         self.values: list[Scalar] = []
         self.depths: list[int] = []
         self.blocks: list[list[int]] = [[], []]
+        self.may_fuse = True  # whether a float addition may fuse with a product
         self._numbers: dict[Scalar, int] = {}
 
     def add(
@@ -98,6 +99,9 @@ class Scalars:
             if known[0] is not None and known[0] == neutral:
                 return args[1]
             args = tuple(sorted(args))
+        if name in ("add", "sub") and dtype.kind == "f" and not self.may_fuse:
+            second = args[1] if name == "add" else self.map("neg", args[1])
+            return self.add("lone_add", (args[0], second), dtype)
         source = self.values[args[0]]
         is_narrowed = name == source.op == "convert" and dtype in HALVES and source.dtype == FLOAT32
         if is_narrowed and self.dtype(source.args[0]) == dtype:

@@ -19,7 +19,7 @@ from .._threads.arrays import TIME, storages
 from .._threads.target import Target
 from .cells import BLOCK_CELLS, TooManyCellsError
 from .scalarise import TeamScalariser
-from .spreads import avoided_axes, best_axis
+from .spreads import avoided_axes, best_axis, is_in_one_lane
 
 MOST_LANES = 1024
 FETCHED_REGISTERS = 128  # the most that hold the inputs of this step and later ones
@@ -261,6 +261,10 @@ class _Estimate:
         latency = _DEPENDENT * (terms / max(count, 1) / 4 + 2)
         if self._axis(source) not in node.detail.axes:
             return _Cost(terms / 2, latency)
+        if is_in_one_lane(self.program, node):
+            terms = count * source.size // node.size
+            self.scalars += 2 * terms
+            return _Cost(3 * terms, self.exchange + _DEPENDENT * terms / count / 4)
         turns = math.log2(min(self.lanes, WARP))
         shuffles = node.size * (turns if node.size < LEAST_SPREAD else 2)
         shuffles += count * (self.lanes // WARP)

@@ -19,7 +19,7 @@ from .._rows.maps import BOOL, INT32
 from .._scalars.lanes import Codes, Team, filled, owners_of, uniform
 from .._scalars.scalarise import Scalariser
 from .lanes import TeamLanes, spread_axis
-from .spreads import avoided_axes, best_axis
+from .spreads import avoided_axes, best_axis, is_in_one_lane
 
 
 class TeamScalariser(Scalariser[TeamLanes]):
@@ -124,6 +124,8 @@ class TeamScalariser(Scalariser[TeamLanes]):
     def _reduce(self, node: Node, codes: Codes) -> Codes:
         (combiner, axes), axis = node.detail, self._axis(node.args[0], codes)
         kept = [each for each in range(codes.ndim) if each not in axes]
+        if axis is not None and axis in axes and is_in_one_lane(self.program, node):
+            axis = None if (own := self._axis(node)) is None else kept[own]
         if axis is not None and axis in axes:
             order = [*kept, *(each for each in axes if each != axis), axis]
             rows = codes.transpose(order).reshape(node.size, -1, codes.shape[axis])

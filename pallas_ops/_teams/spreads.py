@@ -22,6 +22,15 @@ def best_axis(shape: Shape, lanes: int, avoided: Container[int] = ()) -> int | N
     )
 
 
+def is_in_one_lane(program: Program, reduction: Node) -> bool:
+    """Whether each result's terms must come to one lane, so that every team adds them alike."""
+    return (
+        program.is_reproducible
+        and reduction.dtype.kind == "f"
+        and reduction.detail.combiner in ("add", "mul")
+    )
+
+
 @functools.lru_cache(maxsize=16)
 def avoided_axes(program: Program) -> dict[Node, set[int]]:
     """Those that are reduced most often, since spread over lanes they would need exchanges.
