@@ -51,6 +51,11 @@ def test_the_adjoint_shares_one_schedule_of_checkpoints(order):
     check_auto(function, STARTS, kernels=3, tolerance=1e-4)
 
 
+def test_vmap_may_be_outside_fuse():
+    check_auto(lambda fuse, x: jax.vmap(fuse(halving))(x), STARTS)
+    assert strategies(po.explain(jax.vmap(po.fuse(halving)))(like(100_000))) == ["thread"]
+
+
 def test_a_loop_in_the_step_of_another():
     def outer(x):
         return lax.scan(

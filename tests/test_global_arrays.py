@@ -94,9 +94,19 @@ def test_lanes_read_what_other_lanes_wrote(backend, lanes):
 
 @pytest.mark.skipif(ON_GPU, reason="only the interpreter finds races")
 def test_the_interpreter_sees_a_missing_barrier(monkeypatch):
+    def turn(state):  # It has no sum across lanes, whose barriers would order the buffer too.
+        i, h, buffer = state
+        h = jnp.sin(h / 4 + i + buffer[i - 1, 1] / 8)
+        return i + 1, h, buffer.at[i].set(h)
+
+    def fill(stop, h):
+        return lax.while_loop(lambda it: it[0] < stop, turn, (0, h, jnp.ones((SLOTS, 70))))
+
+    args = lambda fuse, *args: fuse(jax.vmap(fill))(*args), STOPS, normal(0, (5, 70))
+    check(*args, lanes=8)
     monkeypatch.setattr(writer._Writer, "_await_array", lambda *_, **__: None)
     with pytest.raises(Exception, match="global array races"):
-        test_lanes_read_what_other_lanes_wrote("triton", 4)
+        check(*args, lanes=8)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float64", "complex64"])

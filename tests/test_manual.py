@@ -13,6 +13,7 @@ from .support import ROOT
 
 pytestmark = pytest.mark.uninterpreted
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SOLVERS = {"blackjax", "diffrax", "numpyro", "optimistix"}  # Their snippets come last on a page.
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -21,6 +22,8 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     scope = {"__name__": "snippet"}
     monkeypatch.chdir(tmp_path)
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        for library in SOLVERS.intersection(re.findall(r"^import (\w+)", snippet, re.MULTILINE)):
+            pytest.importorskip(library)
         exec(compile(snippet, page.name, "exec"), scope)
 
 

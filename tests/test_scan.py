@@ -177,7 +177,7 @@ UNFUSABLE = {
     "sort": lambda h, x: jnp.sort(h + x),
     "fft": lambda h, x: jnp.fft.fft(h).real / H + x,
     "svd": lambda h, x: h / jnp.linalg.norm(h, 2) + x,
-    "debug_(print|callback)": lambda h, x: jax.debug.print("") or h + x,
+    "pure_callback": lambda h, x: jax.pure_callback(np.sin, h, jax.lax.stop_gradient(h)) + h + x,
 }
 
 

@@ -13,6 +13,7 @@ from .._core import tuning
 from .._core.device import Card
 from .._core.purity import nested
 from .._rows.axes import Axes
+from .._rows.build import Rows
 from .._rows.ir import Node
 from .._teams.plan import Plan as TeamPlan
 from . import adjoints, fusion, products, strategy, xla
@@ -110,23 +111,25 @@ def xla_is_faster(loop: Loop, kernels: Kernels, shards: int, offer: Offer | None
 
 def _seconds_in_inner_loops(kernels: Kernels, loop: Loop) -> float:
     """The time that kernels of their own would not save, since they would have no more threads."""
-    seconds = 0.0
-    for rows, plan in zip(
-        kernels.compiled.kernels if kernels.compiled else (), kernels.plans, strict=False
-    ):
-        step, nodes = rows.loop, rows.program.nodes
-        if _is_while(loop) and step.open_loops:  # Its own loop is the first that the step holds.
-            step = step.open_loops[0].params["loop"]
-            nodes = next((node.detail.nodes for node in nodes if node.op == "loop"), ())
-        inner = [op.params["loop"] for op in step.ops if op.name == "inner_loop"]
-        most = max((math.prod(Axes(each).rows) for each in inner), default=1)
-        if isinstance(plan, TeamPlan) and not any(
-            products.by_weights(it) for it in inner if not it.is_open
-        ):
-            share = _work([node for node in nodes if node.op == "loop"]) / max(_work(nodes), 1)
-            share *= min(math.prod(rows.program.rows) / most, 1)
-            seconds += share * loop.length * plan.seconds * plan.slowness
-    return seconds
+    programs = kernels.compiled.kernels if kernels.compiled else ()
+    return loop.length * sum(
+        plan.seconds * plan.slowness * _inner_share(rows, _is_while(loop))
+        for rows, plan in zip(programs, kernels.plans, strict=False)
+        if isinstance(plan, TeamPlan)
+    )
+
+
+def _inner_share(rows: Rows, is_while: bool) -> float:
+    step, nodes = rows.loop, rows.program.nodes
+    if is_while and step.open_loops:  # Its own loop is the first that the step holds.
+        step = step.open_loops[0].params["loop"]
+        nodes = next((node.detail.nodes for node in nodes if node.op == "loop"), ())
+    inner = [op.params["loop"] for op in step.ops if op.name == "inner_loop"]
+    if any(products.by_weights(each) for each in inner if not each.is_open):
+        return 0  # Alone, it could run on tensor cores.
+    most_rows = max((math.prod(Axes(each).rows) for each in inner), default=1)
+    share = _work([node for node in nodes if node.op == "loop"]) / max(_work(nodes), 1)
+    return share * min(math.prod(rows.program.rows) / most_rows, 1)
 
 
 def _work(nodes: Sequence[Node]) -> int:

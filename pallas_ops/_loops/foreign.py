@@ -23,26 +23,29 @@ ITERATIVE = frozenset(
 
 def expansion(equation: Any, is_core: bool = True) -> Callable[..., Any] | None:
     """The function of its operands that XLA would run. It keeps values, but not derivatives."""
-    name = equation.primitive.name
-    is_wanted = is_core if name in ITERATIVE else not purity.is_known(name)
-    function = (
-        compat.lowered_function(equation.primitive) if is_wanted and not equation.effects else None
-    )
+    if (equation.primitive.name in ITERATIVE and not is_core) or not traced(equation):
+        return None
+    function = compat.lowered_function(equation.primitive)
     return functools.partial(function, **equation.params) if function else None
 
 
 def traced(equation: Any) -> Any:
-    """The expansion as a jaxpr, if there is one."""
-    if not expansion(equation):
+    """The expansion as a jaxpr, or None if it has none that is pure."""
+    name = equation.primitive.name
+    if equation.effects or (purity.is_known(name) and name not in ITERATIVE):
+        return None
+    if not (function := compat.lowered_function(equation.primitive)):
         return None
     types = tuple(each.aval for each in equation.invars)
-    return _traced(equation.primitive, types, tuple(equation.params.items()))
+    try:
+        jaxpr = _traced(function, types, tuple(equation.params.items()))
+    except Exception:  # It is another library's code, and JAX will raise this when it lowers it.
+        return None
+    return None if jaxpr.effects else jaxpr
 
 
 @functools.lru_cache(maxsize=256)
-def _traced(primitive: Any, types: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> Any:
-    function = compat.lowered_function(primitive)
-    assert function
+def _traced(function: Any, types: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> Any:
     with compat.with_dtypes_of(getattr(each, "dtype", None) for each in types):
         return jax.make_jaxpr(functools.partial(function, **dict(params)))(*types)
 
