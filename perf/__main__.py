@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 # PyTorch and the other workers need their shares of the GPU's memory.
@@ -13,11 +13,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from . import catalogue, grid, report, schedule, tables, tune
+from . import catalogue, first_calls, grid, manual, plots, report, schedule, summaries, tables, tune
 from .case import Case
-from .results import ALTERNATIVES, Run, Settings
+from .results import ALTERNATIVES, Row, Run, Settings
 from .rnn import WIDTHS
-from .workloads.cases import WORKLOADS_TABLE
+from .workloads.cases import SERIES_TABLE, WORKLOADS_TABLE
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,8 +26,14 @@ def _parser() -> argparse.ArgumentParser:
     add("pattern", nargs="?", default="", help='a regular expression, searched for in "table case"')
     add("--backend", default="auto")
     add("--out", type=Path, default=Path("perf/out"), help="default: %(default)s")
-    add("--jobs", type=int, default=4, help="processes that compile at once (default: %(default)s)")
-    add("--first-calls", action="store_true", help="time compilation alone, as --jobs 1 does")
+    add(
+        "--jobs", type=int, help="processes that compile at once (default: 4, or 1 for first calls)"
+    )
+    add(
+        "--first-calls",
+        action="store_true",
+        help="time the workloads' first calls in fresh processes, each on cores of its own",
+    )
     add("--quick", action="store_true", help="time fewer and shorter bursts")
     add("--no-peers", action="store_true", help="time only ours, and still check it")
     add(
@@ -35,14 +41,16 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         choices=ALTERNATIVES,
-        help="do not time the workloads with forced kernels, or with XLA's flags; may be repeated",
+        help="do not time the workloads with forced kernels, or with XLA's flags, or the long "
+        "series in plain JAX on the GPU; may be repeated",
     )
     add("--small", action="store_true", help="a dry run of the loops and workloads, on any device")
     add(
         "--patience",
         type=float,
         default=Settings.patience,
-        help="seconds for a case to compile or be timed, before it fails (default: %(default)s)",
+        help="seconds for a case to compile before it fails, and thrice those for it to be timed "
+        "(default: %(default)s)",
     )
     add(
         "--round",
@@ -68,11 +76,18 @@ def _installed(cases: Sequence[Case]) -> list[Case]:
     return kept
 
 
-def _benchmark(cases: Sequence[Case], settings: Settings, out: Path) -> bool:
-    """Whether every case ran and was right."""
-    run, titles, start = Run(settings), [case.title for case in cases], time.monotonic()
-    for row in schedule.rows(cases, run):
-        run.rows = sorted([*run.rows, row], key=lambda each: titles.index(each.title))
+def _benchmark(
+    rows: Callable[[Sequence[Case], Run], Iterator[Row]],
+    cases: Sequence[Case],
+    settings: Settings,
+    out: Path,
+) -> bool:
+    """Saves each row as it comes, and returns whether every case ran and was right."""
+    run, start = Run(settings, cpu=_cpu()), time.monotonic()
+    places, latest = {case.title: i for i, case in enumerate(cases)}, {}
+    for row in rows(cases, run):
+        latest[row.title] = row
+        run.rows = sorted(latest.values(), key=lambda each: places.get(each.title, 0))
         report.write(out, run)
         print(tables.progress(row), flush=True)
     shown = tables.of_run(run)
@@ -82,12 +97,26 @@ def _benchmark(cases: Sequence[Case], settings: Settings, out: Path) -> bool:
             print(tables.progress(row))
     if grid.GRID in shown:
         print(grid.summary(run.rows))
-    if WORKLOADS_TABLE in shown and settings.peers:
-        print(tables.workloads_summary(shown[WORKLOADS_TABLE]))
-    print(f"{len(run.rows)} rows in {time.monotonic() - start:.0f} s", flush=True)
     if settings.peers:
-        report.draw(out, shown, [row for row in run.rows if row.table == WIDTHS], run.machine)
+        _print_summaries(shown)
+    print(f"{len(run.rows)} rows in {time.monotonic() - start:.0f} s", flush=True)
+    if any(row.speed_up() for row in run.rows if row.table != WIDTHS):
+        plots.each_case(out / "speedup.png", shown)
+    plots.widths(out / "widths.png", [row for row in run.rows if row.table == WIDTHS], run.machine)
     return all(row.correct for row in run.rows)
+
+
+def _print_summaries(shown: tables.Tables) -> None:
+    for summary in summaries.headline, summaries.choice, summaries.lengths, summaries.first_calls:
+        if text := summary(shown):
+            print(text)
+
+
+def _cpu() -> str:
+    """Returns the host's model of CPU, which only Linux on x86 states."""
+    info = Path("/proc/cpuinfo")
+    model = info.exists() and re.search(r"^model name\s*: (.*)", info.read_text(), re.MULTILINE)
+    return model[1] if model else "CPU"
 
 
 def main() -> int:
@@ -98,18 +127,21 @@ def main() -> int:
         run.rows = [row for row in run.rows if re.search(options.pattern, row.title)]
         if run.settings.small or not run.settings.peers:
             parser.error("a run with --small or --no-peers has no place in the docs")
-        merged = report.update_docs(Path(__file__).parent.parent / "docs", run)
-        if WORKLOADS_TABLE in merged:
-            print(tables.workloads_summary(merged[WORKLOADS_TABLE]))
+        _print_summaries(manual.update(Path(__file__).parent.parent, run))
         return 0
 
     cases = [
         each for each in catalogue.cases(options.small) if re.search(options.pattern, each.title)
     ]
+    if options.first_calls:
+        cases = [each for each in cases if each.table in (WORKLOADS_TABLE, SERIES_TABLE)]
     if not cases:
         parser.error(f"no case matches {options.pattern!r}")
-    if options.jobs < 1:
-        parser.error(f"--jobs must be at least 1, got {options.jobs}")
+    jobs = (1 if options.first_calls else 4) if options.jobs is None else options.jobs
+    if jobs < 1:
+        parser.error(f"--jobs must be at least 1, got {jobs}")
+    if options.first_calls and jobs > (cores := len(os.sched_getaffinity(0))):
+        parser.error(f"--first-calls needs a core for each of the {jobs} jobs, and has {cores}")
     if options.small and options.tune:
         parser.error("--tune needs the full sizes")
     if not options.small and jax.default_backend() != "gpu":
@@ -122,7 +154,7 @@ def main() -> int:
         return 0
     settings = Settings(
         options.backend,
-        jobs=1 if options.first_calls else min(options.jobs, len(cases)),
+        jobs=jobs if options.first_calls else min(jobs, len(cases)),
         quick=options.quick,
         peers=not options.no_peers,
         small=options.small,
@@ -130,7 +162,8 @@ def main() -> int:
         round_seconds=options.round,
         without=options.without,
     )
-    return 0 if _benchmark(cases, settings, options.out) else 1
+    rows = first_calls.rows if options.first_calls else schedule.rows
+    return 0 if _benchmark(rows, cases, settings, options.out) else 1
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import re
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -24,33 +26,44 @@ XLA_FLAGS = {
 }
 
 
-def compile_each(
-    case: Case, settings: Settings, types: tuple
-) -> tuple[dict[str, Compiled], dict[str, float]]:
-    """Returns the programs by runner, and the first-call seconds of "ours" and "reference"."""
+def compile_each(case: Case, settings: Settings, types: tuple) -> tuple[dict[str, Compiled], str]:
+    """Returns the programs by runner, with the peer as "reference", and what ours runs on."""
     deadline = time.perf_counter() + settings.patience / 2
-    ours, builder = functools.partial(case.ours, backend=settings.backend), _Builder(types)
-    with _estimate(is_overruled=False) as xla_wins:
-        builder.build("ours", ours)
-    plain = builder.build("reference", case.rolled)
-    programs, seconds = builder.programs, dict(builder.seconds)
+    wanted = [name for name in case.alternatives if settings.peers and name not in settings.without]
+    ours = functools.partial(case.ours, backend=settings.backend)
+    with ThreadPoolExecutor() as pool:
+        builder = _Builder(pool, types)
+        with _estimate(is_overruled=False) as xla_wins:
+            lowered, pending = builder.start(ours)
+        futures = {"ours": pending}
+        if case.has_cpu_peer:
+            futures["reference"] = pool.submit(_lowered_for_cpu(case.rolled, types).compile)
+        else:
+            plain, futures["reference"] = builder.start(case.rolled)
+        if "gpu" in wanted:
+            _, futures["rolled"] = builder.start(case.rolled)
+        programs = {name: each.result() for name, each in futures.items()}
 
-    for name in case.alternatives:
-        if name in settings.without or not settings.peers:
-            continue
-        try:
-            if name == "forced" and not any(xla_wins):
-                programs[name] = programs["ours"]  # overruling the estimate would change nothing
-            elif time.perf_counter() > deadline:
-                raise TimeoutError("half of --patience is spent, and it would risk the whole row")
-            elif name == "forced":
-                with _estimate(is_overruled=True):
-                    builder.build(name, ours)
-            else:
-                programs[name] = plain.compile(XLA_FLAGS)
-        except Exception as error:  # the other times are worth having without it
-            warn(f'"{name}" for {case.name}', error)
-    return programs, seconds
+        for name in (each for each in ("forced", "flags") if each in wanted):
+            try:
+                if name == "forced" and not any(xla_wins):
+                    programs[name] = programs["ours"]  # Overruling the estimate changes nothing.
+                elif time.perf_counter() > deadline:
+                    raise TimeoutError("half of --patience is spent, and it would risk the row")
+                elif name == "forced":
+                    with _estimate(is_overruled=True):
+                        programs[name] = builder.start(ours)[1].result()
+                else:
+                    programs[name] = plain.compile(XLA_FLAGS)
+            except Exception as error:  # The other times are worth having without it.
+                warn(f'"{name}" for {case.name}', error)
+    return programs, runs_on(lowered)
+
+
+def runs_on(lowered: Lowered) -> str:
+    """Names the backends of a program's kernels, far sooner than `po.explain` would."""
+    backends = re.findall(r"custom_call @(mosaic|triton)_", lowered.as_text())
+    return ", ".join(sorted(set(backends))) or "XLA"
 
 
 @contextlib.contextmanager
@@ -62,6 +75,7 @@ def _estimate(is_overruled: bool) -> Iterator[list[bool]]:
         verdicts.append(not is_overruled and is_faster(*args, **options))
         return verdicts[-1]
 
+    jax.clear_caches()  # Earlier traces hold earlier verdicts.
     try:
         with mock.patch.object(choice, "xla_is_faster", watched):
             yield verdicts
@@ -70,27 +84,21 @@ def _estimate(is_overruled: bool) -> Iterator[list[bool]]:
             jax.clear_caches()
 
 
+def _lowered_for_cpu(function: Callable[..., Any], types: tuple) -> Lowered:
+    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    return jax.jit(function, in_shardings=cpu, out_shardings=cpu).lower(*types)
+
+
 class _Builder:
-    """Gathers programs and their first-call seconds, by runner."""
+    """Lowers here, since that holds the GIL, and has XLA compile in the background."""
 
-    def __init__(self, types: tuple) -> None:
-        self.programs: dict[str, Compiled] = {}
-        self.seconds: dict[str, float] = {}
-        self._types = types
-        self._by_text: dict[str, tuple[Compiled, float]] = {}
+    def __init__(self, pool: ThreadPoolExecutor, types: tuple) -> None:
+        self._pool, self._types = pool, types
+        self._by_text: dict[str, Future[Compiled]] = {}
 
-    def build(self, name: str, function: Callable[..., Any]) -> Lowered:
-        # Otherwise it would reuse the last runner's traces, and the verdicts in them.
-        jax.clear_caches()
+    def start(self, function: Callable[..., Any]) -> tuple[Lowered, Future[Compiled]]:
         # The text holds the function's name, which the lambda makes the same for all.
-        lowered, lowering = _timed(jax.jit(lambda *args: function(*args)).lower, *self._types)
+        lowered = jax.jit(lambda *args: function(*args)).lower(*self._types)
         if (text := lowered.as_text()) not in self._by_text:
-            self._by_text[text] = _timed(lowered.compile)
-        self.programs[name], compiling = self._by_text[text]
-        self.seconds[name] = lowering + compiling
-        return lowered
-
-
-def _timed[Result](function: Callable[..., Result], *args: Any) -> tuple[Result, float]:
-    start = time.perf_counter()
-    return function(*args), time.perf_counter() - start
+            self._by_text[text] = self._pool.submit(lowered.compile)
+        return lowered, self._by_text[text]

@@ -29,6 +29,7 @@ class Case:
     loose: bool = False  # rounding can change its course, so results need only be alike in size
     # The rest is for the workloads, which also have a `rolled`.
     alternatives: tuple[str, ...] = ()  # other ways to run it, of those in ALTERNATIVES
+    has_cpu_peer: bool = False  # its peer and its reference are `rolled` on the host's CPU
     loose_factor: float | None = None  # how far apart its norms may be, if not the usual
     needs: tuple[str, ...] = ()  # packages without which it is skipped
     compile_rank: int = 0  # a case of a higher rank compiles for longer, so it starts sooner
@@ -36,6 +37,10 @@ class Case:
     @property
     def title(self) -> str:
         return f"{self.table} {self.name}"
+
+    @property
+    def is_workload(self) -> bool:
+        return bool(self.alternatives) or self.has_cpu_peer
 
     @property
     def missing_packages(self) -> list[str]:

@@ -33,4 +33,4 @@ def summary(rows: Iterable[Row]) -> str:
 
 def how_often_near(slownesses: Sequence[float]) -> str:
     near = sum(each <= _NEAR for each in slownesses)
-    return f'"auto" is within {_NEAR - 1:.0%} of the best in {near} of {len(slownesses)} cases'
+    return f'`"auto"` is within {_NEAR - 1:.0%} of the best in {near} of {len(slownesses)} cases'

@@ -66,7 +66,7 @@ TARGETS: dict[str, dict[str, tuple[float | None, ...]]] = {
         "fori_newton": (50,),
     },
     "Loops with wide states": {
-        "echo_state": (1.5, 3),
+        "echo_state": (1.2, 2.3),  # Its one row is multiplied in true float32, as in XLA.
         "dreamer_rssm": (1, 1),
     },
 }

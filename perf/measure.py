@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +27,8 @@ from .results import PEERS, Row, Settings
 BURSTS, LOOP_BURSTS, QUICK_BURSTS = (5, 0.1), (5, 0.04), (3, 0.01)
 # A workload's call that takes longer than this is timed only twice.
 SLOW_SECONDS = 0.1
+# Where the peer is a CPU, plain JAX on the GPU is timed only once if it takes longer than this.
+VERY_SLOW_SECONDS = 1.0
 # How far apart a loose case's norms may be. Chaos moves a gradient far more than a value.
 LOOSE_FACTOR, LOOSE_GRADIENT_FACTOR = 1.1, 2.0
 
@@ -41,8 +43,9 @@ class Prepared:
     oracle: Compiled
     compare: Compiled
     timed: dict[str, Compiled]  # by runner; those that share a program share its time
-    first_call_seconds: dict[str, float]  # by runner
     strategy: str
+    # These are timed later, by `measure_risky`, so that a crash or a hang loses no other figure.
+    risky: dict[str, Compiled]
 
 
 class _Runner(NamedTuple):
@@ -72,14 +75,14 @@ def prepare(case: Case, settings: Settings) -> Prepared:
         if case.rolled
         else jax.eval_shape(case.inputs)
     )
-    if case.alternatives:
-        timed, seconds = alternatives.compile_each(case, settings, types)
+    start, strategy = time.perf_counter(), ""
+    if case.is_workload:
+        timed, strategy = alternatives.compile_each(case, settings, types)
         calls = {}
     else:
-        start = time.perf_counter()
         timed = {"ours": jax.jit(on(settings.backend)).lower(*types).compile()}
-        seconds = {"ours": time.perf_counter() - start}
         calls = {"reference": (case.rolled or on("reference"), *types)}
+    seconds = time.perf_counter() - start
     if case.oracle:
         calls["oracle"] = case.oracle, *types
     if settings.peers and case.plain:
@@ -101,17 +104,22 @@ def prepare(case: Case, settings: Settings) -> Prepared:
             for name, (function, *args) in calls.items()
         }
         # `explain` traces it again, which is not worth the loss of the row.
-        has_time = time.perf_counter() + seconds["ours"] < deadline
-        strategy = _strategy(on(settings.backend), types) if case.rolled and has_time else ""
+        if case.rolled and not case.is_workload and time.perf_counter() + seconds < deadline:
+            strategy = _strategy(on(settings.backend), types)
     timed |= {name: each.result() for name, each in futures.items()}
     inputs = timed.pop("inputs", lambda: jax.device_put(case.inputs()))
     reference, compare = timed.pop("reference"), timed.pop("compare")
     if settings.peers and case.rolled:
-        timed["rolled"] = reference
+        timed["cpu" if case.has_cpu_peer else "rolled"] = reference
     if "reference" in case.also:
         timed["reference"] = reference
     oracle = timed.pop("oracle", reference)
-    return Prepared(case, inputs, reference, oracle, compare, timed, seconds, strategy)
+    risky = {
+        name: timed.pop(name)
+        for name in ("forced", "flags")
+        if timed.get(name) not in (None, timed["ours"], timed.get("rolled"))
+    }
+    return Prepared(case, inputs, reference, oracle, compare, timed, strategy, risky)
 
 
 def _strategy(function: Callable[..., Any], types: tuple) -> str:
@@ -152,13 +160,14 @@ def warm_up(case: Case, settings: Settings) -> None:
 def measure(prepared: Prepared, settings: Settings) -> Row:
     case, inputs = prepared.case, prepared.inputs()
     checked = [name for name in prepared.timed if name not in (*PEERS, "reference", "flags")]
-    error, correct = _check(prepared, checked, inputs)
+    error, correct = _check(prepared, checked, inputs) if checked else (0.0, True)
     timed_as = {program: name for name, program in prepared.timed.items()}
     runners = {
-        name: _Runner(functools.partial(program, *inputs), jax.block_until_ready)
+        name: _Runner(_bound(prepared, program, inputs), jax.block_until_ready)
         for program, name in timed_as.items()
     }
-    programs = prepared.timed | ({"rolled": prepared.reference} if case.rolled else {})
+    has_rolled = case.rolled and not case.has_cpu_peer
+    programs = prepared.timed | ({"rolled": prepared.reference} if has_rolled else {})
     memory = {name: program.memory_analysis() for name, program in programs.items()}
     temporaries = {name: each.temp_size_in_bytes / 1e6 for name, each in memory.items()}
     megabytes = {
@@ -169,12 +178,15 @@ def measure(prepared: Prepared, settings: Settings) -> Row:
     if settings.peers and case.specialist and (specialist := _specialist(case)):
         runners["specialist"] = specialist
     # The check has run most programs once, which is all the warming that a slow one can afford.
-    warm = {prepared.oracle, *(prepared.timed[name] for name in checked)}
-    for name, runner in runners.items():
-        if not case.alternatives or prepared.timed[name] not in warm:
-            runner.burst(1)
+    warm, times = {prepared.oracle, *(prepared.timed[name] for name in checked)}, {}
+    for name, runner in list(runners.items()):
+        if not case.is_workload or prepared.timed[name] not in warm:
+            seconds = runner.burst(1)
+            if case.has_cpu_peer and name == "rolled" and seconds > VERY_SLOW_SECONDS:
+                times[name] = 1e6 * seconds
+                del runners[name]
     bursts = QUICK_BURSTS if settings.quick else LOOP_BURSTS if case.rolled else BURSTS
-    times = _microseconds(runners, *bursts, SLOW_SECONDS if case.alternatives else math.inf)
+    times |= _microseconds(runners, *bursts, SLOW_SECONDS if case.is_workload else math.inf)
     return Row(
         case.table,
         case.name,
@@ -185,15 +197,34 @@ def measure(prepared: Prepared, settings: Settings) -> Row:
         error,
         correct,
         case.loose,
-        prepared.first_call_seconds["ours"],
         prepared.strategy,
-        peer_first_call_seconds=prepared.first_call_seconds.get("reference"),
     )
+
+
+def measure_risky(prepared: Prepared, settings: Settings, row: Row) -> Row:
+    """Adds the times of the risky programs to the case's row."""
+    if not prepared.risky:
+        return row
+    more = measure(replace(prepared, timed=prepared.risky), settings)
+    return replace(
+        row,
+        microseconds=row.microseconds | more.microseconds,
+        correct=row.correct and more.correct,
+    )
+
+
+def _bound(prepared: Prepared, program: Compiled, inputs: tuple) -> Callable[[], Any]:
+    """Returns a call of `program`, whose inputs are already where it runs."""
+    if prepared.case.has_cpu_peer and program is prepared.reference:
+        inputs = jax.device_put(prepared.case.inputs(), jax.devices("cpu")[0])
+    return functools.partial(program, *inputs)
 
 
 def _check(prepared: Prepared, runners: list[str], inputs: tuple) -> tuple[float, bool]:
     """Returns the largest error among these runners, and whether they are all right."""
-    case, expected = prepared.case, prepared.oracle(*inputs)
+    case, expected = prepared.case, _bound(prepared, prepared.oracle, inputs)()
+    if case.has_cpu_peer:
+        expected = jax.device_get(expected)
     limit = case.loose_factor or (LOOSE_GRADIENT_FACTOR if "+grad" in case.name else LOOSE_FACTOR)
 
     @functools.cache

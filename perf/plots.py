@@ -1,55 +1,79 @@
-"""Plots of the speed-up: for each case, and against the hidden size."""
+"""Plots of the speed-up: for each case, for all the workloads, and against the hidden size."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .results import Row
-from .tables import Table
+from .summaries import LARGE_GAIN, speed_up
+from .tables import Tables, lines_of
+from .workloads.cases import SERIES_TABLE, WORKLOADS_TABLE
 
-_LABEL = "speed-up over the faster of plain JAX and PyTorch"
-
-
-class _Bar(NamedTuple):
-    table: str
-    name: str
-    speed_up: float
+_LABEL = "speed-up over the fastest peer"
 
 
-def _compared(tables: dict[str, Table]) -> Iterator[_Bar]:
-    for title, table in tables.items():
-        for name, (line, *_) in table.cases.items():
-            cells = dict(zip(table.columns, line, strict=True))
-            if cells.get("Speed-up"):
-                yield _Bar(title, name, float(cells["Speed-up"].strip("*")))
+@contextlib.contextmanager
+def _axes(path: Path, height: float, caption: str = "") -> Iterator[Axes]:
+    figure = Figure(figsize=(8, height), layout="constrained")
+    yield figure.subplots()
+    if caption:
+        figure.suptitle(caption, size=8)
+    figure.savefig(path, dpi=100)
 
 
-def draw(folder: Path, machine: str, tables: dict[str, Table], widths: Sequence[Row]) -> None:
-    bars = list(_compared(tables))
-    plots = ("speedup", _bars, bars, 1.2 + 0.17 * len(bars)), ("widths", _lines, widths, 4)
-    for name, plot, chosen, height in plots:
-        if chosen:
-            figure = Figure(figsize=(8, height), layout="constrained")
-            plot(figure.subplots(), chosen)
-            figure.suptitle(machine, size=8)
-            figure.savefig(folder / f"{name}.png", dpi=100)
+def each_case(path: Path, tables: Tables) -> None:
+    """Draws a labelled bar for each case, in a colour for each table."""
+    bars = [
+        (line["Case"], gain, f"C{color}", title)
+        for color, title in enumerate(tables)
+        for line in lines_of(tables, title)
+        if (gain := speed_up(line))
+    ]
+    with _axes(path, 1.6 + 0.17 * len(bars), next(iter(tables.values())).machines[0]) as axes:
+        for (color, title), group in itertools.groupby(enumerate(bars), lambda it: it[1][2:]):
+            places, gains = zip(*((place, bar[1]) for place, bar in group), strict=True)
+            drawn = axes.barh(places, [it - 1 for it in gains], left=1, color=color, label=title)
+            axes.bar_label(drawn, [f"{it:.1f}" for it in gains], padding=4, size=7)
+        axes.set_yticks(range(len(bars)), [bar[0] for bar in bars])
+        axes.axvline(1, color="grey", linewidth=0.8)
+        axes.set_xscale("log")  # Loops gain a hundred times, and GEMMs a few percent.
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(xlabel=_LABEL, ylim=(len(bars) + 0.5, -1))
+        axes.tick_params(labelsize=7, which="both")
+        if bars and len(tables) > 1:
+            axes.figure.legend(loc="outside lower center", ncols=3, fontsize=7)
 
 
-def _bars(axes: Axes, rows: Sequence[_Bar]) -> None:
-    names = [f"{row.table.split()[0]} {row.name}" for row in rows]
-    tables = list(dict.fromkeys(row.table for row in rows))
-    colors = [f"C{tables.index(row.table)}" for row in rows]
-    bars = axes.barh(names, [row.speed_up - 1 for row in rows], left=1, color=colors)
-    axes.bar_label(bars, [f"{row.speed_up:.1f}" for row in rows], padding=4, size=7)
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_xscale("log")  # loops gain a hundred times, and GEMMs a few percent
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel=_LABEL, ylim=(len(rows) - 0.5, -0.5))
-    axes.tick_params(labelsize=7)
+def headline(path: Path, tables: Tables) -> None:
+    """Draws a thin bar for each workload, in order of gain."""
+    kinds = {WORKLOADS_TABLE: "against plain JAX", SERIES_TABLE: "one long series, against a CPU"}
+    gains = sorted(
+        (gain, title)
+        for title in kinds
+        for line in lines_of(tables, title)
+        if (gain := speed_up(line))
+    )
+    with _axes(path, 2.1) as axes:
+        for title, label in kinds.items():
+            if own := {i: gain - 1 for i, (gain, table) in enumerate(gains) if table == title}:
+                axes.bar(list(own), list(own.values()), bottom=1, label=label)
+                axes.legend(frameon=False, loc="upper left")
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.axhline(LARGE_GAIN, color="grey", linewidth=0.8, linestyle=":")
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set(xticks=[], xlabel="each case, in order of gain", ylabel="times as fast")
+        axes.spines[["top", "right"]].set_visible(False)
+
+
+def widths(path: Path, rows: Sequence[Row], machine: str) -> None:
+    if compared := [row for row in rows if row.speed_up()]:
+        with _axes(path, 4, machine) as axes:
+            _lines(axes, compared)
 
 
 def _lines(axes: Axes, rows: Sequence[Row]) -> None:

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-PEERS = "rolled", "plain", "torch"
-# A kernel wherever one can be built, and plain JAX with XLA's flags for `while` loops.
-ALTERNATIVES = "forced", "flags"
+PEERS = "rolled", "plain", "torch", "cpu"
+# A kernel wherever one can be built, plain JAX with XLA's flags for `while` loops, and plain JAX on
+# the GPU where the peer is a CPU. The last one's runner is "rolled".
+ALTERNATIVES = "forced", "flags", "gpu"
+FIRST_CALLS = "First calls"  # a table
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,7 @@ class Settings:
     quick: bool = False
     peers: bool = True
     small: bool = False
-    patience: float = 120  # seconds, for one case to compile or to be timed
+    patience: float = 120  # seconds for one case to compile, and thrice those for it to be timed
     round_seconds: float = 180  # of starting to compile cases, before those are timed
     without: Sequence[str] = ()  # ALTERNATIVES that are left out
 
@@ -33,10 +36,9 @@ class Row:
     error: float | None = None
     correct: bool = False
     loose: bool = False  # only the sizes of its results were held to the reference's
-    first_call_seconds: float | None = None  # to trace, lower and compile ours
     strategy: str = ""
     failure: str = ""  # why there are no figures
-    peer_first_call_seconds: float | None = None  # only a workload has it
+    first_calls: dict[str, float] = field(default_factory=dict)  # in seconds
 
     @property
     def title(self) -> str:
@@ -47,8 +49,13 @@ class Row:
         return min(peers) / self.microseconds[runner] if peers else None
 
 
+class Failure(NamedTuple):
+    reason: str
+
+
 @dataclass
 class Run:
     settings: Settings
     machine: str = ""
     rows: list[Row] = field(default_factory=list)
+    cpu: str = ""

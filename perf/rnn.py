@@ -13,6 +13,7 @@ import pallas_ops as po
 
 from .case import Case, gradient_tolerance, in_float32, normal, with_gradients
 
+SAVING = "Saving the gates against recomputing them"
 GATES = {"rnn_relu": 1, "gru": 3, "lstm": 4}
 LONG, WIDTHS, PUBLISHED = "Long sequences", "widths", "Layers at published sizes"
 
@@ -156,7 +157,7 @@ def _true_float32(hidden: int, grad: bool) -> Case:
 
 def _saving_against_recomputing() -> list[Case]:
     """Beside the forward pass alone, these show what each way of getting the gates back costs."""
-    lstm, table = case("lstm", (1024, 64, 256)), "Saving the gates against recomputing them"
+    lstm = case("lstm", (1024, 64, 256))
 
     def saving(x: jax.Array, params: list[jax.Array], backend: str) -> jax.Array:
         return jax.vjp(functools.partial(lstm.ours, backend=backend), x, params)[0]
@@ -170,7 +171,7 @@ def _saving_against_recomputing() -> list[Case]:
         "then the GEMM that recomputes the gates": recomputing,
     }
     return [
-        Case(table, f"lstm {lstm.name}, {way}", lstm.inputs, ours, None)
+        Case(SAVING, f"lstm {lstm.name}, {way}", lstm.inputs, ours, None)
         for way, ours in ways.items()
     ]
 

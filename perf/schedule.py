@@ -8,8 +8,8 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from .case import Case
-from .results import Row, Run, Settings
-from .worker import Failure, serve
+from .results import Failure, Row, Run, Settings
+from .worker import serve
 
 
 class _Worker:
@@ -19,11 +19,13 @@ class _Worker:
         self.process = context.Process(target=serve, args=(theirs, settings), daemon=True)
         self.process.start()
         theirs.close()
-        self.patience = settings.patience
-        self.deadline = 0.0
+        self.settings = settings
+        self.patience = self.deadline = 0.0
         self.cases: list[Case] = []  # compiled, and not yet timed
 
     def ask(self, *request: str) -> None:
+        # Every other worker waits while one is timed, so a hang there costs far more.
+        self.patience = self.settings.patience / (3 if request[0].startswith("time") else 1)
         self.deadline = time.monotonic() + self.patience
         try:
             self.connection.send(request)
@@ -48,7 +50,10 @@ class _Worker:
 
 
 def rows(cases: Sequence[Case], run: Run) -> Iterator[Row]:
-    """A row for each case, as it finishes or fails. Also names the machine in `run`."""
+    """Yields a row for each case as it finishes or fails, and again if it gains more figures.
+
+    Also names the machine in `run`.
+    """
     by_title = {case.title: case for case in cases}
     crowded_out = []
     for row in _rounds(cases, run, run.settings.jobs):
@@ -110,16 +115,28 @@ def _warm_up(workers: Sequence[_Worker], run: Run) -> None:
 
 
 def _time(worker: _Worker, waiting: deque[Case]) -> Iterator[Row]:
+    timed, is_suspect = [], False
     while worker.cases:
         case = worker.cases.pop(0)
         worker.ask("time", case.title)
         answer = worker.answer()
-        if isinstance(answer, Failure):
+        if not isinstance(answer, Failure):
+            timed.append((case, answer))
+            yield answer
+        elif is_suspect:
             # A CUDA error spoils its process for good, so the other cases need a new one.
-            waiting.extendleft(reversed(worker.cases))
-            yield _failed(case, answer)
+            waiting.extendleft(reversed([case, *worker.cases]))
             break
-        yield answer
+        else:
+            is_suspect = True
+            yield _failed(case, answer)
+    for case, row in timed:
+        if case.alternatives:
+            worker.ask("time_risky", case.title)
+            if isinstance(answer := worker.answer(), Failure):
+                print(f"{case.title}: its alternatives failed, {answer.reason}", flush=True)
+            elif answer.microseconds != row.microseconds:
+                yield answer
     worker.stop()
 
 

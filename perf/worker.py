@@ -8,16 +8,12 @@ import traceback
 from collections.abc import Iterator
 from importlib import machinery, metadata
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from . import catalogue, errors, measure
-from .results import Row, Settings
-
-
-class Failure(NamedTuple):
-    reason: str
+from .results import Failure, Row, Settings
 
 
 class Bench:
@@ -27,18 +23,23 @@ class Bench:
         self._settings = settings
         self._cases = {case.title: case for case in catalogue.cases(settings.small)}
         self._prepared: dict[str, measure.Prepared] = {}
+        self._rows: dict[str, Row] = {}
 
     def compile(self, title: str) -> None:
-        with _without_torch():
+        with without_torch():
             self._prepared[title] = measure.prepare(self._cases[title], self._settings)
 
     def warm_up(self) -> str:
         for each in self._prepared.values():
             measure.warm_up(each.case, self._settings)
-        return _machine()
+        return machine()
 
     def time(self, title: str) -> Row:
-        return measure.measure(self._prepared.pop(title), self._settings)
+        self._rows[title] = measure.measure(self._prepared[title], self._settings)
+        return self._rows[title]
+
+    def time_risky(self, title: str) -> Row:
+        return measure.measure_risky(self._prepared[title], self._settings, self._rows[title])
 
 
 def serve(connection: Connection, settings: Settings) -> None:
@@ -63,7 +64,7 @@ class _FinderWithoutTorch(machinery.PathFinder):
 
 
 @contextlib.contextmanager
-def _without_torch() -> Iterator[None]:
+def without_torch() -> Iterator[None]:
     """Triton imports PyTorch if it finds it, which would add seconds to a first call."""
     finder = _FinderWithoutTorch
     sys.meta_path[sys.meta_path.index(machinery.PathFinder)] = finder
@@ -73,7 +74,7 @@ def _without_torch() -> Iterator[None]:
         sys.meta_path[sys.meta_path.index(finder)] = machinery.PathFinder
 
 
-def _machine() -> str:
+def machine() -> str:
     parts = []
     for name in "jax", "triton", "torch":
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -8,13 +8,14 @@ import pytest
 import pallas_ops as po
 from docs import generate
 from pallas_ops.layers import equinox, nnx
+from perf import manual
 
 from .support import ROOT
 
 pytestmark = pytest.mark.uninterpreted
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SOLVERS = {"blackjax", "diffrax", "numpyro", "optimistix"}  # Their snippets come last on a page.
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @each_page
@@ -40,6 +41,21 @@ def test_links_lead_somewhere(page):
 def test_generated_pages_are_current():
     stale = [page.name for page, text in generate.pages().items() if page.read_text() != text]
     assert not stale, "run `python -m docs.generate`"
+
+
+def test_the_summaries_agree_with_the_tables():
+    pages = manual.pages(ROOT, manual.recorded(ROOT))
+    stale = [page.name for page, text in pages.items() if page.read_text("utf-8") != text]
+    assert not stale, "run `python -m perf --update-docs`"
+
+
+def test_every_page_is_linked_from_an_index():
+    linked = {
+        (index.parent / name).resolve()
+        for index in (ROOT / "README.md", ROOT / "docs/performance.md")
+        for name in re.findall(r"^\| \[.*?\]\((.*?)\)", index.read_text("utf-8"), re.MULTILINE)
+    }
+    assert {page.resolve() for page in PAGES[1:]} <= linked
 
 
 def test_every_public_name_and_argument_is_documented():

@@ -2,17 +2,29 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import pallas_ops as po
 
 from ..case import Case, gradient_tolerance
 from ..loops import gradients, on_host
-from .registry import WORKLOADS
+from . import series
+from .registry import WORKLOADS, Build
 
 WORKLOADS_TABLE = "Workloads"
+SERIES_TABLE = "Workloads of one long series"
+LENGTHS_TABLE = "Workloads by length"
 
-# The long series have none here, since theirs are against a CPU.
+SERIES = {name for name, each in WORKLOADS.items() if each.build.__module__ == series.__name__}
+# A CPU takes over ten seconds for a million steps of the Kalman filter.
+_LENGTHS = {
+    "garch_long": (1_000, 3_000, 10_000, 30_000, 100_000, 1_000_000),
+    "kalman_long": (1_000, 10_000, 100_000),
+}
+# Beyond this length, plain JAX takes seconds on a GPU.
+_LONGEST_ON_GPU = 10_000
+
 _TARGETS = {
     "diffrax_tsit5_ensemble": 70,
     "diffrax_tsit5_ensemble +grad": 30,
@@ -49,6 +61,20 @@ _TARGETS = {
     "ttt_linear": 4,
     "ttt_linear +grad": 4,
     "numpyro_svi": 6,
+    # These are against the host's CPU.
+    "garch_long": 15,
+    "garch_long +grad": 15,
+    "biquad_clip": 30,
+    "biquad_clip +grad": 25,
+    "compressor_clip": 15,
+    "compressor_clip +grad": 15,
+    "kalman_long": 600,
+    "kalman_long +grad": 600,
+    "oscillator_long": 20,
+    "oscillator_long +grad": 20,
+    "tinygp_quasisep": 25,
+    "tinygp_quasisep +grad": 60,
+    "chaos_long": 1.05,
 }
 
 # The solvers and samplers whose loop is a `while`. The flags crash XLA on odeint's gradient.
@@ -96,36 +122,53 @@ _SLOWEST = [
 ]
 
 
-def _case(name: str, small: bool, grad: bool) -> Case:
+def _case(name: str, build: Build, small: bool, grad: bool) -> Case:
     workload, title = WORKLOADS[name], f"{name}{' +grad' * grad}"
+    alternatives = ["forced", *["flags"] * (title in _WITH_FLAGS), *["gpu"] * (name in SERIES)]
 
     def call(fuse: Callable[..., Any], *args: Any) -> Any:
-        run = on_host(workload.build, small)[0]
+        run = on_host(build, small)[0]
         return (gradients(run) if grad else run)(fuse, *args)
 
     def ours(*args: Any, backend: str) -> Any:
         return call(functools.partial(po.fuse, backend=backend), *args)
 
     return Case(
-        WORKLOADS_TABLE,
+        SERIES_TABLE if name in SERIES else WORKLOADS_TABLE,
         title,
-        lambda: on_host(workload.build, small)[1],
+        lambda: on_host(build, small)[1],
         ours,
         None,
         target=_TARGETS.get(title),
         tolerance=gradient_tolerance("float32") if grad else 1e-2,
         rolled=functools.partial(call, lambda f: f),
         loose=workload.is_loose,
-        alternatives=("forced", "flags") if title in _WITH_FLAGS else ("forced",),
+        alternatives=tuple(alternatives),
+        has_cpu_peer=name in SERIES,
         loose_factor=_LOOSE_FACTORS.get(title),
         needs=workload.needs,
         compile_rank=len(_SLOWEST) - _SLOWEST.index(title) if title in _SLOWEST else 0,
     )
 
 
+def _at_length(name: str, length: int, small: bool) -> Case:
+    case = _case(name, functools.partial(WORKLOADS[name].build, length=length), small, grad=False)
+    return replace(
+        case,
+        table=LENGTHS_TABLE,
+        name=f"{name} {length:,} steps",
+        target=None,
+        alternatives=("gpu",) if length <= _LONGEST_ON_GPU else (),
+    )
+
+
 def cases(small: bool = False) -> list[Case]:
-    return [
-        _case(name, small, grad)
+    whole = [
+        _case(name, workload.build, small, grad)
         for name, workload in WORKLOADS.items()
         for grad in ((False, True) if workload.has_gradients else (False,))
+    ]
+    return [
+        *sorted(whole, key=lambda case: case.has_cpu_peer),
+        *(_at_length(name, each, small) for name, lengths in _LENGTHS.items() for each in lengths),
     ]

@@ -12,13 +12,15 @@ from ..corpus.registry import Problem
 from ..corpus.support import Draw
 from .registry import fused, workload
 
+GARCH_LENGTH = 2**17
+
 
 def _series(step: Callable[..., Any], init: Any) -> Callable[..., Any]:
     return fused(lambda p, xs: lax.scan(lambda c, x: step(p, c, x), init, xs))
 
 
 @workload()
-def garch_long(small: bool) -> Problem:
+def garch_long(small: bool, length: int = GARCH_LENGTH) -> Problem:
     """One GARCH(1,1) likelihood over 131,072 returns."""
 
     def step(p, carry, r):
@@ -27,7 +29,7 @@ def garch_long(small: bool) -> Problem:
 
     return _series(step, (1.0, 0.0)), (
         jnp.array([0.05, 0.1, 0.88]),
-        Draw().normal(40 if small else 2**17),
+        Draw().normal(40 if small else length),
     )
 
 
@@ -58,7 +60,7 @@ def compressor_clip(small: bool) -> Problem:
 
 
 @workload()
-def kalman_long(small: bool) -> Problem:
+def kalman_long(small: bool, length: int = 50_000) -> Problem:
     """One Kalman filter of four states over 50,000 observations."""
     H = jnp.eye(2, 4)
 
@@ -69,7 +71,7 @@ def kalman_long(small: bool) -> Problem:
         return (m, (P + P.T) / 2), m
 
     A = jnp.eye(4) + 0.1 * jnp.eye(4, k=2)
-    return _series(step, (jnp.zeros(4), jnp.eye(4))), (A, Draw().normal(40 if small else 50_000, 2))
+    return _series(step, (jnp.zeros(4), jnp.eye(4))), (A, Draw().normal(40 if small else length, 2))
 
 
 @workload()
