@@ -30,7 +30,7 @@ FOLDER = Path(__file__).parent
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end of generated -->)", re.DOTALL)
 _CONTROL = ("cond", "scan", "while")
 _SECTIONS = {
-    "Loops": "fuse explain scan leaky_rnn",
+    "Loops": "fuse explain compare scan leaky_rnn",
     "Recurrent layers": "lstm gru rnn_tanh rnn_relu rnn_params",
     "Other operators": "mm_bf16 bmm_bf16 kron kron_matmul feature_dropout feature_dropout_",
     "Backends": "autotune UnsupportedError",

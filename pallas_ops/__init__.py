@@ -5,6 +5,7 @@ from ._core.autotuning import autotune
 from ._core.failures import UnsupportedError
 from ._dropout.api import feature_dropout, feature_dropout_
 from ._fuse.api import fuse
+from ._fuse.compare import compare
 from ._fuse.explain import explain
 from ._gemm.api import bmm_bf16, mm_bf16
 from ._kron.api import kron
@@ -18,6 +19,7 @@ __all__ = [
     "UnsupportedError",
     "autotune",
     "bmm_bf16",
+    "compare",
     "explain",
     "feature_dropout",
     "feature_dropout_",

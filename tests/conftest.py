@@ -104,6 +104,12 @@ def any_gpu(pretend_gpu):
 
 
 @pytest.fixture
+def no_gpu(monkeypatch):
+    """As on a machine with none, where `explain` still assumes one."""
+    monkeypatch.setattr(device, "_installed_gpu", lambda: None)
+
+
+@pytest.fixture
 def kernels_win(any_gpu, monkeypatch):
     """So that "auto" takes a kernel wherever there is one."""
     jax.clear_caches()

@@ -43,7 +43,7 @@ def timings(monkeypatch):
         taken.append(compiled)
         return 0.5 ** len(taken)
 
-    monkeypatch.setattr(autotuning, "_microseconds", microseconds)
+    monkeypatch.setattr(autotuning, "microseconds", microseconds)
     return taken
 
 

@@ -24,6 +24,7 @@ def test_public_names():
     assert set(po.__all__) == operators | {
         "UnsupportedError",
         "autotune",
+        "compare",
         "explain",
         "fuse",
         "reference",

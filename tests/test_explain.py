@@ -42,9 +42,11 @@ def test_a_record():
     assert line_of(smooth, "po.scan") in record.source
     assert (record.length, record.backend, record.strategy) == (100, "triton", "thread")
     assert (record.bytes, record.reasons) == (0, ())
-    heading, row = str(report).splitlines()
-    assert heading.split() == ["source", "length", "backend", "strategy", "bytes"]
-    assert row.split() == [record.source, "100", "triton", "thread", "0"]
+    assert not record.is_derivative and 0 < record.seconds < record.xla_seconds < 1e-3
+    heading, row, *_ = str(report).splitlines()
+    assert " ".join(heading.split()) == "source length pass backend strategy bytes kernels XLA"
+    assert row.split()[:6] == [record.source, "100", "forward", "triton", "thread", "0"]
+    assert re.search(rf"~{1e6 * record.xla_seconds:.0f} us$", row)
 
 
 def test_every_obstacle_with_its_line_and_shapes(any_gpu, log):
@@ -87,9 +89,8 @@ def test_a_refusal_names_a_large_temporary_of_a_small_state():
         return po.scan(step, h, length=99)
 
     reasons = po.explain(function)(like(15, 15))[0].reasons
-    line, size = line_of(function, "pairs ="), f"works on {15**4} elements"
-    assert any("225 elements of state, is too large" in each for each in reasons)
-    assert any(line in each and size in each for each in reasons)
+    (reason,) = reasons
+    assert line_of(function, "pairs =") in reason and f"works on {15**4:,} numbers" in reason
 
 
 def test_a_refusal_blames_a_mean_over_the_batch_and_not_small_weights():
@@ -111,7 +112,7 @@ def test_it_runs_nothing_and_takes_any_arguments():
         return smooth(h * scale, xs) if name == "smooth" else None, name
 
     assert len(po.explain(function)(H, xs=like(10**6, 32, 3), name="smooth", scale=2)) == 1
-    assert str(po.explain(function)(H, XS, name="", scale=2)) == "no loops"
+    assert not po.explain(function)(H, XS, name="", scale=2)
 
 
 def test_a_gradient_is_one_more_loop():

@@ -176,7 +176,7 @@ def test_one_block_takes_a_sampler_only_if_it_is_small(shape, backend):
 
 def test_a_reason_inside_jax_has_no_empty_place():
     report = po.explain(jax.random.poisson)(jax.random.key(0), like(512, 512))
-    assert "elements for each row" in str(report) and " at  on " not in str(report)
+    assert "(in JAX's poisson)" in report[0].reasons[0] and " at  " not in str(report)
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])

@@ -85,12 +85,12 @@ def _own_winner(key: cache.Key, trial: Trial, may_time: bool) -> tuple[Choice | 
     return None
 
 
-def _record(choice: Choice | None, microseconds: float) -> cache.Winner:
+def _record(choice: Choice | None, taken: float) -> cache.Winner:
     return {
         "backend": label_of(choice),
         "tactic": json.loads(choice.tactic) if choice else {},
         "backward_tactic": json.loads(choice.backward_tactic) if choice else {},
-        "microseconds": round(microseconds, 1),
+        "microseconds": round(taken, 1),
     }
 
 
@@ -154,7 +154,7 @@ def _fastest(
         except Exception as failure:
             logger.debug("%s: tuning skips %s: %s", name, _record(choice, 0), failure)
     # In turns, since a GPU slows down as it warms up.
-    rounds = [[_microseconds(each, samples) for each in correct.values()] for _ in range(_ROUNDS)]
+    rounds = [[microseconds(each, samples) for each in correct.values()] for _ in range(_ROUNDS)]
     best = None
     for choice, times in zip(correct, zip(*rounds, strict=True), strict=True):
         median = sorted(times)[_ROUNDS // 2]
@@ -164,7 +164,7 @@ def _fastest(
     return best
 
 
-def _microseconds(compiled: Callable[..., Any], samples: Sequence[Any]) -> float:
+def microseconds(compiled: Callable[..., Any], samples: Sequence[Any]) -> float:
     def burst(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls - 1):

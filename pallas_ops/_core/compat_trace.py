@@ -1,9 +1,11 @@
 """JAX's private machinery of traces, for code that sees every primitive that a function binds."""
 
 import contextlib
-import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from traceback import walk_stack
+from types import CodeType
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import config, core, linear_util, sharding_impls, source_info_util, util
@@ -161,13 +163,54 @@ def scopes_and_transforms() -> tuple[set[str], set[str]]:
     return scopes, transforms
 
 
-def user_lines() -> Iterator[str]:
-    """Innermost first: those of the equation that is being bound, and then those now running."""
-    for frame in source_info_util.user_frames(source_info_util.current().traceback):
-        yield f"{frame.file_name}:{frame.start_line}:{frame.start_column}"
-    for each in inspect.stack(0):
-        if source_info_util.is_user_filename(each.filename) and each.positions:
-            yield f"{each.filename}:{each.lineno}:{each.positions.col_offset}"
+class Frame(NamedTuple):
+    code: CodeType
+    instruction: int
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def function(self) -> str:
+        return self.code.co_name
+
+    @property
+    def is_outside_jax(self) -> bool:
+        """And outside this package and the standard library."""
+        return source_info_util.is_user_filename(self.file)
+
+    @property
+    def line(self) -> str:
+        frame = source_info_util.raw_frame_to_frame(self.code, self.instruction)
+        return f"{self.file}:{frame.start_line}:{frame.start_column}"
+
+
+def recorded_frames(source_info: Any) -> Iterator[Frame]:
+    """The stack as an equation was bound, innermost first, as far as the nearest `jit`."""
+    traceback = source_info and source_info.traceback
+    return map(Frame, *traceback.raw_frames()) if traceback else iter(())
+
+
+def running_frames() -> Iterator[Frame]:
+    return (Frame(frame.f_code, frame.f_lasti) for frame, _ in walk_stack(None))
+
+
+def frames_raising(error: BaseException) -> Iterator[Frame]:
+    """The stack where an error was raised, innermost first, and then the one that is running."""
+    entries, entry = list[Frame](), error.__traceback__
+    while entry:
+        entries.append(Frame(entry.tb_frame.f_code, entry.tb_lasti))
+        entry = entry.tb_next
+    return itertools.chain(reversed(entries), running_frames())
+
+
+def is_tangent(source_info: Any) -> bool:
+    """Whether an equation was bound by `jax.jvp`, or for the function that `linearize` returns."""
+    return any(
+        frame.function in ("_jvp", "tangent_fun") and frame.file.startswith(jax.__path__[0])
+        for frame in recorded_frames(source_info)
+    )
 
 
 def lines_calling(source_info: Any) -> list[tuple[str, int]]:

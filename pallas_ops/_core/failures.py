@@ -1,11 +1,12 @@
 """The two ways in which compiling can fail: by a known limitation, or by a bug."""
 
 import contextlib
+import math
 import os
 import reprlib
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 
@@ -20,8 +21,32 @@ class UnsupportedError(NotImplementedError):
     __module__ = "pallas_ops"
 
 
+class Reason(str):
+    """A text for users that knows its cause, so that many of one cause can be told as one."""
+
+    cause: str
+    weight: float  # The heavier of two matters more.
+
+    def __new__(cls, text: str, cause: str = "", weight: float = math.inf) -> "Reason":
+        reason = super().__new__(cls, text)
+        reason.cause, reason.weight = cause or text, weight
+        return reason
+
+
+def distinct(reasons: Iterable[str]) -> list[str]:
+    """The heaviest reason of each cause, with the heaviest first. Ties keep their order."""
+    known = (each if isinstance(each, Reason) else Reason(each) for each in reasons)
+    kept: dict[str, str] = {}
+    for reason in sorted(known, key=lambda each: -each.weight):
+        kept.setdefault(reason.cause, reason)
+    return list(kept.values())
+
+
 class ObstacleError(Exception):
     """A limitation keeps a loop out of a kernel. The arguments are reasons for users to read."""
+
+    def __init__(self, *reasons: str) -> None:
+        super().__init__(*distinct(reasons))
 
     def __str__(self) -> str:
         return "; ".join(self.args)

@@ -42,8 +42,9 @@ class Finder(compat_trace.Relay):
 
     def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
         if primitive.name in LOOPS or (primitive.name in _OPENED and _holds_loops(params)):
-            with self.bypassed():
-                return self._process(primitive, operands, params, self._place.here())
+            place = self._place.here()
+            with self.bypassed(), notes.called_from(place.origin):
+                return self._process(primitive, operands, params, place)
         if not purity.is_known(primitive.name) or primitive.name in foreign.ITERATIVE:
             op = Op(primitive, [core.Var(jax.typeof(each)) for each in operands], (), params)
             if self._place.backend != "reference" and foreign.hides_loops(op):

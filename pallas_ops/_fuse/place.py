@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from .._core import compat_trace
 from .._core.backends import REFERENCE_SCOPE
+from .._core.origins import Origin
+from .._loops import notes
 
 
 class Place(NamedTuple):
@@ -13,6 +15,7 @@ class Place(NamedTuple):
     is_transposed: bool = False
     is_settled: bool = False  # an operator of this package has already left the loop to XLA
     is_checkpointed: bool = False
+    origin: Origin | None = None  # only while `explain` traces
 
     def inside(self) -> "Place":
         return self._replace(is_settled=False)
@@ -26,6 +29,7 @@ class Place(NamedTuple):
             self.is_transposed or "transpose" in transforms,
             self.is_settled or REFERENCE_SCOPE in scopes,
             self.is_checkpointed or "checkpoint" in scopes,
+            notes.origin(),
         )
 
 
@@ -38,4 +42,5 @@ class Offer:
     def __call__(self, step: Any) -> Any:
         from .finder import with_loops_fused  # It makes offers in its turn.
 
-        return with_loops_fused(step, self.place)
+        with notes.called_from(self.place.origin):
+            return with_loops_fused(step, self.place)

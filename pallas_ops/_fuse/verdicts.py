@@ -36,9 +36,9 @@ def _objections(found: Found, place: Place) -> Iterator[list[str]]:
     if found.steps == 0 or not any(each.size for each in found.body.out_avals):
         yield ["it computes nothing"]
     if is_auto and found.is_unrolled and found.steps != 1:
-        yield ["it is unrolled whole"]
+        yield ["it is unrolled whole, so it is no longer a loop. Leave out `unroll`"]
     if is_auto and adjoints.is_bounded(found.equations):
-        yield ["it is a bounded while_loop of Equinox's, as in diffrax's DirectAdjoint"]
+        yield ["it is a bounded while_loop of Equinox's. In diffrax, use the default adjoint"]
     if is_auto and len(found.equations) > _MOST_EQUATIONS:
         yield [f"a step of {len(found.equations)} operations would take too long to compile"]
 

@@ -89,7 +89,10 @@ def why_slower(
     # XLA's own compilation takes longer as the step grows, so ours may too.
     most = compiled.target.wishes.quick_scalars + 2 * sum(1 for _ in nested(loop.ops))
     if (scalars := sum(plan.scalars for plan in kernels.plans)) > most:
-        return f"a step of {scalars} scalar operations would take too long to compile"
+        return (
+            f"its kernel would take too long to compile, with {scalars:,} operations for each "
+            "GPU thread. To compile it anyway, pass backend='triton'"
+        )
     if not kernels.plans and _fills_the_gpu(loop):
         return "no step waits for another, and each already fills the GPU"
     if xla_is_faster(loop, kernels, shards):

@@ -5,7 +5,7 @@ Work that moves can run on values that JAX would never give it. That is safe for
 takes no turn where JAX would not have reached it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,23 +14,24 @@ from jax.extend import core
 from jax.extend.core import Var
 
 from .._core import purity
-from .._core.failures import ObstacleError
+from .._core.failures import ObstacleError, distinct
 from .inner import with_body
 from .loop import Loop
 from .ops import Op, apply, like
 
 
-def impurities(jaxpr: Any) -> Iterator[str]:
-    """Describes each operation that must run once at every step, in order, in JAX's own loop."""
-    for eqn in purity.nested(jaxpr.eqns):
-        if not any(core.jaxprs_in_params(eqn.params)) and (problem := purity.why_impure(eqn)):
-            op = Op(eqn.primitive, eqn.invars, eqn.outvars, source_info=eqn.source_info)
-            yield op.describe(problem)
+def impurities(jaxpr: Any) -> list[str]:
+    """Describes the operations that must run once at every step, in order, in JAX's own loop."""
+    return distinct(
+        Op(eqn.primitive, eqn.invars, eqn.outvars, source_info=eqn.source_info).describe(problem)
+        for eqn in purity.nested(jaxpr.eqns)
+        if not any(core.jaxprs_in_params(eqn.params)) and (problem := purity.why_impure(eqn))
+    )
 
 
 def require_pure(jaxpr: Any) -> None:
     """Every step passes this before a `Loop` is made of it, since that keeps only values."""
-    if reasons := list(impurities(jaxpr)):
+    if reasons := impurities(jaxpr):
         raise ObstacleError(*reasons)
 
 

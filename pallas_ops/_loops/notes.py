@@ -1,43 +1,69 @@
 """What `explain` reports of a loop, and the mark that carries it through a trace."""
 
-import re
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax import Array
+from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from .._core import compat_trace
 from .._core import device as devices
+from .._core.failures import distinct
+from .._core.origins import Origin
 
 note_p = Primitive("pallas_ops_note")
 note_p.multiple_results = True
-# A line in a library tells users less than their own line that calls it.
-_INSTALLED = re.compile("(site|dist)-packages")
+TANGENT_SCOPE = "pallas_ops_tangent"
+# Where the call is from whose jaxpr is being searched for loops, since that jaxpr does not tell.
+_caller = ContextVar[Origin | None]("caller", default=None)
 
 
 @dataclass(frozen=True)
 class Record:
     """How one loop would run."""
 
-    source: str  # the caller's file and line
+    source: str  # the caller's file and line, and the library that holds the loop
     length: int | None  # None for a `while_loop`
     backend: str  # "reference" for a loop that is left to XLA
     strategy: str
     bytes: int = 0  # held for all steps, beside the loop's own xs and ys
-    reasons: tuple[str, ...] = ()  # every obstacle
+    reasons: tuple[str, ...] = ()  # each cause once, with the most important first
     assumes_unsharded: bool = False
+    is_derivative: bool = False  # It is a tangent or a backward pass of another loop.
+    # Both times are estimates, and for a `while_loop` they are for one turn.
+    seconds: float | None = None  # None if it has no kernels
+    xla_seconds: float | None = None  # None only if it is no loop on arrays of known sizes
+
+
+def origin() -> Origin | None:
+    """That of what is being bound, for `explain` alone: a loop is compiled once for all lines."""
+    if not devices.explained.value:
+        return None
+    recorded = Origin.of(compat_trace.recorded_frames(source_info_util.current()))
+    caller = _caller.get()
+    return recorded.within(Origin.of(compat_trace.running_frames()) if caller is None else caller)
 
 
 def source() -> str:
-    """The caller's file and line, for `explain` alone: a loop is compiled once for all lines."""
-    if not devices.explained.value:
-        return ""
-    lines = list(compat_trace.user_lines())
-    return next((line for line in lines if not _INSTALLED.search(line)), "".join(lines[:1]))
+    return str(origin() or "")
+
+
+@contextlib.contextmanager
+def called_from(caller: Origin | None) -> Iterator[None]:
+    """Tells the loops inside a call what their own equations do not record."""
+    token = _caller.set(caller)
+    is_tangent = caller is not None and compat_trace.is_tangent(source_info_util.current())
+    try:
+        with jax.named_scope(TANGENT_SCOPE) if is_tangent else contextlib.nullcontext():
+            yield
+    finally:
+        _caller.reset(token)
 
 
 def noted[Tree](results: Tree, record: Record) -> Tree:
@@ -47,7 +73,7 @@ def noted[Tree](results: Tree, record: Record) -> Tree:
 
 def of_xla(source: str, length: int | None, unroll: int, reasons: Sequence[str]) -> Record:
     strategy = "loop" if unroll == 1 else "unrolled"
-    return Record(source, length, "reference", strategy, reasons=tuple(reasons))
+    return Record(source, length, "reference", strategy, reasons=tuple(map(str, distinct(reasons))))
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple:

@@ -13,8 +13,11 @@ from jax import Array, lax
 from jax.extend import core, source_info_util
 from jax.extend.core import Var
 
-from .._core import compat
+from .._core import compat, compat_trace
+from .._core.failures import Reason
+from .._core.origins import Origin
 from ..reference._checks import as_precision
+from .remedies import remedy_for
 
 type Values = dict[Var, Any]
 
@@ -55,12 +58,19 @@ class Op:
     def name(self) -> str:
         return self.primitive.name
 
-    def describe(self, problem: str) -> str:
+    @property
+    def place(self) -> str:
+        """A phrase such as " at model.py:7:4 (in flax)", or as much of it as JAX recorded."""
+        origin = Origin.of(compat_trace.recorded_frames((self.origin or self).source_info))
+        return f"{' at' * bool(origin.line)} {origin._replace(jax_function='')}".rstrip()
+
+    def describe(self, problem: str, remedy: str | None = None) -> Reason:
+        """With no `remedy`, it gives the usual one for this primitive."""
         op = self.origin or self
-        types = ", ".join(map(type_name, op.invars or op.outvars))
-        line = op.source_info and source_info_util.summarize(op.source_info)  # none in JAX's own
-        place = f" at {line}" if line else ""
-        return f"{op.name}{place} on {types} {problem}"
+        types = ", ".join(map(type_name, (op.invars or op.outvars)[:3]))
+        remedy = remedy_for(op.name) if remedy is None else remedy
+        text = f"{op.name}{op.place} on {types}" if types else f"{op.name}{op.place}"
+        return Reason(f"{text} {problem}{'. ' * bool(remedy)}{remedy}", f"{op.name} {problem}")
 
     def __call__(self, *args: Any) -> list[Array]:
         with contextlib.ExitStack() as contexts:

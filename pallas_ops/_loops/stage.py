@@ -1,7 +1,7 @@
 """The pass that puts each operation before, inside or after the loop, by what it would cost."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import Var
@@ -10,12 +10,12 @@ from .._core.device import CYCLE_SECONDS
 from .._core.failures import ObstacleError
 from .._rows.axes import MOST_REPEATED_ROWS, Axes, state_fits
 from .._rows.rules import instructions, obstacles
-from .._tiles.arrangement import BAND_ROWS
 from . import global_arrays, hints, windows
 from .cut import cheapest_cut
 from .loop import Kind, Loop, Results, Run
-from .ops import ALIASES, Op, Values, aval_of, bytes_of, dtype_of, free_axes, free_variables, needed
+from .ops import ALIASES, Op, Values, aval_of, bytes_of, dtype_of, free_variables, needed
 from .outside import Outside, terms_of
+from .oversize import why_not_together, why_too_large
 from .products import is_gemm, weights_of
 
 _BYTES_PER_SECOND, _LAUNCH_SECONDS, _THREADS = 2.5e12, 2e-6, 132 * 128
@@ -48,14 +48,13 @@ def inside_of(loop: Loop, is_lean: bool = False) -> Loop:
 
     A lean one keeps no work that could leave, if that is much larger than its state.
     """
-    reasons = [reason for op in loop.core for reason in obstacles(op)]
-    for op in (each for each in loop.open_loops if loop.products and each in loop.core):
-        reasons.append(op.describe("cannot run beside products on tensor cores"))
-    if reasons:
-        raise ObstacleError(*dict.fromkeys(reasons))
+    if reasons := [reason for op in loop.core for reason in obstacles(op)]:
+        raise ObstacleError(*reasons)
     loop = _with_weights_given(loop)
     core = _part(loop, loop.core, (), ())
     base = Axes(core)
+    if core.products and core.open_loops:
+        raise ObstacleError(*why_not_together(core, base, elements_in_row))
     _check_size(core, base)
     sizes = (elements_in_row(loop, op, base) for op in loop.core)
     largest = 2 * max(map(base.local_size, loop.carries) if is_lean else sizes, default=0)
@@ -216,36 +215,9 @@ def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
     )
 
 
-def size_reasons(loop: Loop, axes: Axes, large: list[Op]) -> list[str]:
-    """Names the large operations, then those that keep the state from splitting into rows."""
-    reasons = [_too_large(loop, op, axes) for op in large]
-    return [*reasons, *(each for var in loop.carries for each in _mixing(axes.couplings(var)))]
-
-
-def product_reasons(loop: Loop, axes: Axes) -> Iterator[str]:
-    """Blames each product's weights, unless a tile's vectors would be larger."""
-    for op, side in loop.products.items():
-        vectors, weights = op.invars[1 - side], op.invars[side]
-        couplings = axes.couplings(vectors, free_axes(op, 1 - side))
-        if couplings and BAND_ROWS * axes.local_size(vectors) >= axes.local_size(weights):
-            yield _too_large(loop, op, axes)
-            yield from _mixing(couplings)
-        else:
-            yield op.describe("has weights that do not fit on chip")
-
-
-def _too_large(loop: Loop, op: Op, axes: Axes) -> str:
-    return op.describe(f"works on {elements_in_row(loop, op, axes)} elements for each row")
-
-
-def _mixing(couplings: Iterable[tuple[int, list[Op]]]) -> list[str]:
-    firsts = ((size, op) for size, ops in couplings for op in ops[:1])
-    return [op.describe(f"mixes the {size} elements along an axis") for size, op in firsts]
-
-
 def _check_size(core: Loop, axes: Axes) -> None:
-    large = [op for op in core.ops if elements_in_row(core, op, axes) > _LARGEST_VALUE]
-    reasons = size_reasons(core, axes, large) if large else []
+    if any(elements_in_row(core, op, axes) > _LARGEST_VALUE for op in core.ops):
+        raise ObstacleError(*why_too_large(core, axes, elements_in_row))
     held = max(
         (
             math.prod(size for size, axis in axes.factors(each) if axis is not None)
@@ -254,9 +226,10 @@ def _check_size(core: Loop, axes: Axes) -> None:
         default=1,
     )
     if math.prod(axes.rows) > max(held, MOST_REPEATED_ROWS):
-        reasons.append(f"no carry has all of the parallel axes {axes.rows}")
-    if reasons:
-        raise ObstacleError(*dict.fromkeys(reasons))
+        raise ObstacleError(
+            f"its carries have unrelated batch axes, of sizes {axes.rows}, and a kernel would "
+            "run the step for every combination of them"
+        )
 
 
 class _Costs:

@@ -19,8 +19,9 @@ from .._tiles import search as tiles
 from .._tiles.plan import Plan as TilePlan
 from . import products, split
 from .loop import Loop
-from .ops import aval_of, shape_of, type_name
-from .stage import elements_in_row, inside_of, product_reasons, size_reasons
+from .ops import aval_of, shape_of
+from .oversize import why_too_large
+from .stage import elements_in_row, inside_of
 
 type Plan = teams.Plan | TilePlan
 
@@ -88,20 +89,14 @@ def check_whole(target: Target, loop: Loop) -> None:
 def rows_of(loop: Loop, target: Target) -> Rows:
     """Raises an ObstacleError if no plan fits."""
     axes = Axes(loop)
-    rows, state = build(loop, axes), ", ".join(map(type_name, loop.carries))
+    rows = build(loop, axes)
     check(rows.program)
     ports = (*rows.program.inputs, *rows.program.ys)
     if any(map(needs_64_bits, (math.prod(axes.rows), *(math.prod(each.shape) for each in ports)))):
-        raise ObstacleError(f"a step with carries of {state} has an array of 2^31 elements")
+        raise ObstacleError("one step has an array of 2^31 elements. Run it in smaller batches")
     if best_plan(rows.program, target, explicit_shards(rows)):
         return rows
-    if loop.products:
-        raise ObstacleError(*dict.fromkeys(product_reasons(loop, axes)))
-    size = sum(each.node.size for each in rows.program.carries if each.node.home is None)
-    problem = f"a row of {state}, with {size} elements of state, is too large for one block"
-    larger = {op: n for op in loop.ops if (n := elements_in_row(loop, op, axes)) > size}
-    widest = [max(larger, key=larger.__getitem__)] if larger else []
-    raise ObstacleError(problem, *dict.fromkeys(size_reasons(loop, axes, widest)))
+    raise ObstacleError(*why_too_large(loop, axes, elements_in_row))
 
 
 def best_plan(program: Program, target: Target, shards: int) -> Plan | None:

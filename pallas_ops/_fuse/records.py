@@ -1,0 +1,161 @@
+"""Reads a record for each loop out of a program that `fuse` has traced."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax.extend import core, source_info_util
+
+from .._core import compat, compat_trace, sharding
+from .._core.device import Device
+from .._core.failures import ObstacleError
+from .._loops import choice, notes, primitive, xla
+from .._loops.call import why_not_arrays
+from .._loops.loop import TYPICAL_TURNS, Loop
+from .._loops.notes import Record
+from .._loops.ops import CONSTANT, PLAIN_CALLS, Op, bytes_of, called_jaxpr, flattened, shape_of
+from .._loops.passes import with_dtypes_of
+from .found import LOOPS
+
+_LINE = re.compile(r":\d+:\d+")
+
+
+def records_of(jaxpr: Any, device: Device, is_derivative: bool = False) -> Iterator[Record]:
+    ops, _, results = flattened(jaxpr)
+    ops = [op for op in ops if op.primitive is not CONSTANT]
+    backward = (
+        op for op in ops if op.primitive is primitive.loop_p and op.params["layout"].is_backward
+    )
+    residuals = {var for op in backward for var in op.invars}.difference(results)
+    loops: dict[Op, list[Record]] = {}  # XLA's own, with the records of the loops in each
+    for op, is_derived in zip(ops, _derivatives(jaxpr, is_derivative), strict=True):
+        own, inner = None, list[Record]()
+        if op.primitive is primitive.loop_p:
+            is_derived |= op.params["layout"].is_backward
+            own, inner = _with_inner_records(op, device, residuals, is_derived)
+        elif op.primitive is notes.note_p:
+            own = _of_note(op, loops, device)
+        elif op.name in ("rnn_fwd", "rnn_bwd"):
+            own = _of_cudnn(op)
+        else:
+            with compat.inside_of(op):
+                inner = [it for body in _run_by(op) for it in records_of(body, device, is_derived)]
+            loops |= {op: inner} if op.name in LOOPS else {}
+        yield from inner
+        if own:
+            reasons = tuple(_located(reason, own.source) for reason in own.reasons)
+            yield replace(own, is_derivative=is_derived, reasons=reasons)
+
+
+def _derivatives(jaxpr: Any, is_derivative: bool) -> Iterator[bool]:
+    """For each equation that `flattened` keeps, whether it is part of a derivative."""
+    for eqn in jaxpr.eqns:
+        is_derived = is_derivative
+        if not is_derived and (eqn.primitive is notes.note_p or any(_run_by(eqn))):
+            names = str(eqn.source_info.name_stack)
+            is_derived = "transpose(" in names or notes.TANGENT_SCOPE in names
+            is_derived = is_derived or compat_trace.is_tangent(eqn.source_info)
+        if eqn.primitive.name in PLAIN_CALLS:
+            yield from _derivatives(called_jaxpr(eqn), is_derived)
+        else:
+            yield is_derived or eqn.primitive.name == "rnn_bwd"
+
+
+def _run_by(equation: Any) -> list[Any]:
+    """A linear solve also holds its transpose, in case it is differentiated."""
+    if equation.primitive.name == "custom_linear_solve":
+        return [equation.params["jaxprs"].solve]
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def _located(reason: str, source: str) -> str:
+    """Makes a reason name the user's line and the library, so that it can be read alone."""
+    library = source.partition(" (in ")[2].removesuffix(")")
+    is_complete = _LINE.search(reason) and (not library or f"(in {library})" in reason)
+    is_own_choice = reason == "named by the caller"
+    return reason if is_complete or is_own_choice else f"{reason}. The loop is at {source}"
+
+
+def _beside_inner_loops(record: Record, inner: Sequence[Record]) -> Record:
+    """An outer loop gives way to its inner ones before it is known whether they fuse."""
+    if choice.HOLDS_A_LOOP not in record.reasons or not inner:
+        return record
+    if any(each.backend != "reference" for each in inner):
+        return record
+    reason = f"it would gain only with the loop in it at {inner[0].source}, which is left to XLA"
+    return replace(record, reasons=(reason,))
+
+
+def _of_note(note: Op, loops: dict[Op, list[Record]], device: Device) -> Record:
+    record = note.params["record"]
+    noted = [op for op in loops if not set(op.outvars).isdisjoint(note.invars)]
+    # A layer is marked only after some work on its loop's results.
+    loop = next(reversed(noted or loops), None)
+    if not loop:
+        return record
+    record = _beside_inner_loops(record, loops[loop])
+    if any(why_not_arrays(body, record.length or 0) for body in _run_by(loop)):
+        return record
+    with with_dtypes_of(_run_by(loop)[-1]):
+        seconds = xla.Model(device.card).loop(Loop([loop], {}, loop.invars, (), 1))
+    return replace(record, xla_seconds=_per_turn(seconds, record.length))
+
+
+def _per_turn(seconds: float, length: int | None) -> float:
+    return seconds / TYPICAL_TURNS if length is None else seconds
+
+
+def _of_cudnn(op: Op) -> Record:
+    with source_info_util.user_context(op.source_info.traceback):
+        source = notes.source()
+    reason = (
+        "it is a call of cuDNN, and has no loop to fuse. Keras's LSTM makes that call on a GPU "
+        "unless it is given use_cudnn=False"
+    )
+    return Record(source, shape_of(op.outvars[0])[1], "cudnn", "library", reasons=(reason,))
+
+
+def _with_inner_records(
+    op: Op, device: Device, residuals: set[core.Var], is_derivative: bool
+) -> tuple[Record | None, list[Record]]:
+    request = op.params["request"]
+    with op.ctx.manager:
+        own = None if request.is_hidden else _of_primitive(op, device, residuals)
+        if own and not own.reasons:
+            return own, []
+        inner = list(records_of(request.offered(op.params["jaxpr"]), device, is_derivative))
+    return own and _beside_inner_loops(own, inner), inner
+
+
+def _of_primitive(op: Op, device: Device, residuals: set[core.Var]) -> Record:
+    request, layout = op.params["request"], op.params["layout"]
+    chosen, (loop, _) = request.choice, layout.loop(op.params["jaxpr"])
+    mesh = sharding.mesh_of([each.aval for each in op.invars])
+    target = request.target(layout, device)
+    with with_dtypes_of(op.params["jaxpr"]):
+        xla_seconds = _per_turn(xla.Model(device.card).loop(loop), request.length)
+    try:
+        if not chosen.named and sharding.has_hidden_split(mesh):
+            raise ObstacleError(sharding.HIDDEN_SPLIT)
+        loop, _, compiled = primitive.plan(**op.params, target=target)
+    except ObstacleError as error:
+        record = notes.of_xla(request.source, request.length, request.unroll_for(loop), error.args)
+        return replace(record, xla_seconds=xla_seconds)
+    kernels, shards = choice.kernels_of(compiled)
+    with with_dtypes_of(op.params["jaxpr"]):
+        seconds = _per_turn(kernels.seconds(loop, shards), request.length)
+    has_residuals = request.allowance.theirs and not layout.is_backward
+    streamed = loop.length * sum(map(bytes_of, [*loop.xs, *loop.ys]))
+    own = max(request.allowance.streamed, loop.length * sum(map(bytes_of, loop.xs)))
+    saved = max(streamed - own, 0) if has_residuals else 0
+    saved = max(saved, sum(map(bytes_of, residuals.intersection(op.outvars))))
+    return Record(
+        request.source,
+        request.length,
+        backend=chosen.backend.name if kernels.plans else "reference",
+        strategy=" + ".join(plan.strategy for plan in kernels.plans) or "no loop",
+        bytes=compiled.held + saved,
+        seconds=seconds if kernels.plans else None,
+        xla_seconds=xla_seconds,
+    )
