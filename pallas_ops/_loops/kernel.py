@@ -14,6 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._core import compat, sharding, tuning
 from .._core import device as devices
 from .._core.device import Device
+from .._pieces import launch as pieces
+from .._pieces.plan import Plan as PiecesPlan
 from .._rows.build import Rows
 from .._rows.canonical import canonical
 from .._rows.evaluate import evaluate
@@ -60,6 +62,8 @@ def launch(
     """Jitted, so that equal launches are written and lowered once."""
     if isinstance(plan, TilePlan):  # its steps take far longer than a copy of their xs
         return tiles.run(target, program, plan, length, reverse, *arrays)
+    if isinstance(plan, PiecesPlan):
+        return pieces.run(target, program, plan, length, reverse, *arrays)
     return teams.run(target, program, plan, length, reverse, in_place, *arrays)
 
 
@@ -127,6 +131,7 @@ def _lower(
                 return jax.jit(evaluate, static_argnums=(0, 1, 2))(
                     share, loop.length, loop.reverse, *arrays
                 )
+            plan = strategy.over_time(share, plan, loop.length, target)
             return launch(target, share, plan, loop.length, loop.reverse, in_place, *arrays)
 
     partition = sharding.Partition(

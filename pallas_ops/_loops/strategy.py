@@ -10,6 +10,7 @@ import jax
 from .._core import sharding
 from .._core.failures import ObstacleError
 from .._core.sizes import needs_64_bits
+from .._pieces.plan import in_pieces
 from .._rows.axes import Axes
 from .._rows.build import Rows, build
 from .._rows.ir import Program, check
@@ -115,7 +116,14 @@ def plan_of(rows: Rows, target: Target, shards: int = 1) -> Plan:
     """For one device's share, as far as the types of its values tell, or else of `shards`."""
     plan = best_plan(rows.program, target, max(explicit_shards(rows), shards))
     assert plan  # `rows_of` found one
-    return plan
+    return over_time(rows.program, plan, rows.loop.length, target)
+
+
+def over_time(program: Program, plan: Plan, length: int, target: Target) -> Plan:
+    """The plan, with its steps cut into pieces of time where that may gain."""
+    if isinstance(plan, TilePlan):
+        return plan
+    return in_pieces(program, plan, length, replace(target, backend="triton", may_decline=False))
 
 
 def explicit_shards(rows: Rows) -> int:

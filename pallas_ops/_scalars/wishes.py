@@ -11,6 +11,7 @@ class Wishes(NamedTuple):
     quick_scalars: int  # in a step, up to which it compiles soon enough for "auto"
     lanes: int = 0  # for each row of a team
     stripe: int = 0
+    pieces: int = 0  # of time, for teams. 1 takes the steps in sequence
     blocks: int = 0  # for each tile
     warps: int = 0  # in each of them
     rows: int = 0  # in a tile

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 from jax import Array
 
 from .._core import device, tuning
@@ -13,6 +13,7 @@ from .._core.sizes import ceil_div
 from .._rows.ir import Port, Program
 from .._threads import arrays
 from .._threads.arrays import TIME, Storage
+from .._threads.code import Kernel
 from .._threads.target import Target
 from .cells import BLOCK_CELLS
 from .plan import FETCHED_REGISTERS, Plan
@@ -29,30 +30,78 @@ def run(
     in_place: frozenset[int],
     *operands: Array,
 ) -> list[Array]:
-    settings = tuning.lookup(__package__, "launch")
-    most_strided = settings["most_strided"]
-    stored = _storages(program, plan, length, most_strided)
-    step = Step(program, plan, stored)
+    step = _unrolled(program, plan, length, len(program.rows) - 1)
+    pace = Pace(length, reverse, _threads(target, step), _steps_ahead(step, plan, length))
+    in_place = frozenset(map(step.pointers.__getitem__, in_place))
+    kernel = dataclasses.replace(_written(step, pace), in_place=in_place)
+    return arrays.launch(target.emit, kernel, step.stored, operands, step.tables.arrays())
+
+
+class InWindows:
+    """One kernel that is launched many times, each for other windows. See `windows.py`.
+
+    A step is always taken by the same instructions, so its bits do not depend on the windows.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        program: Program,
+        plan: Plan,
+        length: int,
+        reverse: bool,
+        dividing: int = 0,
+    ) -> None:
+        """The steps of a turn divide `dividing`."""
+        pieces = program.rows[-1]
+        step = _unrolled(program, plan, length, len(program.rows) - 2, has_windows=True)
+        ahead = min(_steps_ahead(step, plan, length), length // pieces)
+        ahead = next((n for n in range(ahead, 0, -1) if dividing % n == 0), 0)
+        spread = min(pieces, device.target().cores)
+        kernel = _written(step, Pace(length, reverse, _threads(target, step), ahead, spread))
+        self.turn_steps = max(ahead, 1)
+        self.turns = length // self.turn_steps
+
+        def launch(
+            inputs: Sequence[Array], first: Array, turns: Array, ys: Sequence[Array]
+        ) -> list[Array]:
+            extras = [*step.tables.arrays(), first.reshape(1), turns.reshape(1)]
+            return arrays.launch(target.emit, kernel, step.stored, inputs, extras, ys)
+
+        self.launch = jax.jit(launch)
+
+
+def _unrolled(
+    program: Program, plan: Plan, length: int, innermost: int, has_windows: bool = False
+) -> Step:
+    most_strided = tuning.lookup(__package__, "launch")["most_strided"]
+    stored = _storages(program, plan, length, most_strided, innermost)
+    step = Step(program, plan, stored, has_windows)
     if scattered := _scattered_factors(step, plan, most_strided):
         for number, factor in scattered.items():
             order = sorted(stored[number].order, key=factor.__eq__)
             stored[number] = dataclasses.replace(stored[number], order=order)
-        step = Step(program, plan, stored)
+        step = Step(program, plan, stored, has_windows)
+    return step
 
-    total = math.prod(program.rows) * plan.lanes
+
+def _threads(target: Target, step: Step) -> int:
+    settings, lanes = tuning.lookup(__package__, "launch"), step.lanes
+    total = math.prod(step.program.rows) * lanes
     is_crowded = total > settings["lone_warps"] * WARP * device.target().cores
-    threads = max(plan.lanes, settings["crowded_threads"] if is_crowded else WARP)
-    if (len(step.cells) + WARP) * threads // plan.lanes > BLOCK_CELLS:
-        threads = max(plan.lanes, WARP)
-    threads = max(threads, target.least_threads)
-    pace = Pace(length, reverse, threads, _steps_ahead(step, plan, length, settings))
-    in_place = frozenset(map(step.pointers.__getitem__, in_place))
-    kernel = dataclasses.replace(write(step, pace), in_place=in_place)
+    threads = max(lanes, settings["crowded_threads"] if is_crowded else WARP)
+    if (len(step.cells) + WARP) * threads // lanes > BLOCK_CELLS:
+        threads = max(lanes, WARP)
+    return max(threads, target.least_threads)
+
+
+def _written(step: Step, pace: Pace) -> Kernel:
+    kernel = write(step, pace)
     # Where registers keep no block waiting, ptxas can spend them all on a better schedule.
-    on_a_core = threads * ceil_div(kernel.clusters, device.target().cores)
+    on_a_core = pace.threads * ceil_div(kernel.clusters, device.target().cores)
     if on_a_core * REGISTERS_PER_THREAD <= REGISTERS_PER_CORE:
-        kernel = dataclasses.replace(kernel, registers=REGISTERS_PER_THREAD)
-    return arrays.launch(target.emit, kernel, stored, operands, step.tables.arrays())
+        return dataclasses.replace(kernel, registers=REGISTERS_PER_THREAD)
+    return kernel
 
 
 def copied_bytes(program: Program, plan: Plan, length: int) -> int:
@@ -63,13 +112,15 @@ def copied_bytes(program: Program, plan: Plan, length: int) -> int:
         long = [size for size, axis in storage.port.factors if axis is None and size > most_strided]
         return storage.is_stream and plan.lanes > 1 and len(long) > 1
 
-    stored = _storages(program, plan, length, most_strided)
+    stored = _storages(program, plan, length, most_strided, len(program.rows) - 1)
     return sum(storage.size for storage in stored if storage.is_copy or may_turn(storage))
 
 
-def _storages(program: Program, plan: Plan, length: int, most_strided: int) -> list[Storage]:
+def _storages(
+    program: Program, plan: Plan, length: int, most_strided: int, innermost: int
+) -> list[Storage]:
     return arrays.storages(
-        program, length, lambda port: _order(port, len(program.rows) - 1, plan.lanes, most_strided)
+        program, length, lambda port: _order(port, innermost, plan.lanes, most_strided)
     )
 
 
@@ -100,8 +151,9 @@ def _scattered_factors(step: Step, plan: Plan, most_strided: int) -> dict[int, i
     return found
 
 
-def _steps_ahead(step: Step, plan: Plan, length: int, settings: dict[str, Any]) -> int:
+def _steps_ahead(step: Step, plan: Plan, length: int) -> int:
     """As many as hide the memory's latency, within the registers and a short compilation."""
+    settings = tuning.lookup(__package__, "launch")
     registers = sum(ceil_div(step.values[each].dtype.itemsize, 4) for each in step.fetched)
     if 2 * registers > plan.free_registers:
         return 0

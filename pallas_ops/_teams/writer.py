@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._core.device import WARP
 from .._core.sizes import ceil_div
 from .._rows.ir import Program
-from .._rows.maps import INT32, INT64
+from .._rows.maps import BOOL, INT32, INT64
 from .._scalars.scalarise import Store
 from .._scalars.scalars import BEFORE, Scalar, ScalarLoop
 from .._threads import arrays, ptx
@@ -16,6 +16,7 @@ from .._threads.code import Code, Kernel
 from .barriers import Barriers
 from .plan import Plan
 from .scalarise import TeamScalariser
+from .windows import FIRST, TURNS, Window, shuffled_piece, slots_of
 
 
 class Pace(NamedTuple):
@@ -23,12 +24,15 @@ class Pace(NamedTuple):
     reverse: bool
     threads: int  # in a block
     ahead: int  # steps whose inputs load while as many others run; 0 if registers are too few
+    spread: int = 0  # blocks that pieces of time are dealt out to, if rows take windows of steps
 
 
 class Step:
     """A program, unrolled for a plan."""
 
-    def __init__(self, program: Program, plan: Plan, stored: Sequence[Storage]) -> None:
+    def __init__(
+        self, program: Program, plan: Plan, stored: Sequence[Storage], has_windows: bool = False
+    ) -> None:
         self.program, self.lanes, self.stored = program, plan.lanes, stored
         strides = [storage.strides for storage in stored]
         scalariser = TeamScalariser(program, plan.team, strides, plan.reloaded, plan.most_cells)
@@ -45,7 +49,8 @@ class Step:
         ]
         live = (self.values[number] for number in sorted(self.live))
         self.tables = arrays.Tables(value.detail for value in live if value.op == "table")
-        ports = arrays.passed_ports(program, [None] * bool(self.tables))
+        extras = [*[None] * bool(self.tables), *[FIRST, TURNS] * has_windows]
+        ports = arrays.passed_ports(program, extras, updates_ys=has_windows)
         self.pointers = {port: number for number, port in enumerate(ports)}
         # Otherwise a thread past the last row takes the same turns as that row does.
         self.has_votes = bool(program.global_arrays) or any(it.op == "vote" for it in self.values)
@@ -54,9 +59,9 @@ class Step:
 def write(step: Step, pace: Pace) -> Kernel:
     writer = _Writer(step, pace)
     writer.run()
-    blocks = ceil_div(math.prod(step.program.rows) * step.lanes, pace.threads)
+    blocks = ceil_div(math.prod(writer.sizes.values()) * step.lanes, pace.threads)
     shared_bytes = writer.row_bytes * pace.threads // step.lanes
-    updated = len(step.program.global_arrays)
+    updated = len(step.program.ys if pace.spread else step.program.global_arrays)
     return Kernel(writer.code, blocks, 1, pace.threads, shared_bytes, updated=updated)
 
 
@@ -82,21 +87,30 @@ class _Writer:
         self.first_lane = code.map("sub", code.op("rem", thread, by=WARP), self.lane)
         first = code.op("mul", code.place("cluster"), by=self.pace.threads // lanes)
         row = code.map("add", first, team)
-        self.exists = code.op("lt", row, by=math.prod(rows))
+        self.sizes, spread = dict(enumerate(rows)), self.pace.spread
+        self.piece_axis = len(rows) - 1 if spread else None
+        if spread:
+            slots = slots_of(rows, spread, self.pace.threads // lanes)
+            self.sizes = {len(rows) - 1: slots, **dict(enumerate(rows[:-1]))}
+        count = math.prod(self.sizes.values())
+        self.exists = code.op("lt", row, by=count)
         # Threads past the end repeat the last row, so that no load needs a mask.
-        row = code.op("min", row, by=math.prod(rows) - 1)
-        self.indices = arrays.unravelled(code, row, dict(enumerate(rows)))
+        self.indices = arrays.unravelled(code, code.op("min", row, by=count - 1), self.sizes)
+        if spread:
+            piece = shuffled_piece(code, self.indices[len(rows) - 1], slots, spread)
+            self.exists = code.both(self.exists, code.op("lt", piece, by=rows[-1]))
+            self.indices[len(rows) - 1] = code.op("min", piece, by=rows[-1] - 1)
         cells = len(step.cells)
         # The rows of one warp start in different banks.
         self.row_bytes = 4 * (cells + (lanes - cells) % WARP) if cells else 0
         self.cells = code.map("add", code.place("shared"), code.op("mul", team, by=self.row_bytes))
 
     def run(self) -> None:
-        code, unrolled, (length, _, _, ahead) = self.code, self.step.unrolled, self.pace
+        code, unrolled, (length, _, _, ahead, spread) = self.code, self.step.unrolled, self.pace
         self._block(unrolled.scalars.blocks[BEFORE])
         self._barrier(self.barriers.has_writes())
         fetched, count = self.step.fetched if ahead else [], max(ahead, 1)
-        init = [self.known[each] for each in unrolled.init]
+        init, exists = [self.known[each] for each in unrolled.init], self.exists
 
         def fetch(first: int, later: int) -> list[int]:
             self._set_time(first, later)
@@ -104,41 +118,68 @@ class _Writer:
 
         def advance(first: int, later: int, *values: int) -> list[int]:
             self._set_time(first, later)
-            for scalar, word in zip(fetched, values[len(init) :], strict=True):
+            for scalar, word in zip(fetched, values[len(init) :], strict=False):
                 self.known[scalar] = ptx.from_word(code, word, self.values[scalar].dtype)
+            self.exists = values[-1] if spread else exists
             return self._body(unrolled.loop, values[: len(init)], unrolled.stores, set(fetched))
 
         fetching = code.body([INT32, INT64], fetch)
-        stepping = code.body([INT32, INT64, *map(code.dtype, [*init, *fetching.results])], advance)
+        dtypes = [*map(code.dtype, [*init, *fetching.results]), *[BOOL] * bool(spread)]
+        stepping = code.body([INT32, INT64, *dtypes], advance)
+        self.exists = exists
+        window = self._window(length // count) if spread else None
 
         def inputs(first: int, count: int) -> list[int]:
             laters = [code.constant(i, INT64) for i in range(count if fetched else 0)]
             return [word for later in laters for word in code.call(fetching, first, later)]
 
-        def steps(first: int, count: int, carries: Sequence[int], words: Sequence[int]) -> list:
+        def steps(
+            first: int, count: int, start: Sequence[int], words: Sequence[int], *flag: int
+        ) -> list[int]:
+            """Where a flag is given and is false, the steps store nothing and change no carry."""
+            carries = list(start)
             for i in range(count):
                 own = words[i * len(fetched) : (i + 1) * len(fetched)]
-                carries = code.call(stepping, first, code.constant(i, INT64), *carries, *own)
-            return list(carries)
+                carries = code.call(stepping, first, code.constant(i, INT64), *carries, *own, *flag)
+            pairs = zip(carries, start, strict=True)
+            return [code.map("select", *flag, *pair) for pair in pairs] if flag else carries
+
+        def place(turn: int) -> list[int]:
+            """The turn's first step, and in a window whether the row takes it."""
+            turn, *flag = window.locate(turn) if window else [turn]
+            return [code.op("mul", turn, by=count), *flag]
 
         def several(turn: int, *values: int) -> list[int]:
-            first = code.op("mul", turn, by=count)
+            first, *flag = place(turn)
             # The loads then reuse those registers. Left to itself, ptxas gives them others, and
             # copies from those in mid-turn, which waits for the memory.
             words = [ptx.copied(code, each) for each in values[len(init) :]]
             coming = inputs(
                 code.op("min", code.op("add", first, by=count), by=length - count), count
             )
-            return [*steps(first, count, values[: len(init)], words), *coming]
+            return [*steps(first, count, values[: len(init)], words, *flag), *coming]
+
+        def odd_step(number: int, *values: int) -> list[int]:
+            flag = [window.is_last] if window else []
+            return steps(number, 1, values, inputs(number, 1), *flag)
 
         zero, turns, whole, end = map(
             code.constant, (0, length // count, length - length % count, length)
         )
-        last = code.loop(zero, turns, [*init, *inputs(zero, count)], several)[: len(init)]
+        first_inputs = inputs(place(zero)[0], count)
+        last = code.loop(zero, window.turns if window else turns, [*init, *first_inputs], several)
+        last = last[: len(init)]
         if length % count:
-            last = code.loop(whole, end, last, lambda n, *values: steps(n, 1, values, inputs(n, 1)))
+            end = window.in_the_last_block(end, whole) if window else end
+            last = code.loop(whole, end, last, odd_step)
         self.known.update(zip(unrolled.loop.carries, last, strict=True))
         self._stores(unrolled.last_stores)
+
+    def _window(self, all_turns: int) -> Window:
+        pointers = (self.code.pointer(self.step.pointers[each]) for each in (FIRST, TURNS))
+        first, turns = (ptx.load_value(self.code, each, 0, INT32) for each in pointers)
+        piece = self.indices[len(self.step.program.rows) - 1]
+        return Window(self.code, self.exists, piece, first, turns, all_turns)
 
     def _set_time(self, first: int, later: int) -> None:
         last = self.code.constant(self.pace.length - 1)
@@ -167,7 +208,10 @@ class _Writer:
         for result, offset, lane_offset, value, mask in stores:
             port = len(self.step.program.inputs) + result
             storage, address = self.step.stored[port], self._address(port, lane_offset)
-            is_writer = storage.is_written_by(self.code, self.exists, self.indices)
+            # Pieces of time share a stream, and each writes its own steps.
+            apart = self.piece_axis if storage.is_stream else None
+            indices = {axis: index for axis, index in self.indices.items() if axis != apart}
+            is_writer = storage.is_written_by(self.code, self.exists, indices)
             is_own = self.code.both(is_writer, self.known[mask])
             offset *= storage.itemsize
             if is_writer == self.exists:

@@ -155,12 +155,16 @@ class Tables:
         )
 
 
-def passed_ports[Extra](program: Program, extras: Sequence[Extra]) -> list[int | Extra]:
+def passed_ports[Extra](
+    program: Program, extras: Sequence[Extra], updates_ys: bool = False
+) -> list[int | Extra]:
     """The numbers of the ports in the order of a kernel's pointers, with its further operands."""
-    count, updated = len(program.inputs), program.global_arrays
+    count = len(program.inputs)
+    results = range(count, count + len(program.results))
+    updated = results[len(program.carries) :] if updates_ys else program.global_arrays
     read = [i for i in range(count) if i not in updated]
-    made = [i for i, port in enumerate(program.results, count) if port.node.home is None]
-    return [*read, *extras, *updated, *made]
+    made = [i for i, port in zip(results, program.results, strict=True) if port.node.home is None]
+    return [*read, *extras, *updated, *(i for i in made if i not in updated)]
 
 
 def launch(
@@ -169,22 +173,28 @@ def launch(
     stored: Sequence[Storage],
     arrays: Sequence[Array | None],
     extras: Sequence[Array],
+    ys: Sequence[Array] = (),
 ) -> list[Array]:
     """The kernel takes the inputs' arrays, less those that are None, `extras`, and global arrays.
 
-    An extra follows the results, if the kernel updates it.
+    An extra follows the results, if the kernel updates it. Any `ys` are updated in place.
     """
     inputs, results = stored[: len(arrays)], stored[len(arrays) :]
     operands: dict[bool, list[Array]] = {False: [], True: []}
     for array, each in zip(arrays, inputs, strict=True):
         if array is not None:
             operands[each.is_global].append(each.arranged(array))
+    fresh = len(results) - len(ys)
+    operands[True] += map(Storage.arranged, results[fresh:], ys)
+    is_made = [i < fresh and not each.is_global for i, each in enumerate(results)]
     types = [
-        jax.ShapeDtypeStruct(it.shape, it.port.node.dtype) for it in results if not it.is_global
+        jax.ShapeDtypeStruct(each.shape, each.port.node.dtype)
+        for each in itertools.compress(results, is_made)
     ]
     found = emit(kernel, [*operands[False], *extras, *operands[True]], types)
     made, updated = iter(found[: len(types)]), iter(found[len(types) :])
     ordered = [
-        next(updated if it.is_global else made).transpose(np.argsort(it.axes)) for it in results
+        next(made if is_new else updated).transpose(np.argsort(each.axes))
+        for each, is_new in zip(results, is_made, strict=True)
     ]
     return [*ordered, *updated]

@@ -1,0 +1,152 @@
+"""Decides whether to cut a team's loop into pieces of time, into how many, and for how many passes.
+
+The passes may take only a small share of the time in sequence, which is lost if they never meet.
+"""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+from .._core import tuning
+from .._core.device import CYCLE_SECONDS, WARP
+from .._core.sizes import ceil_div
+from .._rows.ir import Program, nested
+from .._teams import plan as teams
+from .._threads.target import Target
+from . import affine, state
+
+_PERIODS = 12  # A piece's steps are a multiple, since rounding can leave a state in a short cycle.
+_FORCED_PASSES = (1, 1, 2, 4)
+_CHAIN_CYCLES = 60  # for a piece, times the root of the state's size
+
+
+class Planned(NamedTuple):
+    program: Program
+    plan: teams.Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(teams.Plan):
+    """A team's plan in pieces. Its inherited times are still those of the steps in sequence."""
+
+    count: int
+    steps: int  # of a piece, at least
+    passes: tuple[int, ...]  # how many pieces each joins into one
+    hoped_seconds: float  # for the whole loop, if the ends meet as soon as they can
+    maps: Planned | None = None  # This and the next are the affine form's other kernels.
+    chain: Planned | None = None
+
+    @property
+    def strategy(self) -> str:
+        return f"{super().strategy} in {'affine ' if self.maps else ''}pieces"
+
+
+@functools.lru_cache(maxsize=64)
+def in_pieces(program: Program, plan: teams.Plan, length: int, target: Target) -> teams.Plan:
+    """The plan in pieces, or as it is if that would not gain."""
+    planner, wished = _Planner(program, plan, length, target), target.wishes.pieces
+    is_long = planner.budget > 2 * planner.settings["pass_seconds"]
+    if not (wished or is_long) or min(wished or 2, planner.most, length) < 2:
+        return plan
+    if not 0 < planner.size <= planner.settings["largest_state"] or not _may_guess(program):
+        return plan
+    return planner.affine() or planner.by_bits() or plan
+
+
+def _may_guess(program: Program) -> bool:
+    """Whether it is harmless, and of some use, to run from a state that the loop never had."""
+    has_while = any(node.op == "loop" and node.detail.is_open for node in nested(program.nodes))
+    is_unsafe = has_while or program.global_arrays or program.is_reproducible
+    return not (is_unsafe or state.never_forgets(program))
+
+
+class _Planner:
+    def __init__(self, program: Program, plan: teams.Plan, length: int, target: Target) -> None:
+        self.program, self.plan, self.length, self.target = program, plan, length, target
+        self.settings = tuning.lookup(__package__, "pieces")
+        self.threads = math.prod(program.rows) * plan.lanes
+        self.most = target.device.cores * self.settings["warps"] * WARP // self.threads
+        self.wished = min(target.wishes.pieces, self.most, length)
+        self.budget = self.settings["wasted_share"] * length * plan.seconds
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(self.program.carries[it].node.size for it in state.state_of(self.program))
+
+    def by_bits(self) -> Plan | None:
+        """Passes over ever longer pieces, of which the first take as long as their launches."""
+        overhead = self.settings["pass_seconds"]
+        count, steps = self._cut(overhead / self.plan.seconds)
+
+        def seconds(joined: int) -> float:
+            return overhead + joined * steps * self._step_seconds(ceil_div(count, joined))
+
+        passes, left = [], self.budget
+        for joined in itertools.chain([1], (2**i for i in range(count.bit_length()))):
+            fitting = [it for it in (joined, joined // 2) if it and seconds(it) <= left]
+            if not fitting:
+                break
+            passes.append(fitting[0])
+            left -= seconds(fitting[0])
+            if fitting[0] < joined:
+                break
+        if len(passes) < 2 and not self.wished:
+            return None
+        chosen = _FORCED_PASSES if self.wished else tuple(passes)
+        return self._with(count, steps, chosen, 2 * seconds(1) + overhead * len(chosen[1:]))
+
+    def affine(self) -> Plan | None:
+        if self.size > self.settings["largest_affine"]:
+            return None
+        # The chain takes the pieces in sequence, so they are about as many as each has steps.
+        link = _CHAIN_CYCLES * math.sqrt(self.size) * CYCLE_SECONDS
+        count, steps = self._cut(math.sqrt(self.length * link / (3 * self.plan.seconds)))
+        if not (maps := affine.maps_program(self.program)):
+            return None
+        programs = state.with_pieces(maps, count), affine.chain_program(self.program)
+        plans = [teams.best_plan(each, 1, self._unwished()) for each in programs]
+        if not (plans[0] and plans[1]):
+            return None
+        seconds = self.settings["affine_seconds"] + count * plans[1].seconds
+        step = self._step_seconds(count)
+        seconds += steps * (step + max(step, plans[0].seconds * plans[0].slowness))
+        is_quick = all(it and it.scalars <= self.target.wishes.quick_scalars / 2 for it in plans)
+        if not self.wished and (seconds > self.budget or not is_quick):
+            return None
+        helpers = Planned(programs[0], plans[0]), Planned(programs[1], plans[1])
+        return self._with(count, steps, (1,), seconds, *helpers)
+
+    def _unwished(self) -> Target:
+        wishes = self.target.wishes._replace(lanes=0, stripe=0)
+        return Target(self.target.backend, self.target.device, wishes)
+
+    def _cut(self, steps: float) -> tuple[int, int]:
+        """The count of pieces and their steps, near that many."""
+        if self.wished:
+            return self.wished, ceil_div(self.length, self.wished)
+        whole = _PERIODS * math.ceil(max(steps, self.length / self.most) / _PERIODS)
+        return max(ceil_div(self.length, whole), 2), whole
+
+    def _step_seconds(self, pieces: int) -> float:
+        """Pieces lie far apart in memory, so each has cache lines of its own to reach."""
+        device, streams = self.target.device, (*self.program.xs, *self.program.ys)
+        lines = sum(ceil_div(math.prod(it.shape), min(self.threads, WARP)) for it in streams)
+        queued = lines * ceil_div(pieces, device.cores) / ceil_div(self.threads, WARP)
+        moved = pieces * sum(math.prod(it.shape) * it.node.dtype.itemsize for it in streams)
+        cycles = queued * self.settings["line_cycles"]
+        return max(self.plan.seconds, cycles * CYCLE_SECONDS, moved / device.card.bytes_per_second)
+
+    def _with(
+        self,
+        count: int,
+        steps: int,
+        passes: tuple[int, ...],
+        seconds: float,
+        maps: Planned | None = None,
+        chain: Planned | None = None,
+    ) -> Plan:
+        team = {each.name: getattr(self.plan, each.name) for each in fields(teams.Plan)}
+        own = {"count": count, "steps": steps, "passes": passes, "hoped_seconds": seconds}
+        return Plan(**team, **own, maps=maps, chain=chain)  # type: ignore[arg-type]

@@ -1,0 +1,59 @@
+"""Lets a kernel's rows take different stretches of one loop's steps, as pieces of time do.
+
+The program's last parallel axis numbers the pieces. A launch is given `first` and `turns`, and
+piece p then takes `turns` turns from turn `first + p * turns`, or as many of those as there are.
+The steps that fill no turn go to piece 0, in a launch where it reaches them.
+"""
+
+import math
+
+from .._core.sizes import ceil_div
+from .._rows.ir import Shape
+from .._rows.maps import INT32, INT64
+from .._threads import ptx
+from .._threads.code import Code
+
+FIRST, TURNS = "first", "turns"  # They name the kernel's two further operands.
+
+
+def slots_of(rows: Shape, spread: int, teams_in_block: int) -> int:
+    """The places for pieces in `spread` blocks or more. Some stay empty."""
+    *others, pieces = rows
+    return spread * max(ceil_div(pieces, spread), teams_in_block // math.prod(others))
+
+
+def shuffled_piece(code: Code, slot: int, slots: int, spread: int) -> int:
+    """Deals the pieces out like cards, since those of one warp queue for their memory."""
+    row, column = (code.op(name, slot, by=slots // spread) for name in ("rem", "div"))
+    return code.map("add", code.op("mul", row, by=spread), column)
+
+
+class Window:
+    """The turns of one row, as values of a thread program."""
+
+    def __init__(
+        self, code: Code, exists: int, piece: int, first: int, turns: int, all_turns: int
+    ) -> None:
+        self._code, self._all_turns = code, all_turns
+        piece_64, first_64, turns_64 = (
+            code.cast("convert", each, INT64) for each in (piece, first, turns)
+        )
+        start = code.map("add", first_64, code.map("mul", piece_64, turns_64))
+        start = code.cast("convert", code.op("min", start, by=all_turns), INT32)
+        self._start = code.map("select", exists, start, code.constant(all_turns))
+        self.turns = self._if_any(code.op("lt", self._start, by=all_turns), turns, code.constant(0))
+        reaches_the_end = code.op("eq", code.map("add", first, turns), by=all_turns)
+        self.is_last = code.both(exists, code.both(code.op("eq", piece, by=0), reaches_the_end))
+
+    def locate(self, turn: int) -> list[int]:
+        """A turn whose inputs may be read, and whether it is really the row's to take."""
+        own = self._code.map("add", self._start, turn)
+        is_inside = self._code.op("lt", own, by=self._all_turns)
+        return [self._code.op("min", own, by=self._all_turns - 1), is_inside]
+
+    def in_the_last_block(self, value: int, otherwise: int) -> int:
+        return self._if_any(self.is_last, value, otherwise)
+
+    def _if_any(self, flag: int, value: int, otherwise: int) -> int:
+        """All threads of a block must take the same turns."""
+        return self._code.map("select", ptx.any_in_block(self._code, flag), value, otherwise)
