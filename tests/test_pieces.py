@@ -104,7 +104,7 @@ def test_a_filter_settles(length, pieces, reverse):
 
 @pytest.mark.parametrize("length", [2, 3, 5])
 def test_pieces_of_a_step_or_two(length):
-    by_bits(series(follower, 0.0), normal(0, (length,)))
+    by_bits(series(follower, 0.0), normal(0, (length,)), pieces=min(length, 4))
 
 
 @pytest.mark.parametrize(
@@ -301,6 +301,23 @@ def test_forward_mode():
     assert not any(found.in_sequence)
 
 
+# Parts of different kinds
+
+
+def clocked(state, x):
+    t, level, z = state
+    level, y = follower(level, x * jnp.sin(9 * t))
+    return (t + 1e-3, level, rotation(0.1).astype("float32") @ z + y), (t, z)
+
+
+def test_a_counter_a_follower_and_a_resonator_each_go_their_own_way():
+    found = accurate(series(clocked, (200.0, 0.0, jnp.ones(2))), normal(0, (70,)), pieces=3)
+    assert found.strategies == ["thread", "thread in pieces", "thread in affine pieces"]
+    assert found.in_sequence == [0, 0]
+    times = np.add.accumulate(np.float32([200] + [1e-3] * 69))
+    np.testing.assert_array_equal(found.results[1][0], times)
+
+
 # Generated steps
 
 
@@ -347,6 +364,21 @@ def test_auto_cuts_only_long_loops_that_leave_the_gpu_idle():
     ]
     assert strategy_of(follower, 0.0, 2_000) == ["thread"]
     assert strategy_of(follower, jnp.zeros(8192), 20_000, 8192) == ["thread"]
+
+
+@pytest.mark.uninterpreted
+def test_auto_splits_a_loop_only_if_no_part_could_then_lose():
+    def chaotic_pair(state, x):
+        t, a, b = state
+        return (t + 1e-3, logistic(a, t)[0], logistic(b, x)[0]), a + b
+
+    assert strategy_of(chaotic_pair, (0.0, 0.3, 0.4), 200_000) == ["thread"]
+    step = lambda state, x: (clocked(state, x)[0], state[2])
+    assert strategy_of(step, (0.0, 0.0, jnp.ones(2)), 200_000) == [
+        "thread",
+        "thread in pieces",
+        "thread in affine pieces",
+    ]
 
 
 def halved(h, x):

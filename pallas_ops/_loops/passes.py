@@ -13,7 +13,7 @@ from .._core import compat, compat_trace, sharding
 from .._core.purity import nested
 from .._rows.build import Rows
 from .._threads.target import Target
-from . import carries, chunks, fusion, kernel, products, strategy, votes
+from . import carries, chunks, fusion, kernel, products, series, strategy, votes
 from .decompose import decompose
 from .loop import Loop, Pass, Results, arrays_of, chain, operand_types
 from .ops import Values, bytes_of
@@ -45,6 +45,7 @@ def passes(target: Target) -> list[Pass]:
         carries.unchanged,
         carries.running_sums,
         votes.with_shared_turns,
+        functools.partial(series.apart, target),
         functools.partial(split, functools.partial(strategy.check_whole, target)),
         functools.partial(stage, functools.partial(strategy.choose, target)),
     ]

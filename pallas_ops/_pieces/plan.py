@@ -46,20 +46,14 @@ class Plan(teams.Plan):
 @functools.lru_cache(maxsize=64)
 def in_pieces(program: Program, plan: teams.Plan, length: int, target: Target) -> teams.Plan:
     """The plan in pieces, or as it is if that would not gain."""
-    planner, wished = _Planner(program, plan, length, target), target.wishes.pieces
-    is_long = planner.budget > 2 * planner.settings["pass_seconds"]
-    if not (wished or is_long) or min(wished or 2, planner.most, length) < 2:
-        return plan
-    if not 0 < planner.size <= planner.settings["largest_state"] or not _may_guess(program):
+    planner = _Planner(program, plan, length, target)
+    if not planner.is_one_long_series() or state.never_forgets(program):
         return plan
     return planner.affine() or planner.by_bits() or plan
 
 
-def _may_guess(program: Program) -> bool:
-    """Whether it is harmless, and of some use, to run from a state that the loop never had."""
-    has_while = any(node.op == "loop" and node.detail.is_open for node in nested(program.nodes))
-    is_unsafe = has_while or program.global_arrays or program.is_reproducible
-    return not (is_unsafe or state.never_forgets(program))
+def is_one_long_series(program: Program, plan: teams.Plan, length: int, target: Target) -> bool:
+    return _Planner(program, plan, length, target).is_one_long_series()
 
 
 class _Planner:
@@ -68,12 +62,22 @@ class _Planner:
         self.settings = tuning.lookup(__package__, "pieces")
         self.threads = math.prod(program.rows) * plan.lanes
         self.most = target.device.cores * self.settings["warps"] * WARP // self.threads
-        self.wished = min(target.wishes.pieces, self.most, length)
+        self.wished = min(target.wishes.pieces, self.most)
         self.budget = self.settings["wasted_share"] * length * plan.seconds
 
     @functools.cached_property
     def size(self) -> int:
         return sum(self.program.carries[it].node.size for it in state.state_of(self.program))
+
+    def is_one_long_series(self) -> bool:
+        """Whether the GPU has room for pieces, and a wrong guess at its state would be harmless."""
+        wished, program = self.target.wishes.pieces, self.program
+        is_long = self.budget > 2 * self.settings["pass_seconds"]
+        if not (wished or is_long) or min(wished or 2, self.most) < 2 or wished > self.length:
+            return False
+        has_while = any(node.op == "loop" and node.detail.is_open for node in nested(program.nodes))
+        is_harmless = not (has_while or program.global_arrays or program.is_reproducible)
+        return is_harmless and 0 < self.size <= self.settings["largest_state"]
 
     def by_bits(self) -> Plan | None:
         """Passes over ever longer pieces, of which the first take as long as their launches."""
