@@ -113,7 +113,7 @@ def numpyro_mcmc_run(small: bool) -> Problem:
 
 @workload(needs=["numpyro"], has_gradients=False)
 def numpyro_svi(small: bool) -> Problem:
-    """NumPyro's SVI.run with an AutoNormal guide and Adam, on the same regression."""
+    """NumPyro's SVI.run with an AutoNormal guide and Adam, on a logistic regression."""
     import numpyro
     from numpyro.infer import SVI, Trace_ELBO, autoguide
 
@@ -142,7 +142,7 @@ def chain_of(step: Callable[..., Any], state: Any, key: Array, draws: int) -> Ar
 
 @workload(needs=["blackjax"], has_gradients=False, is_loose=True)
 def blackjax_hmc(small: bool) -> Problem:
-    """BlackJAX's HMC with 16 leapfrog steps on the regression, in a loop for each of 64 chains."""
+    """BlackJAX's HMC with 16 leapfrog steps on a logistic regression, in 64 chains."""
     import blackjax
 
     (x, y), (C, draws, leaps) = logistic_data(small), (2, 4, 2) if small else (64, 500, 16)

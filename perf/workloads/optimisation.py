@@ -39,7 +39,7 @@ def optimistix_curve_fits(small: bool) -> Problem:
 
 @workload(needs=["optax"], has_gradients=False)
 def optax_adam_many_fits(small: bool) -> Problem:
-    """The same 4,096 fits by 1,000 steps of optax's Adam in a scan."""
+    """4,096 fits of an exponential decay, by 1,000 steps of optax's Adam in a scan."""
     import optax
 
     (curve, data), adam = decays(small), optax.adam(0.02)
