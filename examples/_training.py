@@ -1,9 +1,7 @@
 """Trains a recurrent model on scikit-learn's 8x8 digits, and times it beside `lax.scan`."""
 
 import functools
-import logging
 import statistics
-import sys
 import time
 
 import jax
@@ -11,6 +9,8 @@ import jax.numpy as jnp
 import optax
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
+
+import pallas_ops as po
 
 ROUND = 50  # steps in one jitted call
 
@@ -54,13 +54,11 @@ def train_and_report(name, fused, plain, model, *, steps, batch, learning_rate):
         return state[0], statistics.median(times)
 
     print(f"device: {jax.devices()[0].device_kind}")
-    logging.basicConfig(format="backend: %(message)s", stream=sys.stdout)
-    logging.getLogger("pallas_ops").setLevel(logging.DEBUG)
-    jax.eval_shape(fused, model, train_images[:batch])
-    logging.getLogger("pallas_ops").setLevel(logging.WARNING)
+    print(po.explain(fused)(model, train_images[:batch]), flush=True)
 
     trained, ours = train(fused, steps)
     accuracy = (jax.jit(fused)(trained, test_images).argmax(-1) == test_labels).mean()
     print(f"test accuracy: {accuracy:.1%}")
-    _, theirs = train(plain, 4 * ROUND)
-    print(f"step time: {name} {ours:.3f} ms, lax.scan {theirs:.3f} ms ({theirs / ours:.1f}x)")
+    if jax.default_backend() == "gpu":  # Elsewhere both are JAX's own loop.
+        _, theirs = train(plain, 4 * ROUND)
+        print(f"step time: {name} {ours:.3f} ms, lax.scan {theirs:.3f} ms ({theirs / ours:.1f}x)")

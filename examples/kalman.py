@@ -5,10 +5,7 @@ The records are NOAA's (public domain), for 2012 to 2015, as the vega-datasets p
 """
 
 import functools
-import logging
-import statistics
 import sys
-import time
 from importlib import metadata
 
 import jax
@@ -19,7 +16,7 @@ from jax.scipy.linalg import block_diag, cho_factor, cho_solve
 
 import pallas_ops as po
 
-DAYS, STEPS, ROUND = 365, 300, 50
+DAYS, STEPS = 365, 300
 OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.05, STEPS))
 
 # The state is a point that circles once a year, and the weather's departure from the season, in the
@@ -42,7 +39,7 @@ def load():
     return jnp.asarray(np.stack([days["temp_max"], days["temp_min"]], -1).reshape(-1, DAYS, 2))
 
 
-def kalman_filter(scan, model, temperatures):
+def kalman_filter(model, temperatures):
     """One year's log-likelihood, and each day's forecast from the days before it."""
     sin, cos = np.sin(2 * np.pi / DAYS), np.cos(2 * np.pi / DAYS)
     F = block_diag(jnp.array([[cos, -sin], [sin, cos]]), model["persistence"])
@@ -65,34 +62,20 @@ def kalman_filter(scan, model, temperatures):
         return (log_likelihood, F @ mean, F @ cov @ F.T + Q), forecast
 
     new_year = jnp.array([-1.0, 0, 0, 0]), jnp.diag(jnp.array([0.02, 0.02, 9, 9]))
-    (log_likelihood, *_), forecasts = scan(step, (0.0, *new_year), temperatures)
+    (log_likelihood, *_), forecasts = jax.lax.scan(step, (0.0, *new_year), temperatures)
     return log_likelihood, forecasts
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def evaluate(scan, model, years):
+def evaluate(model, years):
     """The log-likelihood of an average day, and the forecasts."""
-    totals, forecasts = jax.vmap(functools.partial(kalman_filter, scan, model))(years)
+    totals, forecasts = jax.vmap(functools.partial(kalman_filter, model))(years)
     return totals.mean() / DAYS, forecasts
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def descend(scan, model, state, years):
-    gradients = jax.grad(lambda model: -evaluate(scan, model, years)[0])(model)
+def descend(model, state, years):
+    gradients = jax.grad(lambda model: -evaluate(model, years)[0])(model)
     updates, state = OPTIMIZER.update(gradients, state)
     return optax.apply_updates(model, updates), state
-
-
-def fit(scan, model, years, rounds, steps_a_round):
-    """The model, and the median milliseconds a step, which leaves compilation out."""
-    state, times = OPTIMIZER.init(model), []
-    for _ in range(rounds):
-        start = time.perf_counter()
-        for _ in range(steps_a_round):
-            model, state = descend(scan, model, state, years)
-        jax.block_until_ready(model)
-        times.append(1e3 * (time.perf_counter() - start) / steps_a_round)
-    return model, statistics.median(times[1:])
 
 
 def main():
@@ -102,25 +85,20 @@ def main():
     past, held_out = years[:-1], years[-1:]
 
     print(f"device: {jax.devices()[0].device_kind}")
-    logging.basicConfig(format="backend: %(message)s", stream=sys.stdout)
-    logging.getLogger("pallas_ops").setLevel(logging.DEBUG)
-    before = evaluate(po.scan, guess, past)[0]
-    logging.getLogger("pallas_ops").setLevel(logging.WARNING)
+    model, state = guess, OPTIMIZER.init(guess)
+    print(po.compare(descend)(model, state, past), flush=True)
 
-    model, ours = fit(po.scan, guess, past, STEPS // ROUND, ROUND)
-    after = evaluate(po.scan, model, past)[0]
+    step, score = jax.jit(po.fuse(descend)), jax.jit(po.fuse(evaluate))
+    for _ in range(STEPS):
+        model, state = step(model, state, past)
+    before, after = score(guess, past)[0], score(model, past)[0]
     print(f"log-likelihood a day: {before:.3f} before, {after:.3f} after {STEPS} steps")
-    forecasts = evaluate(po.scan, model, held_out)[1]
+    forecasts = score(model, held_out)[1]
     error, naive = (
         jnp.sqrt(jnp.mean((each - held_out[:, 1:]) ** 2))
         for each in (forecasts[:, 1:], held_out[:, :-1])
     )
     print(f"held-out RMS error a day ahead: {error:.2f} C, repeating yesterday {naive:.2f} C")
-    theirs = min(
-        fit(functools.partial(jax.lax.scan, unroll=unroll), guess, past, 4, 2)[1]
-        for unroll in (1, 8)
-    )
-    print(f"step time: po.scan {ours:.3f} ms, lax.scan {theirs:.3f} ms ({theirs / ours:.1f}x)")
     return 0 if after > before and error < naive else 1
 
 

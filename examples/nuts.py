@@ -5,13 +5,10 @@ NumPyro knows nothing of pallas_ops. The one line that does is marked.
     uv run --group solvers examples/nuts.py
 """
 
-import time
-
 import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
-from _timing import HAS_GPU, describe, print_times
 from numpyro.diagnostics import split_gelman_rubin
 from numpyro.infer import MCMC, NUTS
 from sklearn.datasets import load_breast_cancer
@@ -19,6 +16,7 @@ from sklearn.model_selection import train_test_split
 
 import pallas_ops as po
 
+HAS_GPU = jax.default_backend() == "gpu"
 CHAINS, DRAWS = (4, 300) if HAS_GPU else (2, 100)  # a chain warms up for as many draws as it keeps
 
 
@@ -42,27 +40,19 @@ def sample(key, features, labels):
     return mcmc.get_samples(group_by_chain=True)
 
 
-def timed(function, *args):
-    """Returns the result and the milliseconds of one call, which leaves compilation out."""
-    compiled = jax.jit(function).lower(*args).compile()
-    start = time.perf_counter()
-    result = jax.block_until_ready(compiled(*args))
-    return result, 1e3 * (time.perf_counter() - start)
-
-
 def main():
     split = train_test_split(*load_breast_cancer(return_X_y=True), test_size=0.2, random_state=0)
     train, test, train_labels, test_labels = map(jnp.asarray, split)
     train, test = ((each - train.mean(0)) / train.std(0) for each in (train, test))
     args = jax.random.key(0), train, train_labels
-    describe(sample, *args)
+    print(f"device: {jax.devices()[0].device_kind}")
+    print(po.compare(sample)(*args), flush=True)
 
-    draws, ours = timed(po.fuse(sample), *args)  # the one line
+    draws = jax.jit(po.fuse(sample))(*args)  # the one line
     chances = jax.nn.sigmoid(draws["weights"] @ test.T + draws["bias"][..., None]).mean((0, 1))
     r_hat = max(split_gelman_rubin(each).max() for each in jax.device_get(draws).values())
     print(f"{CHAINS} chains of {DRAWS} draws, largest R-hat {r_hat:.3f}")
     print(f"test accuracy: {jnp.mean((chances > 0.5) == test_labels):.1%}")
-    print_times("sampling time", ours, lambda: timed(sample, *args)[1])
 
 
 if __name__ == "__main__":

@@ -6,19 +6,15 @@ knows nothing of pallas_ops. The one line that does is marked.
     uv run --group solvers examples/predator_prey.py
 """
 
-import statistics
-import time
-
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from _timing import HAS_GPU, describe, print_times
 
 import pallas_ops as po
 
-STARTS, STEPS, ROUND = 4096 if HAS_GPU else 16, 200, 10  # fits, updates, updates in one timing
+STARTS, STEPS = 4096 if jax.default_backend() == "gpu" else 16, 200  # fits, and updates of each
 TRUE_RATES = {"prey's births": 1.1, "predation": 0.4, "predators' births": 0.2, "deaths": 0.7}
 YEARS, FIRST_COUNTS, NOISE = np.linspace(0, 20, 41), np.array([8.0, 2.0]), 0.1
 OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.1, STEPS), b2=0.9)
@@ -56,32 +52,23 @@ def descend(log_rates, state, observed):
     return optax.apply_updates(log_rates, updates), state, losses
 
 
-def fit(step, log_rates, observed, steps):
-    """Returns the fits, their losses, and the median milliseconds a step, without compilation."""
-    step, state, times = jax.jit(step), OPTIMIZER.init(log_rates), []
-    for _ in range(steps // ROUND):
-        start = time.perf_counter()
-        for _ in range(ROUND):
-            log_rates, state, losses = step(log_rates, state, observed)
-        jax.block_until_ready(log_rates)
-        times.append(1e3 * (time.perf_counter() - start) / ROUND)
-    return log_rates, losses, statistics.median(times[1:])
-
-
 def main():
     noise, guesses = jax.random.split(jax.random.key(0))
     observed = simulate(jnp.array([*TRUE_RATES.values()]))
     observed += NOISE * jax.random.normal(noise, observed.shape)
-    starts = jax.random.uniform(guesses, (STARTS, 4), minval=np.log(0.1), maxval=np.log(2))
-    describe(descend, starts, OPTIMIZER.init(starts), observed)
+    fits = jax.random.uniform(guesses, (STARTS, 4), minval=np.log(0.1), maxval=np.log(2))
+    state = OPTIMIZER.init(fits)
+    print(f"device: {jax.devices()[0].device_kind}")
+    print(po.compare(descend)(fits, state, observed), flush=True)
 
-    fits, losses, ours = fit(po.fuse(descend), starts, observed, STEPS)  # the one line
+    step = jax.jit(po.fuse(descend))  # the one line
+    for _ in range(STEPS):
+        fits, state, losses = step(fits, state, observed)
     best = jnp.nanargmin(losses)
     print(f"best RMS error: {jnp.sqrt(losses[best]):.3f}, with noise of {NOISE}")
     print(f"{jnp.sum(losses < 1.1 * losses[best])} of {STARTS} starts came as close")
     for (name, true), fitted in zip(TRUE_RATES.items(), jnp.exp(fits[best]), strict=True):
         print(f"{name}: fitted {fitted:.3f}, true {true}")
-    print_times("step time", ours, lambda: fit(descend, starts, observed, 3 * ROUND)[2])
 
 
 if __name__ == "__main__":

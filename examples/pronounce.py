@@ -96,7 +96,7 @@ def until_end(numbers):
 
 def words_per_second(gru, scan, model, letters, lengths):
     """With batches sent back to back, as a server would."""
-    times, batches = [], 20 if jax.default_backend() == "gpu" else 1
+    times, batches = [], 20
     for _ in range(5):
         start = time.perf_counter()
         jax.block_until_ready(
@@ -124,11 +124,10 @@ def main():
     expected = [pronounce_in_numpy(weights, word) for word in words]
     misses = [margin for got, (want, margin) in zip(ours, expected, strict=True) if got != want]
     print(f"agrees with NumPy on {len(words) - len(misses)} of {len(words)} words")
-    fused = words_per_second(fused_gru, po.scan, model, letters, lengths)
-    plain = words_per_second(plain_gru, jax.lax.scan, model, letters, lengths)
-    print(
-        f"words per second: pallas_ops {fused:,.0f}, lax.scan {plain:,.0f} ({fused / plain:.2f}x)"
-    )
+    if jax.default_backend() == "gpu":  # Elsewhere both are JAX's own loops.
+        fused = words_per_second(fused_gru, po.scan, model, letters, lengths)
+        plain = words_per_second(plain_gru, jax.lax.scan, model, letters, lengths)
+        print(f"words a second: {fused:,.0f}, and {plain:,.0f} by lax.scan ({fused / plain:.2f}x)")
     # TF32 may tip a near tie, and nothing else.
     return 1 if max(misses, default=0) > 0.02 else 0
 

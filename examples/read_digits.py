@@ -4,8 +4,6 @@ Neither the model nor the loss knows of pallas_ops. The one line that does is ma
 """
 
 import itertools
-import statistics
-import time
 
 import flax.linen as nn
 import jax
@@ -63,28 +61,18 @@ def main():
         updates, state = optimizer.update(jax.grad(loss)(params, *batch), state)
         return optax.apply_updates(params, updates), state
 
-    def train(step, params, count):
-        """The parameters, and the median milliseconds a step, which leaves compilation out."""
-        step, state, times = jax.jit(step), optimizer.init(params), []
-        for numbers in itertools.batched(range(count), 20):
-            start = time.perf_counter()
-            for number in numbers:
-                params, state = step(params, state, number)
-            jax.block_until_ready(params)
-            times.append(1e3 * (time.perf_counter() - start) / len(numbers))
-        return params, statistics.median(times)
-
     columns, labels = strings(jax.random.key(STEPS), test_images, test_labels, 500)
-    first = jax.jit(model.init)(jax.random.key(0), columns)
+    params = jax.jit(model.init)(jax.random.key(0), columns)
+    state = optimizer.init(params)
     print(f"device: {jax.devices()[0].device_kind}")
-    print(po.explain(train_step)(first, optimizer.init(first), 0))
+    print(po.compare(train_step)(params, state, jnp.array(0)), flush=True)
 
-    params, ours = train(po.fuse(train_step), first, STEPS)  # the one line
+    step = jax.jit(po.fuse(train_step))  # the one line
+    for number in range(STEPS):
+        params, state = step(params, state, number)
     errors = list(map(edits, decoded(jax.jit(model.apply)(params, columns)), labels.tolist()))
     whole, each = errors.count(0) / len(errors), 1 - sum(errors) / labels.size
     print(f"test accuracy: {each:.1%} of digits, {whole:.1%} of whole strings")
-    _, theirs = train(train_step, first, 60)
-    print(f"step time: with po.fuse {ours:.3f} ms, without {theirs:.3f} ms ({theirs / ours:.1f}x)")
 
 
 if __name__ == "__main__":

@@ -91,19 +91,26 @@ def test_self_check_covers_every_operator():
     assert (backends["lstm"] != "reference") == ON_GPU
 
 
+def assert_fused_or_says_why_not(printed):
+    """Only a GPU may show a speed-up."""
+    assert bool(re.search(r"times as fast|\dx\)", printed)) == ("no GPU" not in printed) == ON_GPU
+    assert re.search(r"forward +(triton|mosaic) ", printed)
+
+
 @pytest.mark.parametrize("name", ["digits", "spiking"])
 def test_example_learns(name):
     printed = output_of(sys.executable, f"examples/{name}.py")
     print(printed)
     assert float(re.search(r"test accuracy: (\S+)%", printed)[1]) > 90
-    assert ("using reference" not in printed) == ON_GPU
+    assert_fused_or_says_why_not(printed)
 
 
 def test_linen_learns_to_read_digits():
     printed = output_of(sys.executable, "examples/read_digits.py")
     print(printed)
     assert float(re.search(r"(\S+)% of digits", printed)[1]) > 85
-    assert not re.search(r"\d +reference ", printed)
+    assert " reference " not in printed
+    assert_fused_or_says_why_not(printed)
 
 
 def test_kalman_filter_forecasts_better_than_yesterday():
@@ -111,7 +118,7 @@ def test_kalman_filter_forecasts_better_than_yesterday():
     print(printed)
     ours, naive = re.search(r"ahead: (\S+) C, repeating yesterday (\S+) C", printed).groups()
     assert float(ours) < float(naive)
-    assert ("using triton" in printed) == ON_GPU
+    assert_fused_or_says_why_not(printed)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("numpyro"), reason="needs NumPyro")
@@ -120,7 +127,7 @@ def test_nuts_converges_and_classifies_tumours():
     print(printed)
     assert float(re.search(r"R-hat (\S+)", printed)[1]) < 1.1
     assert float(re.search(r"test accuracy: (\S+)%", printed)[1]) > 93
-    assert ("with po.fuse" in printed) == ("nothing is fused" not in printed) == ON_GPU
+    assert_fused_or_says_why_not(printed)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("diffrax"), reason="needs diffrax")
@@ -129,7 +136,7 @@ def test_descent_through_diffrax_finds_the_true_rates():
     print(printed)
     rates = re.findall(r"fitted (\S+), true (\S+)", printed)
     assert [abs(float(fitted) / float(true) - 1) < 0.05 for fitted, true in rates] == [True] * 4
-    assert ("with po.fuse" in printed) == ("nothing is fused" not in printed) == ON_GPU
+    assert_fused_or_says_why_not(printed)
 
 
 def test_pretrained_model_pronounces_as_numpy_does():
@@ -137,6 +144,7 @@ def test_pretrained_model_pronounces_as_numpy_does():
     print(printed)
     agreed, words = map(int, re.search(r"on (\d+) of (\d+) words", printed).groups())
     assert agreed >= 0.99 * words > 300
+    assert ("by lax.scan" in printed) == ON_GPU
     assert re.search(r"absent +A[EH]\d B S A[EH]\d N T", printed)
 
 
