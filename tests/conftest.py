@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, Phase, settings
 from jaxlib import _jax
 
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_compilation_cache_dir", None)  # The user's own must get no broken kernel.
 # Thousands of small programs compile far sooner without tuning. Subprocesses keep XLA's defaults.
 _hasty = (
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
@@ -25,7 +26,7 @@ if os.path.exists("/dev/nvidiactl"):
     _hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
 from pallas_ops._core import device
-from pallas_ops._loops import choice
+from pallas_ops._loops import choice, once
 from pallas_ops.reference import _leaky, _rnn
 
 from . import interpreters
@@ -67,6 +68,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     is_interpreted = not ON_GPU and not item.get_closest_marker("uninterpreted")
     interpreters.set_active(is_interpreted)
+    once._compilation.cache_clear()  # Another test may have compiled an equal loop, with patches.
     # JAX records the stack for each operation, which is slow, and only messages read it.
     _jax.set_tracebacks_enabled(not is_interpreted or bool(item.get_closest_marker("source_lines")))
 

@@ -137,7 +137,7 @@ def test_a_forward_pass_that_falls_back_saves_true_residuals(any_gpu, monkeypatc
     function = looped(lambda h, x: (jnp.sin(h * x) + jnp.roll(h, 1, 1) / 2, h))
     xs = normal(2, (40, B, H))
     with monkeypatch.context() as patch:
-        patch.setattr("pallas_ops._loops.primitive.plan", _refuse)
+        patch.setattr("pallas_ops._loops.primitive.decide", _refuse)
         results, pull = jax.jit(lambda *a: jax.vjp(functools.partial(function, po.scan), *a))(
             H0, xs
         )

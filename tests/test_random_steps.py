@@ -15,7 +15,7 @@ from jax.interpreters import partial_eval as pe
 
 import pallas_ops as po
 from pallas_ops._core import device
-from pallas_ops._loops import kernel, loop, passes, primitive, strategy
+from pallas_ops._loops import kernel, loop, once, passes, strategy
 from pallas_ops._rows import build
 from pallas_ops._rows.evaluate import evaluate
 
@@ -78,7 +78,7 @@ def compiled_by(run, planned):
             jax.make_jaxpr(function)(*loop.operand_types(given)), [], 0, 1, TARGET
         )
 
-    return mock.patch.object(primitive, "compile_loop", compile_loop)
+    return mock.patch.object(once, "compiled", compile_loop)
 
 
 def fused(program, backend="triton"):

@@ -24,6 +24,9 @@ _TOLERANCE, _GRADIENT_TOLERANCE = 2e-2, 1e-1
 
 _enabled = ContextVar("autotune", default=False)
 
+# In a stored key, it stands for every measured choice that a call might find.
+MEASUREMENTS = object()
+
 # The choices that can run a call: those with this label, or all. None is the reference.
 type Candidates = Callable[[str | None], list[Choice | None]]
 
@@ -55,6 +58,12 @@ class Trial:
 
     def tactics(self, choice: Choice | None, backward: bool = False) -> list[tuning.Tactic]:
         return tuning.tactics(self.package, label_of(choice), backward)
+
+
+def measurements() -> list[bytes] | None:
+    """Returns None where a call may also find choices that are not in the cache's files yet."""
+    is_shared = jax.distributed.is_initialized() and jax.process_count() > 1
+    return None if is_shared or _enabled.get() else cache.contents()
 
 
 def winner(key: cache.Key, trial: Trial, may_time: bool) -> tuple[Choice | None, str] | None:

@@ -56,6 +56,15 @@ def load(key: Key) -> Winner | None:
     return _known[place]
 
 
+def contents() -> list[bytes] | None:
+    """Every entry's bytes, or None if they cannot be read."""
+    folder = _folder()
+    try:
+        return [each.read_bytes() for each in sorted(folder.glob("*.json"))] if folder else []
+    except OSError:
+        return None
+
+
 def shipped(key: Key) -> Winner | None:
     return _shipped_table().get(_text(key))
 

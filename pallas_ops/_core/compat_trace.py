@@ -1,6 +1,7 @@
 """JAX's private machinery of traces, for code that sees every primitive that a function binds."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from traceback import walk_stack
@@ -213,10 +214,14 @@ def is_tangent(source_info: Any) -> bool:
     )
 
 
-def lines_calling(source_info: Any) -> list[tuple[str, int]]:
+def lines_calling(source_info: Any) -> Sequence[tuple[str, int]]:
     """The files and lines outside JAX that ran as an equation was bound, innermost first."""
-    frames = source_info_util.user_frames(source_info.traceback) if source_info else ()
-    return [(frame.file_name, frame.start_line) for frame in frames]
+    return _lines_of(source_info.traceback) if source_info else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _lines_of(traceback: Any) -> Sequence[tuple[str, int]]:
+    return tuple((it.file_name, it.start_line) for it in source_info_util.user_frames(traceback))
 
 
 def with_weak_type_of(aval: Any, array: jax.Array) -> jax.Array:

@@ -59,14 +59,24 @@ def _jax_triton() -> Any:
 @functools.cache
 def _check_assembler(version: str, target: str) -> None:
     """JAX assembles a kernel only as it runs, which is too late to take another backend."""
-    ptxas = lib.cuda_path and shutil.which("ptxas", path=Path(lib.cuda_path, "bin"))
-    if not ptxas:
+    if not (ptxas := _ptxas()):
         return
     command = [ptxas, "-arch", target.split()[1], "-o", os.devnull, "-"]
     empty = f"{version}\n{target}\n.address_size 64\n"
     result = subprocess.run(command, input=empty, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{ptxas} cannot assemble it: {' '.join(result.stderr.split())}")
+
+
+def _ptxas() -> str | None:
+    return lib.cuda_path and shutil.which("ptxas", path=Path(lib.cuda_path, "bin"))
+
+
+def toolkit() -> list[bytes]:
+    """Tells apart releases of CUDA's assembler and math library, without importing Triton."""
+    ptxas, library = _ptxas(), _xla_math_library()
+    version = subprocess.run([ptxas, "--version"], capture_output=True).stdout if ptxas else b""
+    return [version, hashlib.sha256(library.read_bytes()).digest() if library else b""]
 
 
 def _load_copy(path: Path) -> Any:
@@ -173,9 +183,14 @@ def _ptx_version(cc: int) -> int | None:
 
 def _math_library() -> dict[str, str]:
     """XLA's, in place of the old one in Triton 3.6, whose `pow` misses results that are exact."""
-    folders = filter(None, [lib.cuda_path, "/usr/local/cuda"] * _is_triton_36())
+    path = _is_triton_36() and _xla_math_library()
+    return {"libdevice": str(path)} if path else {}
+
+
+def _xla_math_library() -> Path | None:
+    folders = filter(None, [lib.cuda_path, "/usr/local/cuda"])
     paths = (Path(folder, "nvvm/libdevice/libdevice.10.bc") for folder in folders)
-    return next(({"libdevice": str(path)} for path in paths if path.exists()), {})
+    return next((path for path in paths if path.exists()), None)
 
 
 def triton_call(

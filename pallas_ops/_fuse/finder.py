@@ -18,6 +18,7 @@ from .._core import device as devices
 from .._core.backends import REFERENCE_SCOPE
 from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._loops import backends, foreign, notes
+from .._loops.call import Call
 from .._loops.ops import CHECKPOINTS, CUSTOM_CALLS, PLAIN_CALLS, Op
 from . import maps, verdicts
 from .found import LOOPS, Found, hidden_call
@@ -82,8 +83,9 @@ class Finder(compat_trace.Relay):
             with bugs_as_obstacles(is_named=place.backend not in ("auto", "reference")):
                 unroll = unroll if place.backend == "reference" else found.best_unroll
                 run = _as_rows(found, operands, place)
-                if not (run or (reasons := verdicts.obstacles(found, place))):
-                    run = self._prepared(found, operands, place)
+                bound = functools.cache(lambda: self._as_call(found, operands, place))
+                if not (run or (reasons := verdicts.obstacles(found, place, lambda: bound()[0]))):
+                    run = self._prepared(*bound(), place)
         except ObstacleError as bug:
             reasons = list(bug.args)
         if run:
@@ -98,13 +100,25 @@ class Finder(compat_trace.Relay):
             return notes.noted(results, notes.of_xla(notes.source(), found.steps, unroll, reasons))
         return results
 
-    def _prepared(self, found: Found, operands: Sequence[Any], place: Place) -> Callable[[], Any]:
-        """A function that runs the loop. Whatever it raises may be the caller's own error."""
+    def _as_call(
+        self, found: Found, operands: Sequence[Any], place: Place
+    ) -> tuple[Call, Sequence[Any]]:
+        """The loop as it would be bound, and its operands."""
         operands = [it if hasattr(it, "shape") else jnp.asarray(it) for it in operands]
         call = found.call(place)
-        if self.is_staging and place.is_differentiated and not compat.has_side_effects(call.jaxpr):
+        if place.is_transposed and self._pairs_residuals(call, place):
+            return self._residuals.leanest(call, operands, place)
+        return call, operands
+
+    def _prepared(self, call: Call, operands: Sequence[Any], place: Place) -> Callable[[], Any]:
+        """A function that runs the loop. Whatever it raises may be the caller's own error."""
+        if self._pairs_residuals(call, place):
             return self._residuals.prepared(call, operands, place)
         return functools.partial(backends.run, call, place.backend, *call.parts(operands))
+
+    def _pairs_residuals(self, call: Call, place: Place) -> bool:
+        is_pure = not compat.has_side_effects(call.jaxpr)
+        return self.is_staging and place.is_differentiated and is_pure
 
 
 def _as_rows(found: Found, operands: Sequence[Any], place: Place) -> Callable[[], Any] | None:

@@ -21,7 +21,8 @@ from .._loops import backends, residuals
 from .._loops.call import Call, analyse
 from .._loops.loop import Loop
 from .._loops.ops import Values, aval_of, bytes_of, evaluate, free_variables, needed
-from .._loops.passes import Compiled, with_dtypes_of
+from .._loops.passes import with_dtypes_of
+from .._threads.target import Target
 from .place import Place
 
 
@@ -52,18 +53,17 @@ class Residuals:
     def prepared(
         self, call: Call, operands: Sequence[Any], place: Place
     ) -> Callable[[], list[Array]]:
-        """A function that runs the loop, on the fewest residuals or so as to offer them."""
-        if place.is_transposed:
-            call, operands = self._leanest(call, operands, place)
+        """A function that runs the loop, so as to offer its residuals if it has any."""
         is_last = call.is_backward or call.is_while
         offering = None if is_last else self._offering(call, operands, place)
         return offering or functools.partial(
             backends.run, call, place.backend, *call.parts(operands)
         )
 
-    def _leanest(
+    def leanest(
         self, call: Call, operands: Sequence[Any], place: Place
     ) -> tuple[Call, Sequence[Any]]:
+        """The same backward loop on the fewest residuals, and its operands."""
         xs, allowance = call.parts(operands)[2], analyse(call).allowance
         origins = [origin for x in xs if (origin := self._origins.get(id(x)))]
         theirs = sum(origin.array.size * origin.array.dtype.itemsize for origin in origins)
@@ -96,7 +96,8 @@ class Residuals:
         wider = replace(wider, allowance=own.with_residuals(*sizes))
 
         def run() -> list[Array]:
-            results = backends.run(wider, place.backend, *wider.parts([*captured, *operands]))
+            parts = wider.parts([*captured, *operands])
+            results = backends.run(wider, place.backend, *parts, like=call)
             values = ends.values(operands)
             stacked = values | dict(zip(ys, results[call.carries :], strict=True))
             offer = _Offer(loop, {var: stacked[var] for var in saved}, values)
@@ -104,7 +105,7 @@ class Residuals:
                 self._origins[id(array)] = _Origin(array, offer, var)
             return results[: len(call.jaxpr.outvars)]
 
-        return run if _can_run(wider, place) else None
+        return run if _can_run(call, place) else None
 
     def _taking(self, offer: _Offer, call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
         """The same loop on fewer bytes, if that offer has them, and its operands."""
@@ -155,4 +156,4 @@ def _streamed(call: Call) -> int:
 
 
 def _can_run(call: Call, place: Place) -> bool:
-    return isinstance(backends.compiled(analyse(call), place.backend, devices.target()), Compiled)
+    return isinstance(backends.first_able(analyse(call), place.backend, devices.target()), Target)

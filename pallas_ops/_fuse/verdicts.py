@@ -1,10 +1,11 @@
 """Whether a loop that was found goes to the loop compiler, or is left as it is."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._core import device as devices
 from .._core.backends import log_choice, refusal
 from .._loops import adjoints, backends, motion, products
+from .._loops.call import Call
 from .._loops.choice import HOLDS_A_LOOP
 from .found import Found
 from .place import Place
@@ -13,15 +14,18 @@ _MOST_EQUATIONS = 20_000  # A longer step could not compile within a few times X
 _SUBSTEPS, _SHORT_LOOP = 16, 64  # steps
 
 
-def obstacles(found: Found, place: Place) -> list[str]:
-    """Why it is left to XLA, if it is. Raises for an innermost loop on a named backend."""
-    reasons = next(filter(None, _objections(found, place)), [])
+def obstacles(found: Found, place: Place, bound: Callable[[], Call]) -> list[str]:
+    """Why it is left to XLA, if it is. Raises for an innermost loop on a named backend.
+
+    `bound` gives the loop as it would be bound, whose compilation is used again at lowering.
+    """
+    reasons = next(filter(None, _objections(found, place, bound)), [])
     if reasons:
         log_choice("fuse", "reference", "; ".join(reasons))
     return reasons
 
 
-def _objections(found: Found, place: Place) -> Iterator[list[str]]:
+def _objections(found: Found, place: Place, bound: Callable[[], Call]) -> Iterator[list[str]]:
     """The cheapest checks come first. The estimate has the last word, here or at lowering."""
     is_auto = place.backend == "auto"
     if place.backend == "reference":
@@ -48,7 +52,7 @@ def _objections(found: Found, place: Place) -> Iterator[list[str]]:
     elif is_auto or found.inner_loops:
         # Only now can its inner loops still get derivatives of their own.
         reporting = backends.without_reports(call, place.backend)
-        call = reporting.silent if reporting else call
+        call = reporting.silent if reporting else call if call.offer else bound()
         yield backends.why_not_whole(call, place.backend, devices.target())
 
 

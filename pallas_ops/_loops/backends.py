@@ -14,6 +14,7 @@ from .._core.device import Device
 from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._core.operator import Operator
 from .._core.purity import nested
+from .._threads.target import Target
 from . import carries, notes, passes, primitive, reports, xla
 from . import choice as choosing
 from . import transforms as transforms  # importing it registers the primitive's rules
@@ -26,13 +27,19 @@ def operator(name: str, mosaic_first: bool = True) -> Operator[Analysis]:
     return Operator(name, _fastest_first(mosaic_first), __package__)
 
 
-def run(call: Call, backend: str, *operands: list[Array], keyed: Any = None) -> list[Array]:
-    """From the leaves of consts, carries and xs, to those of the last carries and the ys."""
+def run(
+    call: Call, backend: str, *operands: list[Array], keyed: Any = None, like: Call | None = None
+) -> list[Array]:
+    """From the leaves of consts, carries and xs, to those of the last carries and the ys.
+
+    `like` is the same recurrence with other ys, which is compiled already and answers for it.
+    """
     try:
         with bugs_as_obstacles(is_named=backend != "auto"):
             reporting, scan = without_reports(call, backend), analyse(call)
+            judged = analyse(like) if like else scan
             if not (reporting or is_decided_late(call, backend)):
-                mosaic_first = backend == "auto" and _suits_mosaic(scan, devices.target())
+                mosaic_first = backend == "auto" and _suits_mosaic(judged, devices.target())
                 options: dict[str, Any] = {"step": scan.digest, "length": call.length}
     except ObstacleError as bug:
         reasons = bug.args
@@ -52,7 +59,7 @@ def run(call: Call, backend: str, *operands: list[Array], keyed: Any = None) -> 
         )
         return function(first, *operands)
     chooser = operator(call.operator, mosaic_first)
-    return chooser.run(backend, scan, function, *operands, keyed=keyed, **options)
+    return chooser.run(backend, judged, function, *operands, keyed=keyed, **options)
 
 
 def is_decided_late(call: Call, backend: str) -> bool:
@@ -71,24 +78,36 @@ def _first_choice(call: Call) -> Choice | None:
 def without_reports(call: Call, backend: str) -> reports.Reporting | None:
     """Returns None unless its reports are all that keeps the loop out of a kernel."""
     reporting = reports.separated(call)
-    found = reporting and compiled(analyse(reporting.silent), backend, devices.target())
-    return reporting if isinstance(found, passes.Compiled) and found.kernels else None
+    return reporting if reporting and _step_seconds(reporting.silent, backend) else None
 
 
 def _step_seconds(call: Call, backend: str) -> float:
+    """Returns 0 if it has no kernels."""
     scan = analyse(call)
-    found = compiled(scan, backend, devices.target())
-    assert isinstance(found, passes.Compiled)
-    kernels, shards = choosing.kernels_of(found)
-    return kernels.seconds(scan.loop, shards) / call.length
+    if not isinstance(target := first_able(scan, backend, devices.target()), Target):
+        return 0
+
+    def work_out() -> float:
+        kernels, shards = choosing.kernels_of(_compiled(scan, target))
+        return float(kernels.seconds(scan.loop, shards)) / call.length if kernels.plans else 0
+
+    return scan.answer(("seconds", target), work_out)
 
 
 def why_not_whole(call: Call, backend: str, device: Device) -> list[str]:
     """Why a loop is left as it is, so that any loops in it are offered in its place."""
     scan = analyse(call)
-    if not isinstance(found := compiled(scan, backend, device), passes.Compiled):
-        return found
+    if not isinstance(target := first_able(scan, backend, device), Target):
+        return target
     offer = primitive.offer_of(call.jaxpr, _layout(call), call.offer, device)
+    question = "whole", target, backend, primitive.offer_setting(call.offer)
+    return scan.answer(question, lambda: _why_not_whole(scan, target, backend, offer))
+
+
+def _why_not_whole(
+    scan: Analysis, target: Target, backend: str, offer: choosing.Offer | None
+) -> list[str]:
+    found = _compiled(scan, target)
     if backend == "auto":
         is_settled_later = found.kernels and not offer
         reason = None if is_settled_later else choosing.why_slower(scan.loop, found, offer=offer)
@@ -102,36 +121,48 @@ def why_not_whole(call: Call, backend: str, device: Device) -> list[str]:
 
 def _suits_mosaic(scan: Analysis, device: Device) -> bool:
     target = target_for("mosaic", device)
-    if target.why_absent() or not scan.has_weights:
-        return False
-    found = scan.compiled(target)
-    if isinstance(found, ObstacleError):
-        return True
-    # At the highest precision Triton is up to 1.5 times as fast, since it spreads weights sooner.
-    products = [op for rows in found.kernels for op in rows.loop.products]
-    return bool(products) and not any(map(asks_for_float32, products))
+
+    def work_out() -> bool:
+        if not scan.has_weights:
+            return False
+        if isinstance(found := scan.compiled(target), ObstacleError):
+            return True
+        # At the highest precision Triton is up to 1.5 times as fast. It spreads weights sooner.
+        products = [op for rows in found.kernels for op in rows.loop.products]
+        return bool(products) and not any(map(asks_for_float32, products))
+
+    is_possible = scan.has_large_products and not target.why_absent()
+    return is_possible and scan.answer(("suits", target), work_out)
 
 
-def compiled(scan: Analysis, backend: str, device: Device) -> passes.Compiled | list[str]:
-    """For the first backend that can take the loop, or else why none can."""
-    names = [each.name for each in _fastest_first(_suits_mosaic(scan, device))]
+def first_able(scan: Analysis, backend: str, device: Device) -> Target | list[str]:
+    """The first emitter that can take the loop, or else why none can."""
+    names = [
+        each.name for each in _fastest_first(backend == "auto" and _suits_mosaic(scan, device))
+    ]
     targets = [target_for(name, device) for name in names if backend in ("auto", name)]
     reasons: list[str] = []
     for target in (each for each in targets if not each.why_absent()):
-        if isinstance(found := scan.compiled(target), passes.Compiled):
-            return found
-        reasons = reasons or list(dict.fromkeys(found.args))
+        if not (found := scan.obstacles(target)):
+            return target
+        reasons = reasons or list(dict.fromkeys(found))
     return reasons or [reason for each in targets if (reason := each.why_absent())]
+
+
+def _compiled(scan: Analysis, target: Target) -> passes.Compiled:
+    found = scan.compiled(target)
+    assert isinstance(found, passes.Compiled)
+    return found
 
 
 def obstacles(call: Call, device: Device) -> list[str]:
     """Why no kernel can take it, if none can."""
     try:
         with bugs_as_obstacles(is_named=False):
-            found = compiled(analyse(call), "auto", device)
+            found = first_able(analyse(call), "auto", device)
     except ObstacleError as bug:
         return list(bug.args)
-    return [] if isinstance(found, passes.Compiled) else found
+    return [] if isinstance(found, Target) else found
 
 
 def run_chosen(scan: Analysis, choice: Choice | None, *operands: list[Array]) -> list[Array]:
@@ -161,15 +192,16 @@ def _unsupported(name: str, scan: Analysis | None, device: Device) -> str | None
     target = target_for(name, device)
     if (reason := target.why_absent()) or scan is None:
         return reason
-    found = scan.compiled(target)
-    return str(found) if isinstance(found, ObstacleError) else None
+    return "; ".join(scan.obstacles(target)) or None
 
 
 def _too_slow(name: str, scan: Analysis, device: Device) -> str | None:
     target = target_for(name, device)
-    found = scan.compiled(target)
-    assert isinstance(found, passes.Compiled)
-    return choosing.why_slower(carries.without_unchanged(scan.loop), found)
+
+    def work_out() -> str | None:
+        return choosing.why_slower(carries.without_unchanged(scan.loop), _compiled(scan, target))
+
+    return scan.answer(("slower", target), work_out)
 
 
 def _bind(scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Array]:

@@ -13,14 +13,14 @@ from .._core.backends import SYMBOLIC_SHAPES, has_symbolic_shape
 from .._core.failures import ObstacleError
 from .._core.purity import nested
 from .._threads.target import Target
-from . import motion, products, xla
+from . import motion, once, products, xla
 from .allowance import Allowance
 from .carries import without_unchanged
 from .decompose import decomposed
 from .digest import digest
 from .loop import loop_of
 from .ops import CUSTOM_CALLS
-from .passes import Compiled, compile_loop, for_passes
+from .passes import Compiled, for_passes
 
 
 @dataclass(frozen=True)
@@ -94,18 +94,19 @@ class Analysis:
         names = {eqn.primitive.name for eqn in nested(self.jaxpr.eqns)}
         self.has_rules = not names.isdisjoint(CUSTOM_CALLS)
         self.allowance = call.allowance or Allowance.of(self.loop, self.jaxpr)
-        self._compiled: dict[Target, Compiled | ObstacleError] = {}
 
     @functools.cached_property
     def digest(self) -> str:
         return digest(self.jaxpr, self.call.consts, self.call.carries, self.loop)
 
     @functools.cached_property
+    def has_large_products(self) -> bool:
+        dots = (eqn for eqn in nested(self.jaxpr.eqns) if eqn.primitive.name == "dot_general")
+        return any(var.aval.size > products.SMALL_WEIGHTS for dot in dots for var in dot.invars)
+
+    @functools.cached_property
     def has_weights(self) -> bool:
         """Whether its recurrence multiplies by weights that are large enough for tensor cores."""
-        dots = (eqn for eqn in nested(self.jaxpr.eqns) if eqn.primitive.name == "dot_general")
-        if all(var.aval.size <= products.SMALL_WEIGHTS for dot in dots for var in dot.invars):
-            return False
         with for_passes(self.jaxpr):
             return bool(products.by_weights(decomposed(without_unchanged(self.loop))[0]))
 
@@ -114,16 +115,31 @@ class Analysis:
         return xla.unroll_for(self.loop) if self.call.unroll is None else self.call.unroll
 
     def compiled(self, target: Target) -> Compiled | ObstacleError:
-        if target not in self._compiled:
-            reasons = list(motion.impurities(self.jaxpr))
-            try:
-                with for_passes(self.jaxpr):
-                    self._compiled[target] = compile_loop(self.loop, target, self.allowance.spare)
-            except ObstacleError as error:
-                reasons += error.args
-            if reasons:
-                self._compiled[target] = ObstacleError(*reasons)
-        return self._compiled[target]
+        """Ask through `answer` where that will do, so that a later process need not compile."""
+        reasons = list(self._impurities)
+        try:
+            with for_passes(self.jaxpr):
+                found = once.compiled(self.loop, target, self.allowance.spare)
+        except ObstacleError as error:
+            return ObstacleError(*reasons, *error.args)
+        return ObstacleError(*reasons) if reasons else found
+
+    def answer[T](self, question: Sequence[Any], work_out: Callable[[], T]) -> T:
+        """As `once.answer`, for a question about this loop once it is compiled."""
+        if self._impurities:  # Its `Loop` has dropped them.
+            return work_out()
+        return once.answer(self.loop, (*question, self.allowance.spare), work_out)
+
+    def obstacles(self, target: Target) -> list[str]:
+        def work_out() -> list[str]:
+            found = self.compiled(target)
+            return list(found.args) if isinstance(found, ObstacleError) else []
+
+        return self.answer(("obstacles", target), work_out)
+
+    @functools.cached_property
+    def _impurities(self) -> list[str]:
+        return list(motion.impurities(self.jaxpr))
 
 
 analyse = functools.lru_cache(maxsize=64)(Analysis)

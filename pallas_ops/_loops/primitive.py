@@ -1,4 +1,4 @@
-"""A loop as a primitive, which is compiled only when it is lowered.
+"""A loop as a primitive, whose kernels are made when it is lowered.
 
 By then it has been differentiated and mapped, so the passes see its real sizes and need to
 preserve nothing but values.
@@ -6,7 +6,7 @@ preserve nothing but values.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,18 +16,18 @@ from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, mlir
 
-from .._core import backends, compat, sharding
+from .._core import autotuning, backends, compat, sharding
 from .._core import device as devices
 from .._core.backends import Choice
 from .._core.device import Device
 from .._core.failures import ObstacleError, bugs_as_obstacles
 from .._threads.target import Target
-from . import adjoints, choice, fallback, motion, products, xla
+from . import adjoints, choice, fallback, motion, once, products, xla
 from .allowance import Allowance
 from .kernel import target_for
 from .loop import Ends, Loop, Results, loop_of, results_of
-from .ops import Op, Values
-from .passes import Compiled, compile_loop, for_passes, with_dtypes_of
+from .ops import Op, Values, aval_of
+from .passes import Compiled, for_passes, with_dtypes_of
 
 loop_p = Primitive("pallas_ops_loop")
 loop_p.multiple_results = True
@@ -123,30 +123,55 @@ def plan(
     jaxpr: Any, layout: Layout, request: Request, target: Target, devices: int = 1
 ) -> tuple[Loop, Ends, Compiled]:
     """Raises an ObstacleError if the loop is to be left to XLA."""
-    pact, is_backward = (None, False) if request.choice.named else adjoints.pact_of(jaxpr)
-    is_bound = pact and is_backward and pact.is_fused is not None
+    loop, ends, target = decide(jaxpr, layout, request, target, devices)
+    with bugs_as_obstacles(request.choice.named), for_passes(jaxpr):
+        return loop, ends, once.compiled(loop, target, request.allowance.spare)
+
+
+def decide(
+    jaxpr: Any, layout: Layout, request: Request, target: Target, devices: int
+) -> tuple[Loop, Ends, Target]:
+    """As `plan`, but it compiles nothing if an earlier process took the same decision."""
+    chosen, allowance = request.choice, request.allowance
+    pact, is_backward = (None, False) if chosen.named else adjoints.pact_of(jaxpr)
+    is_bound = bool(pact and is_backward and pact.is_fused is not None)
     if pact and is_bound and not pact.is_fused:
         raise ObstacleError("its forward pass is left to XLA, and both must round alike")
-    if pact and not is_bound:
+    if binds := bool(pact and not is_bound):
+        assert pact
         pact.is_fused = False
-    with bugs_as_obstacles(request.choice.named), for_passes(jaxpr):
+    # Only a launch on several devices can decline, so on one the loop may be compiled already.
+    target = replace(target, may_decline=target.may_decline and devices > 1)
+    is_timed = chosen.provisional and not is_bound
+
+    def objections() -> list[str]:
+        try:
+            with for_passes(jaxpr):
+                compiled = once.compiled(loop, target, allowance.spare)
+                reason = None if chosen.named else choice.why_larger(loop, compiled, allowance)
+                reason = reason or (choice.why_no_adjoint(compiled) if binds else None)
+            if is_timed and not reason:
+                offer = offer_of(jaxpr, layout, request.offer, target.device)
+                reason = choice.why_slower(loop, compiled, devices, offer)
+        except ObstacleError as error:
+            return list(error.args)
+        return [reason] if reason else []
+
+    with bugs_as_obstacles(chosen.named), with_dtypes_of(jaxpr):
         motion.require_pure(jaxpr)
         loop, ends = layout.loop(jaxpr)
-        compiled = compile_loop(loop, target, request.allowance.spare)
-        reason = (
-            None if request.choice.named else choice.why_larger(loop, compiled, request.allowance)
-        )
-        if pact and not is_bound:
-            reason = reason or choice.why_no_adjoint(compiled)
-    if request.choice.provisional and not (reason or is_bound):
-        with bugs_as_obstacles(is_named=False), with_dtypes_of(jaxpr):
-            offer = offer_of(jaxpr, layout, request.offer, target.device)
-            reason = choice.why_slower(loop, compiled, devices, offer)
-    if reason:
-        raise ObstacleError(reason)
+        facts = target, allowance, devices, chosen.named, binds, is_timed
+        reasons = once.answer(loop, ("fused", facts, offer_setting(request.offer)), objections)
+    if reasons:
+        raise ObstacleError(*reasons)
     if pact:
         pact.is_fused = True
-    return loop, ends, compiled
+    return loop, ends, target
+
+
+def offer_setting(offer: Callable[[Any], Any] | None) -> Any:
+    """What the price of an offer depends on, beside the step. Its loops may have been tuned."""
+    return offer and (offer, autotuning.MEASUREMENTS)
 
 
 def offer_of(
@@ -232,10 +257,10 @@ def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
     try:
         for target in _targets(ctx, params["request"], params["layout"], count):
             with devices.placed(target.device):
-                planned = plan(**params, target=target, devices=count)
+                decided = decide(**params, target=target, devices=count)
                 try:
                     with compat.undone_on_error(ctx), for_passes(params["jaxpr"]):
-                        return _lower_plan(*planned, ctx, *operands)
+                        return _lower_loop(*decided, params["request"], ctx, *operands)
                 except Exception as error:
                     reason = chosen.failed_to_build(target.backend, error)
     except ObstacleError as error:
@@ -265,17 +290,26 @@ def _targets(
     return [each for each in targets if not each.why_absent()]
 
 
-def _lower_plan(
-    loop: Loop, ends: Ends, compiled: Compiled, ctx: mlir.LoweringRuleContext, *operands: Any
+def _lower_loop(
+    loop: Loop,
+    ends: Ends,
+    target: Target,
+    request: Request,
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
 ) -> Any:
-    def run(*arrays: Array) -> list[Array]:
-        given = ends.values(arrays)
-        outputs = jaxpr_as_fun(compiled.jaxpr)(*(given[each] for each in loop.inputs))
-        return ends.leaves(results_of(loop, outputs))
+    given, types = ends.values(operands), ends.values(ctx.avals_in)
+    stacked = [compat.stacked_type(loop.length, each.aval) for each in loop.ys]
+    ctx = ctx.replace(
+        avals_in=_plain(map(types.get, loop.inputs)),
+        avals_out=_plain([*map(aval_of, loop.carries.values()), *stacked]),
+    )
+    outputs = once.lowered(loop, target, request.allowance.spare, ctx, *map(given.get, loop.inputs))
+    return ends.leaves(results_of(loop, outputs))
 
-    types: Sequence[Any] = ctx.avals_in
-    plain = [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
-    return mlir.lower_fun(run)(ctx.replace(avals_in=plain), *operands)
+
+def _plain(types: Iterable[Any]) -> list[Any]:
+    return [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
 
 
 def _checked(*operands: Array, **params: Any) -> Any:

@@ -128,14 +128,18 @@ def _overlap(loop: Recurrence, choice: Choice, stack: Stack) -> int | None:
         return None  # every chunk would add up the weights' gradients among the devices
     device = devices.target()
     target = target_for(choice.backend.name, device, choice.tactic)
-    compiled = analysis_of(loop).compiled(target)
-    if not isinstance(compiled, Compiled) or choice.backend.too_slow(loop, device):
+    scan, layers, copies = analysis_of(loop), len(stack.layers), compat.mapped_copies()
+
+    def work_out() -> int | None:
+        compiled = scan.compiled(target)
+        if not isinstance(compiled, Compiled) or choice.backend.too_slow(loop, device):
+            return None
+        match [plan_of(rows, target) for rows in compiled.kernels]:
+            case [TilePlan() as plan]:
+                return wavefront.chunk_length(plan, loop.length, layers, copies)
         return None
-    match [plan_of(rows, target) for rows in compiled.kernels]:
-        case [TilePlan() as plan]:
-            copies = compat.mapped_copies()
-            return wavefront.chunk_length(plan, loop.length, len(stack.layers), copies)
-    return None
+
+    return scan.answer(("overlap", target, layers, copies), work_out)
 
 
 @dataclass(frozen=True)
