@@ -143,7 +143,7 @@ def lowering_setting(ctx: mlir.LoweringRuleContext) -> Any:
     if asked.for_export or asked.override_lowering_rules or ctx.dim_var_values:
         return None
     if isinstance(axes, sharding_impls.SPMDAxisContext):
-        devices = axes.mesh, axes.manual_axes
+        devices: Any = axes.mesh, axes.manual_axes
     else:
         devices = axes.num_devices, axes.abstract_mesh
     runtime = module.backend and (module.backend.runtime_type, module.backend.platform_version)
@@ -172,7 +172,7 @@ def lowered_apart(rule: Rule, ctx: mlir.LoweringRuleContext, gaps: Gaps) -> tupl
         plain = ctx.module_context.replace(lowering_parameters=outer.lowering_parameters)
         return _lower_bound(ctx.primitive, params, ctx.replace(module_context=plain), *operands)
 
-    rules = tuple((each, leave_gap) for each in {eqn.primitive for eqn in gaps.equations})
+    rules: Any = tuple((each, leave_gap) for each in {eqn.primitive for eqn in gaps.equations})
     asked = dataclasses.replace(outer.lowering_parameters, override_lowering_rules=rules or None)
     inner = _module_beside(ctx, channel_iterator=channels(), lowering_parameters=asked)
     before = len(outer.host_callbacks), len(outer.keepalives)

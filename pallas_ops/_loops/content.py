@@ -18,7 +18,7 @@ class Equation(NamedTuple):
     primitive: Any
     inputs: Hashable
     outputs: Hashable
-    params: Hashable
+    params: Sequence[tuple[str, Hashable]]
     ctx: Any
 
 
