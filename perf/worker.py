@@ -44,6 +44,8 @@ class Bench:
 
 def serve(connection: Connection, settings: Settings) -> None:
     faulthandler.enable()
+    # Loops are stored beside that cache, and a forced kernel must neither read nor leave a verdict.
+    jax.config.update("jax_enable_compilation_cache", False)
     bench = Bench(settings)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
