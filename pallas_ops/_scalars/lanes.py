@@ -78,6 +78,7 @@ class Lanes(abc.ABC):
         self.scalars, self.team, self.count, self._load = scalars, team, team.lanes, load
         self.by_lane: dict[int, np.ndarray] = {}  # the values of what `per_lane` made
         self._gathered: dict[bytes, int] = {}
+        self._per_lane: dict[tuple[np.dtype, bytes], int] = {}
 
     @abc.abstractmethod
     def _exchange(self, codes: Codes, wanted: np.ndarray) -> int:
@@ -91,7 +92,13 @@ class Lanes(abc.ABC):
         rows = np.where(positions < 0, padding, codes.ravel()[positions])
         if positions.shape[1] == 1 and ((rows & _PLACE) == EVERY_LANE).all():
             return (rows[:, 0] >> 32).tolist()
-        return [self._gather(each) for each in rows]
+        # Most rows are one scalar as it stands, with its elements in place or alike in all lanes.
+        last, is_padding = rows.max(1, keepdims=True), rows < 0
+        in_place = in_lanes(owners_of(last), np.arange(rows.shape[1]))
+        expected = np.where(lanes_of(last) == EVERY_LANE, last, in_place)
+        is_ready = ((rows == expected) | is_padding).all(1) & (rows.shape[1] > 1)
+        found = zip(rows, owners_of(last[:, 0]).tolist(), is_ready.tolist(), strict=True)
+        return [scalar if is_whole else self._gather(row) for row, scalar, is_whole in found]
 
     def held(self, scalars: Sequence[int], positions: np.ndarray, shape: Shape) -> Codes:
         """The inverse of `fetch`."""
@@ -104,7 +111,9 @@ class Lanes(abc.ABC):
 
     def per_lane(self, values: np.ndarray) -> int:
         """A scalar with these 32-bit integers or booleans in its lanes."""
-        scalar = self._computed_per_lane(values)
+        key = values.dtype, values.tobytes()
+        if (scalar := self._per_lane.get(key)) is None:
+            scalar = self._per_lane[key] = self._computed_per_lane(values)
         self.by_lane[scalar] = values
         return scalar
 
@@ -144,10 +153,10 @@ class Lanes(abc.ABC):
         spread, sources = wanted & (places < EVERY_LANE), []
         if spread.any():
             sources.append((spread, self._exchange(filled(codes, spread), spread)))
-        for port in np.unique(owners[stored]).tolist():
+        for port in distinct(owners[stored]):
             lanes = stored & (owners == port)
             sources.append((lanes, self._load(port, filled(places - _IN_MEMORY, lanes))))
-        scalars = np.unique(owners[alike]).tolist()
+        scalars = distinct(owners[alike])
         constants = {each: s.known(each) for each in scalars if s.known(each) is not None}
         if len(constants) > 2 and s.dtype(scalars[0]) in (INT32, FLOAT32):
             lanes, dtype = alike & np.isin(owners, list(constants)), s.dtype(scalars[0])
@@ -204,11 +213,20 @@ class Lanes(abc.ABC):
         return s.cast("bitcast", bits, dtype)
 
 
+def distinct(numbers: np.ndarray) -> list[int]:
+    """Sorts them without repeats. Most often all are one, which is far quicker to check."""
+    if len(numbers) and not np.count_nonzero(numbers != numbers[0]):
+        return [int(numbers[0])]
+    return sorted(set(numbers.tolist()))
+
+
 def word_count(dtype: np.dtype) -> int:
     return 2 if dtype.itemsize == 8 else 1
 
 
 def filled(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The other lanes repeat a wanted one, so that every address is valid."""
+    if np.count_nonzero(wanted) == len(wanted):
+        return values
     nearest = np.maximum.accumulate(np.where(wanted, np.arange(len(wanted)), np.argmax(wanted)))
     return values[nearest]

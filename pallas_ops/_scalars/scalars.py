@@ -48,17 +48,23 @@ class Scalars:
         self.depths: list[int] = []
         self.blocks: list[list[int]] = [[], []]
         self.may_fuse = True  # whether a float addition may fuse with a product
-        self._numbers: dict[Scalar, int] = {}
+        self._numbers: dict[tuple, int] = {}
+        self._known: dict[int, Any] = {}  # the value of each constant
 
     def add(
         self, op: str, args: Iterable[int], dtype: np.dtype, detail: Hashable = None, depth: int = 0
     ) -> int:
-        value = Scalar(op, tuple(args), dtype, detail)
-        if (number := self._numbers.get(value)) is None:
-            number = self._numbers[value] = len(self.values)
-            self.values.append(value)
-            self.depths.append(max([depth, *(self.depths[each] for each in value.args)]))
-            self.blocks[self.depths[-1]].append(number)
+        fields, depths = (op, tuple(args), dtype, detail), self.depths
+        number = self._numbers.setdefault(fields, len(depths))
+        if number == len(depths):
+            for each in fields[1]:
+                if depths[each] > depth:
+                    depth = depths[each]
+            self.values.append(Scalar._make(fields))
+            depths.append(depth)
+            self.blocks[depth].append(number)
+            if isinstance(detail, bytes) and op == "constant":
+                self._known[number] = np.frombuffer(detail, dtype)[0]
         return number
 
     def constant(self, value: Any, dtype: np.dtype = INT32) -> int:
@@ -66,8 +72,7 @@ class Scalars:
 
     def known(self, number: int) -> Any:
         """Its value if it is a constant, else None."""
-        value = self.values[number]
-        return np.frombuffer(value.detail, value.dtype)[0] if value.op == "constant" else None
+        return self._known.get(number)
 
     def dtype(self, number: int) -> np.dtype:
         return self.values[number].dtype
@@ -82,12 +87,12 @@ class Scalars:
         self.blocks.pop()
 
     def map(self, name: str, *args: int, dtype: np.dtype | None = None) -> int:
-        function, known = MAPS[name], [self.known(each) for each in args]
+        function, known = MAPS[name], list(map(self._known.get, args))
         if dtype is None:
             dtype = BOOL if function.kind == "comparison" else self.dtype(args[-1])
         if name == "select" and (known[0] is not None or args[1] == args[2]):
             return args[1] if known[0] else args[2]
-        if function.fold and all(each is not None for each in known):
+        if function.fold and all(map(self._known.__contains__, args)):
             with np.errstate(all="ignore"):
                 more = [dtype] * (function.kind == "cast")
                 return self.constant(function.fold(*map(np.asarray, known), *more), dtype)

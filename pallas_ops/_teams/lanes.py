@@ -22,6 +22,7 @@ from .._scalars.lanes import (
     Codes,
     Lanes,
     Team,
+    distinct,
     in_lanes,
     lanes_of,
     owners_of,
@@ -68,7 +69,7 @@ class TeamLanes(Lanes):
 
     def _exchange(self, codes: Codes, wanted: np.ndarray) -> int:
         s, owners, lanes = self.scalars, owners_of(codes), lanes_of(codes)
-        scalars = np.unique(owners).tolist()
+        scalars = distinct(owners)
         if len(scalars) == 1:
             if len(codes) > 1 and (lanes == np.arange(len(codes)))[wanted].all():
                 return scalars[0]

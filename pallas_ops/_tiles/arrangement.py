@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.device import WARP
+from .._core.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP
 
 LANES_IN_WARP, BAND_ROWS = 8, 8
 
@@ -31,6 +31,11 @@ class Arrangement(NamedTuple):
     @property
     def threads(self) -> int:
         return self.warps * WARP
+
+    @property
+    def registers(self) -> int:
+        """The most that each thread can have."""
+        return min(REGISTERS_PER_THREAD, REGISTERS_PER_CORE // self.threads)
 
     @property
     def rows(self) -> int:

@@ -2,7 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
+from .._rows.ir import Program, nested
 from .._rows.maps import MAPS
+from .._scalars.lanes import in_memory
 from .._scalars.scalars import BEFORE
 from .arrangement import Arrangement
 from .cycles import SCHEDULERS, Cycles, overlapped
@@ -107,6 +111,27 @@ class Timer:
         # A scheduler with one warp has no other work while weights come from shared memory.
         on_chip += self.cycles.lone_load * max(shared - _HIDDEN_LOADS, 0) * (warps == SCHEDULERS)
         return on_chip + self.cycles.streamed_byte * streamed
+
+
+def least_registers(program: Program) -> int:
+    """The registers that all lanes together need at least, as far as is known before unrolling.
+
+    Each element of a const takes one throughout. The carries are all held at once, and so are the
+    results of a map, with a register for each of a thread's two rows.
+    """
+    read = (it for it in enumerate(program.consts) if it[1].node in program.read_by_element)
+    stored = {port.node: in_memory(number, port.node.shape).ravel() for number, port in read}
+    moving, held = {port.node for port in program.carries}, [np.zeros(0, int)]
+    widest = sum(node.size for node in moving)
+    for node in nested(program.nodes):
+        if not moving.isdisjoint(node.args):
+            moving.add(node)
+            held += [stored[arg] for arg in node.args if arg in stored and node.op == "map"]
+            if node.op == "map" and any(arg.op == "map" for arg in node.args):  # No broadcast.
+                widest = max(widest, node.size)
+        elif node.op == "move" and all(arg in stored for arg in node.args):
+            stored[node] = np.concatenate([stored[arg] for arg in node.args])[node.detail.ravel()]
+    return 2 * widest + len(np.unique(np.hstack(held)))
 
 
 def registers_of(step: Step, bands: int) -> int:

@@ -20,19 +20,24 @@ from .._scalars.lanes import (
     Codes,
     Lanes,
     Team,
+    distinct,
     filled,
     in_lanes,
     lanes_of,
     owners_of,
     uniform,
 )
-from .._scalars.scalars import Scalars
+from .._scalars.scalars import STEP, Scalars
 from .arrangement import BAND_ROWS, LANES_IN_WARP, Arrangement
 from .buffers import EVERYBODY, NOBODY, WORDS, Buffer, Format, Write
 from .places import dealt, gathered, occurrences
 
 MOST_UNIFORM = 16  # elements that every lane may keep, once it has them all
 _ALIGNMENT = 256  # bytes, after which the layout of a buffer repeats
+
+
+class TooManyBuffersError(Exception):
+    """A step's exchanges need far more shared memory than a block has."""
 
 
 class Delivery(NamedTuple):
@@ -45,6 +50,7 @@ class TileLanes(Lanes):
     def __init__(
         self,
         arrangement: Arrangement,
+        most_bytes: int,
         scalars: Scalars,
         team: Team,
         load: Callable[[int, np.ndarray], int],
@@ -54,6 +60,7 @@ class TileLanes(Lanes):
         self.blocks = arrangement.block_of_lane
         self._alike_in_warp: set[int] = set()
         self._published: dict[tuple, int] = {}
+        self._free_bytes, self._is_remote = most_bytes, False
 
     def as_held(self, codes: Codes) -> np.ndarray:
         """Positions for all of its elements, in which the fewest change lanes."""
@@ -85,7 +92,16 @@ class TileLanes(Lanes):
             buffer = (self._mailed if is_mailed else self._direct)(deliveries, size, form)
             args = [each for write in buffer.writes for each in write.scalars]
             self._published[key] = self.scalars.add("publish", args, INT32, buffer)
+            if self.scalars.depths[self._published[key]] == STEP:
+                self._reserve(buffer.size * (1 if is_mailed else 2), buffer.is_remote)
         return self._published[key]
+
+    def _reserve(self, size: int, is_remote: bool) -> None:
+        """Once any buffer leaves its block, no two of a step can share their memory."""
+        self._free_bytes -= size
+        self._is_remote |= is_remote
+        if self._is_remote and self._free_bytes < 0:
+            raise TooManyBuffersError
 
     def _leaves(self, delivery: Delivery) -> bool:
         """Whether any of it goes to another block."""
@@ -173,7 +189,7 @@ class TileLanes(Lanes):
 
     def _exchange(self, codes: Codes, wanted: np.ndarray) -> int:
         owners, sources = owners_of(codes), []
-        for owner in np.unique(owners).tolist():
+        for owner in distinct(owners):
             readers = wanted & (owners == owner)
             sources.append(
                 (readers, self._from_lanes(owner, filled(lanes_of(codes), readers), readers))
@@ -236,7 +252,7 @@ class TileLanes(Lanes):
         positions, groups = self.as_held(terms), dict[bytes, tuple[np.ndarray, list[int]]]()
         for scalar, at in zip(self.fetch(terms, positions, padding), positions, strict=True):
             results = np.where(at < 0, NOWHERE, at // terms.shape[1])
-            if len(np.unique(results[at >= 0])) == 1:
+            if len(distinct(results[at >= 0])) == 1:
                 results[:] = results.max()
             groups.setdefault(results.tobytes(), (results, []))[1].append(scalar)
         partials = [

@@ -5,7 +5,7 @@ gates. Each of their elements has a place in the family, and one lane holds all 
 """
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -149,6 +149,10 @@ class _Graph:
             )
         links = (link for node in body if node in self.groups for link in self._links(node))
         self.links = sorted(links, key=lambda link: link.fan)
+        self.touching = defaultdict[Node, list[int]](list)  # the numbers of each group's links
+        for number, link in enumerate(self.links):
+            self.touching[link.source].append(number)
+            self.touching[link.copy].append(number)
 
     def _links(self, node: Node) -> Iterator[_Link]:
         if node.op == "reduce" and node.args[0] in self.groups:
@@ -173,16 +177,25 @@ class _Graph:
         for family, group in enumerate(order):
             if (unknown := places[group] == NOWHERE).any():
                 places[group][unknown] = family * _FAMILY + np.arange(unknown.sum())
-                self._spread(places)
+                self._spread(places, group)
         return places
 
-    def _spread(self, places: dict[Node, np.ndarray]) -> None:
-        """Until nothing changes, through the links that stack the fewest elements first."""
-        one_to_one = [link for link in self.links if link.fan == 1]
-        while sum(_pass_on(places, link) for link in one_to_one) or any(
-            _pass_on(places, link) for link in self.links[len(one_to_one) :]
-        ):
-            one_to_one.reverse()
+    def _spread(self, places: dict[Node, np.ndarray], changed: Node) -> None:
+        """Passes places on until nothing changes, by the links that stack the fewest elements."""
+        pending = set(self.touching[changed])  # No other link has anything new to pass on.
+
+        def passes_on(number: int) -> bool:
+            if number not in pending:
+                return False
+            pending.remove(number)
+            for group in (gained := _pass_on(places, self.links[number])):
+                pending.update(self.touching[group])
+            return bool(gained)
+
+        one_to_one = range(sum(link.fan == 1 for link in self.links))
+        stacking = range(len(one_to_one), len(self.links))
+        while sum(map(passes_on, one_to_one)) or any(map(passes_on, stacking)):
+            one_to_one = one_to_one[::-1]
 
     def cost(self, places: dict[Node, np.ndarray]) -> float:
         total = 0
@@ -194,14 +207,14 @@ class _Graph:
         return total
 
 
-def _pass_on(places: dict[Node, np.ndarray], link: _Link) -> bool:
-    """Whether it gave some element a place."""
+def _pass_on(places: dict[Node, np.ndarray], link: _Link) -> list[Node]:
+    """Returns the groups in which it gave some element a place."""
     few, many = places[link.source][link.few], places[link.copy][link.many]
     back = (few == NOWHERE) & (many != NOWHERE)
     forth = (many == NOWHERE) & (few != NOWHERE) & (link.fan <= _MOST_STACKED)
     places[link.source][link.few[back][::-1]] = many[back][::-1]  # the first copy decides
     places[link.copy][link.many[forth]] = few[forth]
-    return bool(back.any() or forth.any())
+    return [link.source] * bool(back.any()) + [link.copy] * bool(forth.any())
 
 
 def _grouped(nodes: list[Node], pairs: list[tuple[Node, Node]]) -> dict[Node, Node]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._core import tuning
-from .._core.device import CYCLE_SECONDS, REGISTERS_PER_CORE, REGISTERS_PER_THREAD
+from .._core.device import CYCLE_SECONDS
 from .._scalars.wishes import MOST_SCALARS
 from .arrangement import Arrangement
 from .cycles import measured
@@ -39,6 +39,16 @@ class Plan:
         return min(limits["patience"] + math.ceil(4 * looks) * (self.occupancy > 1), 2**31)
 
 
+def free_registers(
+    needed: int, arrangement: Arrangement, limits: dict[str, Any]
+) -> tuple[int, float]:
+    """Returns the registers that a thread has left for weights, and the cycles lost to spills."""
+    spare = round(limits["spare_registers"] * needed)
+    free = arrangement.registers - needed - spare
+    spilled = max(-free - spare // 2, 0)  # The more there are, the fewer stay in L1.
+    return free, arrangement.warps * spilled * (2 + spilled / 10)
+
+
 def fitted(
     step: Step, arrangement: Arrangement, occupancy: float, limits: dict[str, Any]
 ) -> Plan | None:
@@ -46,10 +56,7 @@ def fitted(
     cycles = measured(arrangement.is_spread)
     if memory.size > limit or (arrangement.is_spread and not memory.mailbox.size):
         return None
-    registers = min(REGISTERS_PER_THREAD, REGISTERS_PER_CORE // arrangement.threads)
-    needed = registers_of(step, arrangement.bands)
-    spare = round(limits["spare_registers"] * needed)
-    registers -= needed + spare
+    registers, spilling = free_registers(registers_of(step, arrangement.bands), arrangement, limits)
     # Weights have the first claim on shared memory.
     is_crowded = 4 * sum(weights.fragments for weights in step.weights) > registers
     latency = limits["latency_cycles" if is_crowded else "busy_latency_cycles"]
@@ -62,8 +69,7 @@ def fitted(
 
     total = Timer(step, arrangement, cycles, memory.homes).of_step()
     total += limits["latency_cycles"] * bool(memory.stage_bytes and not memory.stages)
-    spilled = max(-registers - spare // 2, 0)  # the more there are, the fewer stay in L1
-    total += arrangement.warps * spilled * (2 + spilled / 10)
+    total += spilling
     kept = {each: home.held + home.shared for each, home in memory.homes.items()}
     products = (step.values[each] for each in step.live if step.values[each].op == "multiply")
     scalars = arrangement.bands * (

@@ -18,6 +18,7 @@ from .._rows.ir import Node, Program
 from .._rows.maps import FLOAT32, INT32
 from .._scalars.lanes import EVERY_LANE, LEAST_SPREAD, NOWHERE, Codes, Team, filled, lanes_of
 from .._scalars.scalarise import Scalariser
+from .._scalars.wishes import MOST_SCALARS
 from .arrangement import LANES_IN_WARP, Arrangement
 from .buffers import Format
 from .lanes import MOST_UNIFORM, Delivery, TileLanes
@@ -36,6 +37,15 @@ class Multiplication(NamedTuple):
     offsets: tuple[int, ...]  # in the buffer, beside its argument
 
 
+class TooManyScalarsError(Exception):
+    """A step is far too long to compile."""
+
+
+def hopeless_bytes(device: Device) -> int:
+    """The shared memory beyond which no small change of a tile's arrangement would make it fit."""
+    return 2 * device.card.shared_bytes
+
+
 class TileScalariser(Scalariser[TileLanes]):
     def __init__(
         self,
@@ -44,7 +54,7 @@ class TileScalariser(Scalariser[TileLanes]):
         strides: Sequence[Sequence[int]],
         device: Device,
     ) -> None:
-        lanes = functools.partial(TileLanes, arrangement)
+        lanes = functools.partial(TileLanes, arrangement, hopeless_bytes(device))
         super().__init__(program, Team(arrangement.lanes), lanes, strides)
         self.arrangement, self.device = arrangement, device
         self.places = places_of(program)
@@ -107,6 +117,8 @@ class TileScalariser(Scalariser[TileLanes]):
         return self.scalars.add("hardware", operands, FLOAT32, instruction)
 
     def _value(self, node: Node) -> Codes:
+        if len(self.scalars.values) > MOST_SCALARS:  # A plan counts each twice, for its two rows.
+            raise TooManyScalarsError
         return self._product(node) if node.op == "product" else super()._value(node)
 
     def _product(self, node: Node) -> Codes:

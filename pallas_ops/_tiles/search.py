@@ -11,13 +11,18 @@ from .._rows.ir import Program
 from .._threads.target import PORTABLE_CLUSTER, Target
 from .arrangement import BAND_ROWS, LANES_IN_WARP, Arrangement
 from .cycles import SCHEDULERS, measured
+from .estimate import least_registers
+from .lanes import TooManyBuffersError
 from .memory import Memory
 from .places import places_of
-from .plan import Plan, fitted
+from .plan import Plan, fitted, free_registers
 from .rows import Tiling, stored_arrays
+from .scalarise import TooManyScalarsError, hopeless_bytes
 from .step import Step
 from .weights import FRAGMENT_BYTES
 
+_WARPS = 4, 8, 16  # in a block
+_MOST_SPILLED = 8  # times a thread's registers, beyond which a state is too large for a tile
 _MOST_HOPELESS = 3  # tiles whose buffers are far too large, after which only one block is tried
 _HELD_BYTES = 400 * 1024  # about the most weights that a block keeps on chip
 _WIDE_BYTES = 2560 * 1024  # of weights, beyond which a cluster of 8 might not hold them
@@ -43,30 +48,55 @@ class _Search:
         self.largest = max(size for size, _ in sizes)
         # True float32 holds each weight in two parts.
         self.weight_bytes = sum(size * (1 + is_exact) for size, is_exact in sizes)
-        self.steps: dict[Arrangement, Step] = {}  # each serves any number of bands
+        self.registers = least_registers(program)
+        self.steps: dict[Arrangement, Step | None] = {}  # Each serves any number of bands.
+        self.shared_bytes: dict[Arrangement, float] = {}  # that each step needs, with one band
 
     def run(self) -> Plan | None:
         if self.largest > self.limits["most_weight_bytes"]:
             return None
-        best, hopeless = None, set[Arrangement]()
-        for each in sorted(self._arrangements(), key=self._bound):
+        best = None
+        for each in sorted(filter(self._may_hold_state, self._arrangements()), key=self._bound):
             lowest = each._replace(bands=1)
             if best and self._bound(each) >= self._rank(best):
                 break
-            if each.blocks > 1 and not best and len(hopeless) >= _MOST_HOPELESS:
+            if self._would_overflow(lowest, is_needed=not best):
                 continue
-            if any(it.blocks == each.blocks == 1 and it.warps < each.warps for it in hopeless):
-                continue  # more warps have only more to exchange
             tried = sum(it.is_spread == each.is_spread for it in {*self.steps, lowest})
             if best and tried > (_MOST_SPREAD_STEPS if each.is_spread else _MOST_CLUSTER_STEPS):
                 continue
             if lowest not in self.steps:
-                self.steps[lowest] = Step(self.program, lowest, self.stored, self.target.device)
-            if Memory(self.steps[lowest], lowest).size > 2 * self.limits["shared_bytes"]:
-                hopeless.add(lowest)
-            plan = fitted(self.steps[lowest], each, self._occupancy(each), self.limits)
-            best = min(filter(None, [best, plan]), key=self._rank, default=None)
+                self._unroll(lowest)
+            if step := self.steps[lowest]:
+                plan = fitted(step, each, self._occupancy(each), self.limits)
+                best = min(filter(None, [best, plan]), key=self._rank, default=None)
         return best
+
+    def _unroll(self, arrangement: Arrangement) -> None:
+        self.steps[arrangement] = None
+        try:
+            step = Step(self.program, arrangement, self.stored, self.target.device)
+        except TooManyBuffersError:
+            self.shared_bytes[arrangement] = math.inf
+        except TooManyScalarsError:
+            pass
+        else:
+            self.steps[arrangement] = step
+            self.shared_bytes[arrangement] = Memory(step, arrangement).size
+
+    def _may_hold_state(self, arrangement: Arrangement) -> bool:
+        return self.registers <= _MOST_SPILLED * arrangement.registers * arrangement.lanes
+
+    def _would_overflow(self, arrangement: Arrangement, is_needed: bool) -> bool:
+        """Whether the steps that were unrolled so far show that its buffers would not fit."""
+        far = hopeless_bytes(self.target.device)
+        hopeless = sum(size > far for size in self.shared_bytes.values())
+        if arrangement.blocks > 1 and is_needed and hopeless >= _MOST_HOPELESS:
+            return True
+        # More warps have only more to exchange, but in a lone block their buffers may take turns.
+        most = self.limits["shared_bytes"] if arrangement.blocks > 1 else far
+        fewer = (arrangement._replace(warps=warps) for warps in _WARPS if warps < arrangement.warps)
+        return any(self.shared_bytes.get(each, 0) > most for each in fewer)
 
     def _arrangements(self) -> Iterator[Arrangement]:
         target, rows = self.target, ceil_div(self.tiling.rows, self.shards)
@@ -91,7 +121,7 @@ class _Search:
         is_wide = self.weight_bytes > _WIDE_BYTES or self.target.wishes.blocks > PORTABLE_CLUSTER
         most = self.target.largest_cluster
         most = most if is_wide else min(most, PORTABLE_CLUSTER)
-        for warps, blocks in itertools.product((4, 8, 16), range(1, most + 1)):
+        for warps, blocks in itertools.product(_WARPS, range(1, most + 1)):
             # More blocks or warps must leave each lane less to do, or hold more of wide weights.
             sharing = 1 if warps == 8 and blocks > PORTABLE_CLUSTER else warps
             share = ceil_div(runs, blocks * sharing)
@@ -139,5 +169,6 @@ class _Search:
             least = _SPREAD_HANDICAP * (1.2 * least + cycles.of_sending(arrangement.rows * mailed))
         else:
             least = 1.2 * (least + (cycles.flight if blocks > 1 else cycles.barrier))
+        least += free_registers(self.registers // arrangement.lanes, arrangement, self.limits)[1]
         waves = math.ceil(self._occupancy(arrangement))
         return self._unmet(arrangement), CYCLE_SECONDS * least * waves
