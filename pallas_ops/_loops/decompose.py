@@ -14,11 +14,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Var
 
-from .._core import compat, compat_math
+from .._core import compat
 from .._core.backends import REFERENCE_SCOPE
 from .._rows import decompositions
 from .._rows.decompositions import join, part_dtypes, separate
-from .._rows.rules import obstacles
+from .._rows.decompositions.expansions import RULES as DECOMPOSED
+from .._rows.rules import RULES, obstacles
 from . import adjoints, foreign, masking, motion, products, traps, votes
 from .inner import pruned
 from .loop import (
@@ -237,7 +238,8 @@ class _Walker:
                 replace(op, invars=[given[each] for each in op.invars], outvars=results)
             )
             given.update(zip(op.outvars, results, strict=True))
-        return inner.but(ops=[op for op in inner.ops if op not in making])
+        moved = set(making)
+        return inner.but(ops=[op for op in inner.ops if op not in moved])
 
     def _add_cond(self, op: Op, is_core: bool) -> None:
         """If-conversion: every branch runs, and a select takes the results of one."""
@@ -374,7 +376,7 @@ def _selected(index: Any, cases: list[list[Any]]) -> list[Any]:
 def _expansion(op: Op, is_core: bool) -> Callable[..., Any] | None:
     if op.name == "psum_invariant":  # by now, no type says over which devices a value varies
         return lambda *arrays: lax.psum(arrays, op.params["axes"])
-    if op.name == "constant":
+    if op.name == "constant" or (op.name in RULES and op.name not in DECOMPOSED):
         return None
     own = decompositions.expansion(_unsharded(op, op.invars), is_core=is_core)
     return own or votes.as_votes(op) or foreign.expansion(op, is_core)
@@ -396,11 +398,17 @@ class _Context(NamedTuple):
 
     @classmethod
     def of(cls, op: Op) -> "_Context":
-        return cls(compat_math.is_threefry_partitionable(op))
+        return _recorded(op.ctx) if op.ctx else cls(jax.config.jax_threefry_partitionable)
 
     @property
     def manager(self) -> Any:
         return jax.threefry_partitionable(self.threefry_partitionable)
+
+
+@functools.lru_cache(maxsize=16)
+def _recorded(context: Any) -> _Context:
+    with context.manager:
+        return _Context(jax.config.jax_threefry_partitionable)
 
 
 def _on_whole(*parts: Any, whole: Op) -> list[Any]:

@@ -1,4 +1,4 @@
-"""A graph's minimum cut, by highest-label push-relabel with the gap heuristic.
+"""A graph's minimum cut, by highest-label push-relabel with gaps and global relabelling.
 
 SciPy has a maximum flow, but importing it takes longer than planning most loops does.
 """
@@ -35,7 +35,8 @@ def source_side(edges: Iterable[Edge]) -> set[Hashable]:
     for vertex, units in room[1].items():
         excess[vertex], room[1][vertex] = units, 0
 
-    _push_to_zero(room, excess)
+    while not _push_to_zero(room, excess):
+        pass
     return {vertices[each] for each in _distances(room)}
 
 
@@ -50,14 +51,17 @@ def _distances(room: list[dict[int, int]]) -> dict[int, int]:
     return distances
 
 
-def _push_to_zero(room: list[dict[int, int]], excess: list[int]) -> None:
-    """Moves as much excess as it can to vertex 0. A vertex with no path there loses its height."""
-    heights = _distances(room)
+def _push_to_zero(room: list[dict[int, int]], excess: list[int]) -> bool:
+    """Moves excess to vertex 0. Returns False if it stopped early, to start from fresh heights.
+
+    A vertex loses its height once it is known to have no path there.
+    """
+    heights, budget = _distances(room), len(room) // 2  # relabellings
     levels = defaultdict[int, set[int]](set)
     for vertex, height in heights.items():
         levels[height].add(vertex)
     active = sorted((-height, each) for each, height in heights.items() if each and excess[each])
-    while active:
+    while active and budget > 0:
         if (vertex := heapq.heappop(active)[1]) not in heights:
             continue
         edges, old = room[vertex], heights.pop(vertex)
@@ -80,3 +84,5 @@ def _push_to_zero(room: list[dict[int, int]], excess: list[int]) -> None:
             for level in itertools.takewhile(bool, map(levels.get, itertools.count(old + 1))):
                 while level:
                     del heights[level.pop()]
+        budget -= heights.get(vertex) != old
+    return not active

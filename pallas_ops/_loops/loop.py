@@ -14,6 +14,7 @@ from jax.extend.core import Var
 
 from .._core import compat
 from .ops import (
+    Graph,
     Op,
     Values,
     aval_of,
@@ -83,6 +84,10 @@ class Loop:
         return {each: op for op in self.ops for each in op.outvars}
 
     @functools.cached_property
+    def graph(self) -> Graph:
+        return Graph(self.ops)
+
+    @functools.cached_property
     def readers(self) -> dict[Var, list[Op | None]]:
         """Once for each use. None is a use as an output."""
         readers: dict[Var, list[Op | None]] = {each: [] for each in (*self.inputs, *self.makers)}
@@ -99,7 +104,9 @@ class Loop:
         kinds |= dict.fromkeys(self.carries, Kind.LOOPED)
         for op in self.ops:
             least = Kind.STEPPED if op.name in _ACT_AT_EVERY_STEP else Kind.FIXED
-            kinds |= dict.fromkeys(op.outvars, max([least, *(kinds[each] for each in op.invars)]))
+            kind = max([least, *map(kinds.__getitem__, op.invars)])
+            for each in op.outvars:
+                kinds[each] = kind
         return kinds
 
     def kind_of(self, op: Op) -> Kind:

@@ -1,6 +1,7 @@
 """A jaxpr as one flat list of operations on variables, with no calls and no literals."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -54,7 +55,7 @@ class Op:
     ctx: Any = None
     origin: "Op | None" = None  # the user's operation, if this is a part of it
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return self.primitive.name
 
@@ -212,16 +213,38 @@ def needed(ops: Sequence[Op], wanted: Iterable[Var], known: Container[Var] = ())
     """The operations between `known` and `wanted`, in order."""
     missing, found = {each for each in wanted if each not in known}, []
     for op in reversed(ops):
+        if not missing:
+            break
         if not missing.isdisjoint(op.outvars):
             found.append(op)
-            missing.update(each for each in op.invars if each not in known)
+            for each in op.invars:
+                if each not in known:
+                    missing.add(each)
     return found[::-1]
+
+
+class Graph:
+    """Finds what values need in a time that grows with the answer, and not with all operations."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self._ops = ops
+        self._makers = {each: number for number, op in enumerate(ops) for each in op.outvars}
+
+    def needed(self, wanted: Iterable[Var], is_known: Callable[[Var], bool]) -> list[Op]:
+        """The operations between the known values and `wanted`, in order."""
+        pending, found = list(wanted), set()
+        while pending:
+            number = None if is_known(var := pending.pop()) else self._makers.get(var)
+            if number is not None and number not in found:
+                found.add(number)
+                pending += self._ops[number].invars
+        return [self._ops[number] for number in sorted(found)]
 
 
 def free_variables(ops: Sequence[Op], results: Iterable[Var] = ()) -> list[Var]:
     made = {each for op in ops for each in op.outvars}
-    read = [*(each for op in ops for each in op.invars), *results]
-    return [each for each in dict.fromkeys(read) if each not in made]
+    read = [each for op in ops for each in op.invars if each not in made]
+    return list(dict.fromkeys([*read, *(each for each in results if each not in made)]))
 
 
 def evaluate(ops: Sequence[Op], wanted: Sequence[Var], known: Values) -> list[Any]:

@@ -15,7 +15,7 @@ from .._core.backends import REFERENCE_SCOPE
 from .._rows.rules import RULES, is_lossless, linear_in
 from . import motion, sums, windows
 from .loop import Kind, Loop, wide_dtype
-from .ops import Op, Values, aval_of, dtype_of, in_true_float32, is_exact, needed, shape_of
+from .ops import Op, Values, aval_of, dtype_of, in_true_float32, is_exact, shape_of
 from .products import SMALL_WEIGHTS, is_gemm
 
 _ADDING_WRITES = ("scatter-add", "dynamic_update_slice")
@@ -30,7 +30,7 @@ class Outside:
         self.totals: Values = {}
 
     def value(self, var: Var) -> Any:
-        for op in needed(self.loop.ops, [var], self.known):
+        for op in self.loop.graph.needed([var], self.known.__contains__):
             for each, result in zip(op.outvars, self._apply(op), strict=True):
                 self.known.setdefault(each, result)
         return jnp.asarray(self.known[var], dtype_of(var))

@@ -1,13 +1,16 @@
 """The pass that makes several loops of one, by the dependencies among its carries."""
 
-from collections.abc import Callable, Sequence
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 
 from jax.extend.core import Var
 
 from .._core.failures import ObstacleError
 from .cut import cheapest_cut
 from .loop import Loop, Results, Run
-from .ops import Values, bytes_of, needed
+from .ops import Values, bytes_of, free_variables
 
 # Raises an ObstacleError for a loop that cannot run as one.
 type Check = Callable[[Loop], object]
@@ -29,27 +32,49 @@ def run_in_turn(loops: Sequence[Loop], values: Values, run: Run) -> Results:
 
 def pieces(loop: Loop, check: Check) -> list[Loop]:
     """As few loops as pass the check, since side by side they would overlap in one kernel."""
-    groups = components(loop)
     try:
         check(loop)
         return [loop]
     except ObstacleError:
-        if len(groups) < 2:
+        if len(groups := components(loop)) < 2:
             raise
 
-    reasons: list[str] = []
-    for piece in separated(loop, groups):
-        reasons += _obstacles(check, piece)
-    if reasons:
+    fission = _Fission(loop, groups)
+    singles = fission.pieces(range(len(groups) + 1))
+    if reasons := [reason for piece in singles for reason in _obstacles(check, piece)]:
         raise ObstacleError(*dict.fromkeys(reasons))
-    index = 0
-    while index + 1 < len(groups):
-        merged = [*groups[:index], groups[index] + groups[index + 1], *groups[index + 2 :]]
-        if len(merged) > 1 and not _obstacles(check, separated(loop, merged)[index]):
-            groups = merged
-        else:
-            index += 1
-    return separated(loop, groups)
+    sizes = [0, *itertools.accumulate(len(piece.ops) + 1 for piece in singles)]
+
+    # For each stream, the last group that reads it.
+    readers = {var: number for number, piece in enumerate(singles) for var in piece.xs}
+
+    def fits(start: int, end: int) -> bool:
+        if end - start == len(groups):
+            return False
+        handed = (
+            it for piece in singles[start:end] for it in piece.ys if readers.get(it, 0) >= end
+        )
+        return not _obstacles(check, fission.piece(start, end, handed))
+
+    bounds = [0]
+    while bounds[-1] < len(groups):
+        bounds.append(_furthest(functools.partial(fits, bounds[-1]), bounds[-1], sizes))
+    return fission.pieces(bounds)
+
+
+def _furthest(fits: Callable[[int], bool], start: int, sizes: Sequence[int]) -> int:
+    """The end of the longest run of groups that fits, by galloping search.
+
+    `sizes` has the total before each group. A check takes as long as its run is large, so each
+    try doubles the size and not the count.
+    """
+    good = start + 1
+    while good < len(sizes) - 1:
+        trial = max(bisect.bisect_right(sizes, 2 * sizes[good] - sizes[start]) - 1, good + 1)
+        if not fits(trial):
+            return good + bisect.bisect(range(good + 1, trial), False, key=lambda it: not fits(it))
+        good = trial
+    return good
 
 
 def _obstacles(check: Check, loop: Loop) -> Sequence[str]:
@@ -62,63 +87,109 @@ def _obstacles(check: Check, loop: Loop) -> Sequence[str]:
 
 def components(loop: Loop) -> list[list[Var]]:
     """The sets of carries that all depend on each other, each after those that it reads."""
-    carries, sources = list(loop.carries), _sources(loop)
-    reach = [sources[after] | 1 << i for i, after in enumerate(loop.carries.values())]
-    for through in range(len(carries)):
-        reach = [each | reach[through] if each >> through & 1 else each for each in reach]
+    sources = {each: 1 << i for i, each in enumerate(loop.carries)}  # a bit for each carry
+    for op in loop.core:
+        bits = 0
+        for each in op.invars:
+            bits |= sources.get(each, 0)
+        sources |= dict.fromkeys(op.outvars, bits)
+    reach = _closure([sources.get(after, 0) | sources[it] for it, after in loop.carries.items()])
     groups: dict[int, list[Var]] = {}
-    for carry, key in sorted(zip(carries, reach, strict=True), key=lambda it: it[1].bit_count()):
+    for carry, key in sorted(
+        zip(loop.carries, reach, strict=True), key=lambda it: it[1].bit_count()
+    ):
         groups.setdefault(key, []).append(carry)
     return list(groups.values())
 
 
-def _sources(loop: Loop) -> dict[Var, int]:
-    """For each value, a bit for each carry that it is computed from."""
-    sources = dict.fromkeys(loop.inputs, 0) | {each: 1 << i for i, each in enumerate(loop.carries)}
-    for op in loop.ops:
-        bits = 0
-        for each in op.invars:
-            bits |= sources[each]
-        sources |= dict.fromkeys(op.outvars, bits)
-    return sources
+def _closure(edges: Sequence[int]) -> list[int]:
+    """The transitive closure of a graph, in which each vertex has a bit for each successor."""
+    reach, unseen, path = list(edges), (1 << len(edges)) - 1, list[int]()
+    finished = 0  # In depth-first postorder, most successors already have all that they reach.
+    while unseen or path:
+        if ahead := unseen & (edges[path[-1]] if path else unseen):
+            path.append(ahead.bit_length() - 1)
+            unseen ^= 1 << path[-1]
+            continue
+        vertex = path.pop()
+        followed = 1 << vertex
+        while pending := reach[vertex] & ~followed:
+            other = pending.bit_length() - 1
+            reach[vertex] |= reach[other]
+            followed |= reach[other] if finished >> other & 1 else 1 << other
+        finished |= 1 << vertex
+    return reach
 
 
 def separated(loop: Loop, groups: Sequence[Sequence[Var]]) -> list[Loop]:
     """A loop for each group. An output belongs to the last group that it depends on."""
-    sources, bits = _sources(loop), {each: 1 << i for i, each in enumerate(loop.carries)}
-    masks = [sum(bits[each] for each in group) for group in groups]
-    homes = {
-        var: max((i for i, mask in enumerate(masks) if mask & found), default=-1)
-        for var, found in sources.items()
-    }
+    return _Fission(loop, groups).pieces(range(len(groups) + 1))
 
-    def own(variables: Sequence[Var], index: int) -> list[Var]:
-        return [each for each in variables if max(homes[each], 0) == index]
 
-    result: list[Loop] = []
-    handed: dict[Var, None] = {}
-    for index, group in reversed(list(enumerate(groups))):
-        piece = loop.but(
-            carries={each: loop.carries[each] for each in group},
-            ys=[*own(loop.ys, index), *(each for each in handed if homes[each] == index)],
-            sums=own(loop.sums, index),
+class _Fission:
+    """Makes a loop of any run of groups, in a time that grows only with that loop."""
+
+    def __init__(self, loop: Loop, groups: Sequence[Sequence[Var]]) -> None:
+        self.loop, self.groups = loop, groups
+        self.order = {var: number for number, var in enumerate(loop.kinds)}
+        own = {carry: number for number, group in enumerate(groups) for carry in group}
+        # The last group that each value depends on, and the first whose carries need it.
+        self.homes = dict.fromkeys(loop.inputs, -1) | own
+        for op in loop.ops:
+            home = max(map(self.homes.__getitem__, op.invars), default=-1)
+            self.homes |= dict.fromkeys(op.outvars, home)
+        self.first_needs: dict[Var, int] = {}
+        for number, group in enumerate(groups):
+            nexts = map(loop.carries.__getitem__, group)
+            for op in loop.graph.needed(nexts, self.first_needs.__contains__):
+                self.first_needs |= dict.fromkeys(op.outvars, number)
+        self.ys, self.sums = self._by_home(loop.ys), self._by_home(loop.sums)
+        self._made: dict[tuple, Loop] = {}  # A piece that was checked need not be planned again.
+
+    def _by_home(self, outputs: Sequence[Var]) -> list[list[tuple[int, Var]]]:
+        found: list[list[tuple[int, Var]]] = [[] for _ in self.groups]
+        for number, var in enumerate(outputs):
+            found[max(self.homes[var], 0)].append((number, var))
+        return found
+
+    def pieces(self, bounds: Sequence[int]) -> list[Loop]:
+        result: list[Loop] = []
+        handed: list[dict[Var, None]] = [{} for _ in bounds]  # by the piece that computes them
+        for number, (start, end) in reversed(list(enumerate(itertools.pairwise(bounds)))):
+            result.append(self.piece(start, end, handed[number]))
+            for var in (each for each in result[-1].xs if self.homes[each] >= 0):
+                handed[bisect.bisect(bounds, self.homes[var]) - 1][var] = None
+        return result[::-1]
+
+    def piece(self, start: int, end: int, handed: Iterable[Var]) -> Loop:
+        """For the groups from `start` up to `end`. Later ones read the `handed` streams."""
+        own = tuple(each for each in handed if start <= self.homes[each] < end)
+        if (start, end, own) not in self._made:
+            self._made[start, end, own] = self._piece(start, end, own)
+        return self._made[start, end, own]
+
+    def _piece(self, start: int, end: int, handed: Sequence[Var]) -> Loop:
+        loop = self.loop
+        carries = {each: loop.carries[each] for group in self.groups[start:end] for each in group}
+        ys, sums = (
+            [var for _, var in sorted(itertools.chain(*part[start:end]))]
+            for part in (self.ys, self.sums)
         )
-        streams = _narrowest_streams(
-            loop, piece, {each for each in homes if 0 <= homes[each] < index}
+        outputs = [*carries.values(), *ys, *handed, *sums]
+
+        def is_earlier(var: Var) -> bool:
+            return 0 <= self.homes[var] < start
+
+        # What an earlier loop computes anyway is not computed again.
+        ops = loop.graph.needed(
+            outputs, lambda var: is_earlier(var) and self.first_needs.get(var, end) < start
         )
-        handed |= dict.fromkeys(streams)
-        result.append(piece.but(xs=[*piece.xs, *streams]))
-    return result[::-1]
-
-
-def _narrowest_streams(loop: Loop, piece: Loop, earlier: set[Var]) -> list[Var]:
-    """The fewest bytes from which a piece can compute what it reads of earlier pieces."""
-    later = [op for op in piece.ops if op.outvars[0] not in earlier]
-    read = [*(each for op in later for each in op.invars), *piece.outputs]
-    wanted = [each for each in read if each in earlier]
-    # What an earlier loop computes anyway is not computed again.
-    own = [after for each, after in loop.carries.items() if each in earlier]
-    computed = {each for op in needed(loop.ops, own) for each in op.outvars}
-    free = [op for op in needed(piece.ops, wanted, computed) if op.outvars[0] in earlier]
-    cut = cheapest_cut(free, wanted, lambda each: bytes_of(each) * (each in earlier))
-    return [each for each in loop.kinds if each in cut and each in earlier]
+        later = [op for op in ops if not is_earlier(op.outvars[0])]
+        free = [op for op in ops if is_earlier(op.outvars[0])]
+        read = [*(each for op in later for each in op.invars), *outputs]
+        # The fewest bytes from which it can compute what it reads of earlier pieces.
+        cut = cheapest_cut(free, filter(is_earlier, read), lambda it: bytes_of(it) * is_earlier(it))
+        streams = sorted(filter(is_earlier, cut), key=self.order.__getitem__)
+        given = (it for it in free_variables(ops, outputs) if self.homes[it] < 0 and loop.kinds[it])
+        xs = [*sorted(given, key=self.order.__getitem__), *streams]
+        return loop.but(ops=ops, carries=carries, xs=xs, ys=[*ys, *handed], sums=sums)

@@ -26,7 +26,7 @@ _FEW_ROWS = 8
 MOST_REPEATED_ROWS = 1024  # where no carry has every parallel axis, so that rows repeat each other
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Axis:
     size: int
     parent: "_Axis | None" = None
@@ -34,13 +34,7 @@ class _Axis:
     couplers: list[Op | None] = field(default_factory=list)  # any one of them makes it local
 
     def leaves(self) -> list["_Axis"]:
-        root = self
-        while root.parent:
-            root.parent = root.parent.parent or root.parent  # or long chains take quadratic time
-            root = root.parent
-        if root.parts:
-            return [leaf for part in root.parts for leaf in part.leaves()]
-        return [root] if root.size != 1 else []
+        return _leaves([self])
 
     def split(self, first: int) -> None:
         sizes = first, self.size // first
@@ -48,7 +42,20 @@ class _Axis:
 
 
 def _leaves(axes: Iterable[_Axis]) -> list[_Axis]:
-    return [leaf for axis in axes for leaf in axis.leaves()]
+    leaves = []
+    for root in axes:
+        while root.parent:
+            root.parent = root.parent.parent or root.parent  # Long chains would be slow to follow.
+            root = root.parent
+        if root.parts:
+            leaves += _leaves(root.parts)
+        elif root.size != 1:
+            leaves.append(root)
+    return leaves
+
+
+def _uncoupled(leaves: Iterable[_Axis]) -> frozenset[_Axis]:
+    return frozenset([each for each in leaves if not each.couplers])
 
 
 def _couple(axes: Iterable[_Axis], op: Op | None) -> None:
@@ -59,7 +66,7 @@ def _couple(axes: Iterable[_Axis], op: Op | None) -> None:
 def _unify(left: Sequence[_Axis], right: Sequence[_Axis], op: Op | None = None) -> None:
     """For two runs of axes that hold the same elements in the same order."""
     while (left := _leaves(left)) and (right := _leaves(right)):
-        small, large = sorted([left[0], right[0]], key=lambda each: each.size)
+        small, large = (left[0], right[0])[:: 1 if left[0].size <= right[0].size else -1]
         if small.size == large.size:
             if small is not large:
                 if len(small.couplers) > len(large.couplers):
@@ -91,6 +98,7 @@ class Axes:
         self._flows: list[tuple[Var, Var, bool]] = []  # from, to, and whether round a loop
         self._summed: dict[Op, list[_Axis]] = {}
         self._makers: dict[Var, Op] = {}
+        self._local_shapes: dict[Var, Shape] = {}
         self._partial: dict[Var, frozenset[_Axis]] = {}
         self._controls: list[tuple[Var, Var]] = []  # an open loop's predicate, and a result
         self.shows_votes = False  # A result would, so the rows that vote had to become one.
@@ -118,13 +126,13 @@ class Axes:
 
     def partial(self, var: Var) -> frozenset[int]:
         """The parallel axes over which the rows' values must be added up."""
-        return frozenset(self._numbers[each] for each in self._partial.get(var, ()))
+        return frozenset(map(self._numbers.__getitem__, self._partial.get(var, ())))
 
     def local_shape(self, var: Var) -> Shape:
-        return tuple(
-            math.prod(leaf.size for leaf in axis.leaves() if leaf.couplers)
-            for axis in self._axes[var]
-        )
+        if var not in self._local_shapes:
+            local = ([it.size for it in _leaves([axis]) if it.couplers] for axis in self._axes[var])
+            self._local_shapes[var] = tuple(map(math.prod, local))
+        return self._local_shapes[var]
 
     def local_size(self, var: Var) -> int:
         return math.prod(self.local_shape(var))
@@ -153,7 +161,8 @@ class Axes:
 
     def _link_loop(self, loop: Loop) -> None:
         for op in loop.ops:
-            self._makers |= dict.fromkeys(op.outvars, op)
+            for each in op.outvars:
+                self._makers[each] = op
             if op.name == "inner_loop":
                 self._link_inner(op, op.params["loop"])
             else:
@@ -189,19 +198,27 @@ class Axes:
         signature, named = describe(op), dict[object, _Axis]()
         labelled = [*signature.operands, *signature.results]
         for var, labels in zip([*op.invars, *op.outvars], labelled, strict=True):
-            for axis, label in zip(self._of(var), labels, strict=True):
+            if var not in self._axes:  # Taking over an operand's axes saves unifying them.
+                self._axes[var] = [
+                    axis if (axis := named.get(label)) and axis.size == size else _Axis(size)
+                    for size, label in zip(shape_of(var), labels, strict=True)
+                ]
+            for axis, label in zip(self._axes[var], labels, strict=True):
                 if label is None or not axis.size:
                     _couple([axis], op)
-                if label is not None and axis.size != 1:
-                    _unify([named.setdefault(label, axis)], [axis])
-        self._summed[op] = [named[each] for each in signature.summed if each in named]
+                is_named = label is not None and axis.size != 1
+                if is_named and named.setdefault(label, axis) is not axis:
+                    _unify([named[label]], [axis])
+        if signature.summed:
+            self._summed[op] = [named[each] for each in signature.summed if each in named]
 
     def _settle(self) -> None:
         held = {leaf for each in self._loop.state for leaf in _leaves(self._axes[each])}
-        for var, axes in self._axes.items():
-            leaves = [each for each in _leaves(axes) if not each.couplers]
-            _couple([each for each in leaves if each not in held], None)
-            _couple([each for each in leaves if leaves.count(each) > 1], self._makers.get(var))
+        for var in self._axes:
+            leaves = self._parallel(var)
+            if not held.issuperset(leaves) or len(set(leaves)) < len(leaves):
+                _couple([each for each in leaves if each not in held], None)
+                _couple([each for each in leaves if leaves.count(each) > 1], self._makers.get(var))
         for op in (each for each in self._loop.ops if each.name == "inner_loop"):
             self._keep_the_widest_axes(op.params["loop"].carries)
         while (
@@ -238,28 +255,35 @@ class Axes:
             for op, axes in self._summed.items()
             if axes
         }
-        is_growing = any(summed.values())
+        is_growing, has_coupled = any(summed.values()), False
         while is_growing:
             before = dict(partial)
             for op in self._ops:
-                given = frozenset[_Axis]().union(*(partial[each] for each in op.invars))
-                if given and not self._is_linear(op):
-                    _couple(given, op)
-                    return True
-                made = given | summed.get(op, frozenset())
-                held = made and {leaf for each in op.outvars for leaf in self._parallel(each)}
-                if twice := (made & held) | (given & summed.get(op, frozenset())):
-                    _couple(twice, op)
-                    return True
-                partial |= dict.fromkeys(op.outvars, made)
+                if op in summed or any(map(partial.__getitem__, op.invars)):
+                    while clashing := self._pass_partial_values(op, summed.get(op, frozenset())):
+                        _couple(clashing, op)
+                        has_coupled = True
             for source, to, is_round in self._flows:
+                flowing = _uncoupled(partial[source])
                 # Outside a backward loop, this would reorder a sum that the recurrence reads.
-                if is_round and partial[source] and not self._loop.is_backward:
-                    _couple(partial[source], self._makers.get(source))
-                    return True
-                partial[to] |= partial[source]
+                if is_round and flowing and not self._loop.is_backward:
+                    _couple(flowing, self._makers.get(source))
+                    has_coupled = True
+                partial[to] |= _uncoupled(flowing)
             is_growing = partial != before
-        return False
+        return has_coupled
+
+    def _pass_partial_values(self, op: Op, summed: frozenset[_Axis]) -> frozenset[_Axis]:
+        """Marks its results as partial, or else returns the axes that must first become local."""
+        operands, summed = [_uncoupled(self._partial[it]) for it in op.invars], _uncoupled(summed)
+        given = frozenset[_Axis]().union(*operands)
+        if given and not self._is_linear(op, [i for i, each in enumerate(operands) if each]):
+            return given
+        made = given | summed
+        held = {leaf for each in op.outvars for leaf in self._parallel(each)}
+        if not (twice := (made & held) | (given & summed)):
+            self._partial |= dict.fromkeys(op.outvars, made)
+        return twice
 
     def _follow_votes(self) -> bool:
         """Makes an axis local if a result that lacks it depends on a vote along it."""
@@ -286,8 +310,7 @@ class Axes:
                 return True
         return False
 
-    def _is_linear(self, op: Op) -> bool:
-        partial = [i for i, each in enumerate(op.invars) if self._partial[each]]
+    def _is_linear(self, op: Op, partial: Sequence[int]) -> bool:
         # Arithmetic on the parts of a sum can overflow or cancel where on the whole it does not.
         may_split = self._loop.is_backward or op.name == "reduce_sum" or is_lossless(op)
         return may_split and bool(linear_in(op, partial))

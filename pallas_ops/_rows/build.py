@@ -22,6 +22,7 @@ from .rule import Site
 from .rules import RULES, tensor_product
 
 _MOST_UNROLLED, _MOST_UNROLLED_ELEMENTS = 512, 2**17  # of an inner loop's operations, in all turns
+_MOST_UNROLLED_IN_A_NEST = 4096  # The same limit, with the operations of the loops that it holds.
 
 # Takes a program, its loop and the arrays of its ports.
 type Launch = Callable[..., Sequence[Array]]
@@ -166,6 +167,7 @@ class _Translator:
         self.given: dict[Op, Node] = {}
         self.firsts: dict[int, Node] = {}
         self.cotangents: set[Var] = set()
+        self._sizes: dict[Loop, int] = {}
 
     def dtype(self, var: Var, is_wide: bool) -> np.dtype:
         return wide_dtype(dtype_of(var)) if is_wide else dtype_of(var)
@@ -273,8 +275,7 @@ class _Translator:
             return b.loop(inner.length, flagged(init), turn, is_open=True)[1:]
 
         times = range(inner.length)[:: -1 if inner.reverse else 1]
-        is_short = inner.length * len(inner.ops) <= _MOST_UNROLLED
-        if is_short and inner.length * self._elements(inner) <= _MOST_UNROLLED_ELEMENTS:
+        if self._is_unrolled(inner):
             outputs = {}
             for time in times:
                 init, outputs[time] = step(b.constant(time, INT32), init)
@@ -291,6 +292,22 @@ class _Translator:
 
         state = [b.constant(times[0], INT32), *init, *self._empty_stacks(inner, dtypes)]
         return b.loop(inner.length, state, counted_step)[1:]
+
+    def _is_unrolled(self, loop: Loop) -> bool:
+        return (
+            not loop.is_open
+            and loop.length * len(loop.ops) <= _MOST_UNROLLED
+            and loop.length * self._operations(loop) <= _MOST_UNROLLED_IN_A_NEST
+            and loop.length * self._elements(loop) <= _MOST_UNROLLED_ELEMENTS
+        )
+
+    def _operations(self, loop: Loop) -> int:
+        """How many a step of the loop translates, with every turn of the loops that it unrolls."""
+        if loop not in self._sizes:
+            inner = (op.params["loop"] for op in loop.ops if op.name == "inner_loop")
+            turns = ((each, each.length if self._is_unrolled(each) else 1) for each in inner)
+            self._sizes[loop] = len(loop.ops) + sum(n * self._operations(it) for it, n in turns)
+        return self._sizes[loop]
 
     def _elements(self, loop: Loop) -> int:
         ops = (

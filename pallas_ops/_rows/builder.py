@@ -1,5 +1,6 @@
 """Makes the nodes of a row program, and folds those that are constant."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,7 +39,8 @@ class Builder:
         function, nodes = MAPS[name], list[Node]()
         for each in args:
             nodes.append(each if isinstance(each, Node) else self.constant(each, nodes[-1].dtype))
-        shape = np.broadcast_shapes(*(each.shape for each in nodes))
+        shapes = {each.shape for each in nodes} - {()}
+        shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else max(shapes, default=())
         dtype = np.dtype(dtype or (BOOL if function.kind == "comparison" else nodes[-1].dtype))
         nodes = [self.broadcast(each, shape) for each in nodes]
         if name == "select" and nodes[0].op == "constant":
@@ -66,18 +68,19 @@ class Builder:
 
     def move(self, arrange: Callable[..., Any], *args: Node) -> Node:
         """`arrange` does to arrays of the arguments' shapes what is to be done to them."""
-        ends = np.cumsum([0, *(each.size for each in args)])
+        ends = np.array([0, *itertools.accumulate(each.size for each in args)])
         numbers = [
             np.arange(start, start + each.size).reshape(each.shape)
             for start, each in zip(ends, args, strict=False)
         ]
         table = np.asarray(arrange(*numbers))
-        owners = np.searchsorted(ends, table, "right") - 1
-        used = np.unique(owners)
-        if len(used) < len(args):
-            kept = np.cumsum([0, *(each.size * (i in used) for i, each in enumerate(args))])
+        dtype = args[0].dtype
+        if len(args) > 1 or not table.size:
+            owners = np.searchsorted(ends, table, "right") - 1
+            is_used = np.bincount(owners.ravel(), minlength=len(args)) > 0
+            kept = np.cumsum([0, *np.diff(ends) * is_used])
             table = np.asarray(table - ends[owners] + kept[owners])
-        dtype, args = args[0].dtype, tuple(args[i] for i in used)
+            args = tuple(itertools.compress(args, is_used))
         if all(each.op == "constant" for each in args):
             elements = np.concatenate([np.zeros(0, dtype), *(each.detail.ravel() for each in args)])
             return self.constant(elements[table], dtype)
@@ -86,7 +89,11 @@ class Builder:
         return self._add("move", args, dtype, table.shape, table)
 
     def broadcast(self, node: Node, shape: Shape) -> Node:
-        return node if node.shape == shape else self.move(lambda x: np.broadcast_to(x, shape), node)
+        if node.shape == shape:
+            return node
+        if node.op == "constant":
+            return self.constant(np.full(shape, node.detail), node.dtype)
+        return self.move(lambda x: np.broadcast_to(x, shape), node)
 
     def reshape(self, node: Node, shape: Shape) -> Node:
         return node if node.shape == shape else self.move(lambda x: x.reshape(shape), node)

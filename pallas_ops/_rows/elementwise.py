@@ -15,9 +15,8 @@ type Function = Callable[..., Node]
 
 
 def _signature(op: Op) -> Signature:
-    return Signature(
-        *([range(len(shape_of(each))) for each in side] for side in (op.invars, op.outvars))
-    )
+    operands = [range(len(shape_of(each))) for each in op.invars]
+    return Signature(operands, [range(len(shape_of(each))) for each in op.outvars])
 
 
 def combine(b: Builder, name: str, *args: Node) -> Node:

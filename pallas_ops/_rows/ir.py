@@ -42,7 +42,7 @@ class Node:
     detail: Any = None
     home: int | None = None  # for a global array, the number of the carry whose memory it takes
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -6,6 +6,7 @@ result is used. With one lane, every element is a scalar of its own, and nothing
 """
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -25,6 +26,12 @@ type Codes = np.ndarray
 
 def uniform(scalars: Sequence[int] | int) -> Codes:
     return np.asarray(scalars, np.int64) << 32 | EVERY_LANE
+
+
+@functools.lru_cache(maxsize=256)
+def in_every_lane(size: int) -> np.ndarray:
+    """The positions of an array that takes a scalar for each element."""
+    return np.arange(size)[:, None]
 
 
 def in_memory(port: int, shape: Shape) -> Codes:
@@ -70,6 +77,14 @@ class Team(NamedTuple):
         return dealt[dealt[:, 0] != NOWHERE]
 
 
+class _Made(NamedTuple):
+    """An array as it was computed, which is how it is most often wanted again."""
+
+    codes: Codes  # While they are kept, no other array can have their id.
+    positions: np.ndarray
+    scalars: Sequence[int]
+
+
 class Lanes(abc.ABC):
     def __init__(
         self, scalars: Scalars, team: Team, load: Callable[[int, np.ndarray], int]
@@ -77,6 +92,7 @@ class Lanes(abc.ABC):
         """`load(port, elements)` gives a scalar with one of a port's elements in each lane."""
         self.scalars, self.team, self.count, self._load = scalars, team, team.lanes, load
         self.by_lane: dict[int, np.ndarray] = {}  # the values of what `per_lane` made
+        self._made: dict[int, _Made] = {}
         self._gathered: dict[bytes, int] = {}
         self._per_lane: dict[tuple[np.dtype, bytes], int] = {}
 
@@ -89,25 +105,34 @@ class Lanes(abc.ABC):
         """Puts a table in shared memory. Returns a function from an index to its element."""
 
     def fetch(self, codes: Codes, positions: np.ndarray, padding: int = NOWHERE) -> list[int]:
+        made = self._made.get(id(codes))
+        if made and made.positions is positions and padding == NOWHERE:
+            return list(made.scalars)
         rows = np.where(positions < 0, padding, codes.ravel()[positions])
-        if positions.shape[1] == 1 and ((rows & _PLACE) == EVERY_LANE).all():
-            return (rows[:, 0] >> 32).tolist()
+        if positions.shape[1] == 1:
+            listed = enumerate(rows[:, 0].tolist())
+            return [
+                it >> 32 if it & _PLACE == EVERY_LANE else self._gather(rows[i]) for i, it in listed
+            ]
         # Most rows are one scalar as it stands, with its elements in place or alike in all lanes.
         last, is_padding = rows.max(1, keepdims=True), rows < 0
         in_place = in_lanes(owners_of(last), np.arange(rows.shape[1]))
         expected = np.where(lanes_of(last) == EVERY_LANE, last, in_place)
-        is_ready = ((rows == expected) | is_padding).all(1) & (rows.shape[1] > 1)
+        is_ready = ((rows == expected) | is_padding).all(1)
         found = zip(rows, owners_of(last[:, 0]).tolist(), is_ready.tolist(), strict=True)
         return [scalar if is_whole else self._gather(row) for row, scalar, is_whole in found]
 
     def held(self, scalars: Sequence[int], positions: np.ndarray, shape: Shape) -> Codes:
         """The inverse of `fetch`."""
         if positions.shape[1] == 1:
-            return uniform(scalars).reshape(shape)
-        codes = np.empty(math.prod(shape), np.int64)
-        places = np.asarray(scalars, np.int64)[:, None] << 32 | np.arange(self.count)
-        codes[positions[positions >= 0]] = places[positions >= 0]
-        return codes.reshape(shape)
+            codes = uniform(scalars)
+        else:
+            codes, is_used = np.empty(math.prod(shape), np.int64), positions >= 0
+            places = np.asarray(scalars, np.int64)[:, None] << 32 | np.arange(self.count)
+            codes[positions[is_used]] = places[is_used]
+        codes = codes.reshape(shape)
+        self._made[id(codes)] = _Made(codes, positions, scalars)
+        return codes
 
     def per_lane(self, values: np.ndarray) -> int:
         """A scalar with these 32-bit integers or booleans in its lanes."""

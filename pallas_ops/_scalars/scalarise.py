@@ -65,6 +65,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         # By port, the strides at which neighbouring lanes access it.
         self.gaps = defaultdict[int, Counter[int]](Counter)
         self.results: dict[Node, list[Codes]] = {}
+        self._constants: dict[tuple, Codes] = {}
 
     @abc.abstractmethod
     def _positions(self, node: Node, *operands: Codes) -> np.ndarray:
@@ -134,13 +135,10 @@ class Scalariser[Kind: Lanes](abc.ABC):
                 self.codes[node] = self._value(node)
 
     def _value(self, node: Node) -> Codes:
-        s, args = self.scalars, [self.codes[each] for each in node.args]
+        args = [self.codes[each] for each in node.args]
         match node.op:
             case "constant":
-                bits = np.ascontiguousarray(node.detail).view(f"u{node.dtype.itemsize}")
-                distinct, which = np.unique(bits, return_inverse=True)
-                scalars = [s.constant(each, node.dtype) for each in distinct.view(node.dtype)]
-                return uniform(scalars)[which].reshape(node.shape)
+                return self._constant(node)
             case "move":
                 return np.asarray(np.concatenate([each.ravel() for each in args])[node.detail])
             case "map":
@@ -151,6 +149,15 @@ class Scalariser[Kind: Lanes](abc.ABC):
             case "reduce":
                 return self._reduce(node, *args)
         return self._take(node, *args)
+
+    def _constant(self, node: Node) -> Codes:
+        key = node.dtype, node.shape, node.detail.tobytes()
+        if key not in self._constants:
+            bits = np.frombuffer(key[-1], f"u{node.dtype.itemsize}")
+            distinct, which = np.unique(bits, return_inverse=True)
+            scalars = [self.scalars.constant(it, node.dtype) for it in distinct.view(node.dtype)]
+            self._constants[key] = uniform(scalars)[which].reshape(node.shape)
+        return self._constants[key]
 
     def _take(self, node: Node, table: Codes, index: Codes) -> Codes:
         s, lanes, (base, offsets) = self.scalars, self.lanes, node.detail

@@ -37,10 +37,14 @@ _MOST_SHUFFLES = 4  # of one scalar. Shared memory serves more readers with fewe
 
 def spread_axis(codes: Codes, stripe: int) -> int | None:
     """The axis along which lanes hold its elements, if they hold most of them so already."""
-    places = lanes_of(codes)
-    held = places < EVERY_LANE
-    if 2 * len(np.unique(codes[held])) <= codes.size or max(codes.shape, default=0) < LEAST_SPREAD:
+    if max(codes.shape, default=0) < LEAST_SPREAD:
         return None
+    places = lanes_of(codes)
+    held = np.sort(codes[places < EVERY_LANE])
+    if 2 * (np.count_nonzero(held[1:] != held[:-1]) + bool(len(held))) <= codes.size:
+        return None
+    if codes.size in codes.shape:
+        return codes.shape.index(codes.size)
     changes = [
         np.count_nonzero(np.diff(places, axis=axis)) / codes.size for axis in range(codes.ndim)
     ]
@@ -57,9 +61,15 @@ class TeamLanes(Lanes):
         self.cells = Cells(scalars, self.count, max(WARP // self.count, 1), most_cells)
         self._published: dict[int, list[int]] = {}
         self._shuffles = Counter[int]()
+        self._positions: dict[tuple[Shape, int | None], np.ndarray] = {}
 
     def positions(self, shape: Shape, axis: int | None) -> np.ndarray:
         """For each scalar that an array takes, which element is in each lane, or in all."""
+        if (shape, axis) not in self._positions:
+            self._positions[shape, axis] = self._dealt(shape, axis)
+        return self._positions[shape, axis]
+
+    def _dealt(self, shape: Shape, axis: int | None) -> np.ndarray:
         flat = np.arange(math.prod(shape))
         if axis is None:
             return flat[:, None]

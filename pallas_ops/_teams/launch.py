@@ -10,14 +10,14 @@ from jax import Array
 from .._core import device, tuning
 from .._core.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP
 from .._core.sizes import ceil_div
-from .._rows.ir import Port, Program
+from .._rows.ir import Program
 from .._threads import arrays
-from .._threads.arrays import TIME, Storage
+from .._threads.arrays import Storage
 from .._threads.code import Kernel
 from .._threads.target import Target
 from .cells import BLOCK_CELLS
 from .plan import FETCHED_REGISTERS, Plan
-from .spreads import best_axis
+from .storage import stored_arrays
 from .writer import Pace, Step, write
 
 
@@ -75,7 +75,7 @@ def _unrolled(
     program: Program, plan: Plan, length: int, innermost: int, has_windows: bool = False
 ) -> Step:
     most_strided = tuning.lookup(__package__, "launch")["most_strided"]
-    stored = _storages(program, plan, length, most_strided, innermost)
+    stored = stored_arrays(program, plan.lanes, length, innermost)
     step = Step(program, plan, stored, has_windows)
     if scattered := _scattered_factors(step, plan, most_strided):
         for number, factor in scattered.items():
@@ -112,31 +112,8 @@ def copied_bytes(program: Program, plan: Plan, length: int) -> int:
         long = [size for size, axis in storage.port.factors if axis is None and size > most_strided]
         return storage.is_stream and plan.lanes > 1 and len(long) > 1
 
-    stored = _storages(program, plan, length, most_strided, len(program.rows) - 1)
+    stored = stored_arrays(program, plan.lanes, length, len(program.rows) - 1)
     return sum(storage.size for storage in stored if storage.is_copy or may_turn(storage))
-
-
-def _storages(
-    program: Program, plan: Plan, length: int, most_strided: int, innermost: int
-) -> list[Storage]:
-    return arrays.storages(
-        program, length, lambda port: _order(port, innermost, plan.lanes, most_strided)
-    )
-
-
-def _order(port: Port, innermost: int, lanes: int, most_strided: int) -> Sequence[int]:
-    """Puts last what neighbouring threads differ in, where their accesses would be far apart.
-
-    XLA transposes at full speed, and not at all between two kernels that agree.
-    """
-    order = list(range(len(port.factors)))
-    if lanes > most_strided and best_axis(port.node.shape, lanes) is not None:
-        order.sort(key=lambda factor: port.axes[factor] is None)
-    elif lanes == 1 and innermost in port.axes:
-        last = port.axes.index(innermost)
-        if math.prod(port.shape[last + 1 :]) > most_strided:
-            order.append(order.pop(last))
-    return [TIME, *order]
 
 
 def _scattered_factors(step: Step, plan: Plan, most_strided: int) -> dict[int, int]:

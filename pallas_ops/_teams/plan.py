@@ -1,5 +1,6 @@
 """Estimates what a row program takes with some number of lanes for each row, and picks one."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,13 +14,14 @@ from .._rows.builder import is_in_order
 from .._rows.ir import Node, Program, nested
 from .._rows.maps import BRANCHING, MAPS
 from .._scalars.lanes import LEAST_SPREAD, Team
-from .._scalars.scalarise import MOST_SELECTED
+from .._scalars.scalarise import MOST_SELECTED, Unrolled
 from .._scalars.wishes import MOST_SCALARS
-from .._threads.arrays import TIME, storages
+from .._threads.arrays import Storage
 from .._threads.target import Target
 from .cells import BLOCK_CELLS, TooManyCellsError
-from .scalarise import TeamScalariser
+from .scalarise import TeamScalariser, scalarised
 from .spreads import avoided_axes, best_axis, is_in_one_lane
+from .storage import stored_arrays
 
 MOST_LANES = 1024
 FETCHED_REGISTERS = 128  # the most that hold the inputs of this step and later ones
@@ -61,6 +63,12 @@ class Plan:
     def strategy(self) -> str:
         return "thread" if self.lanes == 1 else "warp" if self.lanes <= WARP else "block"
 
+    def unrolled(
+        self, program: Program, stored: Sequence[Storage]
+    ) -> tuple[TeamScalariser, Unrolled]:
+        strides = tuple(tuple(storage.strides) for storage in stored)
+        return scalarised(program, self.team, strides, self.reloaded, self.most_cells)
+
 
 class _Cost(NamedTuple):
     issued: float  # instructions
@@ -86,11 +94,8 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
 
 def _fits_shared_memory(program: Program, plan: Plan) -> bool:
     if plan.lanes > 1:
-        stored = storages(program, 1, lambda port: [TIME, *range(len(port.factors))])
         try:
-            TeamScalariser(
-                program, plan.team, [it.strides for it in stored], plan.reloaded, plan.most_cells
-            ).run()
+            plan.unrolled(program, stored_arrays(program, plan.lanes, 1, len(program.rows) - 1))
         except TooManyCellsError:
             return False
     return True
@@ -109,6 +114,14 @@ def _teams(program: Program) -> Iterator[Team]:
             yield Team(lanes, stripe)
 
 
+@functools.lru_cache(maxsize=1)
+def _uses(program: Program) -> tuple[set[Node], set[Node]]:
+    """The tables that a program looks things up in, and all nodes that it reads."""
+    nodes, results = list(nested(program.nodes)), [port.node for port in program.ys]
+    tables = {node.args[0] for node in nodes if node.op == "take"}
+    return tables, {arg for node in nodes for arg in node.args}.union(program.nexts, results)
+
+
 class _Estimate:
     def __init__(self, program: Program, team: Team, device: Device) -> None:
         self.program, self.team, self.lanes, self.device = program, team, team.lanes, device
@@ -117,9 +130,7 @@ class _Estimate:
         self.scalars = 0
         self.unoverlapped = 0.0  # cycles
         self.stored = {port.node for port in (*program.consts, *program.xs)}
-        self.tables = {node.args[0] for node in nested(program.nodes) if node.op == "take"}
-        self.read = {*program.nexts, *(port.node for port in program.ys)}
-        self.read |= {arg for node in nested(program.nodes) for arg in node.args}
+        self.tables, self.read = _uses(program)
         # When each value that depends on a carry is ready.
         self.ready = {port.node: 0.0 for port in program.carries}
 

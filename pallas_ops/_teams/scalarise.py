@@ -17,9 +17,22 @@ import numpy as np
 from .._rows.ir import Node, Program
 from .._rows.maps import BOOL, INT32
 from .._scalars.lanes import Codes, Team, filled, owners_of, uniform
-from .._scalars.scalarise import Scalariser
+from .._scalars.scalarise import Scalariser, Unrolled
 from .lanes import TeamLanes, spread_axis
 from .spreads import avoided_axes, best_axis, is_in_one_lane
+
+
+@functools.lru_cache(maxsize=8)
+def scalarised(
+    program: Program,
+    team: Team,
+    strides: tuple[tuple[int, ...], ...],
+    reloaded: frozenset[int],
+    most_cells: int,
+) -> tuple["TeamScalariser", Unrolled]:
+    """The planner unrolls a step to see that it fits, and its launch then finds it here."""
+    scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
+    return scalariser, scalariser.run()
 
 
 class TeamScalariser(Scalariser[TeamLanes]):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 from .._rows.ir import Node, Program, Shape, nested
 from .._scalars.lanes import LEAST_SPREAD
@@ -11,7 +11,8 @@ from .._scalars.lanes import LEAST_SPREAD
 type _Axis = tuple[Node, int]
 
 
-def best_axis(shape: Shape, lanes: int, avoided: Container[int] = ()) -> int | None:
+@functools.lru_cache(maxsize=4096)
+def best_axis(shape: Shape, lanes: int, avoided: frozenset[int] = frozenset()) -> int | None:
     """One that fills the lanes, and if possible one that is not avoided."""
     filled = {axis: min(size, lanes) for axis, size in enumerate(shape) if size >= LEAST_SPREAD}
     if lanes == 1 or not filled:
@@ -32,7 +33,7 @@ def is_in_one_lane(program: Program, reduction: Node) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def avoided_axes(program: Program) -> dict[Node, set[int]]:
+def avoided_axes(program: Program) -> dict[Node, frozenset[int]]:
     """Those that are reduced most often, since spread over lanes they would need exchanges.
 
     Axes that meet element by element are ranked as one, so that no array need be transposed.
@@ -56,9 +57,9 @@ def avoided_axes(program: Program) -> dict[Node, set[int]]:
     for first in {groups[node, axis][0] for node in carries for axis in _long_axes(node)[-1:]}:
         costs[first] -= 0.5
 
-    def avoided(node: Node) -> set[int]:
+    def avoided(node: Node) -> frozenset[int]:
         own = {axis: costs[groups[node, axis][0]] for axis in _long_axes(node)}
-        return {axis for axis, cost in own.items() if cost > min(own.values())}
+        return frozenset([axis for axis, cost in own.items() if cost > min(own.values())])
 
     return {node: avoided(node) for node in everything}
 

@@ -15,7 +15,6 @@ from .._threads.arrays import TIME, Storage
 from .._threads.code import Code, Kernel
 from .barriers import Barriers
 from .plan import Plan
-from .scalarise import TeamScalariser
 from .windows import FIRST, TURNS, Window, shuffled_piece, slots_of
 
 
@@ -34,9 +33,8 @@ class Step:
         self, program: Program, plan: Plan, stored: Sequence[Storage], has_windows: bool = False
     ) -> None:
         self.program, self.lanes, self.stored = program, plan.lanes, stored
-        strides = [storage.strides for storage in stored]
-        scalariser = TeamScalariser(program, plan.team, strides, plan.reloaded, plan.most_cells)
-        self.unrolled, self.gaps = scalariser.run(), scalariser.gaps
+        scalariser, self.unrolled = plan.unrolled(program, stored)
+        self.gaps = scalariser.gaps
         self.cells = range(-scalariser.lanes.cells.below, scalariser.lanes.cells.above)
         self.values, depths = self.unrolled.scalars.values, self.unrolled.scalars.depths
         self.live = self.unrolled.live()

@@ -16,7 +16,16 @@ import numpy as np
 from .._core.device import Device
 from .._rows.ir import Node, Program
 from .._rows.maps import FLOAT32, INT32
-from .._scalars.lanes import EVERY_LANE, LEAST_SPREAD, NOWHERE, Codes, Team, filled, lanes_of
+from .._scalars.lanes import (
+    EVERY_LANE,
+    LEAST_SPREAD,
+    NOWHERE,
+    Codes,
+    Team,
+    filled,
+    in_every_lane,
+    lanes_of,
+)
 from .._scalars.scalarise import Scalariser
 from .._scalars.wishes import MOST_SCALARS
 from .arrangement import LANES_IN_WARP, Arrangement
@@ -46,6 +55,11 @@ def hopeless_bytes(device: Device) -> int:
     return 2 * device.card.shared_bytes
 
 
+def _is_uniform(operands: Sequence[Codes]) -> bool:
+    """Whether every lane has some of their elements, and no lane has any to itself."""
+    return min((lanes_of(each).min() for each in operands), default=0) == EVERY_LANE
+
+
 class TileScalariser(Scalariser[TileLanes]):
     def __init__(
         self,
@@ -61,10 +75,8 @@ class TileScalariser(Scalariser[TileLanes]):
         self._weights: dict[tuple, Weights] = {}
 
     def _positions(self, node: Node, *operands: Codes) -> np.ndarray:
-        is_uniform = operands and all((lanes_of(each) >= EVERY_LANE).all() for each in operands)
-        is_uniform = is_uniform and any((lanes_of(each) == EVERY_LANE).any() for each in operands)
-        if node.size < LEAST_SPREAD or (is_uniform and node.size <= MOST_UNIFORM):
-            return np.arange(node.size)[:, None]
+        if node.size < LEAST_SPREAD or (node.size <= MOST_UNIFORM and _is_uniform(operands)):
+            return in_every_lane(node.size)
         return self.places.positions(node, self.arrangement)
 
     def _stored_positions(self, node: Node) -> np.ndarray:

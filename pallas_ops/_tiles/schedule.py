@@ -9,7 +9,10 @@ before the block's barrier in the next one, and those of a turn's last come befo
 And in each turn, every block hears from every other, if only by a token.
 """
 
+import functools
 import itertools
+import operator
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +28,9 @@ _SOON = 12  # scalars before an exchange, among which a store would only delay i
 class Compute(NamedTuple):
     scalar: int
     is_ahead: bool = False  # for the next step
+
+
+_compute = functools.cache(Compute)  # Finding one again is several times quicker than making it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +87,7 @@ class Schedule:
         self._is_looped: dict[Compute, bool] = {}
         self._done: set[Compute] = set()
         self.actions: list[Action] = []
-        self._rank(map(Compute, self._inputs))
+        self._rank(map(_compute, self._inputs))
         self.exchanges = self._exchanges(arrangement)
 
         first = self._needed(map(Compute, self.exchanges[0].buffers)) if self.exchanges else []
@@ -100,34 +106,33 @@ class Schedule:
         self._order(wanted)
 
     def dependencies(self, item: Compute) -> list[Compute]:
-        if item not in self._dependencies:
-            self._dependencies[item] = [
-                Compute(self._nexts[arg])
-                if item.is_ahead and arg in self._nexts
-                else Compute(arg, item.is_ahead)
-                for arg in self._inputs[item.scalar]
-            ]
         return self._dependencies[item]
 
     def _rank(self, items: Iterable[Compute]) -> None:
         for item in items:
-            given = self.dependencies(item)
-            own = [each for each in given if each.scalar in self._inputs]
-            waits = (self._waits[each] + self._is(each, "publish") for each in own)
-            self._waits[item] = max(waits, default=0)
-            self._is_looped[item] = any(
-                each.scalar in self._nexts or self._is(each, "publish") or self._is_looped.get(each)
-                for each in given
-            )
+            inputs = self._inputs[item.scalar]
+            given = list(map(self._in_next_step if item.is_ahead else _compute, inputs))
+            waits, is_looped = 0, False
+            for each in given:
+                is_published = self._values[each.scalar].op == "publish"
+                if each.scalar in self._inputs:
+                    waits = max(waits, self._waits[each] + is_published)
+                if is_published or each.scalar in self._nexts or self._is_looped.get(each):
+                    is_looped = True
+            self._dependencies[item] = given
+            self._waits[item], self._is_looped[item] = waits, is_looped
+
+    def _in_next_step(self, scalar: int) -> Compute:
+        return Compute(self._nexts[scalar]) if scalar in self._nexts else Compute(scalar, True)
 
     def _is(self, item: Compute, op: str) -> bool:
         return self._values[item.scalar].op == op
 
     def _exchanges(self, arrangement: Arrangement) -> list[Exchange]:
         levels: dict[int, list[int]] = {}
-        for item in sorted(self._waits, key=self._waits.__getitem__):
-            if self._is(item, "publish"):
-                levels.setdefault(self._waits[item], []).append(item.scalar)
+        published = [item for item in self._waits if self._is(item, "publish")]
+        for item in sorted(published, key=self._waits.__getitem__):
+            levels.setdefault(self._waits[item], []).append(item.scalar)
         found = [
             Exchange(buffers, np.sum([self._values[each].detail.traffic for each in buffers], 0))
             for buffers in levels.values()
@@ -146,40 +151,42 @@ class Schedule:
         found, pending = set(), list(items)
         while pending:
             item = pending.pop()
-            if item.scalar in self._inputs and item not in self._done and item not in found:
+            if item not in found and item not in self._done and item.scalar in self._inputs:
                 found.add(item)
-                pending += self.dependencies(item)
-        return sorted(found, key=lambda item: item[::-1])
+                pending += self._dependencies[item]
+        return sorted(found, key=operator.attrgetter("is_ahead", "scalar"))
 
-    def _run(self, items: Iterable[Compute], stores: Sequence[Compute] = ()) -> None:
-        """Each of `stores` follows as soon as it can, unless the end is near."""
+    def _run(self, items: Iterable[Compute], stores: Mapping[int, list[Compute]] = {}) -> None:
+        """`stores` has those that read each scalar. They follow it, unless the end is near."""
         order = self._needed(items)
         for position, item in enumerate(order):
             self._done.add(item)
             self.actions.append(item)
-            for store in stores if position < len(order) - _SOON else ():
-                if item.scalar in self._inputs[store.scalar] and self._needed([store]) == [store]:
+            for store in stores.get(item.scalar, ()):
+                if position < len(order) - _SOON and self._needed([store]) == [store]:
                     self._run([store])
 
     def _order(self, wanted: Sequence[Compute]) -> None:
         goals = [list(map(Compute, exchange.buffers)) for exchange in self.exchanges]
-        reads = [
-            Compute(each)
-            for each, inputs in self._inputs.items()
-            if any(arg in self._inputs and self._values[arg].op == "publish" for arg in inputs)
-        ]
+        buffers = {each for exchange in self.exchanges for each in exchange.buffers}
+        reads = [Compute(it) for it, args in self._inputs.items() if not buffers.isdisjoint(args)]
         ahead = [Compute(each, True) for each in self.head if self._values[each].op == "publish"]
         goals.append([*reads, *ahead])
         stores = [item for item in wanted if self._is(item, "store")]
+        storing, early = (defaultdict[int, list[Compute]](list) for _ in range(2))
+        for store in stores:
+            for arg in self._inputs[store.scalar]:
+                storing[arg].append(store)
+        # What no carry leads to could be done at any time, and would only take registers.
+        for item in filter(self._is_looped.get, self._needed([*wanted, *ahead])):
+            early[self._waits[item]].append(item)
         if not self.head:
             self.actions.append(Prefetch())
             self._run(goals[0])
         for level, exchange in enumerate(self.exchanges):
             is_last = exchange is self.exchanges[-1]
             coming = self._needed([*goals[level + 1], *wanted] if is_last else goals[level + 1])
-            # What no carry leads to could be done at any time, and would only take registers.
-            early = [each for each in self._needed([*wanted, *ahead]) if self._is_looped[each]]
-            spare = [each for each in (*coming, *early) if self._waits[each] <= level]
+            spare = [each for each in coming if self._waits[each] <= level] + early[level]
             spare = [each for each in spare if not self._is(each, "publish")]
             prefetch = [Prefetch()] * bool(self.head and not level)
             if exchange.is_remote:
@@ -195,7 +202,7 @@ class Schedule:
                 self.actions += prefetch
                 self._run(spare)
             is_hidden = self.exchanges[(level + 1) % len(self.exchanges)].is_remote
-            self._run(goals[level + 1], () if is_hidden else stores)
+            self._run(goals[level + 1], {} if is_hidden else storing)
         if self.head and not self.exchanges[0].is_remote:
             self.late_stores = [each.scalar for each in stores if each not in self._done]
             self._run(arg for each in self.late_stores for arg in self.dependencies(Compute(each)))

@@ -60,7 +60,7 @@ class _Search:
             lowest = each._replace(bands=1)
             if best and self._bound(each) >= self._rank(best):
                 break
-            if self._would_overflow(lowest, is_needed=not best):
+            if self._would_overflow(lowest, best):
                 continue
             tried = sum(it.is_spread == each.is_spread for it in {*self.steps, lowest})
             if best and tried > (_MOST_SPREAD_STEPS if each.is_spread else _MOST_CLUSTER_STEPS):
@@ -87,11 +87,17 @@ class _Search:
     def _may_hold_state(self, arrangement: Arrangement) -> bool:
         return self.registers <= _MOST_SPILLED * arrangement.registers * arrangement.lanes
 
-    def _would_overflow(self, arrangement: Arrangement, is_needed: bool) -> bool:
+    def _would_overflow(self, arrangement: Arrangement, best: Plan | None) -> bool:
         """Whether the steps that were unrolled so far show that its buffers would not fit."""
         far = hopeless_bytes(self.target.device)
-        hopeless = sum(size > far for size in self.shared_bytes.values())
-        if arrangement.blocks > 1 and is_needed and hopeless >= _MOST_HOPELESS:
+        hopeless = [each for each, size in self.shared_bytes.items() if size > far]
+        if not best and arrangement.blocks > 1 and len(hopeless) >= _MOST_HOPELESS:
+            return True
+        # Where more blocks than the best plan's had far too much to exchange, so have still more.
+        alike = (
+            it.blocks for it in hopeless if it._replace(blocks=arrangement.blocks) == arrangement
+        )
+        if best and any(best.arrangement.blocks < each < arrangement.blocks for each in alike):
             return True
         # More warps have only more to exchange, but in a lone block their buffers may take turns.
         most = self.limits["shared_bytes"] if arrangement.blocks > 1 else far

@@ -78,6 +78,7 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
     return lax.select(lax.ne(x, x), x, lax.bitcast_convert_type(bits, x.dtype))
 
 
+@functools.partial(jax.jit, static_argnums=0)  # Each shape is then traced only once.
 def _hash(rounds: Callable[..., Sequence[Array]], *words: Array) -> Sequence[Array]:
     return rounds(*broadcast_together(*words))
 

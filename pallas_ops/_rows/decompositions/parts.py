@@ -25,6 +25,7 @@ def _is_threefry(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jax.dtypes.prng_key) and dtype.name == "key<fry>"
 
 
+@functools.cache
 def part_dtypes(dtype: Any) -> tuple[np.dtype, ...]:
     """The dtype of each array that holds a value of this dtype."""
     if _is_threefry(dtype):
