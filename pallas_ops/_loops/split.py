@@ -56,24 +56,28 @@ def pieces(loop: Loop, check: Check) -> list[Loop]:
         )
         return not _obstacles(check, fission.piece(start, end, handed))
 
-    bounds = [0]
-    while bounds[-1] < len(groups):
-        bounds.append(_furthest(functools.partial(fits, bounds[-1]), bounds[-1], sizes))
+    bounds, size = [0], 0
+    while (start := bounds[-1]) < len(groups):
+        bounds.append(_furthest(functools.partial(fits, start), start, sizes, size))
+        size = sizes[bounds[-1]] - sizes[start]
     return fission.pieces(bounds)
 
 
-def _furthest(fits: Callable[[int], bool], start: int, sizes: Sequence[int]) -> int:
-    """The end of the longest run of groups that fits, by galloping search.
+def _furthest(fits: Callable[[int], bool], start: int, sizes: Sequence[int], guess: int) -> int:
+    """The end of the longest run of groups that fits, by a galloping search from a guessed size.
 
-    `sizes` has the total before each group. A check takes as long as its run is large, so each
-    try doubles the size and not the count.
+    `sizes` has the total size before each group. A check takes as long as its run is large, so the
+    strides are sizes and not counts.
     """
-    good = start + 1
-    while good < len(sizes) - 1:
-        trial = max(bisect.bisect_right(sizes, 2 * sizes[good] - sizes[start]) - 1, good + 1)
-        if not fits(trial):
-            return good + bisect.bisect(range(good + 1, trial), False, key=lambda it: not fits(it))
-        good = trial
+    good, bad, stride = start + 1, len(sizes), sizes[start + 1] - sizes[start]
+    goal = sizes[start] + max(guess, 2 * stride)
+    while good + 1 < bad:
+        trial = min(max(bisect.bisect(sizes, goal) - 1, good + 1), bad - 1)
+        good, bad = (trial, bad) if fits(trial) else (good, trial)
+        if bad < len(sizes):
+            stride = min(stride, (sizes[bad] - sizes[good]) // 2)
+        goal = sizes[trial] + (stride if trial == good else -stride)
+        stride *= 2
     return good
 
 
