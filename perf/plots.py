@@ -4,20 +4,23 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from .results import Row
 from .summaries import LARGE_GAIN, speed_up
 from .tables import Tables, lines_of
 from .workloads.cases import SERIES_TABLE, WORKLOADS_TABLE
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _LABEL = "speed-up over the fastest peer"
 
 
 @contextlib.contextmanager
-def _axes(path: Path, height: float, caption: str = "") -> Iterator[Axes]:
+def _axes(path: Path, height: float, caption: str = "") -> Iterator["Axes"]:
+    from matplotlib.figure import Figure  # It takes a second to import, and may not be installed.
+
     figure = Figure(figsize=(8, height), layout="constrained")
     yield figure.subplots()
     if caption:
@@ -76,7 +79,7 @@ def widths(path: Path, rows: Sequence[Row], machine: str) -> None:
             _lines(axes, compared)
 
 
-def _lines(axes: Axes, rows: Sequence[Row]) -> None:
+def _lines(axes: "Axes", rows: Sequence[Row]) -> None:
     def sizes(row: Row) -> list[int]:
         return [int(each) for each in row.name.split()[0].split("x")]
 
