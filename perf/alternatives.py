@@ -85,7 +85,7 @@ def _estimate(is_overruled: bool) -> Iterator[list[bool]]:
 
 
 def _lowered_for_cpu(function: Callable[..., Any], types: tuple) -> Lowered:
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    cpu = jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
     return jax.jit(function, in_shardings=cpu, out_shardings=cpu).lower(*types)
 
 
