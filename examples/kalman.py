@@ -2,6 +2,7 @@
 
 The records are NOAA's (public domain), for 2012 to 2015, as the vega-datasets package ships them
 (MIT, github.com/altair-viz/vega_datasets). Each year is one series, and the last is held out.
+Then the same filter runs over one long series: every hour of 2010 in Seattle and San Francisco.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jax.scipy.linalg import block_diag, cho_factor, cho_solve
 
 import pallas_ops as po
 
-DAYS, STEPS = 365, 300
+DAYS, HOURS, STEPS = 365, 24, 300
 OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.05, STEPS))
 
 # The state is a point that circles once a year, and the weather's departure from the season, in the
@@ -31,17 +32,39 @@ GUESS = {
 }
 
 
-def load():
-    """(years, DAYS, 2) in °C. Importing the package needs pandas, so this only finds its file."""
+# Hours are closer to each other than days are, and the point now circles once a day.
+HOURLY = GUESS | {
+    "average": np.array([11.0, 14.0]),
+    "seasonal": np.array([[2.0, 1.5], [2.0, 1.5]]),
+    "persistence": 0.99 * np.eye(2),
+    "shocks": 0.2 * np.eye(2),
+    "log_drift": np.array(-2.0),
+    "log_noise": np.full(2, -2.0),
+}
+
+
+def table(name):
+    """Importing the package needs pandas, so this only finds its file."""
     folder = metadata.distribution("vega-datasets").locate_file("vega_datasets/_data")
-    days = np.genfromtxt(folder / "seattle-weather.csv", None, delimiter=",", names=True)
+    return np.genfromtxt(folder / name, None, delimiter=",", names=True)
+
+
+def load_days():
+    """(years, DAYS, 2) in °C."""
+    days = table("seattle-weather.csv")
     days = days[~np.char.endswith(days["date"], "02/29")]
     return jnp.asarray(np.stack([days["temp_max"], days["temp_min"]], -1).reshape(-1, DAYS, 2))
 
 
-def kalman_filter(model, temperatures):
-    """One year's log-likelihood, and each day's forecast from the days before it."""
-    sin, cos = np.sin(2 * np.pi / DAYS), np.cos(2 * np.pi / DAYS)
+def load_hours():
+    """(hours, 2) in °C."""
+    fahrenheit = np.stack([table(f"{city}-temps.csv")["temp"] for city in ("seattle", "sf")], -1)
+    return jnp.asarray((fahrenheit - 32) / 1.8)
+
+
+def kalman_filter(model, temperatures, period=DAYS):
+    """A series' log-likelihood, and each step's forecast from the steps before it."""
+    sin, cos = np.sin(2 * np.pi / period), np.cos(2 * np.pi / period)
     F = block_diag(jnp.array([[cos, -sin], [sin, cos]]), model["persistence"])
     Q = block_diag(
         jnp.exp(2 * model["log_drift"]) * jnp.eye(2), model["shocks"] @ model["shocks"].T
@@ -78,10 +101,26 @@ def descend(model, state, years):
     return optax.apply_updates(model, updates), state
 
 
+def filter_one_long_series():
+    """Returns whether the forecasts beat repeating the last hour."""
+    model, hours = jax.tree.map(jnp.asarray, HOURLY), load_hours()
+    hourly = functools.partial(kalman_filter, period=HOURS)
+    print(f"one series of {len(hours):,} hours:")
+    print(po.compare(hourly)(model, hours), flush=True)
+    forecasts = jax.jit(po.fuse(hourly))(model, hours)[1]
+    error, naive = (rms(each - hours[1:]) for each in (forecasts[1:], hours[:-1]))
+    print(f"RMS error of the next hour: {error:.2f} C, repeating the last hour {naive:.2f} C")
+    return error < naive
+
+
+def rms(errors):
+    return jnp.sqrt(jnp.mean(errors**2))
+
+
 def main():
     # TF32 cannot tell the cosine of one day's turn from 1.
     jax.config.update("jax_default_matmul_precision", "highest")
-    years, guess = load(), jax.tree.map(jnp.asarray, GUESS)
+    years, guess = load_days(), jax.tree.map(jnp.asarray, GUESS)
     past, held_out = years[:-1], years[-1:]
 
     print(f"device: {jax.devices()[0].device_kind}")
@@ -94,12 +133,9 @@ def main():
     before, after = score(guess, past)[0], score(model, past)[0]
     print(f"log-likelihood a day: {before:.3f} before, {after:.3f} after {STEPS} steps")
     forecasts = score(model, held_out)[1]
-    error, naive = (
-        jnp.sqrt(jnp.mean((each - held_out[:, 1:]) ** 2))
-        for each in (forecasts[:, 1:], held_out[:, :-1])
-    )
+    error, naive = (rms(each - held_out[:, 1:]) for each in (forecasts[:, 1:], held_out[:, :-1]))
     print(f"held-out RMS error a day ahead: {error:.2f} C, repeating yesterday {naive:.2f} C")
-    return 0 if after > before and error < naive else 1
+    return 0 if filter_one_long_series() and after > before and error < naive else 1
 
 
 if __name__ == "__main__":

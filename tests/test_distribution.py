@@ -118,6 +118,11 @@ def test_kalman_filter_forecasts_better_than_yesterday():
     print(printed)
     ours, naive = re.search(r"ahead: (\S+) C, repeating yesterday (\S+) C", printed).groups()
     assert float(ours) < float(naive)
+    ours, naive = re.search(
+        r"next hour: (\S+) C, repeating the last hour (\S+) C", printed
+    ).groups()
+    assert float(ours) < float(naive)
+    assert "in pieces" in printed
     assert_fused_or_says_why_not(printed)
 
 

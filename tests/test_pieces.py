@@ -13,7 +13,6 @@ from jax import lax
 
 import pallas_ops as po
 from pallas_ops._pieces import launch, state
-from pallas_ops._teams import launch as teams
 
 from .accuracy import assert_accurate, run_in_float64
 from .random_steps import random_step
@@ -50,6 +49,22 @@ def run(function, *args, pieces=4, scan=on_triton, **wishes):
     return Run(results, [plan.strategy for plan in launched], shares)
 
 
+def without_passes():
+    return mock.patch.object(launch._Series, "speculated", launch._Series.unstarted)
+
+
+def as_one_piece(function, *args, **options):
+    """The same kernel, with every step left to its last launch.
+
+    A GPU's compiler may fuse other products with sums in a kernel that takes no windows.
+    """
+
+    if not ON_GPU:
+        return run(function, *args, **options | {"pieces": 1})
+    with without_passes():
+        return run(function, *args, **options)
+
+
 def assert_same_bits(actual, expected):
     for got, want in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
@@ -60,7 +75,7 @@ def by_bits(function, *args, **options):
     """Returns the share that ran in sequence, having checked the bits against one piece."""
     found = run(function, *args, **options)
     assert [it.split()[1:] for it in found.strategies] == [["in", "pieces"]]
-    assert_same_bits(found.results, run(function, *args, **options | {"pieces": 1}).results)
+    assert_same_bits(found.results, as_one_piece(function, *args, **options).results)
     return found.in_sequence[0]
 
 
@@ -142,6 +157,14 @@ def test_inputs_that_settle_late_or_never(resets, share):
     assert found >= share and bool(found) == bool(share)
 
 
+@pytest.mark.parametrize(("period", "is_found"), [(1, True), (7, True), (19, True), (97, False)])
+def test_a_state_that_reads_no_inputs_repeats(period, is_found):
+    def step(h, x):
+        return jnp.where(h + 1 < period, h + 1, 0), h * x
+
+    assert (by_bits(series(step, -5.0), normal(0, (131,))) == 0) == is_found
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -0.0])
 @pytest.mark.parametrize("step", [follower, latch])
 def test_special_values_keep_their_bits(step, value):
@@ -176,7 +199,9 @@ def test_totals_take_no_part_in_the_meeting(step):
         return (h, total + 1e3 * h, count + (h > 0.5), jnp.maximum(peak, h), seen | (h > 0.9)), h
 
     function, xs = series(with_totals, (0.3, 7.0, 1, 0.0, False)), normal(0, (130,))
-    found, whole = (run(function, xs, pieces=it) for it in (5 if step is follower else 26, 1))
+    found, whole = (
+        it(function, xs, pieces=5 if step is follower else 26) for it in (run, as_one_piece)
+    )
     assert (found.in_sequence == [0]) == (step is follower)
     (_, total, *others), hs = found.results
     assert_same_bits((others, hs), (whole.results[0][2:], whole.results[1]))
@@ -246,7 +271,7 @@ def compensated(state, x):
 ROUNDING = {
     "a counter in a vector": (lambda it, x: (jnp.stack([it[0] + 1e-3, it[1] / 2 + x]), it), 2),
     "a decay of one": (lambda t, x: ((0 * x + 1) * t + 1e-3, t), 1),
-    "a clock with resets": (lambda t, x: (jnp.where(x > 2.2, 0, t + 1e-3), t), 1),
+    "a clock that a mask resets": (lambda t, x: ((x < 1) * t + 1.1, t), 1),
     "a compensated sum": (compensated, 2),
 }
 
@@ -255,9 +280,19 @@ ROUNDING = {
 def test_sums_that_are_read_still_round_at_every_step(name):
     step, size = ROUNDING[name]
     function, xs = series(step, jnp.full(size, 200.0)), normal(0, (90 * SCALE,))
-    found, whole = (run(function, xs, pieces=it) for it in (6, 1))
+    found, whole = (it(function, xs, pieces=6) for it in (run, as_one_piece))
     assert found.strategies == ["thread in affine pieces"]
     assert_same_bits(*(it.results[1].reshape(len(xs), -1)[:, 0] for it in (found, whole)))
+
+
+def test_a_sum_that_a_select_resets_meets_by_its_bits():
+    function = series(lambda total, x: (jnp.where(x > 0.5, 0, total + x), total), 0.0)
+    assert by_bits(function, normal(0, (90,)), pieces=6) == 0
+
+
+def test_a_filter_that_skips_steps_is_no_sum():
+    function = series(lambda h, x: (jnp.where(x > 0, h, 0.99 * h + x), h), 0.0)
+    assert accurate(function, normal(0, (90,)), pieces=6).in_sequence == [0]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
@@ -321,7 +356,9 @@ def test_a_counter_a_follower_and_a_resonator_each_go_their_own_way():
 # Generated steps
 
 
-SEEDS = [seed for seed in range(4000, 4048) if seed % 6] if ON_GPU else [4001, 4004, 4005, 4007]
+SEEDS = (
+    [seed for seed in range(4000, 4048) if seed % 6] if ON_GPU else [4001, 4004, 4008, 4016, 4021]
+)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -331,18 +368,21 @@ def test_generated_steps(seed, monkeypatch):
     def beside_one_piece(target, program, plan, length, reverse, *arrays):
         results = in_pieces(target, program, plan, length, reverse, *arrays)
         if not plan.maps:
-            whole = teams.run(target, program, plan, length, reverse, frozenset(), *arrays)
+            with without_passes():
+                whole = in_pieces(target, program, plan, length, reverse, *arrays)
             for number in set(range(len(results))) - set(state.totals_of(program)):
                 differs = (launch._bits(results[number]) != launch._bits(whole[number])).any()
                 jax.debug.callback(differences.append, differs)
         return results
 
     monkeypatch.setattr(launch, "run", beside_one_piece)
+    # Cutting a step that cannot meet is only a waste, and must be right too.
+    monkeypatch.setattr(state, "sums_in", lambda _: state.Sums(are_reset=False, are_endless=False))
     program = random_step(seed, kinds=())
-    found = run(program.function, *program.args, pieces=2 + seed % 3)
+    found = run(program.function, *program.args, pieces=2 + seed % 2)
     program.assert_accurate(found.results)
     if ON_GPU and not found.in_sequence:
-        pytest.skip("it has a counter, a key or a while_loop")
+        pytest.skip("it has no state, a while_loop, or too few steps")
     assert found.in_sequence and not any(differences)
 
 
@@ -390,7 +430,7 @@ def halved(h, x):
     ("step", "init"),
     [
         (lambda t, x: (t + 1e-3, t * x), 0.0),
-        (lambda total, x: (total - x, total), 0.0),
+        (lambda total, x: (jnp.where(x > 0, total - x, total), total), 0.0),
         (lambda key, x: (jax.random.split(key)[0], jax.random.normal(key) + x), jax.random.key(0)),
         (halved, 0.0),
         (lambda h, x: (jnp.sin(h[::-1] + x), h), jnp.zeros(128)),

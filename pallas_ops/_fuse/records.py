@@ -144,7 +144,7 @@ def _of_primitive(op: Op, device: Device, residuals: set[core.Var]) -> Record:
         return replace(record, xla_seconds=xla_seconds)
     kernels, shards = choice.kernels_of(compiled)
     with with_dtypes_of(op.params["jaxpr"]):
-        seconds = _per_turn(kernels.seconds(loop, shards), request.length)
+        seconds = _per_turn(kernels.seconds(loop, shards, is_hopeful=True), request.length)
     has_residuals = request.allowance.theirs and not layout.is_backward
     streamed = loop.length * sum(map(bytes_of, [*loop.xs, *loop.ys]))
     own = max(request.allowance.streamed, loop.length * sum(map(bytes_of, loop.xs)))

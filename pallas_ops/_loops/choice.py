@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .._core import tuning
 from .._core.device import Card
 from .._core.purity import nested
+from .._pieces.plan import Plan as PiecesPlan
 from .._rows.axes import Axes
 from .._rows.build import Rows
 from .._rows.ir import Node
@@ -42,12 +43,17 @@ class Kernels(NamedTuple):
     card: Card  # one device's
     compiled: "Compiled | None" = None  # with the work around them
 
-    def seconds(self, loop: Loop, shards: int) -> float:
+    def seconds(self, loop: Loop, shards: int, is_hopeful: bool = False) -> float:
+        """With `is_hopeful`, pieces of time are taken to meet. No decision may count on that."""
+
+        def step_of(plan: strategy.Plan) -> float:
+            if is_hopeful and isinstance(plan, PiecesPlan):
+                return plan.hoped_seconds / loop.length
+            return plan.seconds * (plan.slowness if isinstance(plan, TeamPlan) else 1)
+
         card = self.card.times(shards)
         moving = sum(map(bytes_of, [*loop.xs, *loop.ys])) / card.bytes_per_second
-        step = sum(
-            it.seconds * (it.slowness if isinstance(it, TeamPlan) else 1) for it in self.plans
-        )
+        step = sum(map(step_of, self.plans))
         steps = loop.length * max(step, moving)
         startup = card.kernel_seconds + sum(plan.startup_seconds for plan in self.plans)
         if not self.compiled:

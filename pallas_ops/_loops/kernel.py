@@ -131,7 +131,7 @@ def _lower(
                 return jax.jit(evaluate, static_argnums=(0, 1, 2))(
                     share, loop.length, loop.reverse, *arrays
                 )
-            plan = strategy.over_time(share, plan, loop.length, target)
+            plan = strategy.over_time(share, plan, loop, target)
             return launch(target, share, plan, loop.length, loop.reverse, in_place, *arrays)
 
     partition = sharding.Partition(

@@ -116,14 +116,15 @@ def plan_of(rows: Rows, target: Target, shards: int = 1) -> Plan:
     """For one device's share, as far as the types of its values tell, or else of `shards`."""
     plan = best_plan(rows.program, target, max(explicit_shards(rows), shards))
     assert plan  # `rows_of` found one
-    return over_time(rows.program, plan, rows.loop.length, target)
+    return over_time(rows.program, plan, rows.loop, target)
 
 
-def over_time(program: Program, plan: Plan, length: int, target: Target) -> Plan:
+def over_time(program: Program, plan: Plan, loop: Loop, target: Target) -> Plan:
     """The plan, with its steps cut into pieces of time where that may gain."""
     if isinstance(plan, TilePlan):
         return plan
-    return in_pieces(program, plan, length, replace(target, backend="triton", may_decline=False))
+    shared = replace(target, backend="triton", may_decline=False)
+    return in_pieces(program, plan, loop.length, loop.is_backward, shared)
 
 
 def explicit_shards(rows: Rows) -> int:

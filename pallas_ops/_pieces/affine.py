@@ -15,10 +15,11 @@ from jax import Array
 
 from .._rows.builder import Builder
 from .._rows.ir import Factor, Node, Port, Program, live
-from .._rows.maps import BOOL, FLOAT32
+from .._rows.maps import BOOL, FLOAT32, INT32
 from .state import in_every_row, state_of
 
 WIDE = np.dtype("float64")
+_OTHER = 2  # the mark of an element that has been neither 0 nor 1
 _ULPS = 4  # that a step may round by
 _LOOKAHEAD = 4  # pieces, since an element may happen to be near zero wherever the first ones end
 _WIDE_MARGIN = 1024  # times as much growth is harmless to float32, from errors in float64
@@ -28,10 +29,11 @@ class _NotAffineError(Exception):
     pass
 
 
-def maps_program(program: Program) -> Program | None:
+def maps_program(program: Program, keeps_sums: bool) -> Program | None:
     """Its last parallel axis has a row for each unit vector, and then one for the inputs.
 
     Returns None unless the step is affine in its state, and that is all float32 or all float64.
+    With `keeps_sums`, a second carry marks the most that each element has been: 0, 1 or other.
     """
     carries = [program.carries[number].node for number in state_of(program)]
     nexts = [program.nexts[number] for number in state_of(program)]
@@ -74,8 +76,13 @@ def maps_program(program: Program) -> Program | None:
         return None
     after, rows = b.move(_joined, *map(term, nexts)), (*program.rows, size + 1)
     consts = (*program.consts, Port(has_inputs, (Factor(size + 1, len(program.rows)),)))
-    ports = (in_every_row(state, rows),)
-    return Program(rows, consts, ports, program.xs, live(b.nodes, [after]), (after,), ())
+    moving = {state: after}
+    if keeps_sums:
+        marks, other = Node("input", (), INT32, (size,)), b.constant(_OTHER, INT32)
+        mark = b.map("select", b.map("eq", after, 1), b.constant(1, INT32), other)
+        moving[marks] = b.map("max", marks, b.map("select", b.map("ne", after, 0), mark, 0))
+    ports, results = tuple(in_every_row(it, rows) for it in moving), tuple(moving.values())
+    return Program(rows, consts, ports, program.xs, live(b.nodes, results), results, ())
 
 
 def _joined(*arrays: np.ndarray) -> np.ndarray:
@@ -90,12 +97,19 @@ def _unpacked(b: Builder, state: Node, carries: Sequence[Node]) -> list[Node]:
     ]
 
 
-def maps_operands(maps: Program) -> tuple[Array, Array]:
-    """The last const of that program, and its start."""
-    *_, pieces = maps.rows
-    size = maps.carries[0].node.size
-    units = jnp.eye(size + 1, size, dtype=WIDE)
-    return jnp.arange(size + 1) == size, jnp.broadcast_to(units, (pieces, *maps.rows[:-1], size))
+def maps_operands(maps: Program) -> list[Array]:
+    """The last const of that program, and its carries' starts."""
+    state, *marks = maps.carries
+    units = jnp.eye(state.node.size + 1, state.node.size, dtype=WIDE)
+    has_inputs = jnp.arange(len(units)) == state.node.size
+    blank = (jnp.zeros(each.shape, INT32) for each in marks)
+    return [has_inputs, jnp.broadcast_to(units, state.shape), *blank]
+
+
+def sums_among(marks: Array) -> Array:
+    """The elements that every step keeps whole or resets, and at most adds to."""
+    units = jnp.eye(marks.shape[-2], marks.shape[-1], dtype=bool)
+    return jnp.where(units, marks, 0).max((0, -2)) == 1
 
 
 def chain_program(program: Program) -> Program:
@@ -134,16 +148,17 @@ class Chain(NamedTuple):
     largest: Array  # magnitude of any start so far
     error: Array  # how far a unit of relative error in each earlier map has moved this start
 
-    def pieces_that_stand(self, starts: Array, ends: Array, steps: int) -> Array:
-        """How many pieces come before the first whose start is not its predecessor's end."""
+    def pieces_that_stand(self, starts: Array, ends: Array, steps: int, is_sum: Array) -> Array:
+        """How many pieces come before the first whose start is not its predecessor's end.
+
+        A counter or a sum must round at every step, so it has to meet exactly.
+        """
         count, limits = len(starts), jnp.finfo(starts.dtype)
         ahead = jnp.minimum(jnp.arange(1, count) + _LOOKAHEAD, count - 1)
         size, matrix = self.largest[ahead], self.columns[: count - 1, ..., :-1, :]
         # One element's rounding reaches another, amplified by at most as much as a sum's would be.
         coupled = (jnp.minimum(abs(matrix), steps).astype(size.dtype) * size[..., None]).sum(-2)
         slack = steps * (limits.eps * (_ULPS * size + coupled) + _ULPS * limits.tiny)
-        # An element that is only added to is a counter or a sum, which must round at every step.
-        is_sum = (jnp.eye(size.shape[-1], dtype=bool) & (matrix == 1)).any(-2)
         end, start = ends[:-1], starts[1:]
         is_close = (abs(end - start) <= slack) & jnp.isfinite(slack) & ~is_sum
         is_met = is_close | (end == start) | (jnp.isnan(end) & jnp.isnan(start))

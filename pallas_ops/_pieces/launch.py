@@ -6,8 +6,9 @@ that are no longer needed take no steps. The last goes on in sequence from the f
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +40,7 @@ def run(
 ) -> list[Array]:
     with compat.with_dtypes_of([affine.WIDE]) if plan.maps else contextlib.nullcontext():
         series = _Series(target, program, plan, length, reverse, arrays)
-        return series.finished(series.composed() if plan.maps else series.guessed())
+        return series.finished(series.speculated())
 
 
 class _Series:
@@ -64,54 +65,83 @@ class _Series:
         turns = ceil_div(plan.steps, self.kernel.turn_steps)
         self.turns = min(turns, ceil_div(self.kernel.turns, 2))  # of a piece
 
-    def guessed(self) -> _Progress:
+    def speculated(self) -> _Progress:
+        if self.plan.maps:
+            return self._composed()
+        return self._repeated() if self.plan.repeats else self._guessed()
+
+    def unstarted(self) -> _Progress:
+        starts = self._starts({it: self.init[it] for it in self.state})
+        ys = [lax.empty((self.length, *it.shape), it.node.dtype) for it in self.program.ys]
+        return _Progress(starts, ys, jnp.int32(1), jnp.int32(0))
+
+    def _guessed(self) -> _Progress:
         """Every piece's first guess is the loop's own start."""
-        ends, ys = self._pass(self._starts({it: self.init[it] for it in self.state}), self.turns)
-        progress, before = _Progress(ends, ys, jnp.int32(1), jnp.int32(self.turns)), 1
+        progress, before = self.unstarted(), 1
+        ends, ys = self._pass(progress.ends, progress.ys, self.turns)
+        progress = _Progress(ends, ys, jnp.int32(1), jnp.int32(self.turns))
         for joined in self.plan.passes[1:]:
-            if joined * self.turns < self.kernel.turns:
-                progress, before = self._again(progress, before, joined), joined
+            ratio, turns = joined // before, joined * self.turns
+            if turns < self.kernel.turns:
+                handed = {it: progress.ends[it][ratio - 1 :: ratio] for it in self.state}
+                starts = {it: jnp.concatenate([self.init[it][None], handed[it]]) for it in handed}
+                progress, before = self._checked(progress, starts, turns), joined
         return progress
 
-    def _again(self, last: _Progress, before: int, joined: int) -> _Progress:
-        turns, ratio = joined * self.turns, joined // before
+    def _repeated(self) -> _Progress:
+        """A state that reads no inputs ends up in a cycle, whose period gives every start.
+
+        Rounding often keeps a Kalman filter's covariance in such a cycle, and not at a fixed point.
+        """
+        progress = unstarted = self.unstarted()
+        ages = jnp.arange(ceil_div(self.kernel.turns, self.turns), dtype=jnp.int32) * self.turns
+        for joined in self.plan.passes:
+            most = min(joined * self.turns, self.plan.count - 1, self.kernel.turns)
+            turns = jnp.where(progress.turns == self.kernel.turns, 0, most)
+            # Piece p meets the end of the loop after `most - p` turns.
+            ends, ys = self._pass(unstarted.ends, progress.ys, turns, self.kernel.turns - most, 1)
+            states = {it: ends[it][: most + 1] for it in self.state}
+            is_same = _are_same((each[:1], each[1:]) for each in states.values())
+            period = jnp.where(is_same, jnp.arange(1, most + 1, dtype=jnp.int32), most).min()
+            places = jnp.where(ages <= most, most - ages, (most - ages) % period)
+            starts = {it: each[places] for it, each in states.items()}
+            progress = self._checked(progress._replace(ys=ys), starts, self.turns)
+        return progress
+
+    def _checked(self, last: _Progress, guesses: dict[int, Array], turns: int) -> _Progress:
+        """Takes a pass from these starts, unless the last one was right."""
         count = ceil_div(self.kernel.turns, turns)
-
-        def handed_on(init: Array, ends: Array) -> Array:
-            starts = jnp.concatenate([init[None], ends[ratio - 1 :: ratio][: count - 1]])
-            return jnp.pad(starts, [(0, self.plan.count - count), *[(0, 0)] * init.ndim])
-
-        starts = self._starts({it: handed_on(self.init[it], last.ends[it]) for it in self.state})
+        starts = self._starts({it: _padded(guesses[it][:count], self.plan.count) for it in guesses})
         # A launch that takes no steps returns its starts, and so keeps what the last one found.
         is_done = last.turns == self.kernel.turns
         given = [jnp.where(is_done, *pair) for pair in zip(last.ends, starts, strict=True)]
-        ends, ys = self._pass(given, jnp.where(is_done, 0, turns), last.ys)
-        is_met = jnp.ones(count - 1, bool)
-        for number in self.state:
-            is_same = _bits(ends[number][: count - 1]) == _bits(given[number][1:count])
-            is_met &= is_same.reshape(count - 1, -1).all(1)
+        ends, ys = self._pass(given, last.ys, jnp.where(is_done, 0, turns))
+        is_met = _are_same((ends[it][: count - 1], given[it][1:count]) for it in self.state)
         standing = jnp.where(is_met, count, jnp.arange(1, count, dtype=jnp.int32)).min()
         found = standing, jnp.minimum(standing * turns, self.kernel.turns)
         return _Progress(ends, ys, *map(jnp.where, [is_done] * 2, last[2:], found))
 
-    def composed(self) -> _Progress:
+    def _composed(self) -> _Progress:
         assert self.plan.maps and self.plan.chain
         steps = self.turns * self.kernel.turn_steps
         maps = teams.InWindows(self.target, *self.plan.maps, self.length, self.reverse, steps)
-        has_inputs, units = affine.maps_operands(self.plan.maps.program)
-        window = jnp.int32(0), jnp.int32(steps // maps.turn_steps)
-        (columns,) = maps.launch([*self.consts, has_inputs, units, *self.xs], *window, [])
+        inputs = [*self.consts, *affine.maps_operands(self.plan.maps.program), *self.xs]
+        window = [jnp.int32(0), *[jnp.int32(steps // maps.turn_steps)] * 2]
+        columns, *marks = maps.launch(inputs, window, [])
+        is_sum = affine.sums_among(*marks) if marks else jnp.bool(False)
 
         count, init = ceil_div(self.kernel.turns, self.turns), [self.init[it] for it in self.state]
         operands = *affine.chain_starts(init), columns.reshape(*columns.shape[:-2], -1)
         *starts, largest, error = teams.run(
             self.target, *self.plan.chain, self.plan.count, False, frozenset(), *operands
         )[3:]
-        ends, ys = self._pass(self._starts(dict(zip(self.state, starts, strict=True))), self.turns)
+        given = self._starts(dict(zip(self.state, starts, strict=True)))
+        ends, ys = self._pass(given, self.unstarted().ys, self.turns)
         first, last = (
             jnp.concatenate(each, -1)[:count] for each in (starts, [ends[it] for it in self.state])
         )
-        standing = affine.Chain(columns, largest, error).pieces_that_stand(first, last, steps)
+        chain = affine.Chain(columns, largest, error)
+        standing = chain.pieces_that_stand(first, last, steps, is_sum)
         return _Progress(ends, ys, standing, jnp.minimum(standing * self.turns, self.kernel.turns))
 
     def finished(self, progress: _Progress) -> list[Array]:
@@ -124,7 +154,7 @@ class _Series:
                 start = lax.dynamic_index_in_dim(ends, progress.standing - 1, keepdims=False)
             starts.append(jnp.broadcast_to(start, ends.shape))
         turns = self.kernel.turns - progress.turns
-        last, ys = self._pass(starts, turns, progress.ys, progress.turns)
+        last, ys = self._pass(starts, progress.ys, turns, progress.turns)
         rows, pairs = self.program.rows, zip(self.program.carries, last, strict=True)
         return [*(_as_port(port, rows, each[0]) for port, each in pairs), *ys]
 
@@ -139,12 +169,11 @@ class _Series:
         ]
 
     def _pass(
-        self, starts: list[Array], turns: Any, ys: list[Array] | None = None, first: Any = 0
+        self, starts: list[Array], ys: list[Array], turns: Any, first: Any = 0, stride: Any = None
     ) -> tuple[list[Array], list[Array]]:
-        if ys is None:
-            ys = [lax.empty((self.length, *it.shape), it.node.dtype) for it in self.program.ys]
+        window = first, turns if stride is None else stride, turns
         inputs = [*self.consts, *starts, *self.xs]
-        results = self.kernel.launch(inputs, jnp.int32(first), jnp.int32(turns), ys)
+        results = self.kernel.launch(inputs, list(map(jnp.int32, window)), ys)
         return results[: len(starts)], results[len(starts) :]
 
 
@@ -157,6 +186,16 @@ def _total(combiner: str, init: Array, totals: Array, count: Array) -> Array:
         return lax.reduce(terms, identity(combiner, init.dtype), MAPS[combiner].meaning, [0])
     with jax.enable_x64(True):
         return terms.sum(0, affine.WIDE if init.dtype in FLOATS else init.dtype).astype(init.dtype)
+
+
+def _padded(starts: Array, count: int) -> Array:
+    return jnp.pad(starts, [(0, count - len(starts)), *[(0, 0)] * (starts.ndim - 1)])
+
+
+def _are_same(pairs: Iterable[tuple[Array, Array]]) -> Array:
+    """For each piece, whether both arrays of every pair have the same bits."""
+    same = (_bits(left) == _bits(right) for left, right in pairs)
+    return functools.reduce(jnp.logical_and, (it.reshape(len(it), -1).all(1) for it in same))
 
 
 def _bits(array: Array) -> Array:

@@ -6,7 +6,7 @@ The passes may take only a small share of the time in sequence, which is lost if
 import functools
 import itertools
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from .._core import tuning
@@ -17,9 +17,9 @@ from .._teams import plan as teams
 from .._threads.target import Target
 from . import affine, state
 
-_PERIODS = 12  # A piece's steps are a multiple, since rounding can leave a state in a short cycle.
+_PERIODS = 12  # A piece's steps are a multiple, in case a part of the state is in a short cycle.
 _FORCED_PASSES = (1, 1, 2, 4)
-_CHAIN_CYCLES = 60  # for a piece, times the root of the state's size
+_PASSES_IN_AFFINE = 2.5  # It takes each piece's steps twice, once of them in float64.
 
 
 class Planned(NamedTuple):
@@ -33,8 +33,9 @@ class Plan(teams.Plan):
 
     count: int
     steps: int  # of a piece, at least
-    passes: tuple[int, ...]  # how many pieces each joins into one
+    passes: tuple[int, ...]  # how many pieces long each one's runs are
     hoped_seconds: float  # for the whole loop, if the ends meet as soon as they can
+    repeats: bool = False  # Its state reads no xs, so its passes search for a cycle.
     maps: Planned | None = None  # This and the next are the affine form's other kernels.
     chain: Planned | None = None
 
@@ -44,12 +45,16 @@ class Plan(teams.Plan):
 
 
 @functools.lru_cache(maxsize=64)
-def in_pieces(program: Program, plan: teams.Plan, length: int, target: Target) -> teams.Plan:
+def in_pieces(
+    program: Program, plan: teams.Plan, length: int, is_backward: bool, target: Target
+) -> teams.Plan:
     """The plan in pieces, or as it is if that would not gain."""
     planner = _Planner(program, plan, length, target)
-    if not planner.is_one_long_series() or state.never_forgets(program):
+    if not planner.is_one_long_series() or (sums := state.sums_in(program)).are_endless:
         return plan
-    return planner.affine() or planner.by_bits() or plan
+    # A gradient's terms may add up in any order.
+    composed = planner.affine(not is_backward) if is_backward or not sums.are_reset else None
+    return composed or (planner.guessed if state.reads_xs(program) else planner.repeated)() or plan
 
 
 def is_one_long_series(program: Program, plan: teams.Plan, length: int, target: Target) -> bool:
@@ -79,7 +84,7 @@ class _Planner:
         is_harmless = not (has_while or program.global_arrays or program.is_reproducible)
         return is_harmless and 0 < self.size <= self.settings["largest_state"]
 
-    def by_bits(self) -> Plan | None:
+    def guessed(self) -> Plan | None:
         """Passes over ever longer pieces, of which the first take as long as their launches."""
         overhead = self.settings["pass_seconds"]
         count, steps = self._cut(overhead / self.plan.seconds)
@@ -101,30 +106,50 @@ class _Planner:
         chosen = _FORCED_PASSES if self.wished else tuple(passes)
         return self._with(count, steps, chosen, 2 * seconds(1) + overhead * len(chosen[1:]))
 
-    def affine(self) -> Plan | None:
+    def repeated(self) -> Plan | None:
+        """Ever longer searches for a cycle, each with a pass that checks what it found."""
+        overhead = self.settings["pass_seconds"]
+        count, steps = self._cut(overhead / self.plan.seconds)
+        check = 2 * overhead + steps * self._step_seconds(count)
+
+        passes, left = list[int](), self.budget
+        for joined in (4**i for i in range(1, count.bit_length())):
+            affordable = min(joined, int((left - check) / (steps * self.plan.seconds)))
+            if affordable <= max(passes, default=0):
+                break
+            passes.append(affordable)
+            left -= check + affordable * steps * self.plan.seconds
+        if not (chosen := (1, 2) if self.wished else tuple(passes)):
+            return None
+        seconds = len(chosen) * check + chosen[0] * steps * self.plan.seconds
+        count = min(
+            max(count, chosen[-1] * steps + 1), self.most
+        )  # A search has one for each step.
+        return replace(self._with(count, steps, chosen, seconds), repeats=True)
+
+    def affine(self, keeps_sums: bool) -> Plan | None:
         if self.size > self.settings["largest_affine"]:
             return None
-        # The chain takes the pieces in sequence, so they are about as many as each has steps.
-        link = _CHAIN_CYCLES * math.sqrt(self.size) * CYCLE_SECONDS
-        count, steps = self._cut(math.sqrt(self.length * link / (3 * self.plan.seconds)))
-        if not (maps := affine.maps_program(self.program)):
+        if not (maps := affine.maps_program(self.program, keeps_sums)):
             return None
-        programs = state.with_pieces(maps, count), affine.chain_program(self.program)
-        plans = [teams.best_plan(each, 1, self._unwished()) for each in programs]
-        if not (plans[0] and plans[1]):
+        if not (chain := self._planned(affine.chain_program(self.program))):
             return None
-        seconds = self.settings["affine_seconds"] + count * plans[1].seconds
+        # The chain takes the pieces in sequence, and the other kernels take a piece's steps.
+        ratio = chain.plan.seconds / (_PASSES_IN_AFFINE * self.plan.seconds)
+        count, steps = self._cut(math.sqrt(self.length * ratio))
+        if not (mapped := self._planned(state.with_pieces(maps, count))):
+            return None
+        seconds = self.settings["affine_seconds"] + count * chain.plan.seconds
         step = self._step_seconds(count)
-        seconds += steps * (step + max(step, plans[0].seconds * plans[0].slowness))
-        is_quick = all(it and it.scalars <= self.target.wishes.quick_scalars / 2 for it in plans)
-        if not self.wished and (seconds > self.budget or not is_quick):
-            return None
-        helpers = Planned(programs[0], plans[0]), Planned(programs[1], plans[1])
-        return self._with(count, steps, (1,), seconds, *helpers)
+        seconds += steps * (step + max(step, mapped.plan.seconds * mapped.plan.slowness))
+        is_cheap = self.wished or seconds <= self.budget
+        return self._with(count, steps, (1,), seconds, mapped, chain) if is_cheap else None
 
-    def _unwished(self) -> Target:
+    def _planned(self, program: Program) -> Planned | None:
+        """Returns None unless it is quick to compile."""
         wishes = self.target.wishes._replace(lanes=0, stripe=0)
-        return Target(self.target.backend, self.target.device, wishes)
+        plan = teams.best_plan(program, 1, replace(self.target, wishes=wishes))
+        return Planned(program, plan) if plan and 2 * plan.scalars <= wishes.quick_scalars else None
 
     def _cut(self, steps: float) -> tuple[int, int]:
         """The count of pieces and their steps, near that many."""

@@ -5,6 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,28 +32,50 @@ def state_of(program: Program) -> list[int]:
     return [number for number in range(len(program.carries)) if number not in totals]
 
 
-def never_forgets(program: Program) -> bool:
-    """Whether its state has a chain of random keys, or a counter or sum that the step reads."""
+class Sums(NamedTuple):
+    """The evident counters and sums in a program's state. They must round at every step."""
+
+    are_reset: bool  # Some step may start one of them afresh.
+    are_endless: bool  # One is never reset, or is a chain of random keys, so it never forgets.
+
+
+def sums_in(program: Program) -> Sums:
+    inputs = [port.node for port in program.carries]
+    sources, state = _sources(program), state_of(program)
+
+    def updates(number: int) -> frozenset[str]:
+        """What the step does to the carry, if it does nothing but add to it and reset it."""
+        done = {inputs[number]: frozenset[str]()}
+        for node in (each for each in program.nodes if each.op == "map"):
+            operands = node.args[1:] if node.detail == "select" else node.args
+            feeding = [arg for arg in operands if sources.get(arg, 0) >> number & 1]
+            if not feeding or any(arg not in done for arg in feeding):
+                continue
+            before = frozenset[str]().union(*(done[arg] for arg in feeding))
+            is_subtracted_from = node.detail == "sub" and operands[0] in done
+            if node.detail == "select":
+                done[node] = before.union(["reset"] * (len(feeding) == 1))
+            elif len(feeding) == 1 and (node.detail == "add" or is_subtracted_from):
+                done[node] = before | {"add"}
+        return done.get(program.nexts[number], frozenset())
+
+    found = list(map(updates, state))
+    keys = (inputs[it] for it in state if inputs[it].dtype == np.uint32)
+    has_keys = any(not sources[key] >> len(program.carries) for key in keys)
+    return Sums({"add", "reset"} in found, has_keys or {"add"} in found)
+
+
+def reads_xs(program: Program) -> bool:
+    """Whether its state depends on them."""
+    sources = _sources(program)
+    return any(
+        sources[program.carries[it].node] >> len(program.carries) for it in state_of(program)
+    )
+
+
+def _sources(program: Program) -> dict[Node, int]:
+    """For each node, a bit for each carry and x that it depends on, over any number of steps."""
     inputs = [port.node for port in (*program.carries, *program.xs)]
-    sources = _sources(program, inputs)
-
-    def is_sum(number: int, node: Node) -> bool:
-        while node.op == "map" and node.detail in ("add", "sub"):
-            feeding = [arg for arg in node.args if sources.get(arg, 0) >> number & 1]
-            if len(feeding) != 1 or (node.detail == "sub" and feeding[0] is node.args[1]):
-                return False
-            (node,) = feeding
-        return node is inputs[number]
-
-    def is_key(number: int) -> bool:
-        carry = inputs[number]
-        return carry.dtype == np.uint32 and not sources[carry] >> len(program.carries)
-
-    return any(is_key(it) or is_sum(it, program.nexts[it]) for it in state_of(program))
-
-
-def _sources(program: Program, inputs: Sequence[Node]) -> dict[Node, int]:
-    """For each node, a bit for each of the inputs that it depends on, over any number of steps."""
     sources, before = {node: 1 << i for i, node in enumerate(inputs)}, None
     while sources != before:
         before = dict(sources)

@@ -63,9 +63,9 @@ class InWindows:
         self.turns = length // self.turn_steps
 
         def launch(
-            inputs: Sequence[Array], first: Array, turns: Array, ys: Sequence[Array]
+            inputs: Sequence[Array], window: Sequence[Array], ys: Sequence[Array]
         ) -> list[Array]:
-            extras = [*step.tables.arrays(), first.reshape(1), turns.reshape(1)]
+            extras = [*step.tables.arrays(), *(each.reshape(1) for each in window)]
             return arrays.launch(target.emit, kernel, step.stored, inputs, extras, ys)
 
         self.launch = jax.jit(launch)

@@ -1,11 +1,13 @@
 """Lets a kernel's rows take different stretches of one loop's steps, as pieces of time do.
 
-The program's last parallel axis numbers the pieces. A launch is given `first` and `turns`, and
-piece p then takes `turns` turns from turn `first + p * turns`, or as many of those as there are.
-The steps that fill no turn go to piece 0, in a launch where it reaches them.
+A program's last parallel axis numbers the pieces. A launch is given `first`, `stride` and `turns`.
+Piece p then takes `turns` turns from turn `first + p * stride`, or as many of those as there are.
+The steps that fill no turn go to piece 0, in a launch where it reaches them. Where the stride is
+not `turns`, the pieces overlap, so they store no ys and leave those odd steps.
 """
 
 import math
+from collections.abc import Sequence
 
 from .._core.sizes import ceil_div
 from .._rows.ir import Shape
@@ -13,7 +15,7 @@ from .._rows.maps import INT32, INT64
 from .._threads import ptx
 from .._threads.code import Code
 
-FIRST, TURNS = "first", "turns"  # They name the kernel's two further operands.
+OPERANDS = ("first", "stride", "turns")  # Each is an array of one integer.
 
 
 def slots_of(rows: Shape, spread: int, teams_in_block: int) -> int:
@@ -32,24 +34,25 @@ class Window:
     """The turns of one row, as values of a thread program."""
 
     def __init__(
-        self, code: Code, exists: int, piece: int, first: int, turns: int, all_turns: int
+        self, code: Code, exists: int, piece: int, all_turns: int, operands: Sequence[int]
     ) -> None:
-        self._code, self._all_turns = code, all_turns
-        piece_64, first_64, turns_64 = (
-            code.cast("convert", each, INT64) for each in (piece, first, turns)
-        )
-        start = code.map("add", first_64, code.map("mul", piece_64, turns_64))
+        first, stride, turns = operands
+        self._code, self._all_turns, self._is_apart = code, all_turns, code.map("eq", stride, turns)
+        wide = [code.cast("convert", each, INT64) for each in (first, piece, stride)]
+        start = code.map("add", wide[0], code.map("mul", *wide[1:]))
         start = code.cast("convert", code.op("min", start, by=all_turns), INT32)
         self._start = code.map("select", exists, start, code.constant(all_turns))
         self.turns = self._if_any(code.op("lt", self._start, by=all_turns), turns, code.constant(0))
         reaches_the_end = code.op("eq", code.map("add", first, turns), by=all_turns)
-        self.is_last = code.both(exists, code.both(code.op("eq", piece, by=0), reaches_the_end))
+        is_first = code.both(exists, code.op("eq", piece, by=0))
+        self.is_last = code.both(code.both(is_first, self._is_apart), reaches_the_end)
 
     def locate(self, turn: int) -> list[int]:
-        """A turn whose inputs may be read, and whether it is really the row's to take."""
-        own = self._code.map("add", self._start, turn)
-        is_inside = self._code.op("lt", own, by=self._all_turns)
-        return [self._code.op("min", own, by=self._all_turns - 1), is_inside]
+        """A turn whose inputs may be read, whether the row takes it, and whether it stores ys."""
+        code, own = self._code, self._code.map("add", self._start, turn)
+        is_inside = code.op("lt", own, by=self._all_turns)
+        readable = code.op("min", own, by=self._all_turns - 1)
+        return [readable, is_inside, code.both(is_inside, self._is_apart)]
 
     def in_the_last_block(self, value: int, otherwise: int) -> int:
         return self._if_any(self.is_last, value, otherwise)

@@ -15,7 +15,7 @@ from .._threads.arrays import TIME, Storage
 from .._threads.code import Code, Kernel
 from .barriers import Barriers
 from .plan import Plan
-from .windows import FIRST, TURNS, Window, shuffled_piece, slots_of
+from .windows import OPERANDS, Window, shuffled_piece, slots_of
 
 
 class Pace(NamedTuple):
@@ -47,7 +47,7 @@ class Step:
         ]
         live = (self.values[number] for number in sorted(self.live))
         self.tables = arrays.Tables(value.detail for value in live if value.op == "table")
-        extras = [*[None] * bool(self.tables), *[FIRST, TURNS] * has_windows]
+        extras = [*[None] * bool(self.tables), *OPERANDS * has_windows]
         ports = arrays.passed_ports(program, extras, updates_ys=has_windows)
         self.pointers = {port: number for number, port in enumerate(ports)}
         # Otherwise a thread past the last row takes the same turns as that row does.
@@ -132,34 +132,34 @@ class _Writer:
             return [word for later in laters for word in code.call(fetching, first, later)]
 
         def steps(
-            first: int, count: int, start: Sequence[int], words: Sequence[int], *flag: int
+            first: int, count: int, start: Sequence[int], words: Sequence[int], *flags: int
         ) -> list[int]:
-            """Where a flag is given and is false, the steps store nothing and change no carry."""
+            """In a window, two flags say whether the steps count, and whether they store ys."""
             carries = list(start)
             for i in range(count):
-                own = words[i * len(fetched) : (i + 1) * len(fetched)]
-                carries = code.call(stepping, first, code.constant(i, INT64), *carries, *own, *flag)
+                own = [*words[i * len(fetched) : (i + 1) * len(fetched)], *flags[1:]]
+                carries = code.call(stepping, first, code.constant(i, INT64), *carries, *own)
             pairs = zip(carries, start, strict=True)
-            return [code.map("select", *flag, *pair) for pair in pairs] if flag else carries
+            return [code.map("select", flags[0], *pair) for pair in pairs] if flags else carries
 
         def place(turn: int) -> list[int]:
-            """The turn's first step, and in a window whether the row takes it."""
-            turn, *flag = window.locate(turn) if window else [turn]
-            return [code.op("mul", turn, by=count), *flag]
+            """The turn's first step, and its flags."""
+            turn, *flags = window.locate(turn) if window else [turn]
+            return [code.op("mul", turn, by=count), *flags]
 
         def several(turn: int, *values: int) -> list[int]:
-            first, *flag = place(turn)
+            first, *flags = place(turn)
             # The loads then reuse those registers. Left to itself, ptxas gives them others, and
             # copies from those in mid-turn, which waits for the memory.
             words = [ptx.copied(code, each) for each in values[len(init) :]]
             coming = inputs(
                 code.op("min", code.op("add", first, by=count), by=length - count), count
             )
-            return [*steps(first, count, values[: len(init)], words, *flag), *coming]
+            return [*steps(first, count, values[: len(init)], words, *flags), *coming]
 
         def odd_step(number: int, *values: int) -> list[int]:
-            flag = [window.is_last] if window else []
-            return steps(number, 1, values, inputs(number, 1), *flag)
+            flags = [window.is_last] * 2 if window else []
+            return steps(number, 1, values, inputs(number, 1), *flags)
 
         zero, turns, whole, end = map(
             code.constant, (0, length // count, length - length % count, length)
@@ -174,10 +174,10 @@ class _Writer:
         self._stores(unrolled.last_stores)
 
     def _window(self, all_turns: int) -> Window:
-        pointers = (self.code.pointer(self.step.pointers[each]) for each in (FIRST, TURNS))
-        first, turns = (ptx.load_value(self.code, each, 0, INT32) for each in pointers)
+        pointers = (self.code.pointer(self.step.pointers[each]) for each in OPERANDS)
+        operands = [ptx.load_value(self.code, each, 0, INT32) for each in pointers]
         piece = self.indices[len(self.step.program.rows) - 1]
-        return Window(self.code, self.exists, piece, first, turns, all_turns)
+        return Window(self.code, self.exists, piece, all_turns, operands)
 
     def _set_time(self, first: int, later: int) -> None:
         last = self.code.constant(self.pace.length - 1)
