@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -113,6 +114,25 @@ def test_a_scan_is_timed_with_each_strategy_and_keeps_the_winner(folder, timings
     assert [plan.lanes for plan in launched] == [
         entry(folder)[1]["winner"]["tactic"]["wishes"]["lanes"]
     ]
+
+
+def test_a_series_is_timed_in_pieces_and_in_sequence(folder, timings, monkeypatch):
+    def function(xs):
+        return po.scan(lambda h, x: (abs(h) / 1e9 + x, None), 0.0, xs, backend="triton")[0]
+
+    def tactics(*args, original=tuning.tactics, **options):
+        return [each for each in original(*args, **options) if "lanes" not in each][:3]
+
+    monkeypatch.setattr(tuning, "tactics", tactics)
+    monkeypatch.setattr(device, "target", lambda gpu=device.target(): replace(gpu, cores=2))
+    with po.autotune(), plans() as timed:
+        jax.eval_shape(function, normal(0, 256))
+    assert {plan.strategy for plan in timed} == {
+        "thread",
+        "thread in pieces",
+        "thread in affine pieces",
+    }
+    assert entry(folder)[1]["winner"]["tactic"] == {"wishes": {"pieces": 256}}
 
 
 @pytest.mark.parametrize("fault", [lambda result: result + 1, lambda result: 1 / 0])

@@ -57,8 +57,8 @@ class InWindows:
         step = _unrolled(program, plan, length, len(program.rows) - 2, has_windows=True)
         ahead = min(_steps_ahead(step, plan, length), length // pieces)
         ahead = next((n for n in range(ahead, 0, -1) if dividing % n == 0), 0)
-        spread = min(pieces, device.target().cores)
-        kernel = _written(step, Pace(length, reverse, _threads(target, step), ahead, spread))
+        piece_blocks = min(pieces, device.target().cores)
+        kernel = _written(step, Pace(length, reverse, _threads(target, step), ahead, piece_blocks))
         self.turn_steps = max(ahead, 1)
         self.turns = length // self.turn_steps
 

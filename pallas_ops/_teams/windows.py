@@ -18,16 +18,16 @@ from .._threads.code import Code
 OPERANDS = ("first", "stride", "turns")  # Each is an array of one integer.
 
 
-def slots_of(rows: Shape, spread: int, teams_in_block: int) -> int:
-    """The places for pieces in `spread` blocks or more. Some stay empty."""
+def slots_of(rows: Shape, piece_blocks: int, teams_in_block: int) -> int:
+    """The places for pieces in `piece_blocks` blocks or more. Some stay empty."""
     *others, pieces = rows
-    return spread * max(ceil_div(pieces, spread), teams_in_block // math.prod(others))
+    return piece_blocks * max(ceil_div(pieces, piece_blocks), teams_in_block // math.prod(others))
 
 
-def shuffled_piece(code: Code, slot: int, slots: int, spread: int) -> int:
+def shuffled_piece(code: Code, slot: int, slots: int, piece_blocks: int) -> int:
     """Deals the pieces out like cards, since those of one warp queue for their memory."""
-    row, column = (code.op(name, slot, by=slots // spread) for name in ("rem", "div"))
-    return code.map("add", code.op("mul", row, by=spread), column)
+    row, column = (code.op(name, slot, by=slots // piece_blocks) for name in ("rem", "div"))
+    return code.map("add", code.op("mul", row, by=piece_blocks), column)
 
 
 class Window:

@@ -23,7 +23,9 @@ class Pace(NamedTuple):
     reverse: bool
     threads: int  # in a block
     ahead: int  # steps whose inputs load while as many others run; 0 if registers are too few
-    spread: int = 0  # blocks that pieces of time are dealt out to, if rows take windows of steps
+    piece_blocks: int = (
+        0  # blocks that pieces of time are dealt out to, if rows take windows of steps
+    )
 
 
 class Step:
@@ -59,7 +61,7 @@ def write(step: Step, pace: Pace) -> Kernel:
     writer.run()
     blocks = ceil_div(math.prod(writer.sizes.values()) * step.lanes, pace.threads)
     shared_bytes = writer.row_bytes * pace.threads // step.lanes
-    updated = len(step.program.ys if pace.spread else step.program.global_arrays)
+    updated = len(step.program.ys if pace.piece_blocks else step.program.global_arrays)
     return Kernel(writer.code, blocks, 1, pace.threads, shared_bytes, updated=updated)
 
 
@@ -85,17 +87,17 @@ class _Writer:
         self.first_lane = code.map("sub", code.op("rem", thread, by=WARP), self.lane)
         first = code.op("mul", code.place("cluster"), by=self.pace.threads // lanes)
         row = code.map("add", first, team)
-        self.sizes, spread = dict(enumerate(rows)), self.pace.spread
-        self.piece_axis = len(rows) - 1 if spread else None
-        if spread:
-            slots = slots_of(rows, spread, self.pace.threads // lanes)
+        self.sizes, piece_blocks = dict(enumerate(rows)), self.pace.piece_blocks
+        self.piece_axis = len(rows) - 1 if piece_blocks else None
+        if piece_blocks:
+            slots = slots_of(rows, piece_blocks, self.pace.threads // lanes)
             self.sizes = {len(rows) - 1: slots, **dict(enumerate(rows[:-1]))}
         count = math.prod(self.sizes.values())
         self.exists = code.op("lt", row, by=count)
         # Threads past the end repeat the last row, so that no load needs a mask.
         self.indices = arrays.unravelled(code, code.op("min", row, by=count - 1), self.sizes)
-        if spread:
-            piece = shuffled_piece(code, self.indices[len(rows) - 1], slots, spread)
+        if piece_blocks:
+            piece = shuffled_piece(code, self.indices[len(rows) - 1], slots, piece_blocks)
             self.exists = code.both(self.exists, code.op("lt", piece, by=rows[-1]))
             self.indices[len(rows) - 1] = code.op("min", piece, by=rows[-1] - 1)
         cells = len(step.cells)
@@ -104,7 +106,11 @@ class _Writer:
         self.cells = code.map("add", code.place("shared"), code.op("mul", team, by=self.row_bytes))
 
     def run(self) -> None:
-        code, unrolled, (length, _, _, ahead, spread) = self.code, self.step.unrolled, self.pace
+        code, unrolled, (length, _, _, ahead, piece_blocks) = (
+            self.code,
+            self.step.unrolled,
+            self.pace,
+        )
         self._block(unrolled.scalars.blocks[BEFORE])
         self._barrier(self.barriers.has_writes())
         fetched, count = self.step.fetched if ahead else [], max(ahead, 1)
@@ -118,14 +124,14 @@ class _Writer:
             self._set_time(first, later)
             for scalar, word in zip(fetched, values[len(init) :], strict=False):
                 self.known[scalar] = ptx.from_word(code, word, self.values[scalar].dtype)
-            self.exists = values[-1] if spread else exists
+            self.exists = values[-1] if piece_blocks else exists
             return self._body(unrolled.loop, values[: len(init)], unrolled.stores, set(fetched))
 
         fetching = code.body([INT32, INT64], fetch)
-        dtypes = [*map(code.dtype, [*init, *fetching.results]), *[BOOL] * bool(spread)]
+        dtypes = [*map(code.dtype, [*init, *fetching.results]), *[BOOL] * bool(piece_blocks)]
         stepping = code.body([INT32, INT64, *dtypes], advance)
         self.exists = exists
-        window = self._window(length // count) if spread else None
+        window = self._window(length // count) if piece_blocks else None
 
         def inputs(first: int, count: int) -> list[int]:
             laters = [code.constant(i, INT64) for i in range(count if fetched else 0)]
