@@ -124,7 +124,8 @@ def test_a_series_is_timed_in_pieces_and_in_sequence(folder, timings, monkeypatc
         return [each for each in original(*args, **options) if "lanes" not in each][:3]
 
     monkeypatch.setattr(tuning, "tactics", tactics)
-    monkeypatch.setattr(device, "target", lambda gpu=device.target(): replace(gpu, cores=2))
+    small = replace(device.target(), cores=2)  # Each block is interpreted apart.
+    monkeypatch.setattr(device, "target", lambda: small)
     with po.autotune(), plans() as timed:
         jax.eval_shape(function, normal(0, 256))
     assert {plan.strategy for plan in timed} == {
