@@ -14,12 +14,16 @@ import time
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import pytest
 
+import pallas_ops as po
 from perf import __main__ as command
 from perf import (
     alternatives,
     catalogue,
+    changed,
+    digests,
     first_calls,
     fresh_process,
     manual,
@@ -317,3 +321,21 @@ def test_the_summary_of_first_calls(blank_manual):
 def test_every_table_has_a_page():
     shown = {title for titles in manual.PAGES.values() for title in titles}
     assert {case.table for case in catalogue.cases()} - shown == {"widths"}
+
+
+@pytest.mark.uninterpreted
+def test_a_changed_kernel_is_told_from_a_changed_program(any_gpu):
+    def digests_with(step, scale=1):
+        function = lambda xs, backend: scale * po.scan(step, 0.0, xs, backend=backend)[0]
+        return digests.digests_of(function, [jax.ShapeDtypeStruct([500], "float32")])
+
+    old = digests_with(lambda h, x: (jnp.sin(h + x), None))
+    found = [
+        changed.difference(old, digests_with(lambda h, x, f=f: (f(h + x), None), scale))
+        for f, scale in [(jnp.sin, 1), (jnp.sin, 2), (jnp.cos, 1)]
+    ]
+    assert found == [
+        "the same",
+        "the same kernels, in another program",
+        "1 kernels became 1, of which these differ: 1",
+    ]

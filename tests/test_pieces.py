@@ -42,8 +42,9 @@ def shares_in_sequence():
         yield shares
 
 
-def run(function, *args, pieces=4, scan=on_triton, **wishes):
-    with plans(pieces=pieces, **wishes) as launched, shares_in_sequence() as shares:
+def run(function, *args, pieces=4, scan=on_triton, watches=True, **wishes):
+    watch = shares_in_sequence() if watches else contextlib.nullcontext([])
+    with plans(pieces=pieces, **wishes) as launched, watch as shares:
         results = jax.block_until_ready(compiled(function, scan, *args)(*args))
         jax.effects_barrier()
     return Run(results, [plan.strategy for plan in launched], shares)
@@ -334,6 +335,23 @@ def test_forward_mode():
     found = accurate(function, normal(0, (75,)), pieces=3)
     assert found.strategies and all("pieces" in it for it in found.strategies)
     assert not any(found.in_sequence)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_each_device_cuts_its_own_rows(kind):
+    count = jax.device_count()
+    mesh = jax.make_mesh((count,), ("rows",), (getattr(jax.sharding.AxisType, kind),))
+    xs = normal(0, (30, 2 * count))
+
+    def function(scan, xs):
+        return scan(follower, 0 * xs[0], xs)
+
+    with jax.set_mesh(mesh):
+        found = run(
+            trained(function), jax.device_put(xs, jax.P(None, "rows")), pieces=2, watches=False
+        )
+    assert found.strategies[-1] == "thread in affine pieces"
+    assert_matches(found.results, trained(function)(lax.scan, xs))
 
 
 # Parts of different kinds
