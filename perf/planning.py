@@ -41,7 +41,7 @@ def _over_time(step: Callable[[Any, Array], Any], state: Any, *x_shape: int) -> 
 
 def equations(count: int) -> Program:
     def step(h: Array, x: Array) -> Array:
-        return functools.reduce(lambda h, a: lax.sin(h) * a + x, _factors(count // 3), h)
+        return functools.reduce(lambda h, a: lax.abs(h) * a + x, _factors(count // 3), h)
 
     return _over_time(step, _floats(_ROWS), _ROWS)
 
@@ -55,7 +55,7 @@ def carries(count: int) -> Program:
     """Each reads the next, in a ring."""
 
     def step(state: list[Array], x: Array) -> list[Array]:
-        return [lax.sin(a) * b + x for a, b in zip(state, [*state[1:], state[0]], strict=True)]
+        return [lax.abs(a) * b + x for a, b in zip(state, [*state[1:], state[0]], strict=True)]
 
     return _over_time(step, [_floats(_ROWS)] * count, _ROWS)
 
@@ -129,7 +129,7 @@ class Work(NamedTuple):
 
 def _plan(program: Program) -> bool:
     function, types = program
-    return all(loop.fused for loop in po.explain(function)(*types).loops)
+    return all(loop.backend != "reference" for loop in po.explain(function)(*types))
 
 
 def seconds(program: Program) -> Work:

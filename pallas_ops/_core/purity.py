@@ -4,6 +4,7 @@ Every transformation that speculates, batches or repeats an operation asks here.
 assumed to be unsafe unless it is known to be safe.
 """
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -42,10 +43,15 @@ def why_impure(equation: Any) -> str | None:
     """Why an equation must run in JAX's own loop, as a phrase to follow its name."""
     if compat.has_side_effects(equation):
         return "has an effect"
-    has_rbg_key = any("rbg" in str(getattr(var.aval, "dtype", "")) for var in equation.invars)
+    has_rbg_key = any(_is_rbg_key(getattr(var.aval, "dtype", "")) for var in equation.invars)
     if equation.primitive.name in _DRAWS_BY_CALL or has_rbg_key:
         return "would draw other numbers outside XLA's loop"
     return None
+
+
+@functools.cache
+def _is_rbg_key(dtype: Any) -> bool:
+    return "rbg" in str(dtype)  # NumPy takes microseconds to name a dtype.
 
 
 def is_harmless(equation: Any) -> bool:

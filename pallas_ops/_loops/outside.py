@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from .._core.backends import REFERENCE_SCOPE
+from .._rows.elementwise import is_aligned
 from .._rows.rules import RULES, is_lossless, linear_in
 from . import motion, sums, windows
 from .loop import Kind, Loop, wide_dtype
@@ -45,7 +46,7 @@ class Outside:
     def _apply(self, op: Op) -> list[Array]:
         args = [self.known[each] for each in op.invars]
         moving = _moving(self.loop, op)
-        if self.loop.kind_of(op) == Kind.FIXED:
+        if self.loop.kind_of(op) == Kind.FIXED or _takes_a_time_axis(op, moving):
             return op(*args)
 
         def at_a_step(op: Op, streams: list[Array]) -> list[Array]:
@@ -103,6 +104,17 @@ class Outside:
         left, right = map(self.value, dot.invars)
         sharding = dot.params["out_sharding"]
         return lax.dot_general(left, right, numbers, precision, dtype, out_sharding=sharding)
+
+
+def _takes_a_time_axis(op: Op, moving: Sequence[int]) -> bool:
+    """Whether `vmap` would only bind it to the same operands, and take far longer to do so."""
+    if not is_aligned(op) or op.params.get("sharding") or op.params.get("out_sharding"):
+        return False
+    shape, takes_scalars = shape_of(op.outvars[0]), len(op.invars) == 2 and op.name != "select_n"
+    return all(
+        shape_of(each) == shape if i in moving else takes_scalars and not shape_of(each)
+        for i, each in enumerate(op.invars)
+    )
 
 
 def _widened(array: Array) -> Array:

@@ -8,6 +8,7 @@ from jax.extend.core import Var
 
 from .._core.device import CYCLE_SECONDS
 from .._core.failures import ObstacleError
+from .._rows import elementwise
 from .._rows.axes import MOST_REPEATED_ROWS, Axes, state_fits
 from .._rows.rules import instructions, obstacles
 from . import global_arrays, hints, windows
@@ -184,6 +185,8 @@ def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
 
 def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
     """The most elements that it works on in a row."""
+    if op.name in elementwise.RULES:
+        return max(axes.local_size(op.outvars[0]), 1)
     stored = global_arrays.of(loop)
     if op.outvars[0] in stored.versions and op.name in windows.WRITES:
         return axes.local_size(op.invars[windows.updates_position(op)])

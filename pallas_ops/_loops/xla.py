@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from .._core import compat, tuning
 from .._core.device import Card
 from .._core.purity import nested
@@ -28,6 +30,7 @@ from .ops import (
 _SOLVES = ("cholesky", "lu", "tri", "custom_linear", "geq", "householder", "ormqr", "qr")
 _LAUNCHES = ("dot", "conv_", "reduce", "arg", "sort", "scatter", "cum", "unvmap", *_SOLVES)
 _LOOPS = ("scan", "while", "pallas_ops_loop")
+_WIDE_DTYPES = frozenset(map(np.dtype, ("float64", "complex128")))
 _WINDOWS = ("conv_", "reduce_window")
 
 
@@ -131,7 +134,7 @@ class Model:
         return self._operations([op for op in loop.ops if loop.kind_of(op) != Kind.FIXED], loop)
 
     def _arithmetic(self, op: Op) -> float:
-        is_wide = any(str(dtype_of(each)) in ("float64", "complex128") for each in op.outvars)
+        is_wide = not _WIDE_DTYPES.isdisjoint(map(dtype_of, op.outvars))
         rate = self.card.instructions_per_second / (self.card.float64_slowness if is_wide else 1)
         if op.name != "dot_general":
             size = max((aval_of(each).size for each in op.outvars), default=0)

@@ -157,11 +157,17 @@ class _Runner:
         return wavefront.run(forward._recur, self.chunk_length, layers, x)
 
     def _layer(self, layer: definition.Layer, x: Array) -> list[tuple[Array, State]]:
-        streams = x, layer.valid, layer.resets
-        if len(layer.weights) == 1:
-            return [self._direction(layer.weights[0], layer.states[0], streams)]
+        return self._directions(layer.weights, layer.states, (x, layer.valid, layer.resets))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _directions(
+        self, weights: Sequence[Weights], states: Sequence[State], streams: Sequence[Any]
+    ) -> list[tuple[Array, State]]:
+        """It is jitted so that equal layers are traced, differentiated and lowered once."""
+        if len(weights) == 1:
+            return [self._direction(weights[0], states[0], streams)]
         # The reverse direction runs forward over reversed streams, so one launch takes both.
-        directions = layer.weights, layer.states, [streams, jax.tree.map(_reversed, streams)]
+        directions = weights, states, [streams, jax.tree.map(_reversed, streams)]
         stacked = [jax.tree.map(lambda *pair: jnp.stack(pair), *each) for each in directions]
         outputs, state = jax.vmap(self._direction)(*stacked)
         first, second = ([each[i] for each in state] for i in (0, 1))

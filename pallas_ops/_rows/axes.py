@@ -17,6 +17,7 @@ from jax.extend.core import Var
 
 from .._loops.loop import Loop
 from .._loops.ops import Op, shape_of
+from .elementwise import is_aligned
 from .ir import Factor, Shape
 from .rules import RULES, is_lossless, linear_in
 
@@ -98,7 +99,7 @@ class Axes:
         self._flows: list[tuple[Var, Var, bool]] = []  # from, to, and whether round a loop
         self._summed: dict[Op, list[_Axis]] = {}
         self._makers: dict[Var, Op] = {}
-        self._local_shapes: dict[Var, Shape] = {}
+        self._local_shapes: dict[int, Shape] = {}  # Most values share their list of axes.
         self._partial: dict[Var, frozenset[_Axis]] = {}
         self._controls: list[tuple[Var, Var]] = []  # an open loop's predicate, and a result
         self.shows_votes = False  # A result would, so the rows that vote had to become one.
@@ -129,10 +130,11 @@ class Axes:
         return frozenset(map(self._numbers.__getitem__, self._partial.get(var, ())))
 
     def local_shape(self, var: Var) -> Shape:
-        if var not in self._local_shapes:
-            local = ([it.size for it in _leaves([axis]) if it.couplers] for axis in self._axes[var])
-            self._local_shapes[var] = tuple(map(math.prod, local))
-        return self._local_shapes[var]
+        axes = self._axes[var]
+        if (shape := self._local_shapes.get(id(axes))) is None:
+            local = ([it.size for it in _leaves([axis]) if it.couplers] for axis in axes)
+            shape = self._local_shapes[id(axes)] = tuple(map(math.prod, local))
+        return shape
 
     def local_size(self, var: Var) -> int:
         return math.prod(self.local_shape(var))
@@ -165,6 +167,8 @@ class Axes:
                 self._makers[each] = op
             if op.name == "inner_loop":
                 self._link_inner(op, op.params["loop"])
+            elif is_aligned(op) and op.outvars[0] not in self._axes:
+                self._link_aligned(op)
             else:
                 self._link(op)
         for carry, after in loop.carries.items():
@@ -186,6 +190,17 @@ class Axes:
         for pair in zip(short[::-1], long[::-1], strict=False):
             _unify(pair[:1], pair[1:])
         self._flows.append((source, to, is_round))
+
+    def _link_aligned(self, op: Op) -> None:
+        """Does what `_link` would, but several times quicker. Most operations are of this kind."""
+        self._ops.append(op)
+        first: list[_Axis] = []
+        for axes in map(self._of, op.invars):
+            first = first or axes
+            for left, right in zip(first, axes, strict=False):
+                if left is not right:
+                    _unify([left], [right])
+        self._axes[op.outvars[0]] = first
 
     def _link(self, op: Op) -> None:
         self._ops.append(op)
@@ -214,11 +229,13 @@ class Axes:
 
     def _settle(self) -> None:
         held = {leaf for each in self._loop.state for leaf in _leaves(self._axes[each])}
-        for var in self._axes:
+        firsts: dict[int, Var] = {}  # for each list of axes
+        for var, axes in self._axes.items():
+            firsts.setdefault(id(axes), var)
+        for var in firsts.values():
             leaves = self._parallel(var)
-            if not held.issuperset(leaves) or len(set(leaves)) < len(leaves):
-                _couple([each for each in leaves if each not in held], None)
-                _couple([each for each in leaves if leaves.count(each) > 1], self._makers.get(var))
+            _couple([each for each in leaves if each not in held], None)
+            _couple([each for each in leaves if leaves.count(each) > 1], self._makers.get(var))
         for op in (each for each in self._loop.ops if each.name == "inner_loop"):
             self._keep_the_widest_axes(op.params["loop"].carries)
         while (

@@ -217,7 +217,7 @@ class _Translator:
             args[0] = self._updatable(op, op.invars[0], op.outvars[0])
             args[1:] = map(self.builder.convert, args[1:], map(dtype_of, op.invars[1:]))
             return [write(self.builder, Site(op, args, [args[0].shape], args[0].dtype))]
-        partial = frozenset[int]().union(*map(self.axes.partial, op.invars))
+        partial = frozenset().union(*map(self.axes.partial, op.invars))
         for i in range(len(args))[rule.adds] if partial else ():
             args[i] = self._as_partial(op.invars[i], partial)
         is_wide = any(

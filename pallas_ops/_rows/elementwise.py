@@ -19,6 +19,15 @@ def _signature(op: Op) -> Signature:
     return Signature(operands, [range(len(shape_of(each))) for each in op.outvars])
 
 
+def is_aligned(op: Op) -> bool:
+    """Whether it is elementwise, on scalars and on arrays of its result's shape, and not empty."""
+    if op.name not in RULES:
+        return False
+    shape = shape_of(op.outvars[0])
+    shapes = set(map(shape_of, op.invars))
+    return shape in shapes and shapes <= {shape, ()} and 0 not in shape
+
+
 def combine(b: Builder, name: str, *args: Node) -> Node:
     """A map on any dtype."""
     if args[0].dtype == BOOL:

@@ -16,7 +16,7 @@ from .ir import Node, Product
 from .maps import BOOL, DTYPES, MAPS
 from .rule import Labels, Rule, Signature, Site
 
-_ALL = slice(None)
+_ALL, _DTYPES = slice(None), frozenset(DTYPES)
 _REDUCTIONS = {
     "sum": "add",
     "prod": "mul",
@@ -288,7 +288,9 @@ def obstacles(op: Op) -> list[str]:
         return [op.describe("guards a callback or another library's operation")]
     if op.name not in RULES:
         return [op.describe(decompositions.why_too_large(op.origin or op) or "has no kernel")]
-    if strange := [each for each in map(dtype_of, (*op.invars, *op.outvars)) if each not in DTYPES]:
+    if strange := [
+        each for each in map(dtype_of, (*op.invars, *op.outvars)) if each not in _DTYPES
+    ]:
         return [op.describe(f"needs {strange[0]}, which kernels lack")]
     if op.name == "scatter" and op.params["update_jaxpr"] is not None:
         return [op.describe("applies a function to what it writes")]

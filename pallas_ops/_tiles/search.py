@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .._core import tuning
 from .._core.device import CYCLE_SECONDS
@@ -24,6 +24,7 @@ from .weights import FRAGMENT_BYTES
 _WARPS = 4, 8, 16  # in a block
 _MOST_SPILLED = 8  # times a thread's registers, beyond which a state is too large for a tile
 _MOST_HOPELESS = 3  # tiles whose buffers are far too large, after which only one block is tried
+_MOST_WASTED = 10_000  # scalars, which take about half a second to unroll
 _HELD_BYTES = 400 * 1024  # about the most weights that a block keeps on chip
 _WIDE_BYTES = 2560 * 1024  # of weights, beyond which a cluster of 8 might not hold them
 _SPREAD_SHARES = 2, 3, 4, 6, 8, 12, 16  # warps' worth of a state, in each block of a spread tile
@@ -55,12 +56,18 @@ class _Search:
     def run(self) -> Plan | None:
         if self.largest > self.limits["most_weight_bytes"]:
             return None
+        ordered = sorted(filter(self._may_hold_state, self._arrangements()), key=self._bound)
+        return self._best_of(ordered, _MOST_WASTED) or self._best_of(ordered, math.inf)
+
+    def _best_of(self, ordered: Sequence[Arrangement], patience: float) -> Plan | None:
+        """Once it has unrolled `patience` scalars and found no plan, it tries only lone blocks."""
         best = None
-        for each in sorted(filter(self._may_hold_state, self._arrangements()), key=self._bound):
+        for each in ordered:
             lowest = each._replace(bands=1)
             if best and self._bound(each) >= self._rank(best):
                 break
-            if self._would_overflow(lowest, best):
+            wasted = 0 if best else sum(len(it.values) for it in self.steps.values() if it)
+            if (each.blocks > 1 and wasted > patience) or self._would_overflow(lowest, best):
                 continue
             tried = sum(it.is_spread == each.is_spread for it in {*self.steps, lowest})
             if best and tried > (_MOST_SPREAD_STEPS if each.is_spread else _MOST_CLUSTER_STEPS):
