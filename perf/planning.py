@@ -148,7 +148,7 @@ def calls(program: Program) -> Work:
 def main() -> None:
     print("| What grows | Sizes | Seconds | Ratio | In kernels |\n|---|--:|--:|--:|---|")
     for name, (build, size) in PROGRAMS.items():
-        _plan(build(size + 1))  # The first of a kind also fills caches.
+        _plan(build(2 * size))  # The first of a kind also pays for imports.
         small, large = (seconds(build(each)) for each in (size, GROWTH * size))
         fused = " / ".join("yes" if each.is_fused else "no" for each in (small, large))
         print(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -94,6 +94,7 @@ class Analysis:
         names = {eqn.primitive.name for eqn in nested(self.jaxpr.eqns)}
         self.has_rules = not names.isdisjoint(CUSTOM_CALLS)
         self.allowance = call.allowance or Allowance.of(self.loop, self.jaxpr)
+        self._on_teams: dict[Target, Compiled] = {}  # Both emitters have the same teams.
 
     @functools.cached_property
     def digest(self) -> str:
@@ -116,12 +117,17 @@ class Analysis:
 
     def compiled(self, target: Target) -> Compiled | ObstacleError:
         """Ask through `answer` where that will do, so that a later process need not compile."""
-        reasons = list(self._impurities)
+        reasons, either = list(self._impurities), replace(target, backend="")
+        known = self._on_teams.get(either)
+        if known and known.target != target and not self.has_weights:
+            return known
         try:
             with for_passes(self.jaxpr):
                 found = once.compiled(self.loop, target, self.allowance.spare)
         except ObstacleError as error:
             return ObstacleError(*reasons, *error.args)
+        if not (reasons or any(rows.loop.products for rows in found.kernels)):
+            self._on_teams[either] = found
         return ObstacleError(*reasons) if reasons else found
 
     def answer[T](self, question: Sequence[Any], work_out: Callable[[], T]) -> T:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .passes import Compiled
 
 HOLDS_A_LOOP = "it holds a loop that runs better by itself"
+_BELOW_ROUNDING = 1 - 1e-12
 _SLACK = 100 * 2**20  # bytes
 
 
@@ -112,8 +113,11 @@ def xla_is_faster(loop: Loop, kernels: Kernels, shards: int, offer: Offer | None
     if not offer:
         return xla.Model(card).loop(loop) < ours
     # A lower bound on the inner loops often settles this, and then none of them is compiled.
+    beside = ours * _BELOW_ROUNDING - _seconds_in_inner_loops(kernels, loop)
+    if loop.length * card.launch_seconds >= beside:
+        return False
     offered, least = offer.loop(), xla.Model(card, functools.partial(_launch_alone, card))
-    if least.loop(offered) + _seconds_in_inner_loops(kernels, loop) >= ours:
+    if least.loop(offered) >= beside:
         return False
     return xla.Model(card, offer.seconds).loop(offered) < ours
 
