@@ -24,13 +24,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import pallas_ops as po
-from pallas_ops._core import compat, compat_triton, device, store, versions
+from pallas_ops._core import compat, compat_cuda, compat_triton, device, store, versions
 from pallas_ops._loops import adjoints, kernel, keys, once, primitive
 from pallas_ops._loops.call import Call
 from pallas_ops._loops.loop import loop_of
 from pallas_ops._rows.evaluate import evaluate
 
-from .support import assert_close, normal, output_of
+from .support import assert_close, lower_for_cuda, normal, output_of
 
 pytestmark = [pytest.mark.uninterpreted, pytest.mark.quick]
 XS = normal(0, (300, 8))
@@ -160,6 +160,22 @@ def test_stored_code_gives_the_same_results(rerun):
     (first, compiled), (second, again) = (rerun(filtered, XS) for _ in range(2))
     assert (compiled, again) == (1, 0)
     assert_close([first, second], [EXPECTED()] * 2, 1e-5)
+
+
+def test_another_operators_kernel_is_assembled_once(folder, monkeypatch):
+    assembled, finish = [], compat_triton._with_shared_memory
+    monkeypatch.setattr(
+        compat_triton, "_with_shared_memory", lambda it: assembled.append(it) or finish(it)
+    )
+
+    def lowered(size):
+        jax.clear_caches()
+        with mock.patch.object(compat_triton._jax_triton().TritonFunction, "_kernel_cache", {}):
+            x = np.ones((size, 3), "float32")
+            return lower_for_cuda(functools.partial(po.kron, backend="triton"), x, x)
+
+    assert lowered(5) == lowered(5) and len(assembled) == 1
+    assert lowered(7) != lowered(5) and len(assembled) == 2
 
 
 class Planted:
@@ -314,14 +330,15 @@ def test_the_pact_of_an_adjoint_is_kept(rerun):
     def solved(x):
         step = lambda it: (it[0] + 1, jnp.sin(it[1]))
         options = {"max_steps": 8, "kind": "checkpointed"}
-        return eqxi.while_loop(lambda it: it[0] < 5, step, (0, x), **options)[1]
+        return eqxi.while_loop(lambda it: it[0] < 2, step, (0, x), **options)[1]
 
     with mock.patch.object(adjoints, "Pact", side_effect=lambda: pacts.append(pact()) or pacts[-1]):
         pacts, pact = [], lambda: SimpleNamespace(is_fused=None)
         runs = [rerun(po.fuse(jax.grad(solved)), 1.0) for _ in range(2)]
     assert [each.is_fused for each in pacts] == [True, True]
     assert runs[0][1] and not runs[1][1]
-    assert_close([runs[0][0], runs[1][0]], [jax.grad(solved)(1.0)] * 2, 1e-5)
+    expected = np.cos([1, np.sin(1)]).prod()
+    assert_close([runs[0][0], runs[1][0]], [expected] * 2, 1e-5)
 
 
 def key_of(inside=jnp.sin, shape=(9, 8), dtype="float32", question=(), sharding=None, **options):
@@ -459,7 +476,7 @@ def test_each_version_is_in_the_key(folder, tmp_path, monkeypatch):
         lambda: installed.update({"jax-triton": "2"}),
         lambda: installed.update({"jax-cuda13-plugin": "2"}),
         lambda: monkeypatch.setenv("TRITON_DEBUG", "1"),
-        lambda: monkeypatch.setattr(compat_triton, "_ptxas", lambda: tmp_path / "ptxas"),
+        lambda: monkeypatch.setattr(compat_cuda, "ptxas", lambda: tmp_path / "ptxas"),
         lambda: monkeypatch.setattr(compat, "mosaic_ptx_version", lambda: 999),
     ]
     found_keys = [(change(), on("mosaic"))[1] for change in changes]

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 import hashlib
 import importlib.util
+import json
 import linecache
 import os
 import re
-import shutil
 import subprocess
 import sys
 import warnings
@@ -16,10 +16,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from jax._src import lib
 from jax._src.interpreters import partial_eval
 
-from . import buffers, device
+from . import buffers, compat_cache, compat_cuda, device, store, versions
 
 # The name of a Triton kernel that has no tensors, and how it asks for bytes of shared memory.
 PLAIN_KERNEL = "pallas_ops_loop"
@@ -52,31 +51,31 @@ def _jax_triton() -> Any:
         compiled = dataclasses.replace(compiled, binary=without_paired_adds(compiled.binary))
         return _with_shared_memory(compiled)
 
-    library.compile_ttir_to_ptx_inplace = compile_safely
+    def compile_once(module: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+        """jax-triton keeps its PTX only in memory, and never uses Triton's own cache."""
+        if not (software := compat_cache.folder() and versions.digest()):
+            return compile_safely(module, backend, *args, **kwargs)
+        key = hashlib.sha256(repr((str(module), args, kwargs, software)).encode()).hexdigest()
+        if stored := store.load(key):
+            return library.CompilationResult(**json.loads(stored))
+        compiled = compile_safely(module, backend, *args, **kwargs)
+        store.save(key, json.dumps(vars(compiled) | {"ttgir": "", "llir": ""}).encode())
+        return compiled
+
+    library.compile_ttir_to_ptx_inplace = compile_once
     return library
 
 
 @functools.cache
 def _check_assembler(version: str, target: str) -> None:
     """JAX assembles a kernel only as it runs, which is too late to take another backend."""
-    if not (ptxas := _ptxas()):
+    if not (ptxas := compat_cuda.ptxas()):
         return
     command = [ptxas, "-arch", target.split()[1], "-o", os.devnull, "-"]
     empty = f"{version}\n{target}\n.address_size 64\n"
     result = subprocess.run(command, input=empty, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{ptxas} cannot assemble it: {' '.join(result.stderr.split())}")
-
-
-def _ptxas() -> str | None:
-    return lib.cuda_path and shutil.which("ptxas", path=Path(lib.cuda_path, "bin"))
-
-
-def toolkit() -> list[bytes]:
-    """Tells apart releases of CUDA's assembler and math library, without importing Triton."""
-    ptxas, library = _ptxas(), _xla_math_library()
-    version = subprocess.run([ptxas, "--version"], capture_output=True).stdout if ptxas else b""
-    return [version, hashlib.sha256(library.read_bytes()).digest() if library else b""]
 
 
 def _load_copy(path: Path) -> Any:
@@ -183,14 +182,8 @@ def _ptx_version(cc: int) -> int | None:
 
 def _math_library() -> dict[str, str]:
     """XLA's, in place of the old one in Triton 3.6, whose `pow` misses results that are exact."""
-    path = _is_triton_36() and _xla_math_library()
+    path = _is_triton_36() and compat_cuda.math_library()
     return {"libdevice": str(path)} if path else {}
-
-
-def _xla_math_library() -> Path | None:
-    folders = filter(None, [lib.cuda_path, "/usr/local/cuda"])
-    paths = (Path(folder, "nvvm/libdevice/libdevice.10.bc") for folder in folders)
-    return next((path for path in paths if path.exists()), None)
 
 
 def triton_call(

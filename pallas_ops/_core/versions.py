@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import subprocess
 import sys
 import time
 from importlib import metadata
@@ -12,7 +13,7 @@ import jax
 import jaxlib
 
 from .. import reference
-from . import compat_triton
+from . import compat_cuda
 
 _LIBRARIES = (
     *("jax-cuda12-plugin", "jax-cuda13-plugin", "jax-cuda12-pjrt", "jax-cuda13-pjrt"),
@@ -39,5 +40,11 @@ def digest() -> str | None:
         if name.startswith("TRITON_") and not name.endswith(("_DIR", "_HOME"))
     )
     versions = sys.version_info[:2], jax.__version__, jaxlib.__version__, libraries
-    text = repr((sources, versions, knobs, compat_triton.toolkit()))
+    text = repr((sources, versions, knobs, _toolkit()))
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _toolkit() -> list[bytes]:
+    ptxas, library = compat_cuda.ptxas(), compat_cuda.math_library()
+    version = subprocess.run([ptxas, "--version"], capture_output=True).stdout if ptxas else b""
+    return [version, hashlib.sha256(library.read_bytes()).digest() if library else b""]

@@ -16,8 +16,8 @@ from .ops import CUSTOM_CALLS
 
 class Equation(NamedTuple):
     primitive: Any
-    inputs: Hashable
-    outputs: Hashable
+    inputs: Sequence[tuple[Any, Hashable]]  # each with its type, and its number or its value
+    outputs: Sequence[tuple[Any, Hashable]]
     params: Sequence[tuple[str, Hashable]]
     ctx: Any
 
@@ -86,7 +86,7 @@ def _of_jaxpr(jaxpr: Any) -> Hashable:
 def _of_program(inputs: Iterable[Any], equations: Iterable[Any], results: Iterable[Any]) -> Any:
     numbers: dict[Any, int] = {}
 
-    def atoms(variables: Any) -> Hashable:
+    def atoms(variables: Any) -> Sequence[tuple[Any, Hashable]]:
         return tuple(
             (var.aval, structure(var.val))
             if isinstance(var, core.Literal)

@@ -114,6 +114,7 @@ def _digest(*texts: str) -> str:
 class _Speller:
     def __init__(self) -> None:
         self._known: dict[int, tuple[Any, str]] = {}  # Each value is kept, so none takes its id.
+        self._operations: dict[Hashable, str] = {}
 
     def spell(self, value: Any) -> str:
         """Takes a `structure`, and gives a text that no other has."""
@@ -121,12 +122,16 @@ class _Speller:
             return repr(value)
         if id(value) not in self._known:
             text = self._text(value)
-            self._known[id(value)] = value, text if len(text) < 500 else f"#{_digest(text)}"
+            self._known[id(value)] = value, text if len(text) < 100 else f"#{_digest(text)}"
         return self._known[id(value)][1]
 
     def _text(self, value: Any) -> str:
         if isinstance(value, Equation):
-            return self.spell(self._without_python(value))
+            atoms = (
+                ",".join([f"{self.spell(kind)} {self.spell(atom)}" for kind, atom in each])
+                for each in (value.inputs, value.outputs)
+            )
+            return ";".join([self._operation(value), *atoms, self.spell(value.ctx)])
         if isinstance(value, tuple):
             return f"({','.join(map(self.spell, value))})"
         if isinstance(value, frozenset | set):
@@ -139,19 +144,24 @@ class _Speller:
             return self.spell(value.value)
         return f"{_name_of(type(value))}{self.spell(structure(_fields(value)))}"
 
-    def _without_python(self, eqn: Equation) -> tuple[Any, ...]:
+    def _operation(self, eqn: Equation) -> str:
+        if (place := (eqn.primitive, eqn.params)) not in self._operations:
+            self._operations[place] = self.spell(self._without_python(*place))
+        return self._operations[place]
+
+    def _without_python(self, primitive: Any, params: Sequence[Any]) -> tuple[str, ...]:
         """Of a foreign primitive, the compiler reads only its expansion and the jaxprs it holds."""
-        name, params = eqn.primitive.name, list[Any]()
-        is_own = isinstance(eqn.primitive, Pseudo) or compat_cache.is_built_in(eqn.primitive)
-        if not (is_own or _is_foreign(eqn.primitive)):
+        name, texts = primitive.name, []
+        is_own = isinstance(primitive, Pseudo) or compat_cache.is_built_in(primitive)
+        if not (is_own or _is_foreign(primitive)):
             raise _UnspelledError(f"another library's primitive named {name}")
-        for each in eqn.params:
+        for each in (it for it in params if it[0] not in _FOR_TRANSFORMS.get(name, ())):
             try:
-                params.append(each[0] in _FOR_TRANSFORMS.get(name, ()) or self.spell(each))
+                texts.append(self.spell(each))
             except _UnspelledError:
-                if not _is_foreign(eqn.primitive):
+                if not _is_foreign(primitive):
                     raise
-        return name, eqn.inputs, eqn.outputs, tuple(params), eqn.ctx
+        return name, *texts
 
 
 def _fields(value: Any) -> Any:

@@ -8,18 +8,18 @@ import copy
 import importlib
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
 
-from .._core import compat_cache, store
+from .._core import compat_cache, compat_trace, store
 from .._core.failures import ObstacleError
 from .._threads.target import Target
 from . import keys, slow
-from .content import Content, content_of
+from .content import Content, content_of, structure
 from .loop import Loop
 from .passes import Compiled, compile_loop
 
@@ -53,6 +53,21 @@ def compiled(loop: Loop, target: Target, spare: int) -> Compiled:
 
 def answer[T](loop: Loop, question: Sequence[Any], work_out: Callable[[], T]) -> T:
     """`work_out()`, which returns JSON, and reads nothing but the loop and the `question`."""
+    if not compat_cache.folder():
+        return work_out()
+    known, asked = _answers(loop), structure(question)
+    if asked not in known:
+        known[asked] = _stored_answer(loop, question, work_out)
+    return known[asked]
+
+
+@compat_trace.cached_by_jaxpr
+def _answers(loop: Loop) -> dict[Hashable, Any]:
+    """An eager call asks them all again, and should read no file for that."""
+    return {}
+
+
+def _stored_answer[T](loop: Loop, question: Sequence[Any], work_out: Callable[[], T]) -> T:
     if not (key := keys.key_of(loop, question)):
         return work_out()
     # Reasons quote lines. Any other answer still holds once the caller's code has moved.
