@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax._src import config, lru_cache
-from jax._src.interpreters.mlir import LoweringRuleEntry, _platform_specific_lowerings
+from jax._src.interpreters.mlir import _platform_specific_lowerings
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -71,6 +71,7 @@ found = {
     "triton": "triton" in sys.modules,
 }
 if on_gpu:
+    hits.clear()
     results = lowered.compile()(xs)
     found["hit"] = any(hits)
     for got, want in zip(results, jax.jit(functools.partial(program, lambda f, **_: f))(xs)):
@@ -144,7 +145,7 @@ def rerun(folder, monkeypatch):
         loops.clear()
         return jax.block_until_ready(jax.jit(function)(*args)), len(loops)
 
-    entry = LoweringRuleEntry(primitive.lower_kernels, True)
+    entry = _platform_specific_lowerings["cuda"][primitive.loop_p]
     monkeypatch.setitem(_platform_specific_lowerings["cpu"], primitive.loop_p, entry)
     return run
 
