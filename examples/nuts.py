@@ -46,7 +46,8 @@ def main():
     train, test = ((each - train.mean(0)) / train.std(0) for each in (train, test))
     args = jax.random.key(0), train, train_labels
     print(f"device: {jax.devices()[0].device_kind}")
-    print(po.compare(sample)(*args), flush=True)
+    report = po.compare if HAS_GPU else po.explain  # With no GPU there is nothing to time.
+    print(report(sample)(*args), flush=True)
 
     draws = jax.jit(po.fuse(sample))(*args)  # the one line
     chances = jax.nn.sigmoid(draws["weights"] @ test.T + draws["bias"][..., None]).mean((0, 1))

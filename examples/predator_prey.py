@@ -14,7 +14,8 @@ import optax
 
 import pallas_ops as po
 
-STARTS, STEPS = 4096 if jax.default_backend() == "gpu" else 16, 200  # fits, and updates of each
+HAS_GPU = jax.default_backend() == "gpu"
+STARTS, STEPS = 4096 if HAS_GPU else 16, 200  # fits, and updates of each
 TRUE_RATES = {"prey's births": 1.1, "predation": 0.4, "predators' births": 0.2, "deaths": 0.7}
 YEARS, FIRST_COUNTS, NOISE = np.linspace(0, 20, 41), np.array([8.0, 2.0]), 0.1
 OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.1, STEPS), b2=0.9)
@@ -59,7 +60,8 @@ def main():
     fits = jax.random.uniform(guesses, (STARTS, 4), minval=np.log(0.1), maxval=np.log(2))
     state = OPTIMIZER.init(fits)
     print(f"device: {jax.devices()[0].device_kind}")
-    print(po.compare(descend)(fits, state, observed), flush=True)
+    report = po.compare if HAS_GPU else po.explain  # With no GPU there is nothing to time.
+    print(report(descend)(fits, state, observed), flush=True)
 
     step = jax.jit(po.fuse(descend))  # the one line
     for _ in range(STEPS):

@@ -5,16 +5,17 @@ import importlib
 import math
 import re
 from dataclasses import replace
+from unittest import mock
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import pallas_ops as po
+from pallas_ops._loops import once
 
 from .support import launches, normal
 
@@ -51,6 +52,12 @@ def test_it_runs_a_kernel_beside_plain_jax(any_gpu, clock):
     assert "after 1 call." in str(replace(report, compile_seconds=0.5))
     assert "takes 2.00 times as long here, so it never pays" in str(replace(report, seconds=1e-2))
     assert "about as long" in str(replace(report, seconds=4.9e-3))
+
+
+def test_its_report_compiles_no_loop_again(any_gpu, clock):
+    with mock.patch.object(once, "compile_loop", wraps=once.compile_loop) as counted:
+        assert po.compare(smooth)(H, XS).loops[0].seconds
+    assert counted.call_count == 1
 
 
 @pytest.mark.gpu
@@ -122,18 +129,19 @@ def test_keys_static_arguments_and_donation(clock):
     assert "no arrays" in str(po.compare(lambda x: None)(x))
 
 
-class Filter(nnx.Module):
-    def __init__(self):
-        self.gain, self.calls = nnx.Param(jnp.ones(3)), nnx.Variable(jnp.zeros((), int))
-
-    def __call__(self, xs):
-        self.calls[...] += 1
-        gain = self.gain[...]
-        return lax.scan(lambda h, x: (jnp.tanh(gain * h + x), None), xs[0], xs)[0].sum()
-
-
 @pytest.mark.uninterpreted
 def test_a_module_is_not_updated_but_its_update_is_timed(clock):
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Filter(nnx.Module):
+        def __init__(self):
+            self.gain, self.calls = nnx.Param(jnp.ones(3)), nnx.Variable(jnp.zeros((), int))
+
+        def __call__(self, xs):
+            self.calls[...] += 1
+            gain = self.gain[...]
+            return lax.scan(lambda h, x: (jnp.tanh(gain * h + x), None), xs[0], xs)[0].sum()
+
     def train(model, xs):
         loss, gradients = nnx.value_and_grad(lambda model: model(xs))(model)
         model.gain[...] -= gradients.gain[...]

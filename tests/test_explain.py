@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import pallas_ops as po
+from pallas_ops._core import device
 from pallas_ops.layers import equinox as layers
 
 from .rows_support import like
@@ -215,3 +216,70 @@ def test_a_gradient_inside_shard_map():
 def test_bad_arguments(args, options):
     with pytest.raises(TypeError, match="must be"):
         po.explain(*args, **options)
+
+
+def plain(h, xs):
+    return lax.scan(lambda h, x: (jnp.tanh(h + x), h), h, xs)[1].sum()
+
+
+def linearized(f, *args):
+    value, tangent_of = jax.linearize(f, *args)
+    return value, tangent_of(*args)
+
+
+@pytest.mark.parametrize("f", [plain, jax.jit(plain), lambda *args: smooth(*args).sum()])
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        (lambda f: f, [False]),
+        (jax.grad, [False, True]),
+        (lambda f: jax.jit(lambda *args: jax.jvp(f, args, args)), [True]),
+        (lambda f: functools.partial(linearized, f), [False, True]),
+    ],
+)
+def test_derivatives_are_marked(f, transform, expected):
+    assert [each.is_derivative for each in po.explain(transform(f))(H, XS)] == expected
+
+
+@pytest.mark.parametrize("scan", [lax.scan, po.scan])
+def test_a_loop_that_is_left_to_xla_has_only_its_estimate(scan):
+    def spectral(h, xs):
+        return scan(lambda h, x: (jnp.sin(jnp.fft.fft(h + x).real), h), h, xs)[1].sum()
+
+    forward, backward = po.explain(jax.grad(spectral))(H, XS)
+    assert forward.source == backward.source and forward.reasons[0].startswith("fft at")
+    assert min(forward.xla_seconds, backward.xla_seconds) > 0
+    assert (forward.is_derivative, backward.is_derivative) == (False, True)
+    assert forward.seconds is backward.seconds is None
+    short, long = (po.explain(spectral)(H, like(it, 32, 3))[0] for it in (100, 1000))
+    assert long.xla_seconds == pytest.approx(10 * short.xla_seconds, rel=0.01)
+
+
+@pytest.mark.parametrize("body", [jnp.exp, lambda h: jnp.fft.fft(h).real])
+def test_a_while_loops_estimates_are_for_one_turn(body):
+    (record,) = report = po.explain(lambda h: lax.while_loop(lambda h: h[0, 0] < 9, body, h))(H)
+    reading = device.Device(90).card.predicate_seconds  # The host does that once in each turn.
+    assert reading < record.xla_seconds < 3 * reading and "/turn" in str(report)
+    assert record.reasons or record.seconds < reading
+
+
+def test_a_loop_counts_if_an_effect_needs_it_but_not_if_nothing_does():
+    def function(step, xs):
+        lax.scan(lambda h, x: (step(h), None), xs[0], xs)
+        return xs
+
+    spectral = lambda h: jnp.fft.fft(h).real
+    assert not po.explain(function)(spectral, XS)
+    (record,) = po.explain(function)(lambda h: jax.debug.print("") or spectral(h), XS)
+    assert record.length == 100 and record.xla_seconds > 0
+    printing = lambda xs: lax.scan(lambda _, x: (None, jax.debug.print("{}", x)), None, xs)
+    assert len(po.explain(printing)(XS)) == 1
+
+
+def test_it_says_what_it_assumed(no_gpu, monkeypatch):
+    last = str(po.explain(smooth)(H, XS)).splitlines()[-1]
+    assert "no GPU" in last and "fuse changes nothing on this machine" in last and "H100" in last
+    assert re.search("no GPU.*capability 80", str(po.explain(smooth, cc=80)(H, XS)))
+    monkeypatch.setattr(device, "_installed_gpu", lambda: device.Device(90))
+    assert len(str(po.explain(smooth)(H, XS)).splitlines()) == 2
+    assert str(po.explain(smooth, cc=80)(H, XS)).endswith("a GPU (compute capability 80).")

@@ -73,9 +73,10 @@ def test_every_public_name_and_argument_is_documented():
 
 
 def test_the_reasons_that_the_manual_quotes_can_be_given():
-    table = (ROOT / "docs/will-it-fuse.md").read_text("utf-8").split("| The reason says")[1]
-    cells = [line.split(" | ")[0][2:] for line in table.split("\n\n")[0].splitlines()[2:]]
+    tables = (ROOT / "docs/will-it-fuse.md").read_text("utf-8").split("| The reason says")[1:]
+    lines = [line for table in tables for line in table.split("\n\n")[0].splitlines()[2:]]
+    cells = [line.split(" | ")[0][2:] for line in lines]
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("pallas_ops/**/*.py"))
     phrases = [phrase.strip() for cell in cells for phrase in re.split("[,…]", cell)]
-    assert len(phrases) > 14
+    assert len(phrases) > 30
     assert [phrase for phrase in phrases if phrase not in source] == []

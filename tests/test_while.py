@@ -14,7 +14,7 @@ from pallas_ops._loops import kernel
 from pallas_ops._rows.evaluate import evaluate
 
 from .rows_support import LANES, check, check_fused, like, plans, trained
-from .support import MOSAIC, lower_for_cuda, lowered_kernels, normal
+from .support import MOSAIC, assert_close, lower_for_cuda, lowered_kernels, normal, run
 
 each_backend = pytest.mark.parametrize("backend", [MOSAIC, "triton"])
 
@@ -152,6 +152,15 @@ def test_tensor_cores_keep_a_while_that_is_off_their_path_outside():
     w, h, keys = like(512, 512), like(8, 512), like(99, 8, dtype=jax.random.key(0).dtype)
     assert po.explain(function, cc=90)(w, h, keys)[0].strategy == "tiles"
     assert "beside products on tensor cores" in po.explain(on_the_path)(w, h)[-1].reasons[0]
+
+
+def test_a_solver_of_jax_scipy_joins_the_loop_around_it():
+    def function(h, backend):
+        solve = lambda h: jax.scipy.sparse.linalg.cg(lambda x: 2 * x + h * (h @ x), h)[0]
+        return po.scan(lambda h, _: (1 + solve(h), h), h, length=3, backend=backend)
+
+    h = jnp.arange(4.0)
+    assert_close(*(run(function, h, backend=it, kernels=1) for it in ("triton", "reference")), 1e-4)
 
 
 def test_explain():

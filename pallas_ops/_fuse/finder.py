@@ -44,13 +44,14 @@ class Finder(compat_trace.Relay):
     def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
         if primitive.name in LOOPS or (primitive.name in _OPENED and _holds_loops(params)):
             place = self._place.here()
-            with self.bypassed(), notes.called_from(place.origin):
+            with self.bypassed(), notes.found_at(place.origin):
                 return self._process(primitive, operands, params, place)
         if not purity.is_known(primitive.name) or primitive.name in foreign.ITERATIVE:
             op = Op(primitive, [core.Var(jax.typeof(each)) for each in operands], (), params)
             if self._place.backend != "reference" and foreign.hides_loops(op):
-                with self.bypassed():
-                    results = self._hidden(op, operands, self._place.here())
+                place = self._place.here()
+                with self.bypassed(), notes.found_at(place.origin):
+                    results = self._hidden(op, operands, place)
                 return results if primitive.multiple_results else results[0]
         return super().process_primitive(primitive, operands, params)
 
@@ -63,9 +64,15 @@ class Finder(compat_trace.Relay):
         if is_plain_jit and self.is_staging and place.is_differentiated:
             # So that a backward loop finds the forward one.
             with source_info_util.extend_name_stack(f"jit({params['name']})"):
-                return self.stage(params["jaxpr"], *operands)
+                return self._inside(place).stage(params["jaxpr"], *operands)
         place = place._replace(is_checkpointed=True) if primitive.name in CHECKPOINTS else place
         return primitive.bind(*operands, **_opened(params, place))
+
+    def _inside(self, call: Place) -> "Finder":
+        """One that shares this one's residuals, and knows where an inlined call came from."""
+        inner = Finder(self._place._replace(origin=call.origin))
+        inner._residuals = self._residuals
+        return inner
 
     def _hidden(self, op: Op, operands: Sequence[Any], place: Place) -> list[Any]:
         if place.is_settled:

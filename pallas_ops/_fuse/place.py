@@ -29,7 +29,7 @@ class Place(NamedTuple):
             self.is_transposed or "transpose" in transforms,
             self.is_settled or REFERENCE_SCOPE in scopes,
             self.is_checkpointed or "checkpoint" in scopes,
-            notes.origin(),
+            notes.origin(self.origin),
         )
 
 
@@ -42,5 +42,4 @@ class Offer:
     def __call__(self, step: Any) -> Any:
         from .finder import with_loops_fused  # It makes offers in its turn.
 
-        with notes.called_from(self.place.origin):
-            return with_loops_fused(step, self.place)
+        return with_loops_fused(step, self.place)

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend import core, source_info_util
 
 from .._core import compat, compat_trace, sharding
+from .._core.backends import REFERENCE_SCOPE
 from .._core.device import Device
 from .._core.failures import ObstacleError
 from .._loops import choice, notes, primitive, xla
 from .._loops.call import why_not_arrays
-from .._loops.loop import TYPICAL_TURNS, Loop
+from .._loops.loop import TYPICAL_TURNS
 from .._loops.notes import Record
 from .._loops.ops import CONSTANT, PLAIN_CALLS, Op, bytes_of, called_jaxpr, flattened, shape_of
 from .._loops.passes import with_dtypes_of
@@ -21,45 +22,83 @@ from .found import LOOPS
 _LINE = re.compile(r":\d+:\d+")
 
 
+class _Scope(NamedTuple):
+    """What an equation and the calls around it record."""
+
+    is_derivative: bool = False
+    is_left_to_xla: bool = False
+
+
 def records_of(jaxpr: Any, device: Device, is_derivative: bool = False) -> Iterator[Record]:
     ops, _, results = flattened(jaxpr)
     ops = [op for op in ops if op.primitive is not CONSTANT]
+    scopes = dict(zip(ops, _scopes(jaxpr, _Scope(is_derivative)), strict=True))
     backward = (
         op for op in ops if op.primitive is primitive.loop_p and op.params["layout"].is_backward
     )
     residuals = {var for op in backward for var in op.invars}.difference(results)
-    loops: dict[Op, list[Record]] = {}  # XLA's own, with the records of the loops in each
-    for op, is_derived in zip(ops, _derivatives(jaxpr, is_derivative), strict=True):
+    noted = _noted_loops(scopes)
+    forward = [noted[op].params["record"] for op in noted if not scopes[op].is_derivative]
+    for op, (is_derived, is_left_to_xla) in scopes.items():
         own, inner = None, list[Record]()
         if op.primitive is primitive.loop_p:
             is_derived |= op.params["layout"].is_backward
             own, inner = _with_inner_records(op, device, residuals, is_derived)
-        elif op.primitive is notes.note_p:
-            own = _of_note(op, loops, device)
         elif op.name in ("rnn_fwd", "rnn_bwd"):
             own = _of_cudnn(op)
+        elif op.primitive is notes.note_p:
+            own = noted[op].params["record"] if op in noted else None
         else:
             with compat.inside_of(op):
                 inner = [it for body in _run_by(op) for it in records_of(body, device, is_derived)]
-            loops |= {op: inner} if op.name in LOOPS else {}
+            if op in noted:
+                own = _timed(noted[op].params["record"], op, device)
+            elif op.name == "scan" and is_derived and is_left_to_xla:
+                own = _timed(_of_derivative(op, forward), op, device)
         yield from inner
         if own:
+            own = _beside_inner_loops(own, inner)
             reasons = tuple(_located(reason, own.source) for reason in own.reasons)
             yield replace(own, is_derivative=is_derived, reasons=reasons)
 
 
-def _derivatives(jaxpr: Any, is_derivative: bool) -> Iterator[bool]:
-    """For each equation that `flattened` keeps, whether it is part of a derivative."""
+def _scopes(jaxpr: Any, outer: _Scope) -> Iterator[_Scope]:
+    """One for each equation that `flattened` keeps."""
     for eqn in jaxpr.eqns:
-        is_derived = is_derivative
-        if not is_derived and (eqn.primitive is notes.note_p or any(_run_by(eqn))):
+        scope = outer
+        if eqn.primitive is notes.note_p or _run_by(eqn):
             names = str(eqn.source_info.name_stack)
-            is_derived = "transpose(" in names or notes.TANGENT_SCOPE in names
-            is_derived = is_derived or compat_trace.is_tangent(eqn.source_info)
+            is_tangent = notes.TANGENT_SCOPE in names or compat_trace.is_tangent(eqn.source_info)
+            scope = _Scope(
+                outer.is_derivative or is_tangent or "transpose(" in names,
+                outer.is_left_to_xla or REFERENCE_SCOPE in names,
+            )
         if eqn.primitive.name in PLAIN_CALLS:
-            yield from _derivatives(called_jaxpr(eqn), is_derived)
+            yield from _scopes(called_jaxpr(eqn), scope)
         else:
-            yield is_derived or eqn.primitive.name == "rnn_bwd"
+            yield scope._replace(is_derivative=True) if eqn.primitive.name == "rnn_bwd" else scope
+
+
+def _noted_loops(scopes: dict[Op, _Scope]) -> dict[Op, Op]:
+    """The note of each of XLA's loops, which follows it. One with no loop stands for itself."""
+    noted: dict[Op, Op] = {}
+    loops: list[Op] = []
+    for op in scopes:
+        if op.name in LOOPS:
+            loops.append(op)
+        elif op.primitive is notes.note_p:
+            free = [each for each in loops if each not in noted]
+            marked = [each for each in free if not set(each.outvars).isdisjoint(op.invars)]
+            # A layer's note comes after some work on the results, and an unused one has none.
+            alike = [
+                each
+                for each in free
+                if each.params.get("length") == op.params["record"].length
+                and scopes[each].is_derivative == scopes[op].is_derivative
+            ]
+            if found := marked or alike or [op] * bool(op.invars):
+                noted[found[-1]] = op
+    return noted
 
 
 def _run_by(equation: Any) -> list[Any]:
@@ -87,19 +126,23 @@ def _beside_inner_loops(record: Record, inner: Sequence[Record]) -> Record:
     return replace(record, reasons=(reason,))
 
 
-def _of_note(note: Op, loops: dict[Op, list[Record]], device: Device) -> Record:
-    record = note.params["record"]
-    noted = [op for op in loops if not set(op.outvars).isdisjoint(note.invars)]
-    # A layer is marked only after some work on its loop's results.
-    loop = next(reversed(noted or loops), None)
-    if not loop:
-        return record
-    record = _beside_inner_loops(record, loops[loop])
+def _timed(record: Record, loop: Op, device: Device) -> Record:
     if any(why_not_arrays(body, record.length or 0) for body in _run_by(loop)):
         return record
     with with_dtypes_of(_run_by(loop)[-1]):
-        seconds = xla.Model(device.card).loop(Loop([loop], {}, loop.invars, (), 1))
+        seconds = xla.Model(device.card).control_flow(loop)
     return replace(record, xla_seconds=_per_turn(seconds, record.length))
+
+
+def _of_derivative(scan: Op, forward: list[Record]) -> Record:
+    """For one that JAX made after its loop was left to XLA. It takes that one out of `forward`.
+
+    JAX records no line for it, but backward passes run in the reverse order of their loops.
+    """
+    length, reasons = scan.params["length"], ["it is the derivative of a loop that is left to XLA"]
+    last = next((i for i in reversed(range(len(forward))) if forward[i].length == length), None)
+    source = notes.source() if last is None else forward.pop(last).source
+    return notes.of_xla(source, length, scan.params["unroll"], reasons)
 
 
 def _per_turn(seconds: float, length: int | None) -> float:
@@ -125,7 +168,7 @@ def _with_inner_records(
         if own and not own.reasons:
             return own, []
         inner = list(records_of(request.offered(op.params["jaxpr"]), device, is_derivative))
-    return own and _beside_inner_loops(own, inner), inner
+    return own, inner
 
 
 def _of_primitive(op: Op, device: Device, residuals: set[core.Var]) -> Record:

@@ -155,6 +155,7 @@ def why_not_arrays(jaxpr: Any, length: Any) -> str | None:
     """Why some value of a step is not an array of a static shape, if one is not."""
     types = [*jaxpr.in_avals, *(var.aval for eqn in nested(jaxpr.eqns) for var in eqn.outvars)]
     if odd := [each for each in types if not isinstance(each, jax.core.ShapedArray)]:
-        return f"it has a value of {odd[0]}, which is not an array"
+        remedy = "In place of a jax.Ref, carry the array through the loop"
+        return f"it has a value of {odd[0]}, which is not an array. {remedy}"
     is_symbolic = has_symbolic_shape(types) or jax.export.is_symbolic_dim(length)
     return SYMBOLIC_SHAPES if is_symbolic else None

@@ -98,7 +98,7 @@ def why_slower(
     if (scalars := sum(plan.scalars for plan in kernels.plans)) > most:
         return (
             f"its kernel would take too long to compile, with {scalars:,} operations for each "
-            "GPU thread. To compile it anyway, pass backend='triton'"
+            f"GPU thread. To compile it anyway, pass backend={compiled.target.backend!r}"
         )
     if not kernels.plans and _fills_the_gpu(loop):
         return "no step waits for another, and each already fills the GPU"

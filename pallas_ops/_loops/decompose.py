@@ -146,7 +146,7 @@ class _Walker:
         if op.outvars and not any(aval_of(each).size for each in op.outvars):
             for each in op.outvars:
                 self.enter(each)
-        elif op.name in _IDENTITIES or _is_idle_cast(op):
+        elif op.name in _IDENTITIES or _is_idle_cast(op) or _is_idle_put(op):
             self._rename(op.outvars, op.invars)
         elif op.name == "select_n" and len({tuple(self.parts[it]) for it in op.invars[1:]}) == 1:
             self._rename(op.outvars, op.invars[1:2])
@@ -384,6 +384,11 @@ def _expansion(op: Op, is_core: bool) -> Callable[..., Any] | None:
 
 def _is_idle_cast(op: Op) -> bool:
     return op.name == "convert_element_type" and dtype_of(op.invars[0]) == dtype_of(op.outvars[0])
+
+
+def _is_idle_put(op: Op) -> bool:
+    """`jax.scipy`'s solvers call `device_put` with no device."""
+    return op.name == "device_put" and all(each is None for each in op.params["devices"])
 
 
 def _unsharded(op: Op, invars: Sequence[Var]) -> Op:

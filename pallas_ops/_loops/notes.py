@@ -1,6 +1,7 @@
 """What `explain` reports of a loop, and the mark that carries it through a trace."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from .._core import compat_trace
+from .._core import compat, compat_trace
 from .._core import device as devices
 from .._core.failures import distinct
 from .._core.origins import Origin
@@ -20,8 +21,7 @@ from .._core.origins import Origin
 note_p = Primitive("pallas_ops_note")
 note_p.multiple_results = True
 TANGENT_SCOPE = "pallas_ops_tangent"
-# Where the call is from whose jaxpr is being searched for loops, since that jaxpr does not tell.
-_caller = ContextVar[Origin | None]("caller", default=None)
+_found = ContextVar[Origin | None]("found", default=None)  # for the loop that `fuse` is handling
 
 
 @dataclass(frozen=True)
@@ -41,29 +41,28 @@ class Record:
     xla_seconds: float | None = None  # None only if it is no loop on arrays of known sizes
 
 
-def origin() -> Origin | None:
+def origin(caller: Origin | None = None) -> Origin | None:
     """That of what is being bound, for `explain` alone: a loop is compiled once for all lines."""
     if not devices.explained.value:
         return None
     recorded = Origin.of(compat_trace.recorded_frames(source_info_util.current()))
-    caller = _caller.get()
-    return recorded.within(Origin.of(compat_trace.running_frames()) if caller is None else caller)
+    return recorded.within(caller or Origin.of(compat_trace.running_frames()))
 
 
 def source() -> str:
-    return str(origin() or "")
+    return str(origin(_found.get()) or "")
 
 
 @contextlib.contextmanager
-def called_from(caller: Origin | None) -> Iterator[None]:
-    """Tells the loops inside a call what their own equations do not record."""
-    token = _caller.set(caller)
-    is_tangent = caller is not None and compat_trace.is_tangent(source_info_util.current())
+def found_at(place: Origin | None) -> Iterator[None]:
+    """Tells the loops that are bound inside it what their own equations do not record."""
+    token = _found.set(place)
+    is_tangent = place is not None and compat_trace.is_tangent(source_info_util.current())
     try:
         with jax.named_scope(TANGENT_SCOPE) if is_tangent else contextlib.nullcontext():
             yield
     finally:
-        _caller.reset(token)
+        _found.reset(token)
 
 
 def noted[Tree](results: Tree, record: Record) -> Tree:
@@ -84,8 +83,15 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any)
     return note_p.bind(*operands, **params), axes
 
 
+def _without_dead_code(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    """It stays even with no operands, since its loop may be needed for an effect or a gradient."""
+    invars, outvars = (list(itertools.compress(it, used)) for it in (eqn.invars, eqn.outvars))
+    return used, eqn.replace(invars=invars, outvars=outvars)
+
+
 note_p.def_abstract_eval(lambda *types, **_: types)
 note_p.def_impl(lambda *arrays, **_: arrays)
 ad.primitive_jvps[note_p] = _jvp
 ad.primitive_transposes[note_p] = lambda cotangents, *_, **__: cotangents
 batching.primitive_batchers[note_p] = _batch
+compat.prune_by(note_p, _without_dead_code)

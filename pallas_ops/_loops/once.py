@@ -16,6 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
 
 from .._core import compat_cache, compat_trace, store
+from .._core import device as devices
 from .._core.failures import ObstacleError
 from .._threads.target import Target
 from . import keys, slow
@@ -37,7 +38,8 @@ def _compilation(content: Content, target: Target, spare: int) -> _Compilation:
 
 def compiled(loop: Loop, target: Target, spare: int) -> Compiled:
     """As `compile_loop`, and like it to be called within `for_passes`."""
-    found = _compilation(content_of(loop), target, spare)
+    with devices.explained(None):  # So that `explain` shares what a real call has compiled.
+        found = _compilation(content_of(loop), target, spare)
     if found.outcome is None:
         start = time.monotonic()
         try:

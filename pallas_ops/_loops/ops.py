@@ -14,11 +14,11 @@ from jax import Array, lax
 from jax.extend import core, source_info_util
 from jax.extend.core import Var
 
-from .._core import compat, compat_trace
+from .._core import compat, compat_trace, purity
 from .._core.failures import Reason
 from .._core.origins import Origin
 from ..reference._checks import as_precision
-from .remedies import remedy_for
+from .remedies import MOVED, remedy_for
 
 type Values = dict[Var, Any]
 
@@ -60,6 +60,13 @@ class Op:
         return self.primitive.name
 
     @property
+    def written(self) -> "Op":
+        """The operation that a user would know it by. A solver's call says less than its parts."""
+        whole = self.origin or self
+        is_call = whole.name == "custom_linear_solve" or not purity.is_known(whole.name)
+        return self.params.get("whole", self) if is_call else whole
+
+    @property
     def place(self) -> str:
         """A phrase such as " at model.py:7:4 (in flax)", or as much of it as JAX recorded."""
         origin = Origin.of(compat_trace.recorded_frames((self.origin or self).source_info))
@@ -67,11 +74,13 @@ class Op:
 
     def describe(self, problem: str, remedy: str | None = None) -> Reason:
         """With no `remedy`, it gives the usual one for this primitive."""
-        op = self.origin or self
+        op = self.written
         types = ", ".join(map(type_name, (op.invars or op.outvars)[:3]))
-        remedy = remedy_for(op.name) if remedy is None else remedy
-        text = f"{op.name}{op.place} on {types}" if types else f"{op.name}{op.place}"
-        return Reason(f"{text} {problem}{'. ' * bool(remedy)}{remedy}", f"{op.name} {problem}")
+        usual = remedy_for(op.name, types, problem)
+        remedy = (usual or MOVED) if remedy is None else remedy
+        subject = f"{op.name}{self.place} on {types}" if types else f"{op.name}{self.place}"
+        text = f"{subject} {problem}. {remedy}" if remedy else f"{subject} {problem}"
+        return Reason(text, cause=usual or f"{op.name} {problem}")
 
     def __call__(self, *args: Any) -> list[Array]:
         with contextlib.ExitStack() as contexts:

@@ -20,7 +20,7 @@ from .ops import Op, bytes_of, dtype_of, free_axes, shape_of, type_name
 
 # The elements of a row beyond which its state, or one value, is taken for the cause.
 _LARGE = 128 * 128
-_SHORT_AXIS = 8  # A slice of so few picks a component, and is no stencil.
+_SHORT_AXIS = 15  # So few are components or a solver's stages, and not cells, features or a batch.
 _FEW_PRODUCTS = 4
 _REDUCTIONS = {f"reduce_{it}" for it in ("sum", "prod", "max", "min", "and", "or")}
 _SHIFTS = ("slice", "pad", "concatenate", "rev", "conv_", "reduce_window")
@@ -54,11 +54,12 @@ class _Step:
         self.loops = [loop, *inner]
         self.sizes = {op: elements(loop, op, axes) for op in loop.owners if op.name != "inner_loop"}
         in_memory = global_arrays.of(loop).versions
-        states = ([it for it in each.carries if it not in in_memory] for each in self.loops)
-        self.state = max(states, key=self._total)
         self.largest = max(self.sizes.values(), default=0)
         # A tile holds several rows.
         self.most = _LARGE // BAND_ROWS if loop.products else _LARGE
+        states = [[it for it in each.carries if it not in in_memory] for each in self.loops]
+        # The outermost that is large is the likeliest to be the user's own.
+        self.state = max(states, key=lambda each: min(self._total(each), self.most + 1))
 
     def reasons(self) -> Iterator[Reason]:
         has_many_products = len(self.loop.products) > _FEW_PRODUCTS
@@ -144,8 +145,9 @@ class _Step:
         op, weights = max(found, key=lambda each: self.sizes[each[0]])
         if self.sizes[op] < self.largest // 4:
             return None
+        kind = "a scan over layers" if weights in self.loop.xs else "training"
         text = (
-            f"its weights change at every step, as in training: the product{op.place} multiplies "
+            f"its weights change at every step, as in {kind}: the product{op.place} multiplies "
             f"by another {type_name(weights)} each time. A kernel takes a product of this size "
             "only by weights that stay fixed for the whole loop"
         )
@@ -154,6 +156,9 @@ class _Step:
     def _moving_matrix(self, loop: Loop, op: Op) -> Var | None:
         """The carry or x by which a large product multiplies another value of the step."""
         if op.name != "dot_general" or Kind.FIXED in map(loop.kinds.get, op.invars):
+            return None
+        summed = op.params["dimension_numbers"][0][0]
+        if math.prod(shape_of(op.invars[0])[axis] for axis in summed) <= _SHORT_AXIS:
             return None
         found = []
         for side, var in enumerate(op.invars):
@@ -174,9 +179,9 @@ class _Step:
             ]
         else:
             candidates = [
-                (var, [0])
+                (var, [axis for axis, size in enumerate(shape_of(var)) if size > _SHORT_AXIS][:1])
                 for var in sorted(self.state, key=self.axes.local_size)[-1:]
-                if shape_of(var) and self._total(self.state) > self.most
+                if self._total(self.state) > self.most
             ]
         for var, among in candidates:
             for axis in self.axes.couplings(var, among):
@@ -191,12 +196,12 @@ class _Step:
 
     def _mixing(self, op: Op, size: int, var: Var) -> Reason:
         is_test = op.name in ("reduce_or", "reduce_and") and bool(self.loop.open_loops)
-        what = "the test of whether all are done" if is_test else "the reduction"
+        what = "an any() or all()" if is_test else "the reduction"
         remedy = (
             "If they are independent, call it for one element, with a key of its own if it draws, "
             "and map that with jax.vmap"
             if is_test
-            else "If they are a batch, reduce over it after the loop, on the outputs"
+            else "If they are a batch, map the loop over it with jax.vmap, and reduce afterwards"
         )
         text = (
             f"{what}{op.place} mixes the {size:,} elements along an axis of {type_name(var)}. So "
@@ -218,11 +223,12 @@ class _Step:
                 "fit, and then so does any batch of them"
             )
             return Reason(text, "grid", total)
-        if self.loop.products or self.largest > 4 * total:
+        if total <= _LARGE or self.largest > 4 * total:
             return None
         mixers = [op for _, ops in self.axes.couplings(largest) for op in ops]
-        cause = f", and depend on each other{mixers[0].place}" if mixers else ""
-        text = f"its state, with {type_name(largest)}, has {size}{cause}. A smaller state may fit"
+        text = f"its state has {size}. The largest array is {type_name(largest)}"
+        text += f", whose elements depend on each other{mixers[0].place}" if mixers else ""
+        text += ". A smaller state may fit"
         return Reason(text, "state", total)
 
     def _large_value(self) -> Reason | None:
@@ -231,7 +237,7 @@ class _Step:
         if not op or op in self.loop.products or self.sizes[op] <= _LARGE:
             return None
         problem = f"works on {self._numbers(self.sizes[op])} at once, too many to keep on chip"
-        return Reason(op.describe(problem, "A smaller one may fit"), "value", self.sizes[op])
+        return Reason(op.describe(problem, "Smaller operands may fit"), "value", self.sizes[op])
 
     def _products(self) -> Reason:
         op = max(self.loop.products, key=lambda each: bytes_of(self._weights(each)))
@@ -241,8 +247,8 @@ class _Step:
             problem = "has weights that do not fit on chip, beside the values around them"
             return Reason(op.describe(problem, "A narrower layer may fit"), "weights", 1)
         text = (
-            f"its {count} products, by {total / 2**20:.1f} MB of weights, do not fit on chip "
-            f"together with the values that pass between them. The largest is by "
+            f"its {count} products, by {total / 2**20:.1f} MB of weights, "
+            "do not fit on chip together with the values that pass between them. The largest is by "
             f"{type_name(self._weights(op))}{op.place}. Fewer or narrower layers may fit"
         )
         return Reason(text, "products", 1)
@@ -257,7 +263,9 @@ class _Step:
 
 
 def _shifts(ops: Iterable[Op]) -> list[Op]:
-    return [op for op in ops if op.name.startswith(_SHIFTS)]
+    """Those that the user wrote. A `cumsum` or a `sort` is also built of slices."""
+    found = ((op, (op.origin or op).name) for op in ops if op.name.startswith(_SHIFTS))
+    return [op for op, whole in found if whole.startswith((*_SHIFTS, "cond", "custom_"))]
 
 
 def _only_moves(op: Op) -> bool:

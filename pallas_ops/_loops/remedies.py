@@ -1,28 +1,36 @@
 """What a user can do about an operation that keeps a loop out of a kernel."""
 
-_OFF_THE_PATH = "Only what the next carry depends on must fuse, so do it on the outputs if you can"
-_AFTERWARDS = "Return its operands as outputs, and call it after the loop"
+MOVED = "Only what the next carry depends on must fuse, so do it on the outputs if you can"
+_GUARDED = (
+    "A kernel runs every branch, and so cannot hold it. If it is a print or a progress meter, turn "
+    "that off. Otherwise call it after the loop, on the outputs"
+)
 _REPORT = (
     "Only a scan or fori_loop with no other obstacle, and outside jax.checkpoint, can report from "
     "a kernel. Turn off the print or progress bar, or report after the loop"
 )
 _FACTORISATION = "Split it into smaller problems, or use an iterative method"
-_KEYS = "Use JAX's default keys, from jax.random.key"
+_KEYS = "Draw with jax.random, from its default keys"
+_QR = "If the matrix has full rank, solve by QR: in optimistix or lineax, pass lineax.QR()"
 
-# By how the primitive's name starts.
-_REMEDIES = {
-    ("fft",): "Write a short transform as a product by a fixed matrix",
-    ("svd",): "Solve by QR instead: in optimistix or lineax, pass lineax.QR() as the linear solver",
-    ("cholesky", "lu", "triangular_solve", "geq", "householder", "ormqr", "qr"): _FACTORISATION,
-    ("sort",): "If you need only the largest few, use lax.top_k or argmax",
-    ("debug_", "io_callback"): _REPORT,
-    ("pure_callback",): "Write it in JAX",
-    ("cond",): f"A kernel would run it at every step. {_AFTERWARDS}",
-    ("get", "swap", "addupdate"): "Carry the array through the loop, in place of a jax.Ref",
-    ("random_", "rng_"): _KEYS,
-}
+# By how the primitive's name starts, and how the problem does.
+_REMEDIES = [
+    (("fft",), "has no kernel", "Write a short transform as a product by a fixed matrix"),
+    (("svd",), "has no kernel", _QR),
+    (("cholesky", "lu", "tri", "geq", "householder", "ormqr", "qr"), "is larger", _FACTORISATION),
+    (("sort",), "orders more", "If you need only the largest few, use lax.top_k or argmax"),
+    (("debug_", "io_callback"), "", _REPORT),
+    (("pure_callback",), "", "Write it in JAX"),
+    (("cond",), "guards", _GUARDED),
+    (("rng_",), "", _KEYS),
+]
 
 
-def remedy_for(primitive: str) -> str:
-    found = (remedy for starts, remedy in _REMEDIES.items() if primitive.startswith(starts))
-    return next(found, _OFF_THE_PATH)
+def remedy_for(primitive: str, types: str, problem: str) -> str | None:
+    """Operations with the same one have the same cause. Any other can only be `MOVED`."""
+    if "rbg" in types or "rbg" in problem:
+        return _KEYS
+    for names, start, remedy in _REMEDIES:
+        if primitive.startswith(names) and problem.startswith(start):
+            return remedy
+    return None

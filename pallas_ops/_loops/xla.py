@@ -84,7 +84,7 @@ class Model:
                 body = op.params.get("jaxpr") or op.params["body_jaxpr"]
                 seconds += op.params.get("length", 1) * self.around_kernels(body)
             elif op.name in ("cond", *_LOOPS):
-                seconds += self._nested(op)
+                seconds += self.control_flow(op)
             elif op.name != "pallas_ops_rows":
                 moved = 2 * sum(map(bytes_of, stored.intersection(op.outvars)))
                 seconds += max(moved / self.card.bytes_per_second, self._arithmetic(op))
@@ -103,7 +103,7 @@ class Model:
         launch = self.card.launch_seconds
         if op.name in ("cond", *_LOOPS):
             own = None if op.name == "cond" else self.inner(op)
-            return self._nested(op) if own is None else own
+            return self.control_flow(op) if own is None else own
         if body := _callee(op):
             return self._call(body)
         if products.is_gemm(loop, op):
@@ -117,7 +117,7 @@ class Model:
         # XLA stores some concatenations, so as not to repeat their work.
         return launch / 4 * (op.name in ("concatenate", "pad"))
 
-    def _nested(self, op: Op) -> float:
+    def control_flow(self, op: Op) -> float:
         """Nothing tells which branch of a `cond` is rare, so the dearer ones are taken to be."""
         if op.name == "cond":
             wait = 0 if op.params.get("branches_platforms") else self.card.predicate_seconds

@@ -287,7 +287,7 @@ def obstacles(op: Op) -> list[str]:
     if op.name.startswith("cond"):
         return [op.describe("guards a callback or another library's operation")]
     if op.name not in RULES:
-        return [op.describe(decompositions.why_too_large(op.origin or op) or "has no kernel")]
+        return [op.describe(decompositions.why_too_large(op.written) or "has no kernel")]
     if strange := [
         each for each in map(dtype_of, (*op.invars, *op.outvars)) if each not in _DTYPES
     ]:
