@@ -263,6 +263,7 @@ def test_a_while_loops_estimates_are_for_one_turn(body):
     assert record.reasons or record.seconds < reading
 
 
+@pytest.mark.quick
 def test_a_loop_counts_if_an_effect_needs_it_but_not_if_nothing_does():
     def function(step, xs):
         lax.scan(lambda h, x: (step(h), None), xs[0], xs)

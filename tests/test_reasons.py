@@ -264,6 +264,7 @@ def test_an_svd_in_a_library_is_traced_to_it_and_qr_does_instead():
         ("betainc", lambda a: jax.scipy.special.betainc(a, a, a)),
     ],
 )
+@pytest.mark.quick
 def test_a_loop_that_appears_only_at_lowering_has_a_record(name, function):
     (record,) = po.explain(jax.jit(function))(like(100))
     line = function.__code__.co_firstlineno

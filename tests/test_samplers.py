@@ -20,7 +20,7 @@ SHAPES, KEY = np.float32([0.05, 0.7, 1, 2.5, 40]), jax.random.key(0)
 @pytest.mark.parametrize(
     "draw",
     [
-        jax.random.gamma,
+        pytest.param(jax.random.gamma, marks=pytest.mark.quick),
         jax.random.loggamma,
         jax.random.dirichlet,
         lambda key, a: jax.random.beta(key, a, a[::-1]),
@@ -29,6 +29,12 @@ SHAPES, KEY = np.float32([0.05, 0.7, 1, 2.5, 40]), jax.random.key(0)
 )
 def test_gamma_and_its_kin_draw_jaxs_numbers(draw):
     check_auto(lambda fuse, a: fuse(draw)(KEY, a), SHAPES, tolerance=1e-4)
+
+
+@pytest.mark.quick
+def test_poisson_draws_jaxs_numbers_in_both_of_its_loops():
+    draws = jax.vmap(jax.random.poisson)
+    check_auto(lambda fuse, a: fuse(draws)(jax.random.split(KEY, 5), a), SHAPES, kernels=2)
 
 
 def test_gamma_keeps_its_own_rules_for_vmap_and_grad():

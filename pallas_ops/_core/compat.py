@@ -18,6 +18,8 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
+from . import compat_math
+
 
 def require_devices_for_lowering(primitive: Primitive) -> None:
     """Lets a primitive's lowering rule use `custom_partitioning`."""
@@ -201,7 +203,9 @@ def lowered_function(primitive: Any) -> Callable[..., Any] | None:
     entries = _mlir._platform_specific_lowerings["cuda"], _mlir._lowerings
     rule = next((each[primitive].rule for each in entries if primitive in each), None)
     is_traced = getattr(rule, "__code__", None) is mlir.lower_fun(print).__code__
-    return inspect.getclosurevars(rule).nonlocals["fun"] if rule and is_traced else None
+    if rule and is_traced:
+        return inspect.getclosurevars(rule).nonlocals["fun"]
+    return compat_math.sampler_on_one_device(primitive)
 
 
 def with_dtypes_of(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager:

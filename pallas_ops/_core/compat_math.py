@@ -11,6 +11,7 @@ from jax._src import hijax
 from jax._src import lax as _lax_modules
 from jax._src.lax import special
 from jax._src.pallas import utils as pallas_utils
+from jax._src.random import core as random_core
 from jax._src.random import philox2x32, philox4x32, threefry2x32, threefry4x32
 
 HASHES: dict[str, Callable[..., Sequence[Array]]] = {
@@ -44,6 +45,27 @@ def erf_inv(x: Array) -> Array:
 def expand_high_level(*operands: Array, **params: Any) -> Sequence[Array]:
     """What JAX turns a high-level primitive into, such as `frexp` or `searchsorted` in 0.12."""
     return hijax.call_hi_primitive_p.to_lojax(*operands, **params)
+
+
+@functools.cache
+def sampler_on_one_device(primitive: Any) -> Callable[..., Array] | None:
+    """What JAX 0.12 lowers a rejection sampler by. Its rule wraps that, to shard it by hand."""
+    samplers = {
+        "random_gamma_p": ("_gamma_impl_local", {"use_vmap": True}),
+        "_gamma_grad_p": ("_gamma_grad_one_shard", {"use_map": False}),
+        "_random_poisson_p": ("_poisson_impl_local", {}),
+    }
+    known = vars(random_core)
+    name, options = next((it for p, it in samplers.items() if known.get(p) is primitive), ("", {}))
+    if name not in known:
+        return None
+
+    def sample(*operands: Array, out_sharding: Any = None, **params: Any) -> Array:
+        if out_sharding or any(any(jax.typeof(each).sharding.spec) for each in operands):
+            raise NotImplementedError("JAX lowers a sharded sampler in another way")
+        return known[name](*operands, **params, **options)
+
+    return sample
 
 
 def is_threefry_partitionable(eqn: Any) -> bool:

@@ -13,6 +13,7 @@ ITERATIVE = frozenset(
     {
         "random_gamma",
         "random_gamma_grad",
+        "random_poisson",
         "igamma",
         "igammac",
         "igamma_grad_a",
