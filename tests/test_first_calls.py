@@ -52,6 +52,11 @@ def halved(xs):
     return lax.while_loop(lambda x: x > 1, lambda x: x / 2 + jnp.sin(x) / 4, xs[0, 0])
 
 
+def sampled(xs):
+    """Its second output is never read, so another loop is lowered than the one that is traced."""
+    return lax.scan(lambda h, x: (halved((h + x)[None]) + x, (h, h * x)), xs[0], xs)[1][0]
+
+
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
@@ -59,6 +64,7 @@ def halved(xs):
         pytest.param(po.fuse(filtered, backend="triton"), 1, id="named"),
         pytest.param(functools.partial(filtered, scan=po.scan), 1, id="scan"),
         pytest.param(po.fuse(halved), 1, id="while"),
+        pytest.param(po.fuse(sampled), 1, id="scan of while"),
         pytest.param(po.fuse(stacked), 1, id="equal loops"),
         # In these the forward loop is also compiled as it was written, to see that it can fuse.
         pytest.param(jax.grad(po.fuse(loss)), 3, id="grad of fuse"),

@@ -13,7 +13,7 @@ from .._core import compat, compat_trace
 from .._core.backends import REFERENCE_SCOPE
 from .._core.purity import nested
 from .._loops import adjoints, foreign, notes, products, xla
-from .._loops.call import Call, analyse, why_not_arrays
+from .._loops.call import Call, analyse, has_large_products, why_not_arrays
 from .._loops.decompose import decomposed
 from .._loops.loop import Kind, Loop, loop_of
 from .._loops.ops import Op, aval_of
@@ -134,6 +134,7 @@ class Found:
             saved_dtype=None,
             is_backward=place.is_transposed and self._is_linear,
             is_while=self.is_while,
+            holds_only_whiles=not place.is_differentiated and self._holds_only_whiles,
             offer=Offer(place._replace(is_settled=self.is_while))
             if holds_loops and not self.saves_checkpoints
             else None,
@@ -141,6 +142,14 @@ class Found:
         if not place.is_checkpointed:
             return call
         return replace(call, allowance=replace(analyse(call).allowance, is_checkpointed=True))
+
+    @functools.cached_property
+    def _holds_only_whiles(self) -> bool:
+        """And nothing that is settled as it is traced: a gradient's rule, reports or an emitter."""
+        if not self.inner_loops or not all(each.is_while for each in self.inner_loops):
+            return False
+        has_rule = any(eqn.primitive.name == "custom_vjp_call" for eqn in self.equations)
+        return not (has_rule or self.body.effects or has_large_products(self.equations))
 
     @functools.cached_property
     def _is_linear(self) -> bool:

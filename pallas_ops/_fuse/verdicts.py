@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from .._core import device as devices
 from .._core.backends import log_choice, refusal
-from .._loops import adjoints, backends, motion, products
-from .._loops.call import Call
+from .._loops import adjoints, backends, motion
+from .._loops.call import Call, has_large_products
 from .._loops.choice import HOLDS_A_LOOP
 from .found import Found
 from .place import Place
@@ -66,6 +66,5 @@ def _is_a_recurrence(inner: Found, outer: Found) -> bool:
     steps, around = inner.params["length"], outer.steps or 0
     if not (isinstance(steps, int) and isinstance(around, int)):
         return True
-    dots = (eqn for eqn in inner.equations if eqn.primitive.name == "dot_general")
-    has_weights = any(var.aval.size > products.SMALL_WEIGHTS for dot in dots for var in dot.invars)
+    has_weights = has_large_products(inner.equations)
     return steps > (min(_SUBSTEPS, around // 4) if has_weights else _SHORT_LOOP)

@@ -65,9 +65,10 @@ def run(
 def is_decided_late(call: Call, backend: str) -> bool:
     """A `while_loop` is never timed and has no transpose, so nothing needs a decision sooner.
 
-    JAX also traces many that it then drops, such as the primal of a custom derivative.
+    JAX also traces many that it then drops, such as the primal of a custom derivative. The same
+    goes for a scan around such loops, as in a sampler, whose unread results are gone by then.
     """
-    return call.is_hidden or (call.is_while and backend == "auto")
+    return call.is_hidden or ((call.is_while or call.holds_only_whiles) and backend == "auto")
 
 
 def _first_choice(call: Call) -> Choice | None:

@@ -1,7 +1,7 @@
 """One call of `scan`, and what can be known of it before a backend is chosen."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,6 +39,7 @@ class Call:
     saved_dtype: np.dtype | None  # see `residuals.choose`
     is_backward: bool = False  # see `Loop`
     is_while: bool = False  # its one step is the caller's `while_loop`
+    holds_only_whiles: bool = False  # see `backends.is_decided_late`
     is_hidden: bool = False  # its one step is a primitive that is lowered as loops
     allowance: Allowance | None = None  # where its own xs and ys do not tell it
     offer: Callable[[Any], Any] | None = None  # gives a step whose own loops may become kernels
@@ -102,8 +103,7 @@ class Analysis:
 
     @functools.cached_property
     def has_large_products(self) -> bool:
-        dots = (eqn for eqn in nested(self.jaxpr.eqns) if eqn.primitive.name == "dot_general")
-        return any(var.aval.size > products.SMALL_WEIGHTS for dot in dots for var in dot.invars)
+        return has_large_products(nested(self.jaxpr.eqns))
 
     @functools.cached_property
     def has_weights(self) -> bool:
@@ -149,6 +149,11 @@ class Analysis:
 
 
 analyse = functools.lru_cache(maxsize=64)(Analysis)
+
+
+def has_large_products(equations: Iterable[Any]) -> bool:
+    dots = (eqn for eqn in equations if eqn.primitive.name == "dot_general")
+    return any(var.aval.size > products.SMALL_WEIGHTS for dot in dots for var in dot.invars)
 
 
 def why_not_arrays(jaxpr: Any, length: Any) -> str | None:
