@@ -119,7 +119,8 @@ class Analysis:
         """Ask through `answer` where that will do, so that a later process need not compile."""
         reasons, either = list(self._impurities), replace(target, backend="")
         known = self._on_teams.get(either)
-        if known and known.target != target and not self.has_weights:
+        # Mosaic has the faster tiles, so where teams beat those, they beat Triton's too.
+        if known and known.target != target and (known.target.is_mosaic or not self.has_weights):
             return known
         try:
             with for_passes(self.jaxpr):

@@ -45,18 +45,24 @@ def choose(target: Target, loop: Loop) -> Loop:
     weights = {product.args[1] for product in on_tiles.program.products}
     if target.wishes.is_for_tiles or sum(each.size for each in weights) > _TEAM_WEIGHTS:
         return on_tiles.loop
-    try:
-        on_teams = rows_of(inside_of(loop), target)
-    except ObstacleError:
-        return on_tiles.loop
 
-    def cost(rows: Rows) -> tuple[int, float]:
-        plan = plan_of(rows, target)
+    def beats_tiles(plan: Plan) -> bool:
+        return bool(target.wishes.lanes) or cost(plan) < cost(plan_of(on_tiles, target))
+
+    def cost(plan: Plan) -> tuple[int, float]:
         seconds = plan.startup_seconds + loop.length * plan.seconds
-        seconds *= _TILE_HANDICAP if rows is on_tiles else 1
+        seconds *= _TILE_HANDICAP if isinstance(plan, TilePlan) else 1
         return max(plan.scalars, target.wishes.quick_scalars), seconds
 
-    return (on_teams if target.wishes.lanes else min(on_tiles, on_teams, key=cost)).loop
+    with contextlib.suppress(ObstacleError):
+        rows = _built(inside_of(loop))
+        # A team is unrolled only if its estimate could win.
+        hoped = teams.candidates(rows.program, explicit_shards(rows), target.wishes, target.device)
+        if any(map(beats_tiles, hoped)) and beats_tiles(
+            plan_of(rows_of(rows.loop, target), target)
+        ):
+            return rows.loop
+    return on_tiles.loop
 
 
 def _on_teams(loop: Loop, target: Target) -> Rows:
@@ -89,15 +95,21 @@ def check_whole(target: Target, loop: Loop) -> None:
 @functools.lru_cache(maxsize=64)
 def rows_of(loop: Loop, target: Target) -> Rows:
     """Raises an ObstacleError if no plan fits."""
+    rows = _built(loop)
+    if best_plan(rows.program, target, explicit_shards(rows)):
+        return rows
+    raise ObstacleError(*why_too_large(loop, rows.axes, elements_in_row))
+
+
+@functools.lru_cache(maxsize=1)
+def _built(loop: Loop) -> Rows:
     axes = Axes(loop)
     rows = build(loop, axes)
     check(rows.program)
     ports = (*rows.program.inputs, *rows.program.ys)
     if any(map(needs_64_bits, (math.prod(axes.rows), *(math.prod(each.shape) for each in ports)))):
         raise ObstacleError("one step has an array of 2^31 elements. Run it in smaller batches")
-    if best_plan(rows.program, target, explicit_shards(rows)):
-        return rows
-    raise ObstacleError(*why_too_large(loop, axes, elements_in_row))
+    return rows
 
 
 def best_plan(program: Program, target: Target, shards: int) -> Plan | None:

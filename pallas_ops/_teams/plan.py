@@ -15,7 +15,7 @@ from .._rows.ir import Node, Program, nested
 from .._rows.maps import BRANCHING, MAPS
 from .._scalars.lanes import LEAST_SPREAD, Team
 from .._scalars.scalarise import MOST_SELECTED, Unrolled
-from .._scalars.wishes import MOST_SCALARS
+from .._scalars.wishes import MOST_SCALARS, Wishes
 from .._threads.arrays import Storage
 from .._threads.target import Target
 from .cells import BLOCK_CELLS, TooManyCellsError
@@ -77,7 +77,13 @@ class _Cost(NamedTuple):
 
 def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
     """The fastest that compiles soon enough, or the nearest to a tactic's team."""
-    wishes, device = target.wishes, target.device
+    ranked = candidates(program, shards, target.wishes, target.device)
+    return next((plan for plan in ranked if _fits_shared_memory(program, plan)), None)
+
+
+@functools.lru_cache(maxsize=16)
+def candidates(program: Program, shards: int, wishes: Wishes, device: Device) -> list[Plan]:
+    """The best come first. None has been unrolled, so their exchanges may not fit."""
 
     def rank(plan: Plan) -> tuple[float, ...]:
         cost = plan.seconds * plan.slowness
@@ -88,8 +94,7 @@ def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
 
     rows = math.prod(program.rows) // shards
     found = filter(None, (_Estimate(program, team, device).plan(rows) for team in _teams(program)))
-    ranked = sorted((plan for plan in found if plan.scalars <= MOST_SCALARS), key=rank)
-    return next((plan for plan in ranked if _fits_shared_memory(program, plan)), None)
+    return sorted((plan for plan in found if plan.scalars <= MOST_SCALARS), key=rank)
 
 
 def _fits_shared_memory(program: Program, plan: Plan) -> bool:

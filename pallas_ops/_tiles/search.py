@@ -25,6 +25,7 @@ _WARPS = 4, 8, 16  # in a block
 _MOST_SPILLED = 8  # times a thread's registers, beyond which a state is too large for a tile
 _MOST_HOPELESS = 3  # tiles whose buffers are far too large, after which only one block is tried
 _MOST_WASTED = 10_000  # scalars, which take about half a second to unroll
+_LONG_STEP, _SHRUNK = 2500, 0.85  # scalars, and the share that twice the lanes should leave
 _HELD_BYTES = 400 * 1024  # about the most weights that a block keeps on chip
 _WIDE_BYTES = 2560 * 1024  # of weights, beyond which a cluster of 8 might not hold them
 _SPREAD_SHARES = 2, 3, 4, 6, 8, 12, 16  # warps' worth of a state, in each block of a spread tile
@@ -69,6 +70,8 @@ class _Search:
             wasted = 0 if best else sum(len(it.values) for it in self.steps.values() if it)
             if (each.blocks > 1 and wasted > patience) or self._would_overflow(lowest, best):
                 continue
+            if best and lowest not in self.steps and self._is_too_wide(lowest):
+                continue
             tried = sum(it.is_spread == each.is_spread for it in {*self.steps, lowest})
             if best and tried > (_MOST_SPREAD_STEPS if each.is_spread else _MOST_CLUSTER_STEPS):
                 continue
@@ -90,6 +93,18 @@ class _Search:
         else:
             self.steps[arrangement] = step
             self.shared_bytes[arrangement] = Memory(step, arrangement).size
+
+    def _is_too_wide(self, arrangement: Arrangement) -> bool:
+        """Whether a long step has stopped shrinking with fewer lanes than these.
+
+        Most of it is then work that every lane repeats, and its weights need no further block.
+        """
+        sizes = {it.lanes: len(step.live) for it, step in self.steps.items() if step}
+        return self.weight_bytes <= _HELD_BYTES / 4 and any(
+            lanes < arrangement.lanes and size > max(_LONG_STEP, _SHRUNK * sizes[lanes // 2])
+            for lanes, size in sizes.items()
+            if lanes // 2 in sizes
+        )
 
     def _may_hold_state(self, arrangement: Arrangement) -> bool:
         return self.registers <= _MOST_SPILLED * arrangement.registers * arrangement.lanes
