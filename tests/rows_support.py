@@ -11,7 +11,7 @@ from jax import lax
 
 import pallas_ops as po
 from pallas_ops._core import tuning
-from pallas_ops._loops import backends, kernel, primitive
+from pallas_ops._loops import backends, kernel, once, primitive
 from pallas_ops.reference._rnn import run_stack
 
 from .support import assert_same_types, assert_within, launches
@@ -64,6 +64,7 @@ def plans(**wishes):
         patches.enter_context(mock.patch.object(kernel, "launch", record))
         if "spread" in wishes or any(wishes.values()):
             patches.enter_context(mock.patch.object(primitive, "target_for", target_for))
+        once._compilation.cache_clear()
         for cached in backends._run_jitted, run_stack, launch:
             cached.clear_cache()
             patches.callback(cached.clear_cache)
