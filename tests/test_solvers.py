@@ -271,14 +271,17 @@ def test_the_backward_pass_accepts_the_steps_that_the_forward_one_did(monkeypatc
         close(found, _lotka_volterra_gradient(untouched, np.float64(rates)), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("width", "is_fused"), [(32, True), (512, False)])
-def test_both_passes_fuse_or_neither_does(width, is_fused):
-    def loss(weights, starts):
-        term = dx.ODETerm(lambda t, y, _: weights[2] @ jnp.tanh(weights[1] @ (weights[0] @ y)))
-        solve = lambda y: (
-            dx.diffeqsolve(term, dx.Bosh3(), 0, 1, 0.2, y, stepsize_controller=ADAPTIVE).ys
-        )
-        return jax.vmap(solve)(starts).sum()
+def _through_a_field(weights, starts):
+    term = dx.ODETerm(lambda t, y, _: weights[2] @ jnp.tanh(weights[1] @ (weights[0] @ y)))
+    solve = lambda y: dx.diffeqsolve(term, dx.Bosh3(), 0, 1, 0.2, y, stepsize_controller=ADAPTIVE)
+    return jax.vmap(solve)(starts).ys.sum()
 
-    args = (like(width, 4), like(width, width), like(4, width)), like(8, 4)
-    assert [not each.reasons for each in po.explain(jax.grad(loss))(*args)] == [is_fused] * 2
+
+@pytest.mark.parametrize("widths", [(16, 160), (512, 16)], ids=str)
+def test_both_passes_of_each_solve_fuse_or_neither_does(widths):
+    def loss(fields, starts):
+        return sum(_through_a_field(each, starts) for each in fields)
+
+    fields = [(like(width, 4), like(width, width), like(4, width)) for width in widths]
+    report = po.explain(jax.grad(loss))(fields, like(8, 4))
+    assert [not each.reasons for each in report] == [it == 16 for it in (*widths, *widths[::-1])]

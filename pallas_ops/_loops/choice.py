@@ -83,8 +83,9 @@ def why_larger(loop: Loop, compiled: "Compiled", allowance: Allowance) -> str | 
 
 
 def why_no_adjoint(forward: "Compiled") -> str | None:
+    device = forward.target.device
     pairs = zip(forward.kernels, kernels_of(forward)[0].plans, strict=True)
-    if all(adjoints.backward_may_fit(rows.program, plan.scalars) for rows, plan in pairs):
+    if all(adjoints.backward_may_fit(rows.program, plan.scalars, device) for rows, plan in pairs):
         return None
     return "its backward pass may be too large for a kernel, and both must round alike"
 
