@@ -111,7 +111,7 @@ def products(count: int) -> Program:
 
 # Each with its smaller size.
 PROGRAMS: dict[str, tuple[Callable[[int], Program], int]] = {
-    "Equations": (equations, 3000),
+    "Equations": (equations, 1500),
     "Equations, with gradients": (equations_with_gradients, 60),
     "Carries": (carries, 20),
     "Arrays under Adam": (arrays_under_adam, 12),

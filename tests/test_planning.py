@@ -12,7 +12,7 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops._core.failures import ObstacleError
-from pallas_ops._loops import flow, split
+from pallas_ops._loops import backends, flow, once, split
 from pallas_ops._loops.loop import loop_of
 from pallas_ops._scalars.scalars import Scalars
 from perf import planning
@@ -62,6 +62,17 @@ def test_a_step_that_is_left_to_xla_is_refused_after_little_unrolling(name):
         (record,) = po.explain(functools.partial(run, lambda f: f))(*args)
     assert record.backend == "reference"
     assert 0 < sum(len(each.values) for each in unrolled) < 40_000
+
+
+def test_a_scan_with_a_very_long_step_is_not_planned(monkeypatch):
+    def run(h, xs):
+        return po.scan(lambda h, x: (jnp.tanh(h * x + 1), None), h, xs)[0]
+
+    monkeypatch.setattr(backends, "_MOST_EQUATIONS", 2)
+    with mock.patch.object(once, "compile_loop") as compiled:
+        (record,) = po.explain(run)(jnp.ones(7), jnp.ones((999, 7)))
+    assert "a step of 3 operations would take too long to compile" in record.reasons[0]
+    assert not compiled.called
 
 
 def _loop_with_carries_that_read(reads):

@@ -10,7 +10,6 @@ from .._loops.choice import HOLDS_A_LOOP
 from .found import Found
 from .place import Place
 
-_MOST_EQUATIONS = 20_000  # A longer step could not compile within a few times XLA's own time.
 _SUBSTEPS, _SHORT_LOOP = 16, 64  # steps
 
 
@@ -43,8 +42,8 @@ def _objections(found: Found, place: Place, bound: Callable[[], Call]) -> Iterat
         yield ["it is unrolled whole, so it is no longer a loop. Leave out `unroll`"]
     if is_auto and adjoints.is_bounded(found.equations):
         yield ["it is a bounded while_loop of Equinox's. In diffrax, use the default adjoint"]
-    if is_auto and len(found.equations) > _MOST_EQUATIONS:
-        yield [f"a step of {len(found.equations)} operations would take too long to compile"]
+    if is_auto and (reason := backends.why_too_long(len(found.equations))):
+        yield [reason]
 
     call = found.call(place)
     if backends.is_decided_late(call, place.backend):

@@ -22,6 +22,8 @@ from .call import Analysis, Call, analyse
 from .kernel import target_for
 from .ops import asks_for_float32
 
+_MOST_EQUATIONS = 20_000  # A longer step could not compile within a few times XLA's own time.
+
 
 def operator(name: str, mosaic_first: bool = True) -> Operator[Analysis]:
     return Operator(name, _fastest_first(mosaic_first), __package__)
@@ -36,6 +38,9 @@ def run(
     """
     try:
         with bugs_as_obstacles(is_named=backend != "auto"):
+            if backend == "auto" and (reason := why_too_long(len(list(nested(call.jaxpr.eqns))))):
+                log_choice(call.operator, "reference", reason)
+                raise ObstacleError(reason)
             reporting, scan = without_reports(call, backend), analyse(call)
             judged = analyse(like) if like else scan
             if not (reporting or is_decided_late(call, backend)):
@@ -60,6 +65,11 @@ def run(
         return function(first, *operands)
     chooser = operator(call.operator, mosaic_first)
     return chooser.run(backend, judged, function, *operands, keyed=keyed, **options)
+
+
+def why_too_long(equations: int) -> str | None:
+    is_long = equations > _MOST_EQUATIONS
+    return f"a step of {equations} operations would take too long to compile" if is_long else None
 
 
 def is_decided_late(call: Call, backend: str) -> bool:
