@@ -350,12 +350,15 @@ def _scans(x, weights):
 
 
 @pytest.mark.uninterpreted
-@pytest.mark.parametrize("layers", [_stack, po.fuse(_scans, backend="mosaic")])
-def test_equal_layers_are_planned_and_written_once(layers):
+@pytest.mark.parametrize(
+    ("layers", "copies"), [(_stack, 1), (po.fuse(_scans, backend="mosaic"), 4)]
+)
+def test_equal_layers_are_planned_and_written_once(layers, copies):
+    """The layers of a stack also share the function that holds each kernel."""
     gradients = jax.grad(lambda *args: layers(*args).sum(), (0, 1))
     with plans() as launched, mock.patch.object(mosaic_emitter, "write", wraps=write) as written:
         text = lower_for_cuda(gradients, like(5, 24, 72), [like(72, 72)] * 8)
-    assert lowered_kernels(text, "mosaic") == 8
+    assert lowered_kernels(text, "mosaic") == 2 * copies
     assert len(set(launched)) == written.call_count == 2
 
 
