@@ -1,5 +1,7 @@
 """Equinox's own primitives, on which the solver libraries are built: votes, buffers and errors."""
 
+from unittest import mock
+
 import equinox as eqx
 import equinox.internal as eqxi
 import jax
@@ -11,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import pallas_ops as po
+from pallas_ops._loops import kernel
 from pallas_ops._rows.build import Rows
 
 from .rows_support import check_auto, like, run_fused, strategies
@@ -154,3 +157,24 @@ def test_a_bounded_loop_is_left_to_xla():
     report = po.explain(jax.vmap(lambda x: halving(x, "bounded", 32)))(STARTS)
     assert report and all("bounded while_loop" in each.reasons[0] for each in report[:1])
     assert {each.backend for each in report} == {"reference"}
+
+
+@pytest.mark.parametrize("checkpoints", [3, 8])
+@pytest.mark.parametrize("order", ["alone", "vmap of grad", "grad of vmap", "fuse outside"])
+def test_both_passes_round_alike_however_they_are_made(order, checkpoints):
+    def solved(x):
+        step = lambda it: (it[0] + 1, jnp.sin(it[1]))
+        options = {"max_steps": 8, "checkpoints": checkpoints, "kind": "checkpointed"}
+        return eqxi.while_loop(lambda it: it[0] < 9 * it[1].sum(), step, (0, x), **options)[1].sum()
+
+    function = {
+        "alone": jax.grad(po.fuse(solved)),
+        "vmap of grad": jax.vmap(jax.grad(po.fuse(jax.jit(solved)))),
+        "grad of vmap": jax.grad(lambda x: po.fuse(jax.vmap(solved))(x).sum()),
+        "fuse outside": po.fuse(jax.vmap(jax.grad(solved))),
+    }[order]
+    with mock.patch.object(kernel, "bind", wraps=kernel.bind) as bind:
+        jax.clear_caches()
+        report = po.explain(function)(like(64, 2))
+    assert [each.reasons for each in report] == [(), ()]
+    assert {call.args[2].program.is_reproducible for call in bind.call_args_list} == {True}

@@ -141,7 +141,7 @@ def rerun(folder, monkeypatch):
 
     def run(function, *args):
         jax.clear_caches()
-        adjoints._forward_passes.cache_clear()
+        adjoints._forward_passes.clear()
         loops.clear()
         return jax.block_until_ready(jax.jit(function)(*args)), len(loops)
 

@@ -17,7 +17,7 @@ from .._core import compat, compat_trace, purity
 from .._core import device as devices
 from .._core.backends import REFERENCE_SCOPE
 from .._core.failures import ObstacleError, bugs_as_obstacles
-from .._loops import backends, foreign, notes
+from .._loops import adjoints, backends, foreign, notes
 from .._loops.call import Call
 from .._loops.ops import CHECKPOINTS, CUSTOM_CALLS, PLAIN_CALLS, Op
 from . import maps, verdicts
@@ -59,7 +59,8 @@ class Finder(compat_trace.Relay):
         if not compat_trace.is_building_a_jaxpr() and primitive.name != "jit":
             params = interned(params, ignores_rules=self.is_untransformed)
         if primitive.name in LOOPS:
-            return self._loop(Found(primitive, params), operands, place)
+            scope = adjoints.scope_of(source_info_util.current_name_stack())
+            return self._loop(Found(primitive, params, scope), operands, place)
         is_plain_jit = primitive.name == "jit" and compat_trace.is_plain_jit(params)
         if is_plain_jit and self.is_staging and place.is_differentiated:
             # So that a backward loop finds the forward one.
@@ -98,7 +99,7 @@ class Finder(compat_trace.Relay):
         if run:
             return found.typed(run())
 
-        params = found.params if found.saves_checkpoints else _opened(found.params, place)
+        params = found.params if found.adjoint_pass else _opened(found.params, place)
         with jax.named_scope(REFERENCE_SCOPE):
             results = found.primitive.bind(
                 *operands, **params | ({"unroll": unroll} if "unroll" in params else {})

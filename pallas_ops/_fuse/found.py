@@ -12,7 +12,7 @@ from jax.extend import core
 from .._core import compat, compat_trace
 from .._core.backends import REFERENCE_SCOPE
 from .._core.purity import nested
-from .._loops import adjoints, foreign, notes, products, xla
+from .._loops import foreign, notes, products, xla
 from .._loops.call import Call, analyse, has_large_products, why_not_arrays
 from .._loops.decompose import decomposed
 from .._loops.loop import Kind, Loop, loop_of
@@ -30,6 +30,8 @@ _LEAST_UNROLLED = 16  # steps. A shorter loop is more often over layers than ove
 class Found:
     primitive: Any
     params: dict[str, Any]
+    # The pass of an adjoint that it is. Its own loops may then not fuse without it.
+    adjoint_pass: str | None = None
 
     @property
     def is_while(self) -> bool:
@@ -78,11 +80,6 @@ class Found:
         found = (why_not_arrays(it, self.steps or 0) for it in core.jaxprs_in_params(self.params))
         return next(filter(None, found), None)
 
-    @functools.cached_property
-    def saves_checkpoints(self) -> bool:
-        """Whether it is one pass of an adjoint, so that the loops in it may not fuse alone."""
-        return self.is_while and adjoints.is_a_pass(self.body)
-
     @property
     def has_streams(self) -> bool:
         if self.is_while:
@@ -116,7 +113,7 @@ class Found:
     def call(self, place: Place) -> Call:
         holds_loops = self.inner_loops or any(map(foreign.hides_loops, self.equations))
         if self.is_while:
-            jaxpr = _as_step(self.body, tuple(self.params.items()))
+            jaxpr = _as_step(self.body, tuple(self.params.items()), self.adjoint_pass)
             consts = self.params["cond_nconsts"] + self.params["body_nconsts"]
             carries, length, reverse = len(jaxpr.outvars), 1, False
         else:
@@ -136,7 +133,7 @@ class Found:
             is_while=self.is_while,
             holds_only_whiles=not place.is_differentiated and self._holds_only_whiles,
             offer=Offer(place._replace(is_settled=self.is_while))
-            if holds_loops and not self.saves_checkpoints
+            if holds_loops and not self.adjoint_pass
             else None,
         )
         if not place.is_checkpointed:
@@ -166,11 +163,12 @@ class Found:
 
 
 @compat_trace.cached_by_jaxpr
-def _as_step(body: Any, items: tuple[tuple[str, Any], ...]) -> Any:
-    """A lone `while` is the only step of a loop."""
+def _as_step(body: Any, items: tuple[tuple[str, Any], ...], scope: str | None) -> Any:
+    """A lone `while` is the only step of a loop. It keeps the name that says which pass it is."""
     params = dict(items)
     types = [*params["cond_jaxpr"].in_avals[: params["cond_nconsts"]], *body.in_avals]
-    return jax.make_jaxpr(functools.partial(lax.while_p.bind, **params))(*types)
+    bind = functools.partial(lax.while_p.bind, **params)
+    return jax.make_jaxpr(jax.named_call(bind, name=scope) if scope else bind)(*types)
 
 
 def hidden_call(equation: Any, place: Place) -> Call:

@@ -9,6 +9,7 @@ So their kernels use arithmetic that no plan changes, and XLA runs both passes o
 
 import functools
 import math
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,16 +20,14 @@ from .._core.device import REGISTERS_PER_THREAD, Device
 from .._rows.ir import Program, nested
 from .._scalars.wishes import MOST_SCALARS
 from .._teams.cells import BLOCK_CELLS
-from . import windows
-
-type Site = tuple[tuple[str, int], ...]  # files and lines, innermost first
 
 _GROWTH = 6  # at most, of a step's code in the backward pass
 _EXCHANGES = 3  # copies of a gradient that may be in shared memory at once
+_FORWARD, _BACKWARD = "checkpointed-fwd", "checkpointed-bwd"  # Equinox's names for the two passes
+_MOST_REMEMBERED = 256  # forward passes
 
 
 class Pass(NamedTuple):
-    site: Site | None  # the call that made the loop
     is_backward: bool
     marks: frozenset[Hashable]  # the operations of its step, with their shapes
 
@@ -39,55 +38,28 @@ class Pact:
     is_fused: bool | None = None
 
 
+_forward_passes = OrderedDict[frozenset[Hashable], Pact]()
+
+
+def scope_of(name_stack: Any) -> str | None:
+    """The name of the pass that a `while_loop` is, if it was bound under these names."""
+    last = str(name_stack).rstrip(")")
+    return next((scope for scope in (_FORWARD, _BACKWARD) if last.endswith(scope)), None)
+
+
 def passes_in(equations: Iterable[Any]) -> Iterator[Pass]:
-    """The outermost loops that save checkpoints."""
+    """The outermost loops that are passes of an adjoint."""
     for eqn in equations:
-        if eqn.primitive.name == "while" and is_a_pass(eqn.params["body_jaxpr"]):
-            inside = list(purity.nested([eqn]))
-            is_backward = any("transpose" in str(each.source_info.name_stack) for each in inside)
+        is_named = eqn.primitive.name == "while" and eqn.source_info
+        if scope := is_named and scope_of(eqn.source_info.name_stack):
             marks = frozenset(
                 (each.primitive.name, *(getattr(it.aval, "shape", ()) for it in each.outvars[:1]))
-                for each in inside
+                for each in purity.nested([eqn])
             )
-            yield Pass(_own_site(eqn.params["body_jaxpr"]), is_backward, marks)
+            yield Pass(scope == _BACKWARD, marks)
         else:
             for body in core.jaxprs_in_params(eqn.params):
                 yield from passes_in(body.eqns)
-
-
-def is_a_pass(body: Any) -> bool:
-    """Whether the body of a `while_loop` saves checkpoints itself, and not only in loops in it."""
-    return _own_site(body) is not None
-
-
-@functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
-def _own_site(body: Any) -> Site | None:
-    """A backward step also saves for loops that it holds, such as a Runge-Kutta step's stages."""
-    carried = {aval.shape for aval in body.out_avals}
-
-    def depth(save: tuple[Site, Any]) -> tuple[bool, int]:
-        site, shape = save
-        return shape not in carried, sum("/equinox/internal/_loop/" in file for file, _ in site)
-
-    return min(_saves(body), key=depth, default=[None])[0]
-
-
-def _saves(jaxpr: Any) -> Iterator[tuple[Site, Any]]:
-    """The site and the buffer's shape of each checkpoint that is saved outside of inner loops."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in windows.OVERWRITES and (site := _site(eqn)):
-            yield site, eqn.outvars[0].aval.shape
-        elif eqn.primitive.name not in ("while", "scan"):
-            for body in core.jaxprs_in_params(eqn.params):
-                yield from _saves(body)
-
-
-def _site(eqn: Any) -> Site | None:
-    """The caller's lines, if Equinox's checkpointed loop bound this equation itself."""
-    lines = compat_trace.lines_calling(eqn.source_info)
-    count = next((i for i, (file, _) in enumerate(lines) if "/equinox/" not in file), 0)
-    is_own = any(file.endswith("/_loop/checkpointed.py") for file, _ in lines[:count])
-    return tuple(lines[count:]) if is_own and "/common.py" not in lines[0][0] else None
 
 
 def is_bounded(equations: Iterable[Any]) -> bool:
@@ -110,23 +82,20 @@ def pact_of(step: Any) -> tuple[Pact | None, bool]:
     found = _passes_of(step)
     if len({each.is_backward for each in found}) != 1:
         return None, False
-    site, is_backward, marks = found[0]
-    forwards = _forward_passes(site)
-    if not is_backward:
-        return forwards.setdefault(marks, Pact()), False
-    # Every diffrax solve has the same site. A backward step repeats its own forward one's work.
-    own = max(forwards, key=lambda it: len(it & marks) - len(it - marks), default=None)
-    return Pact() if own is None else forwards[own], True
+    is_backward, marks = found[0]
+    if is_backward:  # Its step repeats the work of its own forward pass, more than another's.
+        latest_first = reversed(_forward_passes)
+        own = max(latest_first, key=lambda it: len(it & marks) - len(it - marks), default=None)
+        return Pact() if own is None else _forward_passes[own], True
+    _forward_passes[marks] = pact = _forward_passes.pop(marks, None) or Pact()
+    if len(_forward_passes) > _MOST_REMEMBERED:
+        _forward_passes.popitem(last=False)
+    return pact, False
 
 
 @functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
 def _passes_of(step: Any) -> list[Pass]:
     return list(passes_in(step.eqns))
-
-
-@functools.lru_cache(maxsize=1024)
-def _forward_passes(site: Site | None) -> dict[frozenset[Hashable], Pact]:
-    return {}
 
 
 def backward_may_fit(forward: Program, scalars: int, device: Device) -> bool:
