@@ -17,7 +17,7 @@ from . import compat_cuda
 
 _LIBRARIES = (
     *("jax-cuda12-plugin", "jax-cuda13-plugin", "jax-cuda12-pjrt", "jax-cuda13-pjrt"),
-    *("jax-triton", "triton", "numpy", "scipy", "ml-dtypes"),
+    *("jax-triton", "triton", "numpy", "ml-dtypes"),
 )
 _FOLDERS = Path(__file__).parent.parent, Path(reference.__file__).parent
 _IMPORTED = time.time()
