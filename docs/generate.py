@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import pallas_ops as po
-from pallas_ops._loops.ops import CUSTOM_CALLS
-from pallas_ops._rows import elementwise, indexing, rules
-from pallas_ops._rows.decompositions import (
+from pallas_ops._compiler.loop_ir.ops import CUSTOM_CALLS
+from pallas_ops._compiler.row_ir import elementwise, indexing, rules
+from pallas_ops._compiler.row_ir.decompositions import (
     bits,
     complex_math,
     control,

@@ -14,7 +14,7 @@ import numpy as np
 
 import pallas_ops as po
 
-from ._core.autotuning import relative_error
+from ._runtime.autotuning import relative_error
 
 _TOLERANCE = 2e-2  # a few roundings to bfloat16
 

@@ -12,7 +12,7 @@ from unittest import mock
 import jax
 from jax.stages import Compiled, Lowered
 
-from pallas_ops._loops import choice
+from pallas_ops._compiler.lowering import choice
 
 from .case import Case
 from .errors import warn

@@ -16,7 +16,6 @@ from jax.extend.backend import get_backend
 from jax.interpreters import mlir
 from tqdm import tqdm
 
-from pallas_ops._core import device
 from perf import catalogue
 
 _KERNEL = re.compile(r"custom_call @(?:mosaic_gpu|triton_kernel_call)\w*\([^)]*\)(.*)")
@@ -40,6 +39,9 @@ def _digest(text: str) -> str:
 
 
 def main(pattern: str) -> None:
+    (device,) = (
+        it for name, it in sys.modules.items() if re.fullmatch(r"pallas_ops\.\w+\.device", name)
+    )
     device._installed_gpu = lambda: device.Device(90, kind="NVIDIA H100 80GB HBM3")
     # A callback asks for the backend that will run it, and this machine may have none for CUDA.
     mock.patch.object(mlir.ModuleContext, "get_backend", lambda *_, **__: get_backend()).start()

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.stages import Compiled
 
 import pallas_ops as po
-from pallas_ops._core.autotuning import relative_error
+from pallas_ops._runtime.autotuning import relative_error
 
 from . import alternatives
 from .case import Case

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 
 import pallas_ops as po
-from pallas_ops._core import cache
+from pallas_ops._runtime import cache
 
 from .case import Case
 

@@ -25,8 +25,8 @@ _hasty = (
 if os.path.exists("/dev/nvidiactl"):
     _hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
-from pallas_ops._core import device
-from pallas_ops._loops import choice, once
+from pallas_ops._compiler.lowering import choice, once
+from pallas_ops._runtime import device
 from pallas_ops.reference import _leaky, _rnn
 
 from . import interpreters

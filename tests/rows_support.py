@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 
 import pallas_ops as po
-from pallas_ops._core import tuning
-from pallas_ops._loops import backends, kernel, once, primitive
+from pallas_ops._compiler.frontend.scan import backends
+from pallas_ops._compiler.lowering import kernel, once, primitive
+from pallas_ops._runtime import tuning
 from pallas_ops.reference._rnn import run_stack
 
 from .support import assert_same_types, assert_within, launches

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from pallas_ops._core import compat_triton, device, tuning
+from pallas_ops._runtime import device, triton_calls, tuning
 
 from .interpreters import host
 
@@ -79,13 +79,13 @@ def lower_for_cuda(function, *args):
 
 def ptx_of(function, *args):
     """That of its one Triton kernel, which must not have been compiled before."""
-    programs, finish = [], compat_triton._with_shared_memory
+    programs, finish = [], triton_calls._with_shared_memory
 
     def record(compiled):
         programs.append(finish(compiled))
         return programs[-1]
 
-    with mock.patch.object(compat_triton, "_with_shared_memory", record):
+    with mock.patch.object(triton_calls, "_with_shared_memory", record):
         lower_for_cuda(function, *args)
     (program,) = programs
     return program.binary

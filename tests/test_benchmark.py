@@ -133,7 +133,7 @@ def test_a_row_says_what_it_runs_on(backend, named, any_gpu):
 
 
 def test_a_kernel_is_forced_where_the_estimate_prefers_xla(any_gpu, monkeypatch):
-    monkeypatch.setattr("pallas_ops._loops.choice.xla_is_faster", lambda *_: True)
+    monkeypatch.setattr("pallas_ops._compiler.lowering.choice.xla_is_faster", lambda *_: True)
     case = dataclasses.replace(
         workload("chaos_long"), alternatives=("forced", "flags"), has_cpu_peer=False
     )

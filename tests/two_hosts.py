@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import multihost_utils
 
 import pallas_ops as po
-from pallas_ops._core import cache, device
+from pallas_ops._runtime import cache, device
 
 if __name__ == "__main__":
     address, rank = sys.argv[1], int(sys.argv[2])

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from .._core.operator import check_name
-from .._rnn import api
-from ..reference import _checks as checks
+from pallas_ops._operators.rnn import api
+from pallas_ops._runtime.operator import check_name
+from pallas_ops.reference import _checks as checks
 
 _OPERATORS = {"tanh": api.rnn_tanh, "relu": api.rnn_relu, "gru": api.gru, "lstm": api.lstm}
 _GATES = {"gru": 3, "lstm": 4}

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from .._dropout.api import feature_dropout
-from ..reference import _checks as checks
+from pallas_ops._operators.dropout.api import feature_dropout
+from pallas_ops.reference import _checks as checks
+
 from ._recurrent import Settings, documented, plain_cell
 
 __all__ = ["GRU", "LSTM", "RNN", "FeatureDropout"]

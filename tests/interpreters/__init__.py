@@ -10,10 +10,10 @@ from jax._src.interpreters.mlir import _platform_specific_lowerings
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
 
-from pallas_ops._core import compat_triton, primitive
-from pallas_ops._loops import primitive as loops
-from pallas_ops._mosaic import launch as mosaic_emitter
-from pallas_ops._triton import launch as triton_emitter
+from pallas_ops._compiler.emit.mosaic import launch as mosaic_emitter
+from pallas_ops._compiler.emit.triton import launch as triton_emitter
+from pallas_ops._compiler.lowering import primitive as loops
+from pallas_ops._runtime import primitive, triton_calls
 
 from . import host, mosaic, threads, triton
 
@@ -71,7 +71,7 @@ def set_active(active):
     _patches.close()
     jax.clear_caches()
     if active:
-        _patches.enter_context(mock.patch.object(compat_triton, "triton_call", triton.call))
+        _patches.enter_context(mock.patch.object(triton_calls, "triton_call", triton.call))
         _patches.enter_context(mock.patch.object(plgpu, "kernel", mosaic.kernel))
         _patches.enter_context(mock.patch.object(triton_emitter, "run", triton.launch))
         _patches.enter_context(mock.patch.object(mosaic_emitter, "run", threads.launch))

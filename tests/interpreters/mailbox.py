@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pallas_ops._threads.ptx import GIVEN_UP
+from pallas_ops._compiler.kernel_ir.ptx import GIVEN_UP
 
 from .memory import WARP
 

@@ -6,7 +6,7 @@ which only barriers tell it.
 
 import numpy as np
 
-from pallas_ops._core.sizes import round_up
+from pallas_ops._runtime.sizes import round_up
 
 WARP = 32
 GLOBAL_START, SHARED_START, _RANK = 2**40, 1024, 2**24

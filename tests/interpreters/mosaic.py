@@ -9,8 +9,8 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops._core import mosaic as instructions
-from pallas_ops._gemm import ptx as gemm_ptx
+from pallas_ops._operators.gemm import ptx as gemm_ptx
+from pallas_ops._runtime import mosaic as instructions
 
 from . import host
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from pallas_ops._rows.maps import MAPS
+from pallas_ops._compiler.row_ir.maps import MAPS
 
 from . import host, libdevice
 from .memory import SHARED_START, GlobalMemory

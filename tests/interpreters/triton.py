@@ -12,8 +12,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from pallas_ops._core import compat_triton
-from pallas_ops._triton import launch as emitter
+from pallas_ops._compiler.emit.triton import launch as emitter
+from pallas_ops._runtime import triton_calls
 
 from . import host, libdevice, threads
 from .memory import SHARED_START
@@ -23,7 +23,7 @@ _plain_dtype, _plain_binary = interpreter._get_np_dtype, _Builder.binary_op
 
 
 def call(*args, kernel, out_type, grid, num_warps, num_stages=None, aliases=None, **settings):
-    """Stands in for `compat_triton.triton_call`."""
+    """Stands in for `triton_calls.triton_call`."""
     result_types, result_tree = jax.tree.flatten(out_type)
     arrays, tree = jax.tree.flatten(args)
 
@@ -50,7 +50,7 @@ def launch(kernel, operands, results):
     scope = {"triton": SimpleNamespace(jit=lambda it: it), "tl": tl, "libdevice": _Libdevice()}
     scope["together"] = lambda: None
     exec(emitter.write(kernel, len(operands) + len(results)), scope)
-    function = scope[compat_triton.PLAIN_KERNEL]
+    function = scope[triton_calls.PLAIN_KERNEL]
 
     def run(machine):
         def assemble(text, constraints, args, dtypes, is_pure, pack):

@@ -1,0 +1,1 @@
+"""Every private import from JAX, and every difference among its versions."""

@@ -1,0 +1,1 @@
+"""The loop compiler. docs/architecture.md follows a loop through its folders."""

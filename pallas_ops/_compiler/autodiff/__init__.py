@@ -1,0 +1,1 @@
+"""Differentiates and maps a loop before it is compiled, which gives further loops."""

@@ -1,0 +1,1 @@
+"""Translates a thread program for Triton or Mosaic GPU, and launches it."""

@@ -1,0 +1,186 @@
+"""Watches what a function binds, and hands each loop in it to the loop compiler.
+
+The function is not traced for this. It runs as it would anyway, so its arguments, its errors and
+its side effects are its own. Only jaxprs that hold loops are traced again.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core, source_info_util
+
+from pallas_ops._compat import compat, compat_trace
+from pallas_ops._compiler.frontend.scan import backends, notes
+from pallas_ops._compiler.frontend.scan.call import Call
+from pallas_ops._compiler.loop_ir.ops import CHECKPOINTS, CUSTOM_CALLS, PLAIN_CALLS, Op
+from pallas_ops._compiler.passes import adjoints, foreign
+from pallas_ops._runtime import device as devices
+from pallas_ops._runtime import purity
+from pallas_ops._runtime.backends import REFERENCE_SCOPE
+from pallas_ops._runtime.failures import ObstacleError, bugs_as_obstacles
+
+from . import maps, verdicts
+from .found import LOOPS, Found, hidden_call
+from .interning import interned
+from .place import Place
+from .residuals import Residuals
+
+# Others, such as `pallas_call`, hold jaxprs that XLA does not run.
+_OPENED = PLAIN_CALLS | LOOPS | {"cond", "custom_linear_solve", "custom_vmap_call", "linear_call"}
+
+
+class Finder(compat_trace.Relay):
+    def __init__(self, place: Place) -> None:
+        super().__init__()
+        self._place, self._residuals = place, Residuals()
+
+    def successor(self) -> Callable[[], "Finder"]:
+        return functools.partial(Finder, self._place.here())
+
+    def is_watched(self, equation: Any) -> bool:
+        return _is_watched(equation)
+
+    def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
+        if primitive.name in LOOPS or (primitive.name in _OPENED and _holds_loops(params)):
+            place = self._place.here()
+            with self.bypassed(), notes.found_at(place.origin):
+                return self._process(primitive, operands, params, place)
+        if not purity.is_known(primitive.name) or primitive.name in foreign.ITERATIVE:
+            op = Op(primitive, [core.Var(jax.typeof(each)) for each in operands], (), params)
+            if self._place.backend != "reference" and foreign.hides_loops(op):
+                place = self._place.here()
+                with self.bypassed(), notes.found_at(place.origin):
+                    results = self._hidden(op, operands, place)
+                return results if primitive.multiple_results else results[0]
+        return super().process_primitive(primitive, operands, params)
+
+    def _process(self, primitive: Any, operands: Sequence[Any], params: Any, place: Place) -> Any:
+        if not compat_trace.is_building_a_jaxpr() and primitive.name != "jit":
+            params = interned(params, ignores_rules=self.is_untransformed)
+        if primitive.name in LOOPS:
+            scope = adjoints.scope_of(source_info_util.current_name_stack())
+            return self._loop(Found(primitive, params, scope), operands, place)
+        is_plain_jit = primitive.name == "jit" and compat_trace.is_plain_jit(params)
+        if is_plain_jit and self.is_staging and place.is_differentiated:
+            # So that a backward loop finds the forward one.
+            with source_info_util.extend_name_stack(f"jit({params['name']})"):
+                return self._inside(place).stage(params["jaxpr"], *operands)
+        place = place._replace(is_checkpointed=True) if primitive.name in CHECKPOINTS else place
+        return primitive.bind(*operands, **_opened(params, place))
+
+    def _inside(self, call: Place) -> "Finder":
+        """One that shares this one's residuals, and knows where an inlined call came from."""
+        inner = Finder(self._place._replace(origin=call.origin))
+        inner._residuals = self._residuals
+        return inner
+
+    def _hidden(self, op: Op, operands: Sequence[Any], place: Place) -> list[Any]:
+        if place.is_settled:
+            return _evaluated(place.inside(), foreign.traced(op), *operands)
+        call, xs = hidden_call(op, place), [lax.expand_dims(each, [0]) for each in operands]
+        results = (lax.squeeze(each, [0]) for each in backends.run(call, place.backend, [], [], xs))
+        return list(map(compat_trace.with_weak_type_of, call.jaxpr.out_avals, results))
+
+    def _loop(self, found: Found, operands: Sequence[Any], place: Place) -> list[Any]:
+        if place.is_settled:
+            params = _opened(found.params, place.inside())
+            return found.primitive.bind(*operands, **params)
+        unroll, run = found.unroll, None
+        try:
+            with bugs_as_obstacles(is_named=place.backend not in ("auto", "reference")):
+                unroll = unroll if place.backend == "reference" else found.best_unroll
+                run = _as_rows(found, operands, place)
+                bound = functools.cache(lambda: self._as_call(found, operands, place))
+                if not (run or (reasons := verdicts.obstacles(found, place, lambda: bound()[0]))):
+                    run = self._prepared(*bound(), place)
+        except ObstacleError as bug:
+            reasons = list(bug.args)
+        if run:
+            return found.typed(run())
+
+        params = found.params if found.adjoint_pass else _opened(found.params, place)
+        with jax.named_scope(REFERENCE_SCOPE):
+            results = found.primitive.bind(
+                *operands, **params | ({"unroll": unroll} if "unroll" in params else {})
+            )
+        if devices.explained.value:
+            return notes.noted(results, notes.of_xla(notes.source(), found.steps, unroll, reasons))
+        return results
+
+    def _as_call(
+        self, found: Found, operands: Sequence[Any], place: Place
+    ) -> tuple[Call, Sequence[Any]]:
+        """The loop as it would be bound, and its operands."""
+        operands = [it if hasattr(it, "shape") else jnp.asarray(it) for it in operands]
+        call = found.call(place)
+        if place.is_transposed and self._pairs_residuals(call, place):
+            return self._residuals.leanest(call, operands, place)
+        return call, operands
+
+    def _prepared(self, call: Call, operands: Sequence[Any], place: Place) -> Callable[[], Any]:
+        """A function that runs the loop. Whatever it raises may be the caller's own error."""
+        if self._pairs_residuals(call, place):
+            return self._residuals.prepared(call, operands, place)
+        return functools.partial(backends.run, call, place.backend, *call.parts(operands))
+
+    def _pairs_residuals(self, call: Call, place: Place) -> bool:
+        is_pure = not compat.has_side_effects(call.jaxpr)
+        return self.is_staging and place.is_differentiated and is_pure
+
+
+def _as_rows(found: Found, operands: Sequence[Any], place: Place) -> Callable[[], Any] | None:
+    if place.backend == "reference" or not maps.may_be_mapped(found, place.is_transposed):
+        return None
+    run = maps.side_by_side(found.call(place), operands)
+    return run and functools.partial(run, functools.partial(_evaluated, place))
+
+
+def _evaluated(place: Place, jaxpr: Any, *operands: Any) -> list[Any]:
+    return core.jaxpr_as_fun(with_loops_fused(jaxpr, place))(*operands)
+
+
+def _jaxprs_in(value: Any) -> list[Any]:
+    return [it for it in (value if isinstance(value, tuple) else [value]) if _is_jaxpr(it)]
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr)
+
+
+def _holds_loops(params: dict[str, Any]) -> bool:
+    return any(_may_loop(jaxpr) for value in params.values() for jaxpr in _jaxprs_in(value))
+
+
+@functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
+def _may_loop(jaxpr: Any) -> bool:
+    return any(map(_is_watched, jaxpr.eqns))
+
+
+def _is_watched(eqn: Any) -> bool:
+    """A custom rule is traced only once it is needed, so any but JAX's own may hold a loop."""
+    name = eqn.primitive.name
+    if name in LOOPS or (name in CUSTOM_CALLS and not compat.is_jax_own(eqn.params["call_jaxpr"])):
+        return True
+    if foreign.hides_loops(eqn):
+        return True
+    return (name in _OPENED or name in (*CUSTOM_CALLS, "shard_map")) and _holds_loops(eqn.params)
+
+
+def _opened(params: dict[str, Any], place: Place) -> dict[str, Any]:
+    """With the loops of their jaxprs fused."""
+
+    def opened(value: Any) -> Any:
+        if not any(map(_may_loop, _jaxprs_in(value))):
+            return value
+        return jax.tree.map(lambda it: with_loops_fused(it, place) if _may_loop(it) else it, value)
+
+    return {name: opened(value) for name, value in params.items()}
+
+
+@compat_trace.cached_by_jaxpr
+def with_loops_fused(jaxpr: Any, place: Place) -> Any:
+    return compat_trace.retraced(jaxpr, functools.partial(Finder, place))

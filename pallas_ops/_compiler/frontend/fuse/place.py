@@ -1,0 +1,45 @@
+"""What is around a loop, as far as it bears on how the loop should run."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pallas_ops._compat import compat_trace
+from pallas_ops._compiler.frontend.scan import notes
+from pallas_ops._runtime.backends import REFERENCE_SCOPE
+from pallas_ops._runtime.origins import Origin
+
+
+class Place(NamedTuple):
+    backend: str
+    is_differentiated: bool = False  # by JAX, so a scan's ys may be residuals
+    is_transposed: bool = False
+    is_settled: bool = False  # an operator of this package has already left the loop to XLA
+    is_checkpointed: bool = False
+    origin: Origin | None = None  # only while `explain` traces
+
+    def inside(self) -> "Place":
+        return self._replace(is_settled=False)
+
+    def here(self) -> "Place":
+        """With what the name stack adds to it."""
+        scopes, transforms = compat_trace.scopes_and_transforms()
+        return Place(
+            self.backend,
+            self.is_differentiated or "jvp" in transforms,
+            self.is_transposed or "transpose" in transforms,
+            self.is_settled or REFERENCE_SCOPE in scopes,
+            self.is_checkpointed or "checkpoint" in scopes,
+            notes.origin(self.origin),
+        )
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Finds the loops in the step of a loop that has been left to XLA."""
+
+    place: Place
+
+    def __call__(self, step: Any) -> Any:
+        from .finder import with_loops_fused  # It makes offers in its turn.
+
+        return with_loops_fused(step, self.place)

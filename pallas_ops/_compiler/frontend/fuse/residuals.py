@@ -1,0 +1,168 @@
+"""Shrinks the residuals of loops that JAX has already differentiated.
+
+JAX's forward scan stacks all that its backward scan reads. Here the forward loop also offers the
+fewest bytes from which those can be recomputed, and the backward loop takes the offer. What is
+then unused is dead code.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend import core
+from jax.extend.core import Var
+
+from pallas_ops._compat import compat
+from pallas_ops._compiler.autodiff import residuals
+from pallas_ops._compiler.frontend.scan import backends
+from pallas_ops._compiler.frontend.scan.call import Call, analyse
+from pallas_ops._compiler.kernel_ir.target import Target
+from pallas_ops._compiler.loop_ir.loop import Loop
+from pallas_ops._compiler.loop_ir.ops import (
+    Values,
+    aval_of,
+    bytes_of,
+    evaluate,
+    free_variables,
+    needed,
+)
+from pallas_ops._compiler.lowering.pipeline import with_dtypes_of
+from pallas_ops._runtime import device as devices
+
+from .place import Place
+
+
+@dataclass(frozen=True, eq=False)
+class _Offer:
+    """Of a forward loop."""
+
+    loop: Loop
+    saved: Values  # the arrays that hold every step of these values
+    consts: Values
+
+    def sources(self, wanted: Sequence[Var]) -> list[Var]:
+        return free_variables(needed(self.loop.ops, wanted, self.saved), wanted)
+
+
+class _Origin(NamedTuple):
+    array: Array  # kept, so that no other takes its id
+    offer: _Offer
+    var: Var
+
+
+class Residuals:
+    """The stacked results of the loops in one jaxpr."""
+
+    def __init__(self) -> None:
+        self._origins: dict[int, _Origin] = {}  # by the array's id
+
+    def prepared(
+        self, call: Call, operands: Sequence[Any], place: Place
+    ) -> Callable[[], list[Array]]:
+        """A function that runs the loop, so as to offer its residuals if it has any."""
+        is_last = call.is_backward or call.is_while
+        offering = None if is_last else self._offering(call, operands, place)
+        return offering or functools.partial(
+            backends.run, call, place.backend, *call.parts(operands)
+        )
+
+    def leanest(
+        self, call: Call, operands: Sequence[Any], place: Place
+    ) -> tuple[Call, Sequence[Any]]:
+        """The same backward loop on the fewest residuals, and its operands."""
+        xs, allowance = call.parts(operands)[2], analyse(call).allowance
+        origins = [origin for x in xs if (origin := self._origins.get(id(x)))]
+        theirs = sum(origin.array.size * origin.array.dtype.itemsize for origin in origins)
+        before = _streamed(call)
+        for offer in dict.fromkeys(origin.offer for origin in origins):
+            leaner, given = self._taking(offer, call, operands)
+            if leaner is not call:
+                own = replace(allowance, streamed=allowance.streamed - theirs)
+                saved = theirs - (before - _streamed(leaner))
+                leaner = replace(leaner, allowance=own.with_residuals(theirs, saved))
+                if _can_run(leaner, place):
+                    call, operands = leaner, given
+        return call, operands
+
+    def _offering(
+        self, call: Call, operands: Sequence[Any], place: Place
+    ) -> Callable[[], list[Array]] | None:
+        scan = analyse(call)
+        loop, ends, allowance = scan.loop, scan.ends, scan.allowance
+        saved = residuals.choose(loop, (), loop.ys, None, allowance.is_checkpointed)
+        ys = [*ends.ys, *(var for var in saved if var not in (*loop.xs, *loop.ys))]
+
+        def step(*inputs: Array) -> list[Array]:
+            return evaluate(loop.ops, [*loop.carries.values(), *ys], ends.values(inputs))
+
+        wider, captured = _with_step(call, call.consts, step, call.jaxpr.in_avals)
+        # Nothing shows here whether the step had a checkpoint, so its streams allow it nothing.
+        sizes = (residuals.stacked_bytes(loop, each) for each in (loop.ys, saved))
+        own = replace(allowance, streamed=0)
+        wider = replace(wider, allowance=own.with_residuals(*sizes))
+
+        def run() -> list[Array]:
+            parts = wider.parts([*captured, *operands])
+            results = backends.run(wider, place.backend, *parts, like=call)
+            values = ends.values(operands)
+            stacked = values | dict(zip(ys, results[call.carries :], strict=True))
+            offer = _Offer(loop, {var: stacked[var] for var in saved}, values)
+            for var, array in zip(ends.ys, results[call.carries :], strict=False):
+                self._origins[id(array)] = _Origin(array, offer, var)
+            return results[: len(call.jaxpr.outvars)]
+
+        return run if _can_run(call, place) else None
+
+    def _taking(self, offer: _Offer, call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
+        """The same loop on fewer bytes, if that offer has them, and its operands."""
+        wanted = {
+            i: origin.var
+            for i, array in enumerate(operands)
+            if i >= call.consts + call.carries
+            if (origin := self._origins.get(id(array))) and origin.offer is offer
+        }
+        sources = offer.sources(list(wanted.values()))
+        xs, consts = (
+            [var for var in sources if (var in offer.saved) == it] for it in (True, False)
+        )
+        # The forward loop's own xs take no more memory, though they are read again.
+        size = sum(bytes_of(var) / (1 + (var in offer.loop.xs)) for var in xs)
+        if size >= sum(map(bytes_of, set(wanted.values()))):
+            return call, list(operands)
+        kept = [i for i in range(len(operands)) if i not in wanted]
+
+        def step(fixed: list[Array], own: list[Array], now: list[Array]) -> list[Array]:
+            known = dict(zip([*consts, *xs], [*fixed, *now], strict=True))
+            recomputed = evaluate(offer.loop.ops, list(wanted.values()), known)
+            inputs = dict(zip([*kept, *wanted], [*own, *recomputed], strict=True))
+            return core.jaxpr_as_fun(call.jaxpr)(*map(inputs.get, range(len(operands))))
+
+        types = [
+            [*map(aval_of, consts)],
+            [call.jaxpr.in_avals[i] for i in kept],
+            [*map(aval_of, xs)],
+        ]
+        leaner, captured = _with_step(call, len(consts) + call.consts, step, types)
+        fixed, stacked = map(offer.consts.get, consts), map(offer.saved.get, xs)
+        return leaner, [*captured, *fixed, *(operands[i] for i in kept), *stacked]
+
+
+def _with_step(
+    call: Call, consts: int, step: Callable[..., list[Array]], types: Sequence[Any]
+) -> tuple[Call, list[Any]]:
+    """And what the step captured, which comes before its other consts."""
+    with with_dtypes_of(call.jaxpr):
+        traced = jax.make_jaxpr(step)(*types)
+    jaxpr, count = compat.without_consts(traced), len(traced.consts) + consts
+    return replace(call, identity=id(jaxpr.eqns), jaxpr=jaxpr, consts=count), list(traced.consts)
+
+
+def _streamed(call: Call) -> int:
+    return call.length * sum(map(bytes_of, call.parts(call.jaxpr.invars)[2]))
+
+
+def _can_run(call: Call, place: Place) -> bool:
+    return isinstance(backends.first_able(analyse(call), place.backend, devices.target()), Target)

@@ -1,0 +1,71 @@
+"""Whether a loop that was found goes to the loop compiler, or is left as it is."""
+
+from collections.abc import Callable, Iterator
+
+from pallas_ops._compiler.frontend.scan import backends
+from pallas_ops._compiler.frontend.scan.call import Call, has_large_products
+from pallas_ops._compiler.lowering.choice import HOLDS_A_LOOP
+from pallas_ops._compiler.passes import adjoints, motion
+from pallas_ops._runtime import device as devices
+from pallas_ops._runtime.backends import log_choice, refusal
+
+from .found import Found
+from .place import Place
+
+_SUBSTEPS, _SHORT_LOOP = 16, 64  # steps
+
+
+def obstacles(found: Found, place: Place, bound: Callable[[], Call]) -> list[str]:
+    """Why it is left to XLA, if it is. Raises for an innermost loop on a named backend.
+
+    `bound` gives the loop as it would be bound, whose compilation is used again at lowering.
+    """
+    reasons = next(filter(None, _objections(found, place, bound)), [])
+    if reasons:
+        log_choice("fuse", "reference", "; ".join(reasons))
+    return reasons
+
+
+def _objections(found: Found, place: Place, bound: Callable[[], Call]) -> Iterator[list[str]]:
+    """The cheapest checks come first. The estimate has the last word, here or at lowering."""
+    is_auto = place.backend == "auto"
+    if place.backend == "reference":
+        yield ["named by the caller"]
+    has_recurrence = any(_is_a_recurrence(inner, found) for inner in found.inner_loops)
+    if has_recurrence or found.holds_settled_loops:
+        yield [HOLDS_A_LOOP]
+    if reason := found.why_not_arrays:
+        if not (is_auto or found.inner_loops):
+            raise refusal("fuse", place.backend, reason)
+        yield [reason]
+    if found.steps == 0 or not any(each.size for each in found.body.out_avals):
+        yield ["it computes nothing"]
+    if is_auto and found.is_unrolled and found.steps != 1:
+        yield ["it is unrolled whole, so it is no longer a loop. Leave out `unroll`"]
+    if is_auto and adjoints.is_bounded(found.equations):
+        yield ["it is a bounded while_loop of Equinox's. In diffrax, use the default adjoint"]
+    if is_auto and (reason := backends.why_too_long(len(found.equations))):
+        yield [reason]
+
+    call = found.call(place)
+    if backends.is_decided_late(call, place.backend):
+        yield list(motion.impurities(call.jaxpr))
+    elif is_auto or found.inner_loops:
+        # Only now can its inner loops still get derivatives of their own.
+        reporting = backends.without_reports(call, place.backend)
+        call = reporting.silent if reporting else call if call.offer else bound()
+        yield backends.why_not_whole(call, place.backend, devices.target())
+
+
+def _is_a_recurrence(inner: Found, outer: Found) -> bool:
+    """Whether its streams are too long for a row to hold, or its weights are for tensor cores.
+
+    That describes a loop over time inside one over updates or layers, and not one over substeps.
+    """
+    if not inner.has_streams:
+        return False
+    steps, around = inner.params["length"], outer.steps or 0
+    if not (isinstance(steps, int) and isinstance(around, int)):
+        return True
+    has_weights = has_large_products(inner.equations)
+    return steps > (min(_SUBSTEPS, around // 4) if has_weights else _SHORT_LOOP)

@@ -1,0 +1,1 @@
+"""Traces one call of `scan`, chooses its backend, and binds it as a primitive."""

@@ -1,0 +1,201 @@
+"""A kernel's arrays: in which order their axes are stored, and where a row's elements are."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_ops._compiler.row_ir.ir import Port, Program
+from pallas_ops._compiler.row_ir.maps import INT32
+
+from . import ptx
+from .code import Code, Emitter, Kernel
+
+TIME = -1  # among the factors of a stream
+
+
+@dataclass(frozen=True)
+class Storage:
+    port: Port
+    length: int
+    order: Sequence[int]  # of the port's factors, and TIME if it is a stream
+    padding: int = 0  # elements after each run of local axes that ends the order
+
+    @property
+    def shape(self) -> list[int]:
+        """Without the padding."""
+        return [self.length if factor == TIME else self.port.shape[factor] for factor in self.order]
+
+    @property
+    def leading(self) -> int:
+        """How many axes come before the last run of local ones."""
+        moving = (
+            i + 1 for i, it in enumerate(self.order) if it == TIME or self.port.axes[it] is not None
+        )
+        return max(moving, default=0)
+
+    @property
+    def row_alignment(self) -> int:
+        """In elements. Every row starts at a multiple of it."""
+        return math.prod(self.shape[self.leading :]) + self.padding
+
+    @property
+    def is_stream(self) -> bool:
+        return TIME in self.order
+
+    @property
+    def is_global(self) -> bool:
+        return self.port.node.home is not None
+
+    @property
+    def itemsize(self) -> int:
+        return self.port.node.dtype.itemsize
+
+    def stride(self, factor: int) -> int:
+        """In elements."""
+        after = self.order.index(factor) + 1
+        if after > self.leading:
+            return math.prod(self.shape[after:])
+        return math.prod(self.shape[after : self.leading]) * self.row_alignment
+
+    @property
+    def strides(self) -> list[int]:
+        return [self.stride(factor) for factor in range(len(self.port.factors))]
+
+    @property
+    def axes(self) -> list[int]:
+        """Those of the port's own array, in the stored order."""
+        return [factor + self.is_stream for factor in self.order]
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape[: self.leading]) * self.row_alignment * self.itemsize
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether its elements lie otherwise than in the port's own array."""
+        axes = [axis for axis, size in zip(self.axes, self.shape, strict=True) if size > 1]
+        return bool(self.padding) or axes != sorted(axes)
+
+    def arranged(self, array: Array) -> Array:
+        array = array.transpose(self.axes)
+        if not self.padding:
+            return array
+        runs = array.reshape(*self.shape[: self.leading], -1)
+        return jnp.pad(runs, [*[(0, 0)] * self.leading, (0, self.padding)])
+
+    def row_address(self, code: Code, pointer: int, indices: Mapping[int, int]) -> int:
+        """For the row that has these indices along the parallel axes."""
+        for axis, stride in zip(self.port.axes, self.strides, strict=True):
+            if axis is not None:
+                pointer = ptx.advanced(code, pointer, indices[axis], stride * self.itemsize)
+        return pointer
+
+    def at_time(self, code: Code, address: int, time: int) -> int:
+        stride = self.stride(TIME) * self.itemsize if self.is_stream else 0
+        return ptx.advanced(code, address, time, stride)
+
+    def is_written_by(self, code: Code, exists: int, indices: Mapping[int, int]) -> int:
+        """Rows that hold the same value store it once."""
+        for axis in indices.keys() - set(self.port.axes):
+            exists = code.both(exists, code.op("eq", indices[axis], by=0))
+        return exists
+
+
+def storages(
+    program: Program, length: int, stream_order: Callable[[Port], Sequence[int]]
+) -> list[Storage]:
+    """For each input, and then each result."""
+
+    def plain(ports: Sequence[Port]) -> list[Storage]:
+        return [Storage(port, length, range(len(port.factors))) for port in ports]
+
+    def streams(ports: Sequence[Port]) -> list[Storage]:
+        return [Storage(port, length, stream_order(port)) for port in ports]
+
+    carries = plain(program.carries)
+    return [*plain(program.consts), *carries, *streams(program.xs), *carries, *streams(program.ys)]
+
+
+def unravelled(code: Code, number: int, sizes: Mapping[int, int]) -> dict[int, int]:
+    """Its index along each of these parallel axes, of which the last varies fastest."""
+    indices = {}
+    for position, (axis, size) in reversed(list(enumerate(sizes.items()))):
+        indices[axis] = code.op("rem", number, by=size) if position else number
+        number = code.op("div", number, by=size)
+    return indices
+
+
+class Tables:
+    """Rows of integers that a kernel reads from one array."""
+
+    def __init__(self, tables: Iterable[tuple[int, ...]]) -> None:
+        distinct = list(dict.fromkeys(tables))
+        self._starts = dict(
+            zip(distinct, itertools.accumulate(map(len, distinct), initial=0), strict=False)
+        )
+
+    def entry(self, code: Code, pointer: int, table: tuple[int, ...], index: int) -> int:
+        return ptx.load_value(
+            code, ptx.advanced(code, pointer, index, 4), 4 * self._starts[table], INT32
+        )
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def arrays(self) -> list[Array]:
+        """One or none. A function makes it, since what XLA partitions may capture no array."""
+        return (
+            [jax.jit(lambda: np.concatenate(list(self._starts), dtype=np.int32))()] if self else []
+        )
+
+
+def passed_ports[Extra](
+    program: Program, extras: Sequence[Extra], updates_ys: bool = False
+) -> list[int | Extra]:
+    """The numbers of the ports in the order of a kernel's pointers, with its further operands."""
+    count = len(program.inputs)
+    results = range(count, count + len(program.results))
+    updated = results[len(program.carries) :] if updates_ys else program.global_arrays
+    read = [i for i in range(count) if i not in updated]
+    made = [i for i, port in zip(results, program.results, strict=True) if port.node.home is None]
+    return [*read, *extras, *updated, *(i for i in made if i not in updated)]
+
+
+def launch(
+    emit: Emitter,
+    kernel: Kernel,
+    stored: Sequence[Storage],
+    arrays: Sequence[Array | None],
+    extras: Sequence[Array],
+    ys: Sequence[Array] = (),
+) -> list[Array]:
+    """The kernel takes the inputs' arrays, less those that are None, `extras`, and global arrays.
+
+    An extra follows the results, if the kernel updates it. Any `ys` are updated in place.
+    """
+    inputs, results = stored[: len(arrays)], stored[len(arrays) :]
+    operands: dict[bool, list[Array]] = {False: [], True: []}
+    for array, each in zip(arrays, inputs, strict=True):
+        if array is not None:
+            operands[each.is_global].append(each.arranged(array))
+    fresh = len(results) - len(ys)
+    operands[True] += map(Storage.arranged, results[fresh:], ys)
+    is_made = [i < fresh and not each.is_global for i, each in enumerate(results)]
+    types = [
+        jax.ShapeDtypeStruct(each.shape, each.port.node.dtype)
+        for each in itertools.compress(results, is_made)
+    ]
+    found = emit(kernel, [*operands[False], *extras, *operands[True]], types)
+    made, updated = iter(found[: len(types)]), iter(found[len(types) :])
+    ordered = [
+        next(made if is_new else updated).transpose(np.argsort(each.axes))
+        for each, is_new in zip(results, is_made, strict=True)
+    ]
+    return [*ordered, *updated]

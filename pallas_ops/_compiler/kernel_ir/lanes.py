@@ -1,0 +1,258 @@
+"""Holds a row's arrays across the lanes that share the row, and moves elements among them.
+
+An array is a NumPy array of codes, each of which says where one element is: in a scalar that all
+lanes hold alike, in one lane of a scalar, or still in memory. So a move costs nothing until its
+result is used. With one lane, every element is a scalar of its own, and nothing is exchanged.
+"""
+
+import abc
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pallas_ops._compiler.row_ir.ir import Shape
+from pallas_ops._compiler.row_ir.maps import BOOL, FLOAT32, HALVES, INT32, INT64
+
+from .scalars import Scalars
+
+LEAST_SPREAD = 5  # all lanes repeat the work on fewer elements, and need no exchange
+NOWHERE = -1  # the code of a padding lane, whose value nothing may depend on
+EVERY_LANE, _IN_MEMORY, _PLACE = 2**31 - 1, 2**31, 2**32 - 1
+
+type Codes = np.ndarray
+
+
+def uniform(scalars: Sequence[int] | int) -> Codes:
+    return np.asarray(scalars, np.int64) << 32 | EVERY_LANE
+
+
+@functools.lru_cache(maxsize=256)
+def in_every_lane(size: int) -> np.ndarray:
+    """The positions of an array that takes a scalar for each element."""
+    return np.arange(size)[:, None]
+
+
+def in_memory(port: int, shape: Shape) -> Codes:
+    return (port << 32 | _IN_MEMORY | np.arange(math.prod(shape))).reshape(shape)
+
+
+def owners_of(codes: Codes) -> np.ndarray:
+    """The scalar or the port that each element is in."""
+    return codes >> 32
+
+
+def lanes_of(codes: Codes) -> np.ndarray:
+    """Each element's lane. EVERY_LANE or more means that no one lane holds it."""
+    return codes & _PLACE
+
+
+def in_lanes(scalars: np.ndarray, lanes: np.ndarray) -> Codes:
+    return np.asarray(scalars, np.int64) << 32 | lanes
+
+
+def whole_port(codes: Codes) -> int | None:
+    """The port whose first elements these are, in order and all still in memory."""
+    port = int(codes.flat[0] >> 32)
+    return port if np.array_equal(codes, in_memory(port, codes.shape)) else None
+
+
+class Team(NamedTuple):
+    """The threads that share a row, and how an axis is dealt out to them."""
+
+    lanes: int
+    stripe: int = 1  # neighbouring elements that go to one lane, so that a shift stays within it
+
+    def scalars(self, size: int) -> int:
+        """How many an axis takes in each lane."""
+        turns, rest = divmod(size, self.lanes * self.stripe)
+        return turns * self.stripe + min(rest, self.stripe)
+
+    def deal(self, size: int) -> np.ndarray:
+        """For each scalar that an axis takes, which of its elements is in each lane."""
+        turn = self.lanes * self.stripe
+        elements = np.pad(np.arange(size), (0, -size % turn), constant_values=NOWHERE)
+        dealt = elements.reshape(-1, self.lanes, self.stripe).swapaxes(1, 2).reshape(-1, self.lanes)
+        return dealt[dealt[:, 0] != NOWHERE]
+
+
+class _Made(NamedTuple):
+    """An array as it was computed, which is how it is most often wanted again."""
+
+    codes: Codes  # While they are kept, no other array can have their id.
+    positions: np.ndarray
+    scalars: Sequence[int]
+
+
+class Lanes(abc.ABC):
+    def __init__(
+        self, scalars: Scalars, team: Team, load: Callable[[int, np.ndarray], int]
+    ) -> None:
+        """`load(port, elements)` gives a scalar with one of a port's elements in each lane."""
+        self.scalars, self.team, self.count, self._load = scalars, team, team.lanes, load
+        self.by_lane: dict[int, np.ndarray] = {}  # the values of what `per_lane` made
+        self._made: dict[int, _Made] = {}
+        self._gathered: dict[bytes, int] = {}
+        self._per_lane: dict[tuple[np.dtype, bytes], int] = {}
+
+    @abc.abstractmethod
+    def _exchange(self, codes: Codes, wanted: np.ndarray) -> int:
+        """A scalar with these elements in its lanes, which other lanes may hold now."""
+
+    @abc.abstractmethod
+    def lookup(self, table: Codes) -> Callable[[int], int]:
+        """Puts a table in shared memory. Returns a function from an index to its element."""
+
+    def fetch(self, codes: Codes, positions: np.ndarray, padding: int = NOWHERE) -> list[int]:
+        made = self._made.get(id(codes))
+        if made and made.positions is positions and padding == NOWHERE:
+            return list(made.scalars)
+        rows = np.where(positions < 0, padding, codes.ravel()[positions])
+        if positions.shape[1] == 1:
+            listed = enumerate(rows[:, 0].tolist())
+            return [
+                it >> 32 if it & _PLACE == EVERY_LANE else self._gather(rows[i]) for i, it in listed
+            ]
+        # Most rows are one scalar as it stands, with its elements in place or alike in all lanes.
+        last, is_padding = rows.max(1, keepdims=True), rows < 0
+        in_place = in_lanes(owners_of(last), np.arange(rows.shape[1]))
+        expected = np.where(lanes_of(last) == EVERY_LANE, last, in_place)
+        is_ready = ((rows == expected) | is_padding).all(1)
+        found = zip(rows, owners_of(last[:, 0]).tolist(), is_ready.tolist(), strict=True)
+        return [scalar if is_whole else self._gather(row) for row, scalar, is_whole in found]
+
+    def held(self, scalars: Sequence[int], positions: np.ndarray, shape: Shape) -> Codes:
+        """The inverse of `fetch`."""
+        if positions.shape[1] == 1:
+            codes = uniform(scalars)
+        else:
+            codes, is_used = np.empty(math.prod(shape), np.int64), positions >= 0
+            places = np.asarray(scalars, np.int64)[:, None] << 32 | np.arange(self.count)
+            codes[positions[is_used]] = places[is_used]
+        codes = codes.reshape(shape)
+        self._made[id(codes)] = _Made(codes, positions, scalars)
+        return codes
+
+    def per_lane(self, values: np.ndarray) -> int:
+        """A scalar with these 32-bit integers or booleans in its lanes."""
+        key = values.dtype, values.tobytes()
+        if (scalar := self._per_lane.get(key)) is None:
+            scalar = self._per_lane[key] = self._computed_per_lane(values)
+        self.by_lane[scalar] = values
+        return scalar
+
+    def _computed_per_lane(self, values: np.ndarray) -> int:
+        s, lanes = self.scalars, np.arange(len(values))
+        if (values == values[0]).all():
+            return s.constant(values[0], BOOL if values.dtype == BOOL else INT32)
+        lane = s.add("lane", (), INT32)
+        if values.dtype == BOOL:
+            first, end = np.flatnonzero(values)[[0, -1]] + [0, 1]
+            for name, bound in ("eq", first), ("ge", first), ("lt", end):
+                if np.array_equal(values, getattr(lanes, f"__{name}__")(bound)):
+                    return s.map(name, lane, s.constant(bound))
+            return s.map("ne", self.per_lane(values.astype(int)), s.constant(0))
+        stride = int(values[1]) - int(values[0])
+        if abs(stride) < 2**31 and np.array_equal(values, values[0] + stride * lanes):
+            return s.map("add", s.map("mul", lane, s.constant(stride)), s.constant(values[0]))
+        return s.add("table", (), INT32, tuple(values.tolist()))
+
+    def _gather(self, codes: Codes) -> int:
+        key = codes.tobytes()
+        if key not in self._gathered:
+            self._gathered[key] = self.merged(self._sources(codes))
+        return self._gathered[key]
+
+    def merged(self, sources: Sequence[tuple[np.ndarray, int]]) -> int:
+        """From scalars, each with the lanes in which it counts."""
+        result = sources[0][1]
+        for lanes, scalar in sources[1:]:
+            result = self.scalars.map("select", self.per_lane(lanes), scalar, result)
+        return result
+
+    def _sources(self, codes: Codes) -> list[tuple[np.ndarray, int]]:
+        """Scalars that between them have every element in its lane, and which lanes each has."""
+        s, owners, places, wanted = self.scalars, codes >> 32, codes & _PLACE, codes >= 0
+        stored, alike = wanted & (places >= _IN_MEMORY), wanted & (places == EVERY_LANE)
+        spread, sources = wanted & (places < EVERY_LANE), []
+        if spread.any():
+            sources.append((spread, self._exchange(filled(codes, spread), spread)))
+        for port in distinct(owners[stored]):
+            lanes = stored & (owners == port)
+            sources.append((lanes, self._load(port, filled(places - _IN_MEMORY, lanes))))
+        scalars = distinct(owners[alike])
+        constants = {each: s.known(each) for each in scalars if s.known(each) is not None}
+        if len(constants) > 2 and s.dtype(scalars[0]) in (INT32, FLOAT32):
+            lanes, dtype = alike & np.isin(owners, list(constants)), s.dtype(scalars[0])
+            words = np.array([constants[each] for each in filled(owners, lanes)]).view(INT32)
+            sources.append((lanes, self.from_words([self.per_lane(words.astype(int))], dtype)))
+            scalars = [each for each in scalars if each not in constants]
+        return sources + [(alike & (owners == each), each) for each in scalars]
+
+    def combine(self, combiner: str, scalars: Sequence[int]) -> int:
+        """In a few chains, which overlap, and in which an addition fuses with a product."""
+        chains = list(scalars[: 4 if len(scalars) > 8 else 1])
+        for i, each in enumerate(scalars[len(chains) :]):
+            chains[i % len(chains)] = self.scalars.map(combiner, chains[i % len(chains)], each)
+        while len(chains) > 1:
+            chains = [
+                self.scalars.map(combiner, *pair)
+                for pair in zip(chains[::2], chains[1::2], strict=True)
+            ]
+        return chains[0]
+
+    def with_partner(self, combiner: str, kept: int, sent: int, bit: int) -> int:
+        s = self.scalars
+        received = self.by_words(sent, lambda word: s.add("butterfly", (word,), INT32, bit))
+        if combiner == "add" and s.dtype(kept).kind == "f":  # both lanes must round alike
+            return s.add("lone_add", (kept, received), s.dtype(kept))
+        return s.map(combiner, kept, received)
+
+    def by_words(self, scalar: int, move: Callable[[int], int]) -> int:
+        return self.from_words(list(map(move, self.words(scalar))), self.scalars.dtype(scalar))
+
+    def words(self, scalar: int) -> list[int]:
+        s, dtype = self.scalars, self.scalars.dtype(scalar)
+        if dtype == BOOL:
+            return [s.map("select", scalar, s.constant(1), s.constant(0))]
+        if dtype in HALVES:
+            return self.words(s.map("convert", scalar, dtype=FLOAT32))
+        if dtype.itemsize < 8:
+            return [s.cast("bitcast" if dtype.itemsize == 4 else "convert", scalar, INT32)]
+        bits = s.cast("bitcast", scalar, INT64)
+        high = s.map("shift_right", bits, s.constant(32, INT64))
+        return [s.map("convert", each, dtype=INT32) for each in (bits, high)]
+
+    def from_words(self, words: Sequence[int], dtype: np.dtype) -> int:
+        s = self.scalars
+        if dtype == BOOL:
+            return s.map("ne", words[0], s.constant(0))
+        if dtype in HALVES:
+            return s.map("convert", self.from_words(words, FLOAT32), dtype=dtype)
+        if dtype.itemsize < 8:
+            return s.cast("bitcast" if dtype.itemsize == 4 else "convert", words[0], dtype)
+        low, high = (s.map("convert", each, dtype=INT64) for each in words)
+        low = s.map("and", low, s.constant(2**32 - 1, INT64))
+        bits = s.map("or", low, s.map("shift_left", high, s.constant(32, INT64)))
+        return s.cast("bitcast", bits, dtype)
+
+
+def distinct(numbers: np.ndarray) -> list[int]:
+    """Sorts them without repeats. Most often all are one, which is far quicker to check."""
+    if len(numbers) and not np.count_nonzero(numbers != numbers[0]):
+        return [int(numbers[0])]
+    return sorted(set(numbers.tolist()))
+
+
+def word_count(dtype: np.dtype) -> int:
+    return 2 if dtype.itemsize == 8 else 1
+
+
+def filled(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The other lanes repeat a wanted one, so that every address is valid."""
+    if np.count_nonzero(wanted) == len(wanted):
+        return values
+    nearest = np.maximum.accumulate(np.where(wanted, np.arange(len(wanted)), np.argmax(wanted)))
+    return values[nearest]

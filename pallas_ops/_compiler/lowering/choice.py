@@ -1,0 +1,167 @@
+"""The one decision between a loop's kernels and XLA's loop.
+
+XLA's side is a whole nest: each loop in the step counts at the better of its own two choices. So a
+nest is cut where that is fastest, and a loop that is left to XLA offers its inner loops.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from pallas_ops._compiler.loop_ir.loop import Loop
+from pallas_ops._compiler.loop_ir.ops import Op, bytes_of
+from pallas_ops._compiler.passes import adjoints, fusion, products
+from pallas_ops._compiler.passes.allowance import Allowance
+from pallas_ops._compiler.row_ir.axes import Axes
+from pallas_ops._compiler.row_ir.build import Rows
+from pallas_ops._compiler.row_ir.ir import Node
+from pallas_ops._compiler.schedule.pieces.plan import Plan as PiecesPlan
+from pallas_ops._compiler.schedule.teams.plan import Plan as TeamPlan
+from pallas_ops._runtime import tuning
+from pallas_ops._runtime.device import Card
+from pallas_ops._runtime.purity import nested
+
+from . import strategy, xla
+
+if TYPE_CHECKING:
+    from .pipeline import Compiled
+
+HOLDS_A_LOOP = "it holds a loop that runs better by itself"
+_BELOW_ROUNDING = 1 - 1e-12
+_SLACK = 100 * 2**20  # bytes
+
+
+class Offer(NamedTuple):
+    """The same loop with the loops in its step offered to the compiler, and the time of each."""
+
+    loop: Callable[[], Loop]
+    seconds: Callable[[Op], float | None]
+
+
+class Kernels(NamedTuple):
+    """One way to run a loop."""
+
+    plans: Sequence[strategy.Plan]
+    card: Card  # one device's
+    compiled: "Compiled | None" = None  # with the work around them
+
+    def seconds(self, loop: Loop, shards: int, is_hopeful: bool = False) -> float:
+        """With `is_hopeful`, pieces of time are taken to meet. No decision may count on that."""
+
+        def step_of(plan: strategy.Plan) -> float:
+            if is_hopeful and isinstance(plan, PiecesPlan):
+                return plan.hoped_seconds / loop.length
+            return plan.seconds * (plan.slowness if isinstance(plan, TeamPlan) else 1)
+
+        card = self.card.times(shards)
+        moving = sum(map(bytes_of, [*loop.xs, *loop.ys])) / card.bytes_per_second
+        step = sum(map(step_of, self.plans))
+        steps = loop.length * max(step, moving)
+        startup = card.kernel_seconds + sum(plan.startup_seconds for plan in self.plans)
+        if not self.compiled:
+            return steps + startup
+        jaxpr, chunks, held = self.compiled.jaxpr, self.compiled.chunks, self.compiled.held
+        around = max(
+            xla.Model(card).around_kernels(jaxpr), 2 * chunks * held / card.bytes_per_second
+        )
+        return steps + chunks * startup + around
+
+
+def kernels_of(compiled: "Compiled", devices: int = 1) -> tuple[Kernels, int]:
+    """Also returns the shares of the rows. `devices` is how many XLA may yet split them over."""
+    has_tiles = any(rows.loop.products for rows in compiled.kernels)
+    shards = max([devices if has_tiles else 1, *map(strategy.explicit_shards, compiled.kernels)])
+    plans = [strategy.plan_of(rows, compiled.target, shards) for rows in compiled.kernels]
+    return Kernels(plans, compiled.target.device.card, compiled), shards
+
+
+def why_larger(loop: Loop, compiled: "Compiled", allowance: Allowance) -> str | None:
+    """Chunks bound what is held for each step, but not what is held once for the whole loop."""
+    theirs = fusion.peak_bytes(loop.ops, loop.outputs) + sum(map(bytes_of, loop.carries))
+    if compiled.held <= 1.25 * theirs + allowance.spare + _SLACK:
+        return None
+    return f"its kernels would hold {compiled.held / 1e6:,.0f} MB, far more than XLA's loop"
+
+
+def why_no_adjoint(forward: "Compiled") -> str | None:
+    device = forward.target.device
+    pairs = zip(forward.kernels, kernels_of(forward)[0].plans, strict=True)
+    if all(adjoints.backward_may_fit(rows.program, plan.scalars, device) for rows, plan in pairs):
+        return None
+    return "its backward pass may be too large for a kernel, and both must round alike"
+
+
+def why_slower(
+    loop: Loop, compiled: "Compiled", devices: int = 1, offer: Offer | None = None
+) -> str | None:
+    kernels, shards = kernels_of(compiled, devices)
+    # XLA's own compilation takes longer as the step grows, so ours may too.
+    most = compiled.target.wishes.quick_scalars + 2 * sum(1 for _ in nested(loop.ops))
+    if (scalars := sum(plan.scalars for plan in kernels.plans)) > most:
+        return (
+            f"its kernel would take too long to compile, with {scalars:,} operations for each "
+            f"GPU thread. To compile it anyway, pass backend={compiled.target.backend!r}"
+        )
+    if not kernels.plans and _fills_the_gpu(loop):
+        return "no step waits for another, and each already fills the GPU"
+    if xla_is_faster(loop, kernels, shards):
+        steps = "steps" if _is_while(loop) else f"{loop.length} steps"
+        return f"XLA's loop is faster over {steps} of this size"
+    return HOLDS_A_LOOP if offer and xla_is_faster(loop, kernels, shards, offer) else None
+
+
+def xla_is_faster(loop: Loop, kernels: Kernels, shards: int, offer: Offer | None = None) -> bool:
+    card, ours = kernels.card.times(shards), kernels.seconds(loop, shards)
+    if not offer:
+        return xla.Model(card).loop(loop) < ours
+    # A lower bound on the inner loops often settles this, and then none of them is compiled.
+    beside = ours * _BELOW_ROUNDING - _seconds_in_inner_loops(kernels, loop)
+    if loop.length * card.launch_seconds >= beside:
+        return False
+    offered, least = offer.loop(), xla.Model(card, functools.partial(_launch_alone, card))
+    if least.loop(offered) >= beside:
+        return False
+    return xla.Model(card, offer.seconds).loop(offered) < ours
+
+
+def _seconds_in_inner_loops(kernels: Kernels, loop: Loop) -> float:
+    """The time that kernels of their own would not save, since they would have no more threads."""
+    programs = kernels.compiled.kernels if kernels.compiled else ()
+    return loop.length * sum(
+        plan.seconds * plan.slowness * _inner_share(rows, _is_while(loop))
+        for rows, plan in zip(programs, kernels.plans, strict=False)
+        if isinstance(plan, TeamPlan)
+    )
+
+
+def _inner_share(rows: Rows, is_while: bool) -> float:
+    step, nodes = rows.loop, rows.program.nodes
+    if is_while and step.open_loops:  # Its own loop is the first that the step holds.
+        step = step.open_loops[0].params["loop"]
+        nodes = next((node.detail.nodes for node in nodes if node.op == "loop"), ())
+    inner = [op.params["loop"] for op in step.ops if op.name == "inner_loop"]
+    if any(products.by_weights(each) for each in inner if not each.is_open):
+        return 0  # Alone, it could run on tensor cores.
+    most_rows = max((math.prod(Axes(each).rows) for each in inner), default=1)
+    share = _work([node for node in nodes if node.op == "loop"]) / max(_work(nodes), 1)
+    return share * min(math.prod(rows.program.rows) / most_rows, 1)
+
+
+def _work(nodes: Sequence[Node]) -> int:
+    loops = sum(it.detail.length * _work(it.detail.nodes) for it in nodes if it.op == "loop")
+    return loops + sum(node.size for node in nodes if node.op == "map")
+
+
+def _is_while(loop: Loop) -> bool:
+    return loop.length == 1 and any(op.name == "while" for op in loop.ops)
+
+
+def _launch_alone(card: Card, op: Op) -> float | None:
+    return card.kernel_seconds if op.name == "pallas_ops_loop" else None
+
+
+def _fills_the_gpu(loop: Loop) -> bool:
+    """Work for all steps at once then saves no time, and takes memory."""
+    largest = max((bytes_of(var) for var, kind in loop.kinds.items() if kind), default=0)
+    return largest > tuning.lookup(__package__, "xla")["filling_bytes"]

@@ -1,0 +1,109 @@
+"""What a jaxpr or a loop computes, as a value that is equal wherever the same code was traced."""
+
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend import core
+
+from pallas_ops._compat import compat, compat_trace
+from pallas_ops._compiler.loop_ir.loop import Loop
+from pallas_ops._compiler.loop_ir.ops import CUSTOM_CALLS
+from pallas_ops._runtime.purity import nested
+
+
+class Equation(NamedTuple):
+    primitive: Any
+    inputs: Sequence[tuple[Any, Hashable]]  # each with its type, and its number or its value
+    outputs: Sequence[tuple[Any, Hashable]]
+    params: Sequence[tuple[str, Hashable]]
+    ctx: Any
+
+
+class Site(NamedTuple):
+    """Where an operation was bound. Passes recognise libraries by it, and reasons quote it."""
+
+    names: str
+    lines: Sequence[tuple[str, int]]
+    calls_jax: Sequence[bool]  # for each jaxpr that it holds
+
+
+class Itself:
+    """Stands for an object that cannot be hashed, and equals only the stand-ins of that object."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Itself) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+@dataclass(frozen=True)
+class Content:
+    """Two loops have equal contents if they have the same operations, from the same lines."""
+
+    structure: Hashable
+    sites: Sequence[Site]
+
+
+@functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
+def content_of(loop: Loop) -> Content:
+    variables = "ops", "carries", "xs", "ys", "sums"
+    rest = {it.name: getattr(loop, it.name) for it in fields(loop) if it.name not in variables}
+    counts = tuple(map(len, (*loop.parts, loop.ys, loop.sums)))
+    program = _of_program(loop.inputs, loop.ops, loop.outputs)
+    return Content((program, counts, structure(rest)), tuple(map(_site, nested(loop.ops))))
+
+
+def structure(value: Any) -> Any:
+    """Nested tuples for parameters. The rules of custom derivatives are left out."""
+    if isinstance(value, core.Jaxpr):
+        return _of_jaxpr(value)
+    if isinstance(value, dict):
+        return dict, *((name, structure(each)) for name, each in value.items())
+    if isinstance(value, tuple | list):
+        return type(value), *map(structure, value)
+    if isinstance(value, float | complex | np.generic | np.ndarray):  # since 0.0 == -0.0
+        return type(value), np.shape(value), np.asarray(value).dtype, np.asarray(value).tobytes()
+    try:
+        hash(value)
+    except TypeError:
+        return Itself(value)
+    return type(value), value
+
+
+@functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
+def _of_jaxpr(jaxpr: Any) -> Hashable:
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    return structure(list(jaxpr.consts)), _of_program(inputs, jaxpr.eqns, jaxpr.outvars)
+
+
+def _of_program(inputs: Iterable[Any], equations: Iterable[Any], results: Iterable[Any]) -> Any:
+    numbers: dict[Any, int] = {}
+
+    def atoms(variables: Any) -> Sequence[tuple[Any, Hashable]]:
+        return tuple(
+            (var.aval, structure(var.val))
+            if isinstance(var, core.Literal)
+            else (var.aval, numbers.setdefault(var, len(numbers)))
+            for var in variables
+        )
+
+    def of(eqn: Any) -> Equation:
+        is_custom = eqn.primitive.name in CUSTOM_CALLS
+        names = ("call_jaxpr", "num_consts") if is_custom else sorted(eqn.params)
+        params = tuple((name, structure(eqn.params[name])) for name in names)
+        return Equation(eqn.primitive, atoms(eqn.invars), atoms(eqn.outvars), params, eqn.ctx)
+
+    return atoms(inputs), tuple(map(of, equations)), atoms(results)
+
+
+def _site(eqn: Any) -> Site:
+    names = str(eqn.source_info.name_stack) if eqn.source_info else ""
+    calls_jax = tuple(map(compat.is_jax_own, core.jaxprs_in_params(eqn.params)))
+    return Site(names, compat_trace.lines_calling(eqn.source_info), calls_jax)

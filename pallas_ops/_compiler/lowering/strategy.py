@@ -1,0 +1,144 @@
+"""Chooses between teams and tiles for a loop, and the plan for its row program."""
+
+import contextlib
+import functools
+import math
+from dataclasses import replace
+
+import jax
+
+from pallas_ops._compiler.kernel_ir.target import Target
+from pallas_ops._compiler.loop_ir.loop import Loop
+from pallas_ops._compiler.loop_ir.ops import aval_of, shape_of
+from pallas_ops._compiler.passes import products, split
+from pallas_ops._compiler.passes.oversize import why_too_large
+from pallas_ops._compiler.passes.stage import elements_in_row, inside_of
+from pallas_ops._compiler.row_ir.axes import Axes
+from pallas_ops._compiler.row_ir.build import Rows, build
+from pallas_ops._compiler.row_ir.ir import Program, check
+from pallas_ops._compiler.schedule.pieces.plan import in_pieces
+from pallas_ops._compiler.schedule.teams import plan as teams
+from pallas_ops._compiler.schedule.tiles import search as tiles
+from pallas_ops._compiler.schedule.tiles.plan import Plan as TilePlan
+from pallas_ops._runtime import sharding
+from pallas_ops._runtime.failures import ObstacleError
+from pallas_ops._runtime.sizes import needs_64_bits
+
+type Plan = teams.Plan | TilePlan
+
+_TEAM_WEIGHTS = 16 * 1024  # elements for each row, beyond which a team cannot compete with tiles
+_TILE_HANDICAP = 1.2  # a near tie goes to a team, which multiplies in true float32
+
+
+@functools.lru_cache(maxsize=64)
+def choose(target: Target, loop: Loop) -> Loop:
+    """What stays inside the loop, for its best strategy. Raises an ObstacleError if none fits."""
+    found = products.by_weights(loop)
+    if not found:
+        return _on_teams(loop, target).loop
+    try:
+        on_tiles = rows_of(inside_of(replace(loop, products=found)), target)
+    except ObstacleError:
+        with contextlib.suppress(ObstacleError):
+            return _on_teams(loop, target).loop
+        raise
+    weights = {product.args[1] for product in on_tiles.program.products}
+    if target.wishes.is_for_tiles or sum(each.size for each in weights) > _TEAM_WEIGHTS:
+        return on_tiles.loop
+
+    def beats_tiles(plan: Plan) -> bool:
+        return bool(target.wishes.lanes) or cost(plan) < cost(plan_of(on_tiles, target))
+
+    def cost(plan: Plan) -> tuple[int, float]:
+        seconds = plan.startup_seconds + loop.length * plan.seconds
+        seconds *= _TILE_HANDICAP if isinstance(plan, TilePlan) else 1
+        return max(plan.scalars, target.wishes.quick_scalars), seconds
+
+    with contextlib.suppress(ObstacleError):
+        rows = _built(inside_of(loop))
+        # A team is unrolled only if its estimate could win.
+        hoped = teams.candidates(rows.program, explicit_shards(rows), target.wishes, target.device)
+        if any(map(beats_tiles, hoped)) and beats_tiles(
+            plan_of(rows_of(rows.loop, target), target)
+        ):
+            return rows.loop
+    return on_tiles.loop
+
+
+def _on_teams(loop: Loop, target: Target) -> Rows:
+    inside = inside_of(loop)
+    try:
+        return rows_of(inside, target)
+    except ObstacleError:  # a row may have no room for, say, the gradient of a weight for each pair
+        lean = inside_of(loop, is_lean=True)
+        if len(lean.ops) == len(inside.ops):
+            raise
+    return rows_of(lean, target)
+
+
+def check_whole(target: Target, loop: Loop) -> None:
+    """Raises an ObstacleError for a loop that cannot run as one kernel, or is faster in pieces."""
+    groups = split.components(loop)
+    if len(groups) > 1 and products.by_weights(loop):
+        cells = [piece for piece in split.separated(loop, groups) if products.by_weights(piece)]
+        shapes = {shape_of(carry) for cell in cells for carry in cell.carries}
+        others = {carry for carry in loop.carries if shape_of(carry) not in shapes}
+        # What passes from one to another is better done for all steps at once.
+        if others or sum(len(products.by_weights(cell)) for cell in cells[:1]) < len(
+            products.by_weights(loop)
+        ):
+            raise ObstacleError("its cells are faster apart")
+    if loop.carries:
+        choose(target, loop)
+
+
+@functools.lru_cache(maxsize=64)
+def rows_of(loop: Loop, target: Target) -> Rows:
+    """Raises an ObstacleError if no plan fits."""
+    rows = _built(loop)
+    if best_plan(rows.program, target, explicit_shards(rows)):
+        return rows
+    raise ObstacleError(*why_too_large(loop, rows.axes, elements_in_row))
+
+
+@functools.lru_cache(maxsize=1)
+def _built(loop: Loop) -> Rows:
+    axes = Axes(loop)
+    rows = build(loop, axes)
+    check(rows.program)
+    ports = (*rows.program.inputs, *rows.program.ys)
+    if any(map(needs_64_bits, (math.prod(axes.rows), *(math.prod(each.shape) for each in ports)))):
+        raise ObstacleError("one step has an array of 2^31 elements. Run it in smaller batches")
+    return rows
+
+
+def best_plan(program: Program, target: Target, shards: int) -> Plan | None:
+    """For one of that many shares of its rows. Whether there is one does not depend on them."""
+    # Tracing and lowering can share one search, and for a team so can both emitters.
+    backend = target.backend if program.products else "triton"
+    return _searched(program, replace(target, backend=backend, may_decline=False), shards)
+
+
+@functools.lru_cache(maxsize=64)
+def _searched(program: Program, target: Target, shards: int) -> Plan | None:
+    return (tiles.best_plan if program.products else teams.best_plan)(program, shards, target)
+
+
+def plan_of(rows: Rows, target: Target, shards: int = 1) -> Plan:
+    """For one device's share, as far as the types of its values tell, or else of `shards`."""
+    plan = best_plan(rows.program, target, max(explicit_shards(rows), shards))
+    assert plan  # `rows_of` found one
+    return over_time(rows.program, plan, rows.loop, target)
+
+
+def over_time(program: Program, plan: Plan, loop: Loop, target: Target) -> Plan:
+    """The plan, with its steps cut into pieces of time where that may gain."""
+    if isinstance(plan, TilePlan):
+        return plan
+    shared = replace(target, backend="triton", may_decline=False)
+    return in_pieces(program, plan, loop.length, loop.is_backward, shared)
+
+
+def explicit_shards(rows: Rows) -> int:
+    mesh = sharding.mesh_of(list(map(aval_of, rows.loop.inputs)))
+    return math.prod(mesh.shape[name] for name in jax.tree.leaves(list(rows.mesh_axes().values())))

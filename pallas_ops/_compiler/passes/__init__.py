@@ -1,0 +1,1 @@
+"""Rewrites a loop as simpler loops and the work around them."""

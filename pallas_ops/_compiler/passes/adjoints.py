@@ -1,0 +1,113 @@
+"""Makes the two passes of a checkpointed `while_loop` round alike.
+
+Equinox's adjoint computes each step again from a checkpoint, and takes its decisions again too. An
+adaptive solver accepts a step by an estimate of its error, which is mostly rounding. If the second
+pass rejected a step that the first accepted, the gradient would leave that step out.
+
+So their kernels use arithmetic that no plan changes, and XLA runs both passes or neither.
+"""
+
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from pallas_ops._compat import compat_trace
+from pallas_ops._compiler.kernel_ir.wishes import MOST_SCALARS
+from pallas_ops._compiler.row_ir.ir import Program, nested
+from pallas_ops._compiler.schedule.teams.cells import BLOCK_CELLS
+from pallas_ops._runtime import purity
+from pallas_ops._runtime.device import REGISTERS_PER_THREAD, Device
+
+_GROWTH = 6  # at most, of a step's code in the backward pass
+_EXCHANGES = 3  # copies of a gradient that may be in shared memory at once
+_FORWARD, _BACKWARD = "checkpointed-fwd", "checkpointed-bwd"  # Equinox's names for the two passes
+_MOST_REMEMBERED = 256  # forward passes
+
+
+class Pass(NamedTuple):
+    is_backward: bool
+    marks: frozenset[Hashable]  # the operations of its step, with their shapes
+
+
+class Pact:
+    """What a forward pass did, when it was last lowered."""
+
+    is_fused: bool | None = None
+
+
+_forward_passes = OrderedDict[frozenset[Hashable], Pact]()
+
+
+def scope_of(name_stack: Any) -> str | None:
+    """The name of the pass that a `while_loop` is, if it was bound under these names."""
+    last = str(name_stack).rstrip(")")
+    return next((scope for scope in (_FORWARD, _BACKWARD) if last.endswith(scope)), None)
+
+
+def passes_in(equations: Iterable[Any]) -> Iterator[Pass]:
+    """The outermost loops that are passes of an adjoint."""
+    for eqn in equations:
+        is_named = eqn.primitive.name == "while" and eqn.source_info
+        if scope := is_named and scope_of(eqn.source_info.name_stack):
+            marks = frozenset(
+                (each.primitive.name, *(getattr(it.aval, "shape", ()) for it in each.outvars[:1]))
+                for each in purity.nested([eqn])
+            )
+            yield Pass(scope == _BACKWARD, marks)
+        else:
+            for body in core.jaxprs_in_params(eqn.params):
+                yield from passes_in(body.eqns)
+
+
+def is_bounded(equations: Iterable[Any]) -> bool:
+    """Whether they hold Equinox's other differentiable loop, which is nested, checkpointed scans.
+
+    Its steps are computed again by JAX's own rules, in places that no pact can see.
+    """
+    lines = (
+        compat_trace.lines_calling(it.source_info)
+        for it in equations
+        if it.primitive.name == "cond"
+    )
+    return any(
+        file.endswith("/equinox/internal/_loop/bounded.py") for it in lines for file, _ in it[:1]
+    )
+
+
+def pact_of(step: Any) -> tuple[Pact | None, bool]:
+    """Also returns whether the step holds the backward pass. One that holds both needs no pact."""
+    found = _passes_of(step)
+    if len({each.is_backward for each in found}) != 1:
+        return None, False
+    is_backward, marks = found[0]
+    if is_backward:  # Its step repeats the work of its own forward pass, more than another's.
+        latest_first = reversed(_forward_passes)
+        own = max(latest_first, key=lambda it: len(it & marks) - len(it - marks), default=None)
+        return Pact() if own is None else _forward_passes[own], True
+    _forward_passes[marks] = pact = _forward_passes.pop(marks, None) or Pact()
+    if len(_forward_passes) > _MOST_REMEMBERED:
+        _forward_passes.popitem(last=False)
+    return pact, False
+
+
+@functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
+def _passes_of(step: Any) -> list[Pass]:
+    return list(passes_in(step.eqns))
+
+
+def backward_may_fit(forward: Program, scalars: int, device: Device) -> bool:
+    """Whether a row has room for a gradient of everything that the forward kernel reads."""
+    tables = {node.args[0] for node in nested(forward.nodes) if node.op == "take"}
+    ports = (*forward.consts, *forward.carries)
+    held = [it.node for it in ports if it.node.home is None and it.node not in tables]
+    lanes = min(max((size for node in held for size in node.shape), default=1), 256)
+    words = sum(node.size * math.ceil(node.dtype.itemsize / 4) for node in held)
+    # Lanes exchange the weights' gradients, through more shared memory if a row has it alone.
+    cells = device.card.shared_bytes // 4 // _EXCHANGES
+    cells = cells if math.prod(forward.rows) <= device.cores else min(cells, BLOCK_CELLS)
+    has_room = words <= cells and words / lanes < 0.8 * REGISTERS_PER_THREAD
+    return has_room and _GROWTH * scalars <= MOST_SCALARS

@@ -1,0 +1,52 @@
+"""A minimum cut, which decides where work is done: before the loop, inside, after, or again."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+
+from jax.extend.core import Var
+
+from pallas_ops._compiler.loop_ir.ops import Op
+
+from .flow import SINK, SOURCE, source_side
+
+_SELECTIONS = frozenset({"max", "min", "reduce_max", "reduce_min"})
+_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
+
+
+def cheapest_cut(
+    ops: Sequence[Op],
+    wanted: Iterable[Var],
+    crossing: Callable[[Var], float],
+    early: Callable[[Op], float] = lambda op: 0,
+    late: Callable[[Op], float] = lambda op: 0,
+) -> set[Var]:
+    """The values to hand from an early place to a late one, where `wanted` are needed.
+
+    What `ops` read from elsewhere is in the early place. The functions give the cost of handing a
+    value over, and of running an operation in either place. Among equal cuts it is the earliest.
+    """
+    makers: dict[Var, Hashable] = {each: op for op in ops for each in op.outvars}
+    edges: list[tuple[Hashable, Hashable, float]] = [(each, SINK, math.inf) for each in wanted]
+    variables = dict.fromkeys([each for each, *_ in edges])
+    for op in ops:
+        edges += [(SOURCE, op, late(op)), (op, SINK, early(op))]
+        edges += [(each, op, math.inf) for each in op.invars]
+        edges += [(each, op, math.inf) for each in _compared_selections(op, makers)]
+        variables |= dict.fromkeys(op.invars)
+    handed = [each for each in variables if isinstance(each, Var)]
+    edges += [(makers.get(each, SOURCE), each, crossing(each)) for each in handed]
+    before = source_side(edges)
+    return {each for each in handed if makers.get(each, SOURCE) in before and each not in before}
+
+
+def _compared_selections(op: Op, makers: dict[Var, Hashable]) -> Iterator[Op]:
+    """The derivative of a maximum tests `x == max(x)`, so both must come from the same bits."""
+    for var in op.invars if op.name in ("eq", "ne") else ():
+        path = []
+        while isinstance(maker := makers.get(var), Op):
+            path.append(maker)
+            if maker.name in _SELECTIONS:
+                yield from path
+            if maker.name not in _RESHAPES:
+                break
+            var = maker.invars[0]

@@ -1,0 +1,126 @@
+"""A model of XLA's fusion: which values it writes to memory, and how many bytes are live at once.
+
+A value is assumed to be stored unless it is known to fuse into what reads it.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jax.extend import core
+from jax.extend.core import Var
+
+from pallas_ops._compat import compat
+from pallas_ops._compiler.loop_ir.ops import ALIASES, Op, aval_of, bytes_of, flattened
+from pallas_ops._compiler.row_ir.rules import RULES, instructions
+
+# Each of these computes its operands as it reads them, and stores its result.
+_REDUCTIONS = (
+    "reduce_sum",
+    "reduce_prod",
+    "reduce_m",
+    "reduce_and",
+    "reduce_or",
+    "reduce_xor",
+    "arg",
+)
+_IN_PLACE = ("scatter", "dynamic_update_slice")
+_FREE = frozenset({"complex", "conj", "copy", "imag", "random_unwrap", "random_wrap", "real"})
+_MOST_REPEATED = 8  # instructions for an element, up to which XLA computes it in each reader
+
+# The bytes that an operation needs while it runs, or None to leave them to the model.
+type Workspace = Callable[[Op], int | None]
+
+
+def fuses(op: Op) -> bool:
+    """Whether XLA can compute its result element by element, inside whatever reads it."""
+    is_barrier = op.name.startswith(("dot_general", *_REDUCTIONS, *_IN_PLACE))
+    return (op.name in RULES and not is_barrier) or op.name in _FREE
+
+
+def stored_values(ops: Sequence[Op], results: Iterable[Var]) -> set[Var]:
+    """Those that XLA writes to memory, among the operations' results."""
+    work: dict[Var, float] = {}
+    for op in filter(fuses, ops):
+        work |= dict.fromkeys(
+            op.outvars, instructions(op) + sum(work.get(it, 0) for it in op.invars)
+        )
+    stored = set(results)
+    readers: dict[Var, set[Op]] = {}  # two of the launches that need each value, if it has several
+    for op in reversed(ops):
+        for var in op.outvars:
+            is_shared = len(readers.get(var, ())) > 1 and op.name not in ALIASES
+            if not fuses(op) or (is_shared and work[var] > _MOST_REPEATED):
+                stored.add(var)
+        launches = {op} if not stored.isdisjoint(op.outvars) else set()
+        launches = launches.union(*(readers.get(it, ()) for it in op.outvars if it not in stored))
+        for var in op.invars:
+            readers[var] = set(itertools.islice(readers.get(var, set()) | launches, 2))
+        if (op.name in ALIASES and op.outvars[0] in stored) or op.name.startswith(_IN_PLACE):
+            stored.add(op.invars[0])
+        elif not (fuses(op) or op.name.startswith(_REDUCTIONS)):
+            stored.update(op.invars)
+    return stored.intersection(var for op in ops for var in op.outvars)
+
+
+def peak_bytes(
+    ops: Sequence[Op], results: Sequence[Var], workspace: Workspace = lambda op: None
+) -> int:
+    """The most that the temporaries take at once."""
+    stored, buffers = stored_values(ops, results), dict[Var, Var]()
+    for op in ops:
+        for operand, result in _shared_buffers(op):
+            source = buffers.get(operand, operand)
+            if op.name in ALIASES or source in stored:
+                buffers[result] = source
+    kept = {buffers.get(var, var) for var in results}
+    ends: dict[Var, int] = {}  # the place of the last launch that reads each value
+    changes = [0] * (len(ops) + 1)
+    for place, op in reversed(list(enumerate(ops))):
+        # A value is live for as long as what shares its buffer, or what fuses it in.
+        for var in op.invars:
+            later = op.outvars if stored.isdisjoint(op.outvars) else ()
+            ends[var] = max(ends.get(var, 0), place, *(ends.get(it, 0) for it in later))
+        for operand, result in _shared_buffers(op):
+            ends[operand] = max(ends[operand], ends.get(result, 0))
+        own = [
+            var for var in op.outvars if var in stored and var not in buffers and var not in kept
+        ]
+        spans = [(bytes_of(var), ends.get(var, place)) for var in own if op.name != "constant"]
+        known = workspace(op)
+        spans.append((_workspace(op, workspace) if known is None else known, place))
+        for size, last in spans:
+            changes[place] += size
+            changes[last + 1] -= size
+    return max(itertools.accumulate(changes))
+
+
+def _shared_buffers(op: Op) -> Iterable[tuple[Var, Var]]:
+    """Each operand whose buffer a result may take over, with that result."""
+    if op.name == "scan":
+        consts, carries, *_ = compat.scan_layout(op)
+        return zip(op.invars[consts:][:carries], op.outvars, strict=False)
+    shares = op.name in ALIASES or op.name.startswith(_IN_PLACE)
+    return [(op.invars[0], op.outvars[0])] if shares else []
+
+
+def peak_of(jaxpr: Any, workspace: Workspace) -> int:
+    ops, _, results = flattened(jaxpr)
+    return peak_bytes(ops, results, workspace)
+
+
+def _workspace(op: Op, workspace: Workspace) -> int:
+    """A loop copies each step's arrays. A library's routine is assumed to copy its results."""
+    if (
+        op.name in RULES
+        or op.name.startswith((*_REDUCTIONS, "optimization_barrier", "sort"))
+        or fuses(op)
+    ):
+        return 0
+    bodies: list[Any] = list(core.jaxprs_in_params(op.params))
+    if op.name == "scan":
+        given = {aval_of(var) for var in (*op.invars, *op.outvars)}
+        ends = (it for it in (*bodies[0].invars, *bodies[0].outvars) if it.aval not in given)
+        return peak_of(bodies[0], workspace) + sum(map(bytes_of, ends))
+    inside = max((peak_of(body, workspace) for body in bodies), default=0)
+    return inside + sum(map(bytes_of, op.outvars))

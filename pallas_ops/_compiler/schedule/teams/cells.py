@@ -1,0 +1,68 @@
+"""Gives out a row's cells of shared memory, through which its lanes exchange words.
+
+What a step publishes goes round a ring, and is published again if it is needed after it was
+overwritten. What must outlive a step, or an inner loop's step, lies below cell 0 for good.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pallas_ops._compiler.kernel_ir.scalars import STEP, Scalars
+from pallas_ops._compiler.row_ir.maps import INT32
+
+BLOCK_CELLS = 12 * 1024  # 48 KB for a row or the rows of a warp, if blocks share multiprocessors
+_RING_CELLS = 10 * 1024
+_PADDING = 32  # that keeps the rows of one warp in different banks
+
+
+class TooManyCellsError(Exception):
+    """An exchange needs more shared memory than a block has."""
+
+
+class Publication(NamedTuple):
+    """The detail of a `publish`."""
+
+    cell: int
+    after: int  # the last read of what the cell held before, or -1
+
+
+class Cells:
+    def __init__(self, scalars: Scalars, lanes: int, rows_in_block: int, most: int) -> None:
+        self.scalars, self.lanes = scalars, lanes
+        self.below = self.above = 0  # how many are used on each side of 0
+        self._most, self._ring = most // rows_in_block, _RING_CELLS // rows_in_block
+        self._next = 0
+        self._writes: dict[int, int] = {}  # by cell, the publication that it holds
+        self._reads: dict[int, int] = {}  # by cell, its last read
+
+    def publish(self, words: Sequence[int]) -> list[int]:
+        """Each word takes a cell for each lane, after those of the word before."""
+        s, size = self.scalars, len(words) * self.lanes
+        is_brief = len(s.blocks) == STEP + 1 and all(s.depths[word] == STEP for word in words)
+        if is_brief and size <= self._ring:
+            first = self._next if self._next + size <= self._ring else 0
+            self._next = first + size
+            self.above = max(self.above, self._next)
+        else:
+            self.below += size
+            first = -self.below
+        if self.below + self.above > self._most - _PADDING:
+            raise TooManyCellsError
+        cells = range(first, first + size, self.lanes)
+        for cell, word in zip(cells, words, strict=True):
+            place = Publication(cell, self._reads.get(cell, -1))
+            self._writes[cell] = s.add("publish", (word,), INT32, place)
+        return [self._writes[cell] for cell in cells]
+
+    def cell_of(self, write: int) -> int:
+        return self.scalars.values[write].detail.cell
+
+    def holds(self, writes: Sequence[int]) -> bool:
+        return bool(writes) and all(self._writes[self.cell_of(each)] == each for each in writes)
+
+    def read(self, address: int, first: int, writes: Sequence[int]) -> int:
+        """Cell `first + address`, which one of these publications wrote."""
+        number = self.scalars.add("read", (address, *writes), INT32, first)
+        for cell in map(self.cell_of, writes):
+            self._reads[cell] = max(self._reads.get(cell, -1), number)
+        return number

@@ -1,0 +1,150 @@
+"""How a team's lanes exchange elements: by shuffles in a warp, and else through shared memory.
+
+Its scalar programs have two more operations.
+
+    publish    writes a word to the row's shared cell `detail.cell + lane`
+    read       the shared cell `detail` plus its first argument. The others are what it awaits
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pallas_ops._compiler.kernel_ir.lanes import (
+    EVERY_LANE,
+    LEAST_SPREAD,
+    NOWHERE,
+    Codes,
+    Lanes,
+    Team,
+    distinct,
+    in_lanes,
+    lanes_of,
+    owners_of,
+    uniform,
+    word_count,
+)
+from pallas_ops._compiler.kernel_ir.scalars import Scalars
+from pallas_ops._compiler.row_ir.ir import Shape
+from pallas_ops._compiler.row_ir.maps import INT32, identity
+from pallas_ops._runtime.device import WARP
+
+from .cells import Cells, TooManyCellsError
+
+_MOST_SHUFFLES = 4  # of one scalar. Shared memory serves more readers with fewer instructions
+
+
+def spread_axis(codes: Codes, stripe: int) -> int | None:
+    """The axis along which lanes hold its elements, if they hold most of them so already."""
+    if max(codes.shape, default=0) < LEAST_SPREAD:
+        return None
+    places = lanes_of(codes)
+    held = np.sort(codes[places < EVERY_LANE])
+    if 2 * (np.count_nonzero(held[1:] != held[:-1]) + bool(len(held))) <= codes.size:
+        return None
+    if codes.size in codes.shape:
+        return codes.shape.index(codes.size)
+    changes = [
+        np.count_nonzero(np.diff(places, axis=axis)) / codes.size for axis in range(codes.ndim)
+    ]
+    return max(
+        range(codes.ndim), key=lambda axis: (changes[axis] > 0.4 / stripe, codes.shape[axis], axis)
+    )
+
+
+class TeamLanes(Lanes):
+    def __init__(
+        self, scalars: Scalars, team: Team, load: Callable[[int, np.ndarray], int], most_cells: int
+    ) -> None:
+        super().__init__(scalars, team, load)
+        self.cells = Cells(scalars, self.count, max(WARP // self.count, 1), most_cells)
+        self._published: dict[int, list[int]] = {}
+        self._shuffles = Counter[int]()
+        self._positions: dict[tuple[Shape, int | None], np.ndarray] = {}
+
+    def positions(self, shape: Shape, axis: int | None) -> np.ndarray:
+        """For each scalar that an array takes, which element is in each lane, or in all."""
+        if (shape, axis) not in self._positions:
+            self._positions[shape, axis] = self._dealt(shape, axis)
+        return self._positions[shape, axis]
+
+    def _dealt(self, shape: Shape, axis: int | None) -> np.ndarray:
+        flat = np.arange(math.prod(shape))
+        if axis is None:
+            return flat[:, None]
+        rows = np.moveaxis(flat.reshape(shape), axis, -1).reshape(-1, shape[axis])
+        dealt = self.team.deal(shape[axis])
+        return np.where(dealt == NOWHERE, NOWHERE, rows[:, dealt]).reshape(-1, self.count)
+
+    def _exchange(self, codes: Codes, wanted: np.ndarray) -> int:
+        s, owners, lanes = self.scalars, owners_of(codes), lanes_of(codes)
+        scalars = distinct(owners)
+        if len(scalars) == 1:
+            if len(codes) > 1 and (lanes == np.arange(len(codes)))[wanted].all():
+                return scalars[0]
+            self._shuffles[scalars[0]] += 1
+            if self.count <= WARP and self._shuffles[scalars[0]] <= _MOST_SHUFFLES:
+                source = self.per_lane(lanes)
+                return self.by_words(
+                    scalars[0], lambda word: s.add("shuffle", (word, source), INT32)
+                )
+        writes = self._publish(scalars)
+        cells = np.array([self.cells.cell_of(writes[each][0]) for each in owners.tolist()]) + lanes
+        awaited, first = [write for each in scalars for write in writes[each]], int(cells.min())
+        return self._read(self.per_lane(cells - first), first, awaited, s.dtype(scalars[0]))
+
+    def _publish(self, scalars: Sequence[int]) -> dict[int, list[int]]:
+        """Has all of them in shared memory at once, though each may overwrite another."""
+        for _ in range(3):
+            for each in scalars:
+                if not self.cells.holds(self._published.get(each, ())):
+                    self._published[each] = self.cells.publish(self.words(each))
+            if all(self.cells.holds(self._published[each]) for each in scalars):
+                return self._published
+        raise TooManyCellsError
+
+    def _read(self, address: int, first: int, awaited: Sequence[int], dtype: np.dtype) -> int:
+        planes = range(first, first + word_count(dtype) * self.count, self.count)
+        return self.from_words([self.cells.read(address, each, awaited) for each in planes], dtype)
+
+    def lookup(self, table: Codes) -> Callable[[int], int]:
+        """Puts a table in shared memory. Returns a function from an index to its element."""
+        s, scalars = self.scalars, self.fetch(table, Team(self.count).deal(table.size))
+        awaited = self.cells.publish([word for each in scalars for word in self.words(each)])
+        first, dtype = self.cells.cell_of(awaited[0]), s.dtype(scalars[0])
+
+        def element(index: int) -> int:
+            if word_count(dtype) > 1:
+                index = s.map("add", index, s.map("and", index, s.constant(-self.count)))
+            return self._read(index, first, awaited, dtype)
+
+        return element
+
+    def reduce(self, combiner: str, codes: Codes, dtype: np.dtype) -> Codes:
+        """From (results, terms, n), spread along n, to (results, warps): a value in each warp."""
+        s, width = self.scalars, min(self.count, WARP)
+        positions = self.positions(codes.shape[1:], 1)
+        padding = int(uniform(s.constant(identity(combiner, dtype), dtype)))
+        parts = [self.combine(combiner, self.fetch(each, positions, padding)) for each in codes]
+        # Many results take turns in the lanes, so that each exchange serves two of them.
+        is_dealt = len(parts) >= LEAST_SPREAD
+        for bit in (1 << i for i in range(width.bit_length() - 1)):
+            pairs = [parts[i : i + 2] for i in range(0, len(parts), 2)] if is_dealt else zip(parts)
+            is_odd = s.map(
+                "ne", s.map("and", s.add("lane", (), INT32), s.constant(bit)), s.constant(0)
+            )
+            parts = [
+                self.with_partner(
+                    combiner,
+                    s.map("select", is_odd, pair[-1], pair[0]),
+                    s.map("select", is_odd, pair[0], pair[-1]),
+                    bit,
+                )
+                for pair in pairs
+            ]
+        if not is_dealt and self.count <= WARP:
+            return uniform(parts)[:, None]
+        scalar, lane = np.divmod(np.arange(len(codes)), width if is_dealt else 1)
+        return in_lanes(np.array(parts)[scalar], lane)[:, None] + np.arange(0, self.count, WARP)

@@ -1,0 +1,156 @@
+"""Unrolls a row program for a team, with each array spread along one of its axes.
+
+Its scalar programs have these operations for global arrays. A version is an empty scalar that
+stands for an array's contents, and so orders the accesses to it. `detail` is as for a `load`.
+
+    blank      the first version
+    fetch      an element, from a version and a place
+    claim      the same version, once no lane still reads or writes it
+    store      the next version, from a version, a place, a value and a mask
+"""
+
+import functools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from pallas_ops._compiler.kernel_ir.lanes import Codes, Team, filled, owners_of, uniform
+from pallas_ops._compiler.kernel_ir.scalarise import Scalariser, Unrolled
+from pallas_ops._compiler.row_ir.ir import Node, Program
+from pallas_ops._compiler.row_ir.maps import BOOL, INT32
+
+from .lanes import TeamLanes, spread_axis
+from .spreads import avoided_axes, best_axis, is_in_one_lane
+
+
+@functools.lru_cache(maxsize=8)
+def scalarised(
+    program: Program,
+    team: Team,
+    strides: tuple[tuple[int, ...], ...],
+    reloaded: frozenset[int],
+    most_cells: int,
+) -> tuple["TeamScalariser", Unrolled]:
+    """The planner unrolls a step to see that it fits, and its launch then finds it here."""
+    scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
+    return scalariser, scalariser.run()
+
+
+class TeamScalariser(Scalariser[TeamLanes]):
+    def __init__(
+        self,
+        program: Program,
+        team: Team,
+        strides: Sequence[Sequence[int]],
+        reloaded: Collection[int],
+        most_cells: int,
+    ) -> None:
+        lanes = functools.partial(TeamLanes, most_cells=most_cells)
+        super().__init__(program, team, lanes, strides, reloaded)
+        self.avoided = avoided_axes(program)
+
+    def _axis(self, node: Node, *operands: Codes) -> int | None:
+        """An array stays spread as its operands are."""
+        if self.lanes.count > 1:
+            for each in operands:
+                if (axis := spread_axis(each, self.lanes.team.stripe)) is not None:
+                    return axis
+        return best_axis(node.shape, self.lanes.count, self.avoided[node])
+
+    def _positions(self, node: Node, *operands: Codes) -> np.ndarray:
+        return self.lanes.positions(node.shape, self._axis(node, *operands))
+
+    def _stored_positions(self, node: Node) -> np.ndarray:
+        return self._positions(node, self.codes[node])
+
+    def _map(self, node: Node, *operands: int) -> int:
+        if node.detail == "vote":
+            return self.scalars.add("vote", operands, node.dtype)
+        return super()._map(node, *operands)
+
+    def _value(self, node: Node) -> Codes:
+        s = self.scalars
+        if node.op == "blank":
+            return uniform([s.add("blank", (), INT32, len(s.values), len(s.blocks) - 1)])
+        if node.op == "put":
+            return self._put(node)
+        if node.op == "take" and node.args[0].home is not None:
+            at = self._positions(node, self.codes[node.args[1]])
+            found = [self._fetched(node, *place) for place in self._places(node, node.args[1], at)]
+            return self.lanes.held(found, at, node.shape)
+        return super()._value(node)
+
+    def _port_and_version(self, access: Node) -> tuple[int, int]:
+        array = access.args[0]
+        assert array.home is not None
+        return len(self.program.consts) + array.home, owners_of(self.codes[array]).item()
+
+    def _places(self, access: Node, index: Node, at: np.ndarray) -> list[tuple[int, int]]:
+        """For each scalar, its offset as a number and a scalar that each lane adds to it."""
+        s, (base, offsets), (port, _) = self.scalars, access.detail, self._port_and_version(access)
+        places = []
+        for i, positions in zip(self.lanes.fetch(self.codes[index], at), at, strict=True):
+            if self.lanes.count > 1:  # A padding lane may hold any index.
+                i = s.map("min", s.map("max", i, s.constant(0)), s.constant(offsets[-1]))
+            offset, own = self._offsets(port, base.ravel()[filled(positions, positions >= 0)])
+            places.append((offset, s.map("add", own, self._unravelled(port, i))))
+        return places
+
+    def _fetched(self, access: Node, offset: int, place: int) -> int:
+        port, version = self._port_and_version(access)
+        return self.scalars.add("fetch", (version, place), access.dtype, (port, offset))
+
+    def _put(self, node: Node) -> Codes:
+        s, lanes, (_, updates, index, mask) = self.scalars, self.lanes, node.args
+        at, (port, version) = self._stored_positions(updates), self._port_and_version(node)
+        values, masks = (lanes.fetch(self.codes[each], at) for each in (updates, mask))
+        stores = []
+        for (offset, place), value, inside, positions in zip(
+            self._places(node, index, at), values, masks, at, strict=True
+        ):
+            is_live = positions >= 0 if len(positions) > 1 else np.arange(lanes.count) == 0
+            value, flag = self._changes(value, inside, self._fetched(node, offset, place))
+            stores.append((offset, place, value, s.map("and", flag, lanes.per_lane(is_live))))
+        depth = len(s.blocks) - 1
+        version = s.add("claim", (version,), INT32, (port, len(s.values)), depth)
+        for offset, *args in stores:
+            version = s.add("store", (version, *args), INT32, (port, offset))
+        return uniform([version])
+
+    def _changes(self, value: int, inside: int, old: int) -> tuple[int, int]:
+        """Returns a value and a mask, such that no lane loads an element only to store it again."""
+        s, mask = self.scalars, inside
+
+        def is_old(number: int) -> bool:
+            return number == old or s.values[number][:1] + s.values[number].args[:2] == (
+                "select",
+                inside,
+                old,
+            )
+
+        while (select := s.values[value]).op == "select" and any(map(is_old, select.args[1:])):
+            flag, value, other = select.args
+            if is_old(value):
+                flag, value = s.map("xor", flag, s.constant(True, BOOL)), other
+            mask = s.map("and", mask, flag)
+        return value, mask
+
+    def _reduce(self, node: Node, codes: Codes) -> Codes:
+        (combiner, axes), axis = node.detail, self._axis(node.args[0], codes)
+        kept = [each for each in range(codes.ndim) if each not in axes]
+        if axis is not None and axis in axes and is_in_one_lane(self.program, node):
+            axis = None if (own := self._axis(node)) is None else kept[own]
+        if axis is not None and axis in axes:
+            order = [*kept, *(each for each in axes if each != axis), axis]
+            rows = codes.transpose(order).reshape(node.size, -1, codes.shape[axis])
+            terms = self.lanes.reduce(combiner, rows, node.dtype).T.reshape(-1, *node.shape)
+            if len(terms) == 1:
+                return np.asarray(terms[0])
+            at = self._positions(node)
+        else:
+            terms = codes.transpose([*axes, *kept]).reshape(-1, *node.shape)
+            at = self.lanes.positions(node.shape, None if axis is None else kept.index(axis))
+        columns = zip(*(self.lanes.fetch(np.asarray(each), at) for each in terms), strict=True)
+        return self.lanes.held(
+            [self.lanes.combine(combiner, each) for each in columns], at, node.shape
+        )

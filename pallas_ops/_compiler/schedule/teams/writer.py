@@ -1,0 +1,339 @@
+"""Writes the thread program of a team: several steps at a time, while later ones' inputs load."""
+
+import math
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from pallas_ops._compiler.kernel_ir import arrays, ptx
+from pallas_ops._compiler.kernel_ir.arrays import TIME, Storage
+from pallas_ops._compiler.kernel_ir.code import Code, Kernel
+from pallas_ops._compiler.kernel_ir.scalarise import Store
+from pallas_ops._compiler.kernel_ir.scalars import BEFORE, Scalar, ScalarLoop
+from pallas_ops._compiler.row_ir.ir import Program
+from pallas_ops._compiler.row_ir.maps import BOOL, INT32, INT64
+from pallas_ops._runtime.device import WARP
+from pallas_ops._runtime.sizes import ceil_div
+
+from .barriers import Barriers
+from .plan import Plan
+from .windows import OPERANDS, Window, shuffled_piece, slots_of
+
+
+class Pace(NamedTuple):
+    length: int
+    reverse: bool
+    threads: int  # in a block
+    ahead: int  # steps whose inputs load while as many others run; 0 if registers are too few
+    piece_blocks: int = (
+        0  # blocks that pieces of time are dealt out to, if rows take windows of steps
+    )
+
+
+class Step:
+    """A program, unrolled for a plan."""
+
+    def __init__(
+        self, program: Program, plan: Plan, stored: Sequence[Storage], has_windows: bool = False
+    ) -> None:
+        self.program, self.lanes, self.stored = program, plan.lanes, stored
+        scalariser, self.unrolled = plan.unrolled(program, stored)
+        self.gaps = scalariser.gaps
+        self.cells = range(-scalariser.lanes.cells.below, scalariser.lanes.cells.above)
+        self.values, depths = self.unrolled.scalars.values, self.unrolled.scalars.depths
+        self.live = self.unrolled.live()
+        # The loads whose addresses are known beforehand.
+        self.fetched = [
+            number
+            for number in self.unrolled.loop.body
+            if number in self.live and (value := self.values[number]).op == "load"
+            if stored[value.detail[0]].is_stream and depths[value.args[0]] == BEFORE
+        ]
+        live = (self.values[number] for number in sorted(self.live))
+        self.tables = arrays.Tables(value.detail for value in live if value.op == "table")
+        extras = [*[None] * bool(self.tables), *OPERANDS * has_windows]
+        ports = arrays.passed_ports(program, extras, updates_ys=has_windows)
+        self.pointers = {port: number for number, port in enumerate(ports)}
+        # Otherwise a thread past the last row takes the same turns as that row does.
+        self.has_votes = bool(program.global_arrays) or any(it.op == "vote" for it in self.values)
+
+
+def write(step: Step, pace: Pace) -> Kernel:
+    writer = _Writer(step, pace)
+    writer.run()
+    blocks = ceil_div(math.prod(writer.sizes.values()) * step.lanes, pace.threads)
+    shared_bytes = writer.row_bytes * pace.threads // step.lanes
+    updated = len(step.program.ys if pace.piece_blocks else step.program.global_arrays)
+    return Kernel(writer.code, blocks, 1, pace.threads, shared_bytes, updated=updated)
+
+
+class _Writer:
+    def __init__(self, step: Step, pace: Pace) -> None:
+        self.step, self.pace, self.values = step, pace, step.values
+        self.code, self.barriers = Code(), Barriers()
+        self.known: dict[int, int] = {}  # the code's value for each scalar
+        # The time of a turn's first step, and how many steps later the current one is.
+        self.time, self.later = self.code.constant(0), self.code.constant(0, INT64)
+        # By the scalar that they follow: their word, or the last read of their cell.
+        self.publications: dict[int, list[int]] = {}
+        for number in sorted(step.live):
+            if (value := self.values[number]).op == "publish":
+                after = max(*value.args, value.detail.after)
+                self.publications.setdefault(after, []).append(number)
+        self._find_row()
+
+    def _find_row(self) -> None:
+        code, step, lanes = self.code, self.step, self.step.lanes
+        rows, thread = step.program.rows, code.place("thread")
+        self.lane, team = code.op("rem", thread, by=lanes), code.op("div", thread, by=lanes)
+        self.first_lane = code.map("sub", code.op("rem", thread, by=WARP), self.lane)
+        first = code.op("mul", code.place("cluster"), by=self.pace.threads // lanes)
+        row = code.map("add", first, team)
+        self.sizes, piece_blocks = dict(enumerate(rows)), self.pace.piece_blocks
+        self.piece_axis = len(rows) - 1 if piece_blocks else None
+        if piece_blocks:
+            slots = slots_of(rows, piece_blocks, self.pace.threads // lanes)
+            self.sizes = {len(rows) - 1: slots, **dict(enumerate(rows[:-1]))}
+        count = math.prod(self.sizes.values())
+        self.exists = code.op("lt", row, by=count)
+        # Threads past the end repeat the last row, so that no load needs a mask.
+        self.indices = arrays.unravelled(code, code.op("min", row, by=count - 1), self.sizes)
+        if piece_blocks:
+            piece = shuffled_piece(code, self.indices[len(rows) - 1], slots, piece_blocks)
+            self.exists = code.both(self.exists, code.op("lt", piece, by=rows[-1]))
+            self.indices[len(rows) - 1] = code.op("min", piece, by=rows[-1] - 1)
+        cells = len(step.cells)
+        # The rows of one warp start in different banks.
+        self.row_bytes = 4 * (cells + (lanes - cells) % WARP) if cells else 0
+        self.cells = code.map("add", code.place("shared"), code.op("mul", team, by=self.row_bytes))
+
+    def run(self) -> None:
+        code, unrolled, (length, _, _, ahead, piece_blocks) = (
+            self.code,
+            self.step.unrolled,
+            self.pace,
+        )
+        self._block(unrolled.scalars.blocks[BEFORE])
+        self._barrier(self.barriers.has_writes())
+        fetched, count = self.step.fetched if ahead else [], max(ahead, 1)
+        init, exists = [self.known[each] for each in unrolled.init], self.exists
+
+        def fetch(first: int, later: int) -> list[int]:
+            self._set_time(first, later)
+            return list(map(self._load_word, fetched))
+
+        def advance(first: int, later: int, *values: int) -> list[int]:
+            self._set_time(first, later)
+            for scalar, word in zip(fetched, values[len(init) :], strict=False):
+                self.known[scalar] = ptx.from_word(code, word, self.values[scalar].dtype)
+            self.exists = values[-1] if piece_blocks else exists
+            return self._body(unrolled.loop, values[: len(init)], unrolled.stores, set(fetched))
+
+        fetching = code.body([INT32, INT64], fetch)
+        dtypes = [*map(code.dtype, [*init, *fetching.results]), *[BOOL] * bool(piece_blocks)]
+        stepping = code.body([INT32, INT64, *dtypes], advance)
+        self.exists = exists
+        window = self._window(length // count) if piece_blocks else None
+
+        def inputs(first: int, count: int) -> list[int]:
+            laters = [code.constant(i, INT64) for i in range(count if fetched else 0)]
+            return [word for later in laters for word in code.call(fetching, first, later)]
+
+        def steps(
+            first: int, count: int, start: Sequence[int], words: Sequence[int], *flags: int
+        ) -> list[int]:
+            """In a window, two flags say whether the steps count, and whether they store ys."""
+            carries = list(start)
+            for i in range(count):
+                own = [*words[i * len(fetched) : (i + 1) * len(fetched)], *flags[1:]]
+                carries = code.call(stepping, first, code.constant(i, INT64), *carries, *own)
+            pairs = zip(carries, start, strict=True)
+            return [code.map("select", flags[0], *pair) for pair in pairs] if flags else carries
+
+        def place(turn: int) -> list[int]:
+            """The turn's first step, and its flags."""
+            turn, *flags = window.locate(turn) if window else [turn]
+            return [code.op("mul", turn, by=count), *flags]
+
+        def several(turn: int, *values: int) -> list[int]:
+            first, *flags = place(turn)
+            # The loads then reuse those registers. Left to itself, ptxas gives them others, and
+            # copies from those in mid-turn, which waits for the memory.
+            words = [ptx.copied(code, each) for each in values[len(init) :]]
+            coming = inputs(
+                code.op("min", code.op("add", first, by=count), by=length - count), count
+            )
+            return [*steps(first, count, values[: len(init)], words, *flags), *coming]
+
+        def odd_step(number: int, *values: int) -> list[int]:
+            flags = [window.is_last] * 2 if window else []
+            return steps(number, 1, values, inputs(number, 1), *flags)
+
+        zero, turns, whole, end = map(
+            code.constant, (0, length // count, length - length % count, length)
+        )
+        first_inputs = inputs(place(zero)[0], count)
+        last = code.loop(zero, window.turns if window else turns, [*init, *first_inputs], several)
+        last = last[: len(init)]
+        if length % count:
+            end = window.in_the_last_block(end, whole) if window else end
+            last = code.loop(whole, end, last, odd_step)
+        self.known.update(zip(unrolled.loop.carries, last, strict=True))
+        self._stores(unrolled.last_stores)
+
+    def _window(self, all_turns: int) -> Window:
+        pointers = (self.code.pointer(self.step.pointers[each]) for each in OPERANDS)
+        operands = [ptx.load_value(self.code, each, 0, INT32) for each in pointers]
+        piece = self.indices[len(self.step.program.rows) - 1]
+        return Window(self.code, self.exists, piece, all_turns, operands)
+
+    def _set_time(self, first: int, later: int) -> None:
+        last = self.code.constant(self.pace.length - 1)
+        self.time = self.code.map("sub", last, first) if self.pace.reverse else first
+        self.later = later
+
+    def _address(self, port: int, lane_offset: int) -> int:
+        code, storage = self.code, self.step.stored[port]
+        row = storage.row_address(code, code.pointer(self.step.pointers[port]), self.indices)
+        own = ptx.advanced(code, row, self.known[lane_offset], storage.itemsize)
+        if not storage.is_stream:
+            return own
+        # A turn's steps then differ by a constant, which an access takes for nothing.
+        stride = storage.stride(TIME) * storage.itemsize * (-1 if self.pace.reverse else 1)
+        past = code.op("mul", self.later, by=stride)
+        return code.map("add", storage.at_time(code, own, self.time), past)
+
+    def _load_word(self, number: int) -> int:
+        value = self.values[number]
+        port, offset = value.detail
+        address = self._address(port, *value.args)
+        return ptx.load_word(self.code, address, offset * value.dtype.itemsize, value.dtype)
+
+    def _stores(self, stores: Sequence[Store]) -> None:
+        shared: dict[int, list[tuple[int, int, int]]] = {}  # by mask, those that few rows make
+        for result, offset, lane_offset, value, mask in stores:
+            port = len(self.step.program.inputs) + result
+            storage, address = self.step.stored[port], self._address(port, lane_offset)
+            # Pieces of time share a stream, and each writes its own steps.
+            apart = self.piece_axis if storage.is_stream else None
+            indices = {axis: index for axis, index in self.indices.items() if axis != apart}
+            is_writer = storage.is_written_by(self.code, self.exists, indices)
+            is_own = self.code.both(is_writer, self.known[mask])
+            offset *= storage.itemsize
+            if is_writer == self.exists:
+                ptx.store(self.code, address, offset, [self.known[value]], is_own)
+            else:
+                shared.setdefault(is_own, []).append((address, offset, self.known[value]))
+        for mask, each in shared.items():
+            ptx.store_together(self.code, each, mask)
+
+    def _body(
+        self,
+        loop: ScalarLoop,
+        carries: Sequence[int],
+        stores: Sequence[Store] = (),
+        skipped: Container[int] = (),
+    ) -> list[int]:
+        start = self.barriers.mark()
+        self.known.update(zip(loop.carries, carries, strict=True))
+        self._block(loop.body, skipped)
+        self._stores(stores)
+        self._barrier(self.barriers.may_not_repeat(start))
+        return [self.known[each] for each in loop.nexts]
+
+    def _block(self, numbers: Sequence[int], skipped: Container[int] = ()) -> None:
+        for number in numbers:
+            is_given = self.values[number].op in ("carried", "publish") or number in skipped
+            if number in self.step.live and not is_given:
+                self.known[number] = self._value(number)
+            for write in map(self.values.__getitem__, self.publications.get(number, ())):
+                cell = write.detail.cell
+                self._barrier(self.barriers.must_wait({cell}, is_write=True))
+                self.barriers.note({cell}, is_write=True)
+                ptx.store(
+                    self.code, *self._cell(self.lane, cell), [self.known[write.args[0]]], None
+                )
+
+    def _cell(self, index: int, first: int) -> tuple[int, int]:
+        address = self.code.map("add", self.cells, self.code.op("mul", index, by=4))
+        return address, 4 * (first - self.step.cells.start)
+
+    def _barrier(self, is_needed: bool) -> None:
+        if is_needed:
+            self.barriers.add()
+            (ptx.sync_warp if self.step.lanes <= WARP else ptx.sync_block)(self.code)
+
+    def _loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
+        self._barrier(self.barriers.has_writes())
+        start, stop = self.code.constant(0), self.code.constant(loop.length)
+        return self.code.loop(start, stop, init, lambda _, *values: self._body(loop, values))
+
+    def _open_loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
+        """The rows that share a warp or a barrier go on together, until all of them are done."""
+
+        def voted(values: Sequence[int]) -> list[int]:
+            return [self._vote(values[0]), *values]
+
+        exchanges = self.step.cells or (self.step.program.global_arrays and self.step.lanes > 1)
+        self._barrier(bool(exchanges))  # it may take no turn, and so pass no other
+        return self.code.repeat(voted(init), lambda _, *it: voted(self._body(loop, it)))[1:]
+
+    def _vote(self, flag: int) -> int:
+        flag = self.code.both(flag, self.exists) if self.step.has_votes else flag
+        return (ptx.any_in_warp if self.step.lanes <= WARP else ptx.any_in_block)(self.code, flag)
+
+    def _await_array(self, port: int, is_write: bool) -> None:
+        """Orders the lanes' accesses to a global array, as if it were one more cell."""
+        cell = {self.step.cells.stop + port}
+        for kind in {False, is_write} if self.step.lanes > 1 else ():
+            self._barrier(self.barriers.must_wait(cell, kind))
+        for kind in {False, is_write} if self.step.lanes > 1 else ():
+            self.barriers.note(cell, kind)
+
+    def _access(self, value: Scalar) -> int:
+        code, (port, offset) = self.code, value.detail
+        if value.op != "store":
+            self._await_array(port, is_write=value.op == "claim")
+        if value.op != "claim":
+            address, offset = (
+                self._address(port, value.args[1]),
+                offset * self.step.stored[port].itemsize,
+            )
+            if value.op == "fetch":
+                return ptx.load_if(code, address, offset, value.dtype, self.exists)
+            stored, mask = (self.known[each] for each in value.args[2:])
+            ptx.store(code, address, offset, [stored], code.both(self.exists, mask))
+        return code.constant(0)
+
+    def _value(self, number: int) -> int:
+        code, value = self.code, self.values[number]
+        args = [self.known.get(each, each) for each in value.args]  # a publication has no value
+        match value.op:
+            case "lane":
+                return self.lane
+            case "load":
+                return ptx.from_word(code, self._load_word(number), value.dtype)
+            case "table":
+                pointer = code.pointer(self.step.pointers[None])
+                return self.step.tables.entry(code, pointer, value.detail, self.lane)
+            case "read":
+                cells = {self.values[each].detail.cell for each in value.args[1:]}
+                self._barrier(self.barriers.must_wait(cells, is_write=False))
+                self.barriers.note(cells, is_write=False)
+                return ptx.load_value(code, *self._cell(args[0], value.detail), INT32)
+            case "fetch" | "claim" | "store":
+                return self._access(value)
+            case "blank":
+                return code.constant(0)
+            case "vote":
+                return self._vote(args[0])
+            case "butterfly":
+                return ptx.butterfly(code, args[0], value.detail)
+            case "shuffle":
+                return ptx.shuffle(code, args[0], code.map("add", self.first_lane, args[1]))
+            case "loop":
+                last = (self._open_loop if value.detail.is_open else self._loop)(value.detail, args)
+                self.known.update(zip(value.detail.carries, last, strict=True))
+                return number
+            case "result":
+                return self.known[self.values[value.args[0]].detail.carries[value.detail]]
+        return code.add(value.op, args, value.dtype, value.detail)

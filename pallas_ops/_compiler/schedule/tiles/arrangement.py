@@ -1,0 +1,51 @@
+"""How a tile's work is shared out.
+
+Tensor cores take features as the M of their instruction and rows as its N, so a tile needs only 8
+rows. Their layout gives a warp 8 lanes, each of four threads that hold two of those rows apiece.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pallas_ops._runtime.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP
+
+LANES_IN_WARP, BAND_ROWS = 8, 8
+
+
+class Arrangement(NamedTuple):
+    blocks: int  # in the tile
+    warps: int  # in a block
+    bands: int = 1  # of 8 rows
+    is_spread: bool = False  # its blocks meet in global memory, and are no cluster
+    period: int = BAND_ROWS  # after which the rows of a band repeat, in a batch that small
+
+    @property
+    def lanes(self) -> int:
+        return self.blocks * self.block_lanes
+
+    @property
+    def block_lanes(self) -> int:
+        return self.warps * LANES_IN_WARP
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def registers(self) -> int:
+        """The most that each thread can have."""
+        return min(REGISTERS_PER_THREAD, REGISTERS_PER_CORE // self.threads)
+
+    @property
+    def rows(self) -> int:
+        return self.bands * BAND_ROWS
+
+    @property
+    def twins(self) -> int:
+        """The threads of a lane that hold the same rows."""
+        return BAND_ROWS // max(self.period, 2)
+
+    @property
+    def block_of_lane(self) -> np.ndarray:
+        return np.arange(self.lanes) // self.block_lanes

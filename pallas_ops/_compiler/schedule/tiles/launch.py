@@ -1,0 +1,111 @@
+"""Launches a row program on one device's arrays, in tiles."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_ops._compiler.kernel_ir import arrays
+from pallas_ops._compiler.kernel_ir.code import Kernel
+from pallas_ops._compiler.kernel_ir.ptx import GIVEN_UP
+from pallas_ops._compiler.kernel_ir.target import Target
+from pallas_ops._compiler.row_ir.evaluate import evaluate
+from pallas_ops._compiler.row_ir.ir import Port, Program
+
+from .memory import COUNTER_BYTES
+from .plan import Plan
+from .rows import Tiling, stored_arrays
+from .streams import Extras
+from .weights import FRAGMENT_BYTES, packed
+from .writer import Writer
+
+
+def run(
+    target: Target, program: Program, plan: Plan, length: int, reverse: bool, *operands: Array
+) -> list[Array]:
+    tiling, arrangement = Tiling.of(program), plan.arrangement
+    given = {port.node: (port, array) for port, array in zip(program.inputs, operands, strict=True)}
+    weights = []
+    for each in plan.step.weights:
+        port, array = given[each.const]
+        weights.append(packed(each, port, tuple(tiling.groups), array))
+    extras = Extras(weights, plan.step.tables.arrays(), [], [])
+    if program.active in given:
+        extras.spans.append(_spans(tiling, arrangement.rows, *given[program.active]))
+    clusters, mailbox = tiling.tiles(arrangement.rows), plan.memory.mailbox
+    if arrangement.is_spread:
+        extras.mailboxes.append(jnp.zeros((clusters, mailbox.size // 4), jnp.int32))
+    # Only their packed form is read, and XLA need not compute any other.
+    unread = given.keys() - program.read_by_element
+    inputs = [None if node in unread else array for node, (_, array) in given.items()]
+
+    stored = stored_arrays(program, length)
+    writer = Writer(plan, stored, length, reverse, [each is not None for each in inputs], extras)
+    writer.run()
+    kernel = Kernel(
+        writer.code,
+        clusters,
+        arrangement.blocks,
+        arrangement.threads,
+        plan.memory.size,
+        arrangement.is_spread,
+        updated=len(extras.mailboxes),
+    )
+    flat = [each for part in extras for each in part]
+    results = arrays.launch(target.emit, kernel, stored, inputs, flat)
+    if not arrangement.is_spread:
+        return results
+    high_words = results.pop()[:, 1 :: COUNTER_BYTES // 4][:, : len(mailbox.exchanges)]
+    has_failed = (high_words >= GIVEN_UP >> 32).any()
+    return _redone(program, length, reverse, has_failed, operands, results)
+
+
+def copied_bytes(program: Program, plan: Plan, length: int) -> int:
+    """Those of the packed weights, the mailboxes, and the streams that are padded or transposed."""
+    tiling, arrangement = Tiling.of(program), plan.arrangement
+    fragments = sum(each.fragments * each.rows.shape[1] for each in plan.step.weights)
+    mail = tiling.tiles(arrangement.rows) * plan.memory.mailbox.size * arrangement.is_spread
+    streams = sum(each.size for each in stored_arrays(program, length) if each.is_copy)
+    return math.prod(tiling.groups.values()) * fragments * FRAGMENT_BYTES + mail + streams
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _redone(
+    program: Program,
+    length: int,
+    reverse: bool,
+    has_failed: Array,
+    operands: Sequence[Array],
+    results: list[Array],
+) -> list[Array]:
+    """XLA's loop, of no steps unless a wait gave up. A `cond` would copy the results either way."""
+    start, count = len(program.consts), len(program.carries)
+    consts, init, xs = operands[:start], operands[start : start + count], operands[start + count :]
+
+    def step(number: Array, results: list[Array]) -> list[Array]:
+        time = length - 1 - number if reverse else number
+        now = (lax.dynamic_slice_in_dim(each, time, 1) for each in xs)
+        made = evaluate(program, 1, False, *consts, *results[:count], *now)
+        pairs = zip(results[count:], made[count:], strict=True)
+        return [*made[:count], *(lax.dynamic_update_slice_in_dim(*it, time, 0) for it in pairs)]
+
+    carries = [jnp.where(has_failed, *pair) for pair in zip(init, results, strict=False)]
+    steps = jnp.where(has_failed, jnp.int32(length), jnp.int32(0))
+    return lax.fori_loop(jnp.int32(0), steps, step, [*carries, *results[count:]])
+
+
+def _spans(tiling: Tiling, height: int, port: Port, flags: Array) -> Array:
+    """For each tile, the first step at which any of its rows is active, and the end of the last."""
+    sizes, length = tiling.groups | tiling.batch, len(flags)
+    flags = flags.reshape(length, *(size for size, axis in port.factors if axis is not None))
+    places = [1 + list(sizes).index(axis) for axis in port.axes if axis is not None]
+    flags = flags.transpose(0, *(1 + i for i in sorted(range(len(places)), key=places.__getitem__)))
+    flags = jnp.expand_dims(flags, [i + 1 for i in range(len(sizes)) if i + 1 not in places])
+    flags = jnp.broadcast_to(flags, (length, *sizes.values())).reshape(length, -1, tiling.rows)
+    flags = jnp.pad(flags, [(0, 0), (0, 0), (0, -tiling.rows % height)]).reshape(length, -1, height)
+    times = jnp.arange(length, dtype=jnp.int32)[:, None, None]
+    ends = jnp.where(flags, times + 1, 0).max((0, 2))
+    return jnp.stack([jnp.minimum(jnp.where(flags, times, length).min((0, 2)), ends), ends], 1)

@@ -1,0 +1,155 @@
+"""Writes a tile's matrix instructions, and the loads of their weights."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from pallas_ops._compiler.kernel_ir import ptx
+from pallas_ops._compiler.kernel_ir.code import Code
+from pallas_ops._compiler.row_ir.maps import FLOAT32
+from pallas_ops._runtime.device import WARP
+from pallas_ops._runtime.sizes import ceil_div
+
+from .estimate import chains_of
+from .plan import Plan
+from .products import SPAN_BYTES
+from .scalarise import Multiplication
+from .sync import Sync
+from .weights import FRAGMENT_BYTES, THREAD_BYTES, Weights
+
+_STREAMED_FRAGMENTS = 16  # in a turn of the loop over those in L2, so that their loads overlap
+
+type Sums = dict[tuple[int, int, int], list[int]]  # by task, band and chain
+
+
+class Multiplier:
+    def __init__(self, code: Code, plan: Plan, sync: Sync, starts: Sequence[int]) -> None:
+        """`starts` are the addresses of each packed array's part for this tile's group."""
+        self.code, self.sync, self.homes = code, sync, plan.memory.homes
+        self.arrangement, thread = plan.arrangement, code.place("thread")
+        warp = code.op("mul", sync.rank, by=self.arrangement.warps)
+        warp = code.map("add", warp, code.op("div", thread, by=WARP))
+        self.own = code.map("add", code.place("shared"), code.op("mul", thread, by=THREAD_BYTES))
+        # Read before other work. With more of that, ptxas would put it off until the very end.
+        self._early_spans = 2 if plan.step.main.late_stores else 4
+        self._preloaded: dict[Multiplication, dict[tuple[int, int], list[list[int]]]] = {}
+        self.addresses, self.held = {}, dict[Weights, list[list[int]]]()
+        for weights, start in zip(plan.step.weights, starts, strict=True):
+            start = ptx.advanced(code, start, warp, weights.fragments * FRAGMENT_BYTES)
+            self.addresses[weights] = ptx.advanced(
+                code, start, code.op("rem", thread, by=WARP), THREAD_BYTES
+            )
+            self._load(weights)
+
+    def _load(self, weights: Weights) -> None:
+        """No thread reads from shared memory what another put there."""
+        code, address, (held, shared, _) = self.code, self.addresses[weights], self.homes[weights]
+        for i in range(held, held + shared):
+            ptx.start_copy(
+                code,
+                self.own,
+                self._in_shared(weights, i),
+                address,
+                i * FRAGMENT_BYTES,
+                THREAD_BYTES,
+            )
+        self.held[weights] = [
+            ptx.load(code, address, i * FRAGMENT_BYTES, THREAD_BYTES) for i in range(held)
+        ]
+        if shared:
+            ptx.end_copies(code)
+            ptx.await_copies(code, 0)
+
+    def _in_shared(self, weights: Weights, number: int) -> int:
+        held, _, start = self.homes[weights]
+        return start + (number - held) * THREAD_BYTES * self.arrangement.threads
+
+    def _fragment(self, weights: Weights, address: int, number: int) -> list[int]:
+        held, shared, _ = self.homes[weights]
+        if number < held:
+            return self.held[weights][number]
+        if number < held + shared:
+            return ptx.load(self.code, self.own, self._in_shared(weights, number), THREAD_BYTES)
+        return ptx.load(self.code, address, number * FRAGMENT_BYTES, THREAD_BYTES)
+
+    def preload(
+        self, product: Multiplication, buffer: int, turn: int, starts: Sequence[int]
+    ) -> None:
+        count = min(ceil_div(self._early_spans, self.arrangement.bands), product.weights.depth // 2)
+        places = ((starts[0], product.offsets[0] + span * SPAN_BYTES) for span in range(count))
+        self._preloaded[product] = {it: self.sync.read_span(buffer, turn, *it) for it in places}
+
+    def multiply(
+        self, product: Multiplication, buffer: int, turn: int, starts: Sequence[int]
+    ) -> list[list[int]]:
+        """Two results for each task, each for every row."""
+        code, weights, bands = self.code, product.weights, range(self.arrangement.bands)
+        tasks, chains = range(len(product.tasks)), range(chains_of(product, len(bands)))
+        zeros = [code.constant(0, FLOAT32)] * 4
+        sums: Sums = dict.fromkeys(itertools.product(tasks, bands, chains), zeros)
+        preloaded = self._preloaded.pop(product, {})
+
+        def read(start: int, offset: int) -> list[list[int]]:
+            return preloaded.get((start, offset)) or self.sync.read_span(
+                buffer, turn, start, offset
+            )
+
+        # What is on chip is unrolled, and the rest is a loop over a few spans at a time.
+        spans, in_span = weights.depth // 2, 2 * weights.tasks
+        stride = max(_STREAMED_FRAGMENTS // in_span, 1)
+        turns = (spans - ceil_div(sum(self.homes[weights][:2]), in_span)) // stride
+        first = spans - turns * stride
+        self._add(product, sums, range(first), read, starts, self.addresses[weights])
+
+        def streamed(number: int, *values: int) -> list[int]:
+            own = {key: list(values[4 * i : 4 * i + 4]) for i, key in enumerate(sums)}
+            moved = [
+                code.map("add", it, code.op("mul", number, by=stride * SPAN_BYTES)) for it in starts
+            ]
+            address = ptx.advanced(
+                code, self.addresses[weights], number, stride * in_span * FRAGMENT_BYTES
+            )
+            self._add(product, own, range(first, first + stride), read, moved, address)
+            return list(itertools.chain(*own.values()))
+
+        if turns:
+            init = list(itertools.chain(*sums.values()))
+            last = code.loop(code.constant(0), code.constant(turns), init, streamed)
+            sums = {key: last[4 * i : 4 * i + 4] for i, key in enumerate(sums)}
+
+        def total(task: int, band: int, register: int) -> int:
+            terms = [sums[task, band, chain][register] for chain in chains]
+            while len(terms) > 1:
+                terms = [*terms[2:], code.map("add", *terms[:2])]
+            return terms[0]
+
+        return [
+            [total(task, band, 2 * half + row) for band in bands for row in (0, 1)]
+            for task in tasks
+            for half in (0, 1)
+        ]
+
+    def _add(
+        self,
+        product: Multiplication,
+        sums: Sums,
+        spans: range,
+        read: Callable[[int, int], list[list[int]]],
+        starts: Sequence[int],
+        address: int,
+    ) -> None:
+        weights, chains = product.weights, chains_of(product, self.arrangement.bands)
+        places = list(zip(starts, product.offsets, strict=True))
+        for span in spans:
+            vectors = {it: read(it[0], it[1] + span * SPAN_BYTES) for it in dict.fromkeys(places)}
+            for half in 0, 1:
+                depth = 2 * span + half
+                fragments = [
+                    self._fragment(weights, address, depth * weights.tasks + task)
+                    for task in range(weights.tasks)
+                ]
+                for task, (which, place) in enumerate(zip(product.tasks, places, strict=True)):
+                    for band, words in enumerate(vectors[place]):
+                        key, right = (task, band, depth % chains), words[2 * half : 2 * half + 2]
+                        sums[key] = ptx.multiply_add(
+                            self.code, weights.dtype, fragments[which], right, sums[key]
+                        )

@@ -1,0 +1,92 @@
+"""Fits an unrolled step to one arrangement, and costs it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pallas_ops._compiler.kernel_ir.wishes import MOST_SCALARS
+from pallas_ops._runtime import tuning
+from pallas_ops._runtime.device import CYCLE_SECONDS
+
+from .arrangement import Arrangement
+from .cycles import measured
+from .estimate import Timer, registers_of
+from .memory import Memory
+from .step import Step
+from .weights import FRAGMENT_BYTES
+
+_MOST_AHEAD = 8  # steps whose inputs are on their way
+_BUSY_STAGES = 2  # beside those being read: a slower warp is on the one before, and the next is due
+
+
+@dataclass(frozen=True)
+class Plan:
+    arrangement: Arrangement
+    step: Step
+    memory: Memory
+    scalars: int  # operations in the step's code
+    seconds: float  # for a step of all rows
+    startup_seconds: float
+    occupancy: float  # its tiles, over those that the GPU runs at once
+
+    @property
+    def strategy(self) -> str:
+        return "spread tiles" if self.arrangement.is_spread else "tiles"
+
+    def patience(self, length: int) -> int:
+        """How often a wait may look at its counter. A tile may have to wait for another to end."""
+        limits = tuning.lookup(__package__, "limits")
+        looks = length * self.seconds / (CYCLE_SECONDS * limits["look_cycles"])
+        return min(limits["patience"] + math.ceil(4 * looks) * (self.occupancy > 1), 2**31)
+
+
+def free_registers(
+    needed: int, arrangement: Arrangement, limits: dict[str, Any]
+) -> tuple[int, float]:
+    """Returns the registers that a thread has left for weights, and the cycles lost to spills."""
+    spare = round(limits["spare_registers"] * needed)
+    free = arrangement.registers - needed - spare
+    spilled = max(-free - spare // 2, 0)  # The more there are, the fewer stay in L1.
+    return free, arrangement.warps * spilled * (2 + spilled / 10)
+
+
+def fitted(
+    step: Step, arrangement: Arrangement, occupancy: float, limits: dict[str, Any]
+) -> Plan | None:
+    memory, limit = Memory(step, arrangement), limits["shared_bytes"]
+    cycles = measured(arrangement.is_spread)
+    if memory.size > limit or (arrangement.is_spread and not memory.mailbox.size):
+        return None
+    registers, spilling = free_registers(registers_of(step, arrangement.bands), arrangement, limits)
+    # Weights have the first claim on shared memory.
+    is_crowded = 4 * sum(weights.fragments for weights in step.weights) > registers
+    latency = limits["latency_cycles" if is_crowded else "busy_latency_cycles"]
+    ahead = min(math.ceil(latency / Timer(step, arrangement, cycles, {}).of_step()), _MOST_AHEAD)
+    if memory.stage_bytes:
+        busy = len(step.steps_read) + _BUSY_STAGES
+        stages = min(busy + ahead, (limit - memory.size) // memory.stage_bytes)
+        memory.place_ring(stages if stages > busy else 0)
+    memory.place_weights(registers, limit)
+
+    total = Timer(step, arrangement, cycles, memory.homes).of_step()
+    total += limits["latency_cycles"] * bool(memory.stage_bytes and not memory.stages)
+    total += spilling
+    kept = {each: home.held + home.shared for each, home in memory.homes.items()}
+    products = (step.values[each] for each in step.live if step.values[each].op == "multiply")
+    scalars = arrangement.bands * (
+        2 * len(step.live) + 6 * sum(kept[it.detail.weights] for it in products)
+    )
+    if scalars > MOST_SCALARS:
+        return None
+    waves = math.ceil(occupancy)
+    loaded = sum(kept.values()) * arrangement.warps * FRAGMENT_BYTES
+    startup = cycles.launch + waves * cycles.streamed_byte * loaded
+    return Plan(
+        arrangement,
+        step,
+        memory,
+        scalars,
+        CYCLE_SECONDS * total * waves,
+        CYCLE_SECONDS * startup,
+        occupancy,
+    )

@@ -1,0 +1,57 @@
+"""Which rows a tile has. Those of one tile share their weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pallas_ops._compiler.kernel_ir.arrays import TIME, Storage, storages
+from pallas_ops._compiler.row_ir.ir import Port, Program
+from pallas_ops._runtime.sizes import ceil_div
+
+from .ring import WIDEST_ACCESS
+
+
+class Tiling(NamedTuple):
+    """The sizes of the parallel axes, by their numbers."""
+
+    groups: dict[int, int]  # those along which some weights differ, as heads or an ensemble do
+    batch: dict[int, int]
+
+    @classmethod
+    def of(cls, program: Program) -> "Tiling":
+        weights = {product.args[1] for product in program.products}
+        own = {axis for port in program.consts if port.node in weights for axis in port.axes}
+        axes = list(enumerate(program.rows))
+        return cls(
+            *({axis: size for axis, size in axes if (axis in own) == it} for it in (True, False))
+        )
+
+    @property
+    def rows(self) -> int:
+        """In each group."""
+        return math.prod(self.batch.values())
+
+    def tiles(self, height: int, shards: int = 1) -> int:
+        return math.prod(self.groups.values()) * ceil_div(ceil_div(self.rows, shards), height)
+
+
+def stored_arrays(program: Program, length: int) -> list[Storage]:
+    groups = Tiling.of(program).groups
+
+    def order(port: Port) -> Sequence[int]:
+        """Lanes are neighbours in the last axis. Mapped weights have their streams in one piece."""
+        factors = list(range(len(port.factors)))
+        if port.axes and port.axes[-1] is not None:
+            factors.sort(key=lambda factor: port.axes[factor] is None)
+        leading = next((i for i, each in enumerate(factors) if port.axes[each] not in groups), 0)
+        return [*factors[:leading], TIME, *factors[leading:]]
+
+    stored = storages(program, length, order)
+    for number in range(len(program.inputs) - len(program.xs), len(program.inputs)):
+        storage = stored[number]
+        # A copy to shared memory takes whole words, and is quickest with 16 bytes.
+        if (size := storage.row_alignment * storage.itemsize) % 4:
+            padding = -size % (WIDEST_ACCESS if size > WIDEST_ACCESS else 4) // storage.itemsize
+            stored[number] = replace(storage, padding=padding)
+    return stored

@@ -1,0 +1,199 @@
+"""Unrolls a row program for a tile. Its scalar programs have two more operations.
+
+multiply   a `Multiplication` of a buffer. Each task starts at one of its other arguments
+hardware   the float32 instruction that `detail` names
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_ops._compiler.kernel_ir.lanes import (
+    EVERY_LANE,
+    LEAST_SPREAD,
+    NOWHERE,
+    Codes,
+    Team,
+    filled,
+    in_every_lane,
+    lanes_of,
+)
+from pallas_ops._compiler.kernel_ir.scalarise import Scalariser
+from pallas_ops._compiler.kernel_ir.wishes import MOST_SCALARS
+from pallas_ops._compiler.row_ir.ir import Node, Program
+from pallas_ops._compiler.row_ir.maps import FLOAT32, INT32
+from pallas_ops._runtime.device import Device
+
+from .arrangement import LANES_IN_WARP, Arrangement
+from .buffers import Format
+from .lanes import MOST_UNIFORM, Delivery, TileLanes
+from .places import places_of, reduced_terms
+from .products import Sharer, Sharing, halves_of
+from .weights import Weights
+
+_TANH_SERIES_BELOW = 0.125
+
+
+class Multiplication(NamedTuple):
+    """It has two results for each task."""
+
+    weights: Weights
+    tasks: tuple[int, ...]  # which of the weights' each one uses
+    offsets: tuple[int, ...]  # in the buffer, beside its argument
+
+
+class TooManyScalarsError(Exception):
+    """A step is far too long to compile."""
+
+
+def hopeless_bytes(device: Device) -> int:
+    """The shared memory beyond which no small change of a tile's arrangement would make it fit."""
+    return 2 * device.card.shared_bytes
+
+
+def _is_uniform(operands: Sequence[Codes]) -> bool:
+    """Whether every lane has some of their elements, and no lane has any to itself."""
+    return min((lanes_of(each).min() for each in operands), default=0) == EVERY_LANE
+
+
+class TileScalariser(Scalariser[TileLanes]):
+    def __init__(
+        self,
+        program: Program,
+        arrangement: Arrangement,
+        strides: Sequence[Sequence[int]],
+        device: Device,
+    ) -> None:
+        lanes = functools.partial(TileLanes, arrangement, hopeless_bytes(device))
+        super().__init__(program, Team(arrangement.lanes), lanes, strides)
+        self.arrangement, self.device = arrangement, device
+        self.places = places_of(program)
+        self._weights: dict[tuple, Weights] = {}
+
+    def _positions(self, node: Node, *operands: Codes) -> np.ndarray:
+        if node.size < LEAST_SPREAD or (node.size <= MOST_UNIFORM and _is_uniform(operands)):
+            return in_every_lane(node.size)
+        return self.places.positions(node, self.arrangement)
+
+    def _stored_positions(self, node: Node) -> np.ndarray:
+        is_narrow = node.size < LEAST_SPREAD
+        return self._positions(node) if is_narrow else self.lanes.as_held(self.codes[node])
+
+    def _reduce(self, node: Node, codes: Codes) -> Codes:
+        lanes, combiner, (source,) = self.lanes, node.detail.combiner, node.args
+        if source.size >= LEAST_SPREAD and (lanes_of(codes) > EVERY_LANE).all():
+            # From memory, it is loaded as for the first map that reads it, and so only once.
+            maps = (each for each in self.program.nodes if each.op == "map" and source in each.args)
+            at = self.places.positions(next(maps, source), self.arrangement)
+            codes = lanes.held(lanes.fetch(codes, at), at, source.shape)
+        terms = codes.ravel()[reduced_terms(node)]
+        if not (lanes_of(terms) == lanes_of(terms[:, :1])).all():
+            terms = lanes.reduce(combiner, terms, node.dtype)
+        at = self._positions(node, terms)
+        columns = zip(*(lanes.fetch(column, at) for column in terms.T), strict=True)
+        return lanes.held([lanes.combine(combiner, each) for each in columns], at, node.shape)
+
+    def _map(self, node: Node, *operands: int) -> int:
+        source = self.scalars.values[operands[0]]
+        if (
+            node.dtype == FLOAT32
+            and node.detail == source.op == "convert"
+            and source.dtype == jnp.bfloat16
+        ):
+            # Rounding a pair is several times quicker, and with a zero it gives a float32.
+            return self._hardware(
+                "cvt.rn.bf16x2.f32", *source.args, self.scalars.constant(0, FLOAT32)
+            )
+        if node.dtype != FLOAT32 or node.detail not in ("logistic", "tanh"):
+            return super()._map(node, *operands)
+        (x,), s = operands, self.scalars
+        number = functools.partial(s.constant, dtype=FLOAT32)
+        slope = 2 if node.detail == "tanh" else 1
+        power = self._hardware("ex2.approx.ftz.f32", s.map("mul", x, number(-slope / math.log(2))))
+        logistic = self._hardware("rcp.approx.ftz.f32", s.map("add", power, number(1)))
+        if node.detail == "logistic":
+            return logistic
+        # A series keeps the relative precision that cancellation takes from the general form.
+        square = s.map("mul", x, x)
+        series = s.map("add", s.map("mul", square, number(2 / 15)), number(-1 / 3))
+        series = s.map("mul", x, s.map("add", s.map("mul", square, series), number(1)))
+        is_small = s.map("lt", s.map("abs", x), number(_TANH_SERIES_BELOW))
+        general = s.map("sub", s.map("mul", logistic, number(2)), number(1))
+        return s.map("select", is_small, series, general)
+
+    def _hardware(self, instruction: str, *operands: int) -> int:
+        return self.scalars.add("hardware", operands, FLOAT32, instruction)
+
+    def _value(self, node: Node) -> Codes:
+        if len(self.scalars.values) > MOST_SCALARS:  # A plan counts each twice, for its two rows.
+            raise TooManyScalarsError
+        return self._product(node) if node.op == "product" else super()._value(node)
+
+    def _product(self, node: Node) -> Codes:
+        s, lanes, codes = self.scalars, self.lanes, self.codes[node.args[0]]
+        given, wanted = lanes.as_held(codes), self.places.positions(node, self.arrangement)
+        sharer = Sharer(node, given, wanted, self.arrangement)
+        way, vectors = sharer.best(), lanes.fetch(codes, given)
+        terms = [
+            self._multiply(node, way, *each) for each in self._terms(vectors, node.detail.is_exact)
+        ]
+        made = [lanes.combine("add", each) for each in zip(*terms, strict=True)]
+        if not way.is_scattered:
+            return lanes.held(made, halves_of(way), node.shape)
+        sums = sharer.sums(way)
+        words = [s.cast("bitcast", each, INT32) for each in made]
+        deliveries = map(Delivery, zip(words), sums.positions, sums.blocks)
+        used = [each for each, at in zip(deliveries, halves_of(way), strict=True) if at.max() >= 0]
+        buffer, totals = lanes.publish(used, sums.terms * sums.stride), []
+        for firsts, at in zip(sums.firsts, wanted, strict=True):
+            places = (filled(firsts, at >= 0) + term * sums.stride for term in range(sums.terms))
+            partials = [s.cast("bitcast", lanes.read(buffer, each), FLOAT32) for each in places]
+            totals.append(lanes.combine("add", partials))
+        return lanes.held(totals, wanted, node.shape)
+
+    def _terms(self, vectors: list[int], is_exact: bool) -> list[tuple[list[int], bool]]:
+        """Vectors for the weights or for their remainder, whose products add up to the whole."""
+        s = self.scalars
+        if s.dtype(vectors[0]) != FLOAT32:
+            return [(vectors, False)]
+        # Tensor cores would truncate, and over a long sequence that bias would add up.
+        rounding = f"cvt.{'rn' if self.device.cc >= 90 else 'rna'}.tf32.f32"
+        rounded = [self._hardware(rounding, each) for each in vectors]
+        if not is_exact:
+            return [(rounded, False)]
+        zero, infinity = s.constant(0, FLOAT32), s.constant(np.inf, FLOAT32)
+        remainders, finite = [], []
+        for whole, part in zip(vectors, rounded, strict=True):
+            is_finite = s.map("lt", s.map("abs", part), infinity)
+            rest = self._hardware(rounding, s.map("sub", whole, part))
+            remainders.append(s.map("select", is_finite, rest, zero))
+            finite.append(s.map("select", is_finite, part, zero))
+        return [(remainders, False), (finite, True), (rounded, False)]
+
+    def _multiply(self, node: Node, way: Sharing, vectors: list[int], is_remainder: bool) -> list:
+        s, lanes, (elements, positions, blocks, run) = self.scalars, self.lanes, way.segments
+        deliveries = map(Delivery, itertools.batched(vectors, run), positions[::run], blocks[::run])
+        buffer = lanes.publish(list(deliveries), elements[0].size)
+        (_, heads, depth), dtype = node.args[0].shape, node.args[0].dtype
+        rows = np.where(way.results < 0, NOWHERE, way.results % (heads * node.shape[-1]) * depth)
+        columns = elements[lanes.blocks[::LANES_IN_WARP], way.segment]
+        tables = np.concatenate([rows, np.where(columns < 0, NOWHERE, columns % depth)], -1)
+        distinct = {table.tobytes(): table for table in tables}
+        key = node.args[1], node.detail.axes, dtype, is_remainder, *distinct
+        if key not in self._weights:
+            rows, columns = np.split(np.stack(list(distinct.values())), [rows.shape[-1]], -1)
+            self._weights[key] = Weights(
+                node.args[1], node.detail.axes, dtype, rows, columns, is_remainder
+            )
+        size = elements.shape[-1] * Format(dtype).position_bytes
+        starts = [lanes.split(np.repeat(each * size, LANES_IN_WARP)) for each in way.segment]
+        tasks = tuple(list(distinct).index(table.tobytes()) for table in tables)
+        offsets, args = zip(*starts, strict=True)
+        detail = Multiplication(self._weights[key], tasks, offsets)
+        product = s.add("multiply", (buffer, *args), FLOAT32, detail)
+        return [s.add("result", (product,), FLOAT32, i) for i in range(2 * len(tasks))]

@@ -1,0 +1,352 @@
+"""Writes the thread program of a tile. A thread computes each scalar for every one of its rows."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+
+from pallas_ops._compiler.kernel_ir import ptx
+from pallas_ops._compiler.kernel_ir.arrays import Storage
+from pallas_ops._compiler.kernel_ir.code import Code
+
+from .mail import Mail
+from .multiplier import Multiplier
+from .plan import Plan
+from .ring import Run
+from .scalarise import Multiplication
+from .schedule import Compute, Expect, Preload, Schedule, Wait
+from .streams import Extras, Streams
+from .sync import Sync
+from .weights import FRAGMENT_BYTES
+
+_LANE_THREADS = 4
+
+type _Packed = Sequence[Sequence[Sequence[int]]]  # by access and by row, its words or its value
+
+
+@dataclass
+class _Frame:
+    """What is known in one turn of a loop."""
+
+    outer: "_Frame | None"
+    schedule: Schedule
+    turn: int
+    time: int
+    stage: int | None = None  # where in the ring its inputs are, if they are there
+    known: dict[int, Sequence[int]] = field(default_factory=dict)
+    results: dict[int, Sequence[Sequence[int]]] = field(default_factory=dict)
+    loaded: dict[Run, Sequence[Sequence[int]]] = field(default_factory=dict)  # words, by row
+    late: _Packed = ()  # the step before's
+
+    def value(self, scalar: int) -> Sequence[int]:
+        return (
+            self.known[scalar]
+            if scalar in self.known or not self.outer
+            else self.outer.value(scalar)
+        )
+
+    def turn_of(self, buffer: int) -> int:
+        is_own = any(buffer in exchange.buffers for exchange in self.schedule.exchanges)
+        return self.turn if is_own or not self.outer else self.outer.turn_of(buffer)
+
+
+class _State(NamedTuple):
+    """What one step hands to the next."""
+
+    values: list[Sequence[int]]  # of the carries, and what is kept of the next step's head
+    late: _Packed
+    half: int  # of its first exchange, which worked out anew would delay the first read
+    stage: int
+
+
+class Writer:
+    def __init__(
+        self,
+        plan: Plan,
+        stored: Sequence[Storage],
+        length: int,
+        reverse: bool,
+        is_passed: Sequence[bool],
+        extras: Extras,
+    ) -> None:
+        """`is_passed` says which of the program's inputs the kernel takes."""
+        code = self.code = Code()
+        self.plan, self.step, self.length, self.reverse = plan, plan.step, length, reverse
+        fresh = map(code.pointer, itertools.count())
+        inputs = [next(fresh) if flag else -1 for flag in is_passed]
+        weights, self.tables, spans, mailboxes = ([next(fresh) for _ in part] for part in extras)
+        pointers = [*inputs, *(next(fresh) for _ in self.step.program.results)]
+        self.streams = Streams(code, plan, stored, pointers)
+        self.sync = (
+            Mail(code, plan, mailboxes[0], plan.patience(length)) if mailboxes else Sync(code, plan)
+        )
+        self.multiplier = Multiplier(code, plan, self.sync, self._own_weights(weights))
+        self.count, self.zero = len(self.streams.rows), code.constant(0)
+        lane = code.op("div", code.place("thread"), by=_LANE_THREADS)
+        self.lane = code.map(
+            "add", code.op("mul", self.sync.rank, by=plan.arrangement.block_lanes), lane
+        )
+        self.first, self.end, self.skips = self.zero, code.constant(length), bool(spans)
+        if spans:
+            span = ptx.advanced(code, spans[0], code.place("cluster"), 8)
+            self.first, self.end = ptx.load(code, span, 0, 8)
+        self.before = _Frame(None, self.step.before, self.zero, self.zero)
+
+    def _own_weights(self, pointers: Sequence[int]) -> list[int]:
+        ports = {port.node: port for port in self.step.program.consts}
+        (blocks, warps, *_), groups, found = self.plan.arrangement, self.streams.tiling.groups, []
+        for weights, address in zip(self.step.weights, pointers, strict=True):
+            size = blocks * warps * weights.fragments * FRAGMENT_BYTES
+            for axis in reversed([it for it in groups if it in ports[weights.const].axes]):
+                address = ptx.advanced(self.code, address, self.streams.group[axis], size)
+                size *= groups[axis]
+            found.append(address)
+        return found
+
+    def run(self) -> None:
+        code, main, loop = self.code, self.step.main, self.step.unrolled.loop
+        self._fill_ring()
+        self._follow(self.before)
+        if self.plan.memory.stages:
+            self._await_inputs()
+            ptx.sync_block(code)
+        start = _Frame(
+            self.before, main, self.zero, self._time(self.zero), self._stage(self.zero, 0)
+        )
+        init = map(self.before.value, self.step.unrolled.init)
+        start.known.update(zip(loop.carries, init, strict=True))
+        for scalar in main.head:
+            self._compute(start, scalar)
+        values = list(map(start.value, [*loop.carries, *main.kept]))
+        steps = code.map("sub", self.end, self.first)
+        state = _State(values, self._packed(main.late_stores), self.zero, self.zero)
+        state = self._loop(self.zero, steps, state, self._step)
+
+        if main.head and main.exchanges[0].is_remote:  # that of a step past the last has begun
+            self.sync.expect(main.exchanges[0], steps)
+            self.sync.wait(main.exchanges[0], steps)
+        end = self._resumed(steps, self.zero, state)
+        self._store_late(end)
+        for store in self.step.last_stores:
+            self._compute(end, store)
+        if self.skips:
+            code.loop(self.zero, code.map("sub", code.constant(self.length), steps), [], self._skip)
+        if self.plan.memory.stages:
+            ptx.await_copies(code, 0)
+        self.sync.close()
+
+    @property
+    def _distance(self) -> int:
+        """From a turn's step to the one whose inputs it starts to copy."""
+        return self.plan.memory.stages + self.step.steps_read[0] - 2
+
+    def _fill_ring(self) -> None:
+        if self.plan.memory.stages:
+            self.copies = self.streams.copies(self.tables[0], self.sync.rank)
+            for number in range(self._distance):
+                self._start_copies(self.zero, self.zero, number)
+
+    def _start_copies(self, number: int, stage: int, later: int) -> None:
+        to = self._stage(stage, later)
+        assert to is not None
+        self.streams.start(self.copies, to, self._time(self.code.op("add", number, by=later)))
+
+    def _await_inputs(self) -> None:
+        """All that the next turn reads. A barrier must follow, since other threads copied them."""
+        ptx.await_copies(self.code, self._distance - 1 - self.step.steps_read[-1])
+
+    def _stage(self, stage: int, later: int) -> int | None:
+        code, stages, size = self.code, self.plan.memory.stages, self.plan.memory.stage_bytes
+        if not (stages and later):
+            return stage if stages else None
+        stage = code.op("add", stage, by=later * size)
+        return code.map(
+            "select",
+            code.op("lt", stage, by=stages * size),
+            stage,
+            code.op("sub", stage, by=stages * size),
+        )
+
+    def _loop[Tree](
+        self, start: int, stop: int, init: Tree, turn: Callable[[int, Tree], Tree]
+    ) -> Tree:
+        values, tree = jax.tree.flatten(init)
+
+        def flat_turn(number: int, *values: int) -> list[int]:
+            return jax.tree.leaves(turn(number, jax.tree.unflatten(tree, values)))
+
+        return jax.tree.unflatten(tree, self.code.loop(start, stop, values, flat_turn))
+
+    def _resumed(self, number: int, time: int, state: _State) -> _Frame:
+        main = self.step.main
+        frame = _Frame(
+            self.before, main, number, time, self._stage(state.stage, 0), late=state.late
+        )
+        frame.known.update(
+            zip([*self.step.unrolled.loop.carries, *main.kept], state.values, strict=True)
+        )
+        if main.head:
+            self.sync.known_halves[main.exchanges[0], number] = state.half
+        return frame
+
+    def _step(self, number: int, state: _State) -> _State:
+        main, following = self.step.main, self.code.op("add", number, by=1)
+        now = self._resumed(number, self._time(number, is_inside=True), state)
+        ahead = _Frame(
+            self.before, main, following, self._time(following), self._stage(state.stage, 1)
+        )
+        self._follow(now, ahead)
+        if now.stage is not None and not main.exchanges:
+            ptx.sync_block(self.code)
+        values = [*map(now.value, self.step.unrolled.loop.nexts), *map(ahead.value, main.kept)]
+        half = self.sync.half(main.exchanges[0], following) if main.head else self.zero
+        return _State(
+            values,
+            self._packed(main.late_stores, now),
+            half,
+            self.zero if ahead.stage is None else ahead.stage,
+        )
+
+    def _time(self, number: int, is_inside: bool = False) -> int:
+        """Of a step, by how many come before it. One past the end repeats another."""
+        code = self.code
+        if self.reverse:
+            time = code.map("sub", code.op("sub", self.end, by=1), number)
+            return time if is_inside else code.op("max", time, by=0)
+        time = code.map("add", self.first, number)
+        return time if is_inside else code.op("min", time, by=self.length - 1)
+
+    def _skip(self, number: int) -> list[int]:
+        """Writes zeros for a step at which no row of the tile is active."""
+        code = self.code
+        later = code.map("add", number, code.map("sub", self.end, self.first))
+        time = code.map("select", code.map("lt", number, self.first), number, later)
+        self._store(self.step.stores, self._packed(self.step.stores), time)
+        return []
+
+    def _follow(self, now: _Frame, ahead: _Frame | None = None) -> None:
+        nexts = dict(
+            zip(self.step.unrolled.loop.carries, self.step.unrolled.loop.nexts, strict=True)
+        )
+        for action in now.schedule.actions:
+            if isinstance(action, Compute) and action.is_ahead:
+                assert ahead
+                for arg in nexts.keys() & self.step.values[action.scalar].args:
+                    ahead.known[arg] = now.value(nexts[arg])
+                self._compute(ahead, action.scalar)
+            elif isinstance(action, Compute):
+                self._compute(now, action.scalar)
+            elif isinstance(action, Expect):
+                self.sync.expect(action.exchange, now.turn)
+            elif isinstance(action, Wait):
+                self.sync.wait(action.exchange, now.turn)
+            elif isinstance(action, Preload):
+                self.multiplier.preload(*self._product(now, action.product))
+            elif ahead:
+                if now.stage is not None:
+                    self._start_copies(now.turn, now.stage, self._distance)
+                    self._await_inputs()
+                self._store_late(now)
+
+    def _store_late(self, frame: _Frame) -> None:
+        """Those of the step before. The first turn stores zeros, which the second overwrites."""
+        time = self._time(self.code.op("max", self.code.op("sub", frame.turn, by=1), by=0))
+        self._store(self.step.main.late_stores, frame.late, time)
+
+    def _store(self, stores: Sequence[int], packed: _Packed, time: int) -> None:
+        for number, values in zip(stores, packed, strict=True):
+            store = self.step.values[number]
+            lane_offset, mask = (self.before.value(arg)[0] for arg in store.args[:2])
+            port, offset = store.detail
+            self.streams.store(port, offset, lane_offset, mask, values, time)
+
+    def _packed(self, stores: Sequence[int], frame: _Frame | None = None) -> _Packed:
+        """With no frame, zeros."""
+
+        def value(scalar: int) -> Sequence[int]:
+            zero = self.code.constant(0, self.step.scalars.dtype(scalar))
+            return frame.value(scalar) if frame else [zero] * self.count
+
+        found = (zip(*map(value, self.step.values[it].args[2:]), strict=True) for it in stores)
+        return [
+            [ptx.to_words(self.code, row) if len(row) > 1 else list(row) for row in rows]
+            for rows in found
+        ]
+
+    def _product(self, frame: _Frame, scalar: int) -> tuple[Multiplication, int, int, list[int]]:
+        (buffer, *starts), product = self.step.values[scalar].args, self.step.values[scalar].detail
+        return product, buffer, frame.turn_of(buffer), [frame.value(each)[0] for each in starts]
+
+    def _compute(self, frame: _Frame, scalar: int) -> None:
+        value = self.step.values[scalar]
+        match value.op:
+            case "publish":
+                self.sync.publish(scalar, frame.turn, frame.value)
+            case "store":
+                self._store([scalar], self._packed([scalar], frame), frame.time)
+            case "multiply":
+                frame.results[scalar] = self.multiplier.multiply(*self._product(frame, scalar))
+            case "loop":
+                frame.results[scalar] = self._inner_loop(frame, scalar)
+            case "result":
+                frame.known[scalar] = frame.results[value.args[0]][value.detail]
+            case "read":
+                own, buffer = value.args
+                frame.known[scalar] = self.sync.read(
+                    buffer, frame.turn_of(buffer), value.detail, frame.value(own)
+                )
+            case "load":
+                frame.known[scalar] = self._load(frame, scalar)
+            case _:
+                rows = [
+                    tuple(frame.value(arg)[row] for arg in value.args) for row in range(self.count)
+                ]
+                found = {args: self._for_row(scalar, *args) for args in dict.fromkeys(rows)}
+                frame.known[scalar] = [found[args] for args in rows]
+
+    def _load(self, frame: _Frame, scalar: int) -> Sequence[int]:
+        value = self.step.values[scalar]
+        port, offset = value.detail
+        run = self.step.runs.get(scalar) or Run(port, offset, value.args[0], 1)
+        if run not in frame.loaded and frame.stage is not None and scalar in self.step.runs:
+            (lane_offset, *_) = frame.value(self.step.ring.places[run][0])
+            frame.loaded[run] = self.streams.read(run, lane_offset, frame.stage)
+        elif run not in frame.loaded:
+            frame.loaded[run] = self.streams.load(run, frame.value(run.lane_offset), frame.time)
+        rows = (
+            ptx.from_words(self.code, words, value.dtype, run.size) for words in frame.loaded[run]
+        )
+        return [values[offset - run.offset] for values in rows]
+
+    def _for_row(self, scalar: int, *args: int) -> int:
+        code, value = self.code, self.step.values[scalar]
+        match value.op:
+            case "lane":
+                return self.lane
+            case "table":
+                return self.step.tables.entry(code, self.tables[0], value.detail, self.lane)
+            case "hardware":
+                return ptx.on_floats(code, value.detail, *args)
+            case "butterfly":
+                return ptx.butterfly(code, args[0], value.detail * _LANE_THREADS)
+            case "shuffle":
+                first = code.op("mul", args[1], by=_LANE_THREADS)
+                return ptx.shuffle(code, args[0], code.map("add", first, self.sync.pair))
+        return code.add(value.op, args, value.dtype, value.detail)
+
+    def _inner_loop(self, frame: _Frame, scalar: int) -> list[Sequence[int]]:
+        code, value = self.code, self.step.values[scalar]
+        carries, _, nexts, length, _ = value.detail
+
+        def turn(number: int, values: list[Sequence[int]]) -> list[Sequence[int]]:
+            total = code.map("add", code.op("mul", frame.turn, by=length), number)
+            inner = _Frame(frame, self.step.inner[scalar], total, frame.time)
+            inner.known.update(zip(carries, values, strict=True))
+            self._follow(inner)
+            return list(map(inner.value, nexts))
+
+        return self._loop(
+            self.zero, code.constant(length), list(map(frame.value, value.args)), turn
+        )

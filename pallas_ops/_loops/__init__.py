@@ -1,1 +1,0 @@
-"""Loops as flat jaxprs at their real shapes, and the passes over them."""

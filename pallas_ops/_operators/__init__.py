@@ -1,0 +1,1 @@
+"""The operators other than `scan` and `fuse`, with a folder for each."""

@@ -1,1 +1,0 @@
-"""One row of a row program, unrolled into the scalars that each of its lanes computes."""
