@@ -24,6 +24,7 @@ from .rules import RULES, tensor_product
 
 _MOST_UNROLLED, _MOST_UNROLLED_ELEMENTS = 512, 2**17  # of an inner loop's operations, in all turns
 _MOST_UNROLLED_IN_A_NEST = 4096  # The same limit, with the operations of the loops that it holds.
+_MOST_UNROLLED_PRODUCTS = 16  # Each has exchanges of its own, which take shared memory.
 
 # Takes a program, its loop and the arrays of its ports.
 type Launch = Callable[..., Sequence[Array]]
@@ -300,6 +301,7 @@ class _Translator:
             and loop.length * len(loop.ops) <= _MOST_UNROLLED
             and loop.length * self._operations(loop) <= _MOST_UNROLLED_IN_A_NEST
             and loop.length * self._elements(loop) <= _MOST_UNROLLED_ELEMENTS
+            and loop.length * len(self.products.keys() & loop.ops) <= _MOST_UNROLLED_PRODUCTS
         )
 
     def _operations(self, loop: Loop) -> int:

@@ -62,9 +62,11 @@ def records_of(jaxpr: Any, device: Device, is_derivative: bool = False) -> Itera
         else:
             with compat.inside_of(op):
                 inner = [it for body in _run_by(op) for it in records_of(body, device, is_derived)]
+            # This package's own loops, over chunks of time, follow no loop of the user's.
+            is_over_chunks = inner and op.params.get("length") not in (it.length for it in forward)
             if op in noted:
                 own = _timed(noted[op].params["record"], op, device)
-            elif op.name == "scan" and is_derived and is_left_to_xla:
+            elif op.name == "scan" and is_derived and is_left_to_xla and not is_over_chunks:
                 own = _timed(_of_derivative(op, forward), op, device)
         yield from inner
         if own:
