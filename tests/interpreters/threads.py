@@ -35,7 +35,8 @@ def launch(kernel, operands, results, run=None):
         return [*memory.results(), *(arrays[-1:] if kernel.is_spread else memory.updated())]
 
     updated = [jax.ShapeDtypeStruct(it.shape, it.dtype) for it in kernel.split(operands)[1]]
-    return host.call(job, [*results, *updated], *operands)
+    aliases = {len(operands) - len(updated) + i: len(results) + i for i in range(len(updated))}
+    return host.call(job, [*results, *updated], *operands, aliases=aliases)
 
 
 def apply(name, args, dtype):

@@ -108,6 +108,10 @@ def bind(
 
 
 def as_scan(*operands: Array, jaxpr: Any, layout: Layout, request: Request) -> list[Array]:
+    if request.length is None and layout.length == 1 and not layout.parts(operands)[2]:
+        # A `while_loop` is its only step, and needs no loop around it.
+        results = jaxpr_as_fun(jaxpr)(*operands)
+        return [*results[: layout.carries], *(it[None] for it in results[layout.carries :])]
     return scan_of(jaxpr, layout, request.unroll_for(layout.loop(jaxpr)[0]), operands)
 
 

@@ -296,8 +296,10 @@ def test_other_errors_are_the_functions_own():
         po.explain(jnp.add)(like(3), like(4))
 
 
-def test_numpyros_progress_bar_is_named_and_without_it_the_run_fuses():
+def test_numpyros_progress_bar_is_named_and_without_it_the_run_fuses(monkeypatch):
     numpyro = pytest.importorskip("numpyro")
+    for name in "CI", "PYTEST_XDIST_WORKER":  # NumPyro would turn its bar off.
+        monkeypatch.delenv(name, raising=False)
 
     def run(**options):
         kernel = numpyro.infer.BarkerMH(potential_fn=lambda x: (x**2).sum())

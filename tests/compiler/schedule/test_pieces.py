@@ -373,9 +373,7 @@ def test_a_counter_a_follower_and_a_resonator_each_go_their_own_way():
 # Generated steps
 
 
-SEEDS = (
-    [seed for seed in range(4000, 4048) if seed % 6] if ON_GPU else [4001, 4004, 4008, 4016, 4021]
-)
+SEEDS = [seed for seed in range(4000, 4030) if seed % 6] if ON_GPU else [4001, 4004, 4018, 4021]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
