@@ -247,5 +247,7 @@ class Machine:
 
         (a, b, c, d), columns = blocks(left), np.concatenate(blocks(right), -1)
         rows = np.concatenate([np.concatenate(each, -1) for each in ((a, c), (b, d))], 1)
-        product = rows @ columns.swapaxes(1, 2)
-        return list(product.reshape(-1, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(4, -1) + sums)
+        product = (rows @ columns.swapaxes(1, 2)).reshape(-1, 2, 8, 4, 2)
+        totals = product.transpose(1, 4, 0, 2, 3).reshape(4, -1) + sums
+        # Tensor cores round their sums towards zero, so a long chain of them loses accuracy.
+        return list((totals.view(np.int64) & -(2**29)).view(np.float64))

@@ -175,9 +175,17 @@ def called_jaxpr(equation: Any) -> Any:
 
 
 def inline(
-    ops: list[Op], jaxpr: Any, args: Sequence[Var], site: Any = None, origin: Op | None = None
+    ops: list[Op],
+    jaxpr: Any,
+    args: Sequence[Var],
+    site: Any = None,
+    origin: Op | None = None,
+    calls: Container[str] = PLAIN_CALLS,
 ) -> list[Var]:
-    """Appends the jaxpr's operations, and returns its results. `site` replaces their places."""
+    """Appends the jaxpr's operations, with those inside its `calls`, and returns its results.
+
+    `site` replaces their source lines.
+    """
 
     def constant(value: Any, aval: Any) -> Var:
         ops.append(Op(CONSTANT, (), [Var(aval)], {"value": value}, source_info=site, origin=origin))
@@ -191,11 +199,11 @@ def inline(
         known[var] = constant(value, var.aval)
     for eqn in jaxpr.eqns:
         inputs, place = [read(atom) for atom in eqn.invars], site or eqn.source_info
-        if eqn.primitive.name in PLAIN_CALLS:
+        if eqn.primitive.name in calls:
             # A cached jaxpr of JAX's own remembers where it was first called, not this call.
             callee = called_jaxpr(eqn)
             results = inline(
-                ops, callee, inputs, place if compat.is_jax_own(callee) else site, origin
+                ops, callee, inputs, place if compat.is_jax_own(callee) else site, origin, calls
             )
         else:
             results = [like(each) for each in eqn.outvars]
@@ -205,11 +213,11 @@ def inline(
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def flattened(jaxpr: Any) -> tuple[list[Op], list[Var], list[Var]]:
+def flattened(jaxpr: Any, calls: Container[str] = PLAIN_CALLS) -> tuple[list[Op], list[Var], list[Var]]:
     """Returns a jaxpr's operations, inputs and results, all on new variables."""
     ops: list[Op] = []
     inputs = [like(each) for each in jaxpr.invars]
-    return ops, inputs, inline(ops, jaxpr, inputs)
+    return ops, inputs, inline(ops, jaxpr, inputs, calls=calls)
 
 
 def apply(

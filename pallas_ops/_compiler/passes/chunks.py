@@ -17,6 +17,8 @@ from pallas_ops._runtime.sizes import ceil_div
 _LONGEST = 2**30  # steps, since a kernel counts them in 32 bits
 _MOST_TRIED = 2**16  # counts of chunks
 
+type Advance = Callable[[int, list[Array], list[Array]], list[Array]]
+
 
 def chunk_length(length: int, held: int, spare: int) -> int:
     """The steps of a chunk, for a loop that would hold `held` bytes and may hold `spare`."""
@@ -55,13 +57,36 @@ def run(
     steps: int,
     length: int,
     reverse: bool,
-    advance: Callable[[int, list[Array], list[Array]], list[Array]],
+    advance: Advance,
     init: list[Array],
     xs: list[Array],
 ) -> list[Array]:
     """`advance(steps, carries, xs)` returns the carries and then the ys, as this does."""
     if steps >= length:
         return advance(length, init, xs)
+    # XLA would extend the layout that a kernel wants for a chunk to the whole stream, and so copy
+    # it. A stream that has one flat vector for each step has no other layout to be given.
+    shapes: list[tuple[int, ...]] = []
+
+    def on_flat(size: int, state: list[Array], flat: list[Array]) -> list[Array]:
+        given = [it.reshape(size, *x.shape[1:]) for it, x in zip(flat, xs, strict=True)]
+        made = advance(size, state, given)
+        shapes[:] = (each.shape[1:] for each in made[len(init) :])
+        return [*made[: len(init)], *map(_flattened, made[len(init) :])]
+
+    arrays = _run(steps, length, reverse, on_flat, init, list(map(_flattened, xs)))
+    ys = zip(arrays[len(init) :], shapes, strict=True)
+    return [*arrays[: len(init)], *(y.reshape(length, *shape) for y, shape in ys)]
+
+
+def _flattened(stream: Array) -> Array:
+    is_sharded = any(jax.typeof(stream).sharding.spec)
+    return stream if is_sharded or stream.ndim < 3 else lax.collapse(stream, 1)
+
+
+def _run(
+    steps: int, length: int, reverse: bool, advance: Advance, init: list[Array], xs: list[Array]
+) -> list[Array]:
     count, rest = divmod(length, steps)
 
     def chunk(state: list[Array], xs: list[Array]) -> tuple[list, list]:

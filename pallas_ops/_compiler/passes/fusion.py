@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.extend.core import Var
 
 from pallas_ops._compat import compat
-from pallas_ops._compiler.loop_ir.ops import ALIASES, Op, aval_of, bytes_of, flattened
+from pallas_ops._compiler.loop_ir.ops import ALIASES, CUSTOM_CALLS, PLAIN_CALLS, Op, aval_of, bytes_of, flattened
 from pallas_ops._compiler.row_ir.rules import RULES, instructions
 
 # Each of these computes its operands as it reads them, and stores its result.
@@ -105,7 +105,7 @@ def _shared_buffers(op: Op) -> Iterable[tuple[Var, Var]]:
 
 
 def peak_of(jaxpr: Any, workspace: Workspace) -> int:
-    ops, _, results = flattened(jaxpr)
+    ops, _, results = flattened(jaxpr, PLAIN_CALLS | CUSTOM_CALLS)  # XLA inlines them all.
     return peak_bytes(ops, results, workspace)
 
 

@@ -1,6 +1,7 @@
 """Long loops are compiled and never run, and XLA's count of their temporaries is held to a bound.
 
-With no GPU, an interpreted kernel is a custom call with the real one's operands and results.
+With no GPU, XLA's GPU compiler is used if it is installed (`tests/offline.py`). Otherwise its CPU
+compiler stands in, and sees each kernel as a custom call with the same operands and results.
 """
 
 import functools
@@ -12,14 +13,32 @@ import pytest
 from jax import lax
 
 import pallas_ops as po
+from tests import offline
 from tests.random_steps import random_step
 from tests.rows_support import like
-from tests.support import launches
+from tests.support import TARGETS, launches
 
 MB, GB = 10**6, 10**9
 FIRST = int(os.environ.get("RANDOM_STEPS_FROM", 0))
 PROGRAMS = 3 * int(os.environ.get("RANDOM_KERNELS", 7))
-pytestmark = pytest.mark.usefixtures("kernels_win")
+pytestmark = [
+    pytest.mark.usefixtures("kernels_win"),
+    *[pytest.mark.uninterpreted] * offline.IS_AVAILABLE,
+]
+
+
+def compiled(function, args):
+    # This pass evaluates a slice's index at every step, which takes minutes for the plain loops.
+    options = {"xla_disable_hlo_passes": "dynamic-slice-annotator"}
+    if offline.IS_AVAILABLE:
+        return offline.compiled(function, args, options)
+    return jax.jit(function).lower(*args).compile(options)
+
+
+def has_kernel(program):
+    if offline.IS_AVAILABLE:
+        return any(f'target="{each}"' in program.as_text() for each in TARGETS.values())
+    return any(launches(program, each) for each in ("mosaic", "triton"))
 
 
 def size(tree):
@@ -52,7 +71,7 @@ def check_memory(function, args, wrap, is_checkpointed=False, must_fuse=True, ma
     if wrap != "forward":
         (ours, _), (plain, args) = (with_pullback(each, args) for each in (ours, function))
         ours = po.fuse(plain) if wrap == "inside" else ours
-    programs = [jax.jit(each).lower(*args).compile() for each in (ours, plain)]
+    programs = [compiled(each, args) for each in (ours, plain)]
     held, theirs = (each.memory_analysis().temp_size_in_bytes for each in programs)
     report = po.explain(ours)(*args)
     estimate = max((each.bytes for each in report), default=0)
@@ -63,7 +82,7 @@ def check_memory(function, args, wrap, is_checkpointed=False, must_fuse=True, ma
     if must_fuse:
         assert is_fused
         has_kernels = any(each.backend != "reference" for each in report)
-        assert has_kernels == any(launches(programs[0], each) for each in ("mosaic", "triton"))
+        assert has_kernels == has_kernel(programs[0])
     if is_fused:
         # XLA may copy an argument or a result, and those are not what `bytes` counts.
         ends = [*jax.tree.leaves(args), *jax.tree.leaves(jax.eval_shape(plain, *args))]

@@ -1,7 +1,7 @@
 """Writes a tile's matrix instructions, and the loads of their weights."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from pallas_ops._compiler.kernel_ir import ptx
 from pallas_ops._compiler.kernel_ir.code import Code
@@ -17,8 +17,12 @@ from .sync import Sync
 from .weights import FRAGMENT_BYTES, THREAD_BYTES, Weights
 
 _STREAMED_FRAGMENTS = 16  # in a turn of the loop over those in L2, so that their loads overlap
+# Tensor cores round each sum towards zero. So in true float32 they add up only this many
+# instructions' terms, and ordinary additions, which have no such bias, do the rest.
+_LONGEST_PRECISE_CHAIN = 4
 
 type Sums = dict[tuple[int, int, int], list[int]]  # by task, band and chain
+type Read = Callable[[int, int], list[list[int]]]  # a span of the vectors, by start and offset
 
 
 class Multiplier:
@@ -84,8 +88,7 @@ class Multiplier:
         """Two results for each task, each for every row."""
         code, weights, bands = self.code, product.weights, range(self.arrangement.bands)
         tasks, chains = range(len(product.tasks)), range(chains_of(product, len(bands)))
-        zeros = [code.constant(0, FLOAT32)] * 4
-        sums: Sums = dict.fromkeys(itertools.product(tasks, bands, chains), zeros)
+        sums: Sums = dict.fromkeys(itertools.product(tasks, bands, chains), self._zeros())
         preloaded = self._preloaded.pop(product, {})
 
         def read(start: int, offset: int) -> list[list[int]]:
@@ -128,12 +131,38 @@ class Multiplier:
             for half in (0, 1)
         ]
 
+    def _zeros(self) -> list[int]:
+        return [self.code.constant(0, FLOAT32)] * 4
+
     def _add(
         self,
         product: Multiplication,
         sums: Sums,
         spans: range,
-        read: Callable[[int, int], list[list[int]]],
+        read: Read,
+        starts: Sequence[int],
+        address: int,
+    ) -> None:
+        """Adds those spans' products to `sums`."""
+        if not product.is_precise:
+            self._accumulate(product, sums, spans, read, starts, address)
+            return
+        size, zeros = _LONGEST_PRECISE_CHAIN * chains_of(product, self.arrangement.bands) // 2, self._zeros()
+        for group in itertools.batched(spans, size):
+            parts = dict.fromkeys(sums, zeros)
+            self._accumulate(product, parts, group, read, starts, address)
+            for key, part in parts.items():
+                if sums[key] == zeros:
+                    sums[key] = part
+                elif part != zeros:
+                    sums[key] = [self.code.map("add", *it) for it in zip(sums[key], part, strict=True)]
+
+    def _accumulate(
+        self,
+        product: Multiplication,
+        sums: Sums,
+        spans: Iterable[int],
+        read: Read,
         starts: Sequence[int],
         address: int,
     ) -> None:

@@ -45,6 +45,15 @@ class Multiplication(NamedTuple):
     weights: Weights
     tasks: tuple[int, ...]  # which of the weights' each one uses
     offsets: tuple[int, ...]  # in the buffer, beside its argument
+    is_precise: bool  # It is the leading term of a product in true float32.
+
+
+class _Term(NamedTuple):
+    """One of the products that add up to a whole one."""
+
+    vectors: list[int]
+    by_remainder: bool = False  # It takes the bits of the weights that TF32 drops.
+    is_precise: bool = False
 
 
 class TooManyScalarsError(Exception):
@@ -139,9 +148,7 @@ class TileScalariser(Scalariser[TileLanes]):
         given, wanted = lanes.as_held(codes), self.places.positions(node, self.arrangement)
         sharer = Sharer(node, given, wanted, self.arrangement)
         way, vectors = sharer.best(), lanes.fetch(codes, given)
-        terms = [
-            self._multiply(node, way, *each) for each in self._terms(vectors, node.detail.is_exact)
-        ]
+        terms = [self._multiply(node, way, it) for it in self._terms(vectors, node.detail.is_exact)]
         made = [lanes.combine("add", each) for each in zip(*terms, strict=True)]
         if not way.is_scattered:
             return lanes.held(made, halves_of(way), node.shape)
@@ -156,16 +163,16 @@ class TileScalariser(Scalariser[TileLanes]):
             totals.append(lanes.combine("add", partials))
         return lanes.held(totals, wanted, node.shape)
 
-    def _terms(self, vectors: list[int], is_exact: bool) -> list[tuple[list[int], bool]]:
-        """Vectors for the weights or for their remainder, whose products add up to the whole."""
+    def _terms(self, vectors: list[int], is_exact: bool) -> list[_Term]:
+        """Splits a product in true float32 into three in TF32, which is known as 3xTF32."""
         s = self.scalars
         if s.dtype(vectors[0]) != FLOAT32:
-            return [(vectors, False)]
+            return [_Term(vectors)]
         # Tensor cores would truncate, and over a long sequence that bias would add up.
         rounding = f"cvt.{'rn' if self.device.cc >= 90 else 'rna'}.tf32.f32"
         rounded = [self._hardware(rounding, each) for each in vectors]
         if not is_exact:
-            return [(rounded, False)]
+            return [_Term(rounded)]
         zero, infinity = s.constant(0, FLOAT32), s.constant(np.inf, FLOAT32)
         remainders, finite = [], []
         for whole, part in zip(vectors, rounded, strict=True):
@@ -173,9 +180,10 @@ class TileScalariser(Scalariser[TileLanes]):
             rest = self._hardware(rounding, s.map("sub", whole, part))
             remainders.append(s.map("select", is_finite, rest, zero))
             finite.append(s.map("select", is_finite, part, zero))
-        return [(remainders, False), (finite, True), (rounded, False)]
+        return [_Term(remainders), _Term(finite, by_remainder=True), _Term(rounded, is_precise=True)]
 
-    def _multiply(self, node: Node, way: Sharing, vectors: list[int], is_remainder: bool) -> list:
+    def _multiply(self, node: Node, way: Sharing, term: _Term) -> list:
+        vectors, is_remainder, is_precise = term
         s, lanes, (elements, positions, blocks, run) = self.scalars, self.lanes, way.segments
         deliveries = map(Delivery, itertools.batched(vectors, run), positions[::run], blocks[::run])
         buffer = lanes.publish(list(deliveries), elements[0].size)
@@ -194,6 +202,6 @@ class TileScalariser(Scalariser[TileLanes]):
         starts = [lanes.split(np.repeat(each * size, LANES_IN_WARP)) for each in way.segment]
         tasks = tuple(list(distinct).index(table.tobytes()) for table in tables)
         offsets, args = zip(*starts, strict=True)
-        detail = Multiplication(self._weights[key], tasks, offsets)
+        detail = Multiplication(self._weights[key], tasks, offsets, is_precise)
         product = s.add("multiply", (buffer, *args), FLOAT32, detail)
         return [s.add("result", (product,), FLOAT32, i) for i in range(2 * len(tasks))]
