@@ -17,7 +17,7 @@ from jaxlib.mlir.dialects import func
 
 from . import compat_math
 
-type Rule = Callable[..., Sequence[Any]]  # from a context and operands to results
+type Lowering = Callable[..., Sequence[Any]]  # from a context and operands to results
 
 # Keyed on JAX's settings too, and emptied by `jax.clear_caches`.
 cached_in_memory = util.cache(max_size=256, num_shards=1)
@@ -151,7 +151,7 @@ def lowering_setting(ctx: mlir.LoweringRuleContext) -> Any:
     return platforms, runtime, devices, asked, module.all_default_mem_kind
 
 
-def lowered_apart(rule: Rule, ctx: mlir.LoweringRuleContext, gaps: Gaps) -> tuple[bytes, bool]:
+def lowered_apart(rule: Lowering, ctx: mlir.LoweringRuleContext, gaps: Gaps) -> tuple[bytes, bool]:
     """MLIR bytecode for `call_lowered`, and whether it would mean the same in another program.
 
     In the place of each gap, it calls a function that it only declares.
@@ -228,7 +228,7 @@ def _declared(name: str, ctx: mlir.LoweringRuleContext) -> Any:
     return function
 
 
-def _define(function: Any, rule: Rule, ctx: mlir.LoweringRuleContext) -> None:
+def _define(function: Any, rule: Lowering, ctx: mlir.LoweringRuleContext) -> None:
     block = function.add_entry_block()
     with ir.InsertionPoint(block):
         func.ReturnOp(list(rule(ctx.replace(tokens_out=None), *block.arguments)))

@@ -84,7 +84,7 @@ explained = jax.make_user_context(None)
 
 
 # Set while a program is lowered for another GPU than the default one.
-_placed = jax.make_user_context(None)
+_built_for = jax.make_user_context(None)
 
 
 def local_gpu() -> Device | None:
@@ -109,7 +109,7 @@ def _described(gpu: Any) -> Device:
 
 def target() -> Device:
     """The GPU to build for. With none, a kernel can still be lowered, and Hopper is assumed."""
-    return _placed.value or local_gpu() or Device(90)
+    return _built_for.value or local_gpu() or Device(90)
 
 
 def of_program(assigned: Iterable[Any]) -> Device:
@@ -124,9 +124,9 @@ def of_program(assigned: Iterable[Any]) -> Device:
     return smallest or target()
 
 
-def placed(device: Device) -> contextlib.AbstractContextManager[Any]:
+def building_for(device: Device) -> contextlib.AbstractContextManager[Any]:
     """Makes `target` return this GPU."""
-    return contextlib.nullcontext() if device == target() else _placed(device)
+    return contextlib.nullcontext() if device == target() else _built_for(device)
 
 
 def why_no_triton(device: Device) -> str | None:

@@ -24,9 +24,9 @@ type Sparse = Sequence[Array | None]  # None is a zero, or a value that is not k
 # (operands, their tangents) -> (results, their tangents)
 type Jvp = Callable[[Sequence[Array], Sparse], tuple[Sequence[Array], Sparse]]
 # For each vmap that is about to map a call, innermost first: which values it only sums.
-type Sums = tuple[tuple[bool, ...], ...]
+type SummedAxes = tuple[tuple[bool, ...], ...]
 # (operands, with None for each linear one; the results' cotangents; sums) -> their own cotangents
-type Transpose = Callable[[Sparse, Sparse, Sums], Sparse]
+type Transpose = Callable[[Sparse, Sparse, SummedAxes], Sparse]
 
 launch_p = Primitive("pallas_ops")
 launch_p.multiple_results = True
@@ -38,7 +38,7 @@ def bind(
     launch: Launch | None,
     jvp: Jvp,
     transpose: Transpose | None = None,
-    sums: Sums = (),
+    sums: SummedAxes = (),
     like: Function | None = None,
 ) -> list[Array]:
     """`like` returns arrays of the results' types. Given that, `reference` is traced only to run.
@@ -113,7 +113,7 @@ def _batch(
     launch: Launch | None,
     jvp: Jvp,
     transpose: Transpose | None,
-    sums: Sums,
+    sums: SummedAxes,
 ) -> tuple[list[Array], list[int | None]]:
     operands = [
         operand if axis is None else jnp.moveaxis(operand, axis, 0)
@@ -130,7 +130,7 @@ def _batch(
         results, result_tangents = jax.vmap(jvp, (axes, axes))(operands, tangents)
         return reduced(results), reduced(result_tangents)
 
-    def batched_transpose(known: Sparse, cotangents: Sparse, outer: Sums) -> Sparse:
+    def batched_transpose(known: Sparse, cotangents: Sparse, outer: SummedAxes) -> Sparse:
         # The launch itself sums a shared operand's gradients, so that they need not all exist.
         assert transpose is not None
         shared = tuple(axis is None for axis in axes)
@@ -196,7 +196,7 @@ def lower_kernel(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -
             raise ObstacleError(reason)
         with (
             compat.undone_on_error(ctx),
-            devices.placed(device),
+            devices.building_for(device),
             compat.with_dtypes_of(it.dtype for it in types),
         ):
             return mlir.lower_fun(run)(ctx, *operands)

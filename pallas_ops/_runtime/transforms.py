@@ -12,7 +12,7 @@ from jax.interpreters import ad
 
 from .backends import Choice
 from .launch import BatchAxes, Function, Launch
-from .primitive import Jvp, Sparse, Sums, bind, transposed
+from .primitive import Jvp, Sparse, SummedAxes, bind, transposed
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
         count = len(kernels.result_batch)
         return saved[:count], saved_tangents[:count]
 
-    def transpose(known: Sparse, cotangents: Sparse, sums: Sums) -> Sparse:
+    def transpose(known: Sparse, cotangents: Sparse, sums: SummedAxes) -> Sparse:
         """A linear map is its own derivative anywhere, so this is the gradient at 0."""
         linear = [i for i, each in enumerate(known) if each is None]
         point = [
@@ -127,13 +127,13 @@ def apply_self_adjoint(
         choice, kernel, (batch_axis, *[None] * len(fixed)), (batch_axis,), positioned=True
     )
 
-    def run(x: Array | None, fixed: Sparse, sums: Sums = ()) -> list[Array]:
+    def run(x: Array | None, fixed: Sparse, sums: SummedAxes = ()) -> list[Array]:
         return bind(reference, jax.tree.leaves([x, fixed]), launch, jvp, transpose, sums)
 
     def jvp(operands: Sequence[Array], tangents: Sparse) -> tuple[list[Array], Sparse]:
         return run(operands[0], operands[1:]), run(tangents[0], operands[1:])
 
-    def transpose(known: Sparse, cotangents: Sparse, sums: Sums) -> Sparse:
+    def transpose(known: Sparse, cotangents: Sparse, sums: SummedAxes) -> Sparse:
         of_x = tuple(each[:1] for each in sums)
         return [*run(cotangents[0], known[1:], of_x), *[None] * len(known[1:])]
 
@@ -163,7 +163,7 @@ def _push_forward(
     def like_results(*arrays: Array) -> Sequence[Array]:
         return [arrays[saved_start + i] for i in moving]
 
-    def transpose(known: Sparse, cotangents: Sparse, sums: Sums) -> Sparse:
+    def transpose(known: Sparse, cotangents: Sparse, sums: SummedAxes) -> Sparse:
         arrays = jax.tree.leaves(known[:linear_start])
         of_results = dict(zip(moving, cotangents, strict=True))
         return [
@@ -191,7 +191,7 @@ def _pull_back(
     saved: Sequence[Array],
     cotangents: Sparse,
     active: Sequence[int],
-    sums: Sums,
+    sums: SummedAxes,
 ) -> list[Array]:
     """The gradients of the active operands, by the backward kernel."""
     floating = [i for i, each in enumerate(operands) if _is_inexact(each)]

@@ -17,7 +17,7 @@ from pallas_ops._compat import compat
 from pallas_ops._compiler.loop_ir.loop import Loop, chain
 from pallas_ops._compiler.loop_ir.ops import Op, apply, dtype_of, flattened, inline, like, needed
 from pallas_ops._compiler.lowering.pipeline import BEFORE_DERIVATIVES, with_dtypes_of
-from pallas_ops._compiler.lowering.primitive import Layout, Request, as_scan, bind, loop_p
+from pallas_ops._compiler.lowering.primitive import LoopForm, Request, as_scan, bind, loop_p
 from pallas_ops._compiler.passes import chunks, motion, products
 from pallas_ops._runtime.failures import DELIBERATE, ObstacleError, report_bug
 
@@ -28,7 +28,7 @@ type Flags = list[bool]
 
 
 def _settled[T](
-    layout: Layout, flags: Flags, transform: Callable[[Flags, Flags], tuple[T, Sequence[bool]]]
+    layout: LoopForm, flags: Flags, transform: Callable[[Flags, Flags], tuple[T, Sequence[bool]]]
 ) -> tuple[T, Flags, Flags]:
     """Sets a carry's flag if any step would. `transform` is also told which outputs must be set."""
     consts, carries, xs = layout.parts(flags)
@@ -79,7 +79,7 @@ def _scan_jaxpr(types: Iterable[Any], **params: Any) -> Any:
     return jax.make_jaxpr(functools.partial(as_scan, **params))(*types)
 
 
-def _part(layout: Layout, flags: Flags, wanted: bool) -> Layout:
+def _part(layout: LoopForm, flags: Flags, wanted: bool) -> LoopForm:
     consts, carries, _ = layout.parts(flags)
     return layout._replace(consts=consts.count(wanted), carries=carries.count(wanted))
 
@@ -95,7 +95,7 @@ def _jvp_of_scan(primals: Sequence[Array], tangents: Sequence[Any], **params: An
     return _jvp_of(_scan_jaxpr(map(jax.typeof, primals), **params), primals, tangents)
 
 
-def _simplified(*operands: Array, jaxpr: Any, layout: Layout, request: Request) -> list[Array]:
+def _simplified(*operands: Array, jaxpr: Any, layout: LoopForm, request: Request) -> list[Array]:
     loop, ends = layout.loop(jaxpr)
     run = functools.partial(bind, replace(request, is_simplified=True))
     return ends.leaves(chain(BEFORE_DERIVATIVES, run)(loop, ends.values(operands)))
@@ -107,7 +107,7 @@ def _jvp(
     tangents: Sequence[Any],
     *,
     jaxpr: Any,
-    layout: Layout,
+    layout: LoopForm,
     request: Request,
 ) -> tuple[list[Array], list[Any]]:
     """One loop that carries the tangents too. Partial evaluation takes it apart."""
@@ -151,7 +151,7 @@ def _with_zeros(results: list[Array], changes: Sequence[Array], moved: Flags) ->
     ]
 
 
-def _unzipped(jaxpr: Any, layout: Layout, unknown: Flags) -> tuple[tuple[Any, Any], Flags, Flags]:
+def _unzipped(jaxpr: Any, layout: LoopForm, unknown: Flags) -> tuple[tuple[Any, Any], Flags, Flags]:
     def unzip(flags: Flags, carries: Flags) -> tuple[tuple[Any, Any], Flags]:
         parts = partial_eval.partial_eval_jaxpr_nounits(jaxpr, flags, _forced(jaxpr, carries))
         return parts[:2], parts[2]
@@ -165,7 +165,9 @@ def _partial_eval_of_scan(trace: Any, *tracers: Any, **params: Any) -> list:
 
 
 @_or_left_to_xla(_partial_eval_of_scan)
-def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request: Request) -> list:
+def _partial_eval(
+    trace: Any, *tracers: Any, jaxpr: Any, layout: LoopForm, request: Request
+) -> list:
     """A loop that can run now and saves the fewest bytes, and one that recomputes the rest."""
     (known, rest), unknown, late = _unzipped(
         jaxpr, layout, [not each.is_known() for each in tracers]
@@ -212,7 +214,7 @@ def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request
     def postponed(array: Any) -> Any:
         return trace.instantiate_const(trace.to_jaxpr_tracer(array))
 
-    def stage(*operands: Any, **params: Any) -> list:
+    def bind_again(*operands: Any, **params: Any) -> list:
         return trace.default_process_primitive(loop_p, list(map(postponed, operands)), params)
 
     with core.set_current_trace(trace):  # so that no copy is kept until the backward pass
@@ -222,7 +224,7 @@ def _partial_eval(trace: Any, *tracers: Any, jaxpr: Any, layout: Layout, request
     values |= {each: results.stacked[each] for each in stored.values()}
     values |= zip(inputs, _select(tracers, unknown), strict=True)
 
-    last, stacked, _ = bind(request, second, values, stage)
+    last, stacked, _ = bind(request, second, values, bind_again)
     later = iter([*map(last.get, carries), *map(stacked.get, outputs[side.carries :])])
     return [next(later if is_late else early) for is_late in late]
 
@@ -232,7 +234,7 @@ def _converted(dtype: Any, array: Array) -> Array:
 
 
 def _checkpointed(
-    steps: int, operands: Sequence[Any], jaxpr: Any, layout: Layout, request: Request
+    steps: int, operands: Sequence[Any], jaxpr: Any, layout: LoopForm, request: Request
 ) -> list[Array]:
     """Keeps the carries between chunks of time alone, and runs each chunk again."""
     consts, init, xs = layout.parts(operands)
@@ -274,7 +276,7 @@ def _transpose_of_scan(cotangents: Sequence[Any], *operands: Any, **params: Any)
 
 @_or_left_to_xla(_transpose_of_scan)
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, jaxpr: Any, layout: Layout, request: Request
+    cotangents: Sequence[Any], *operands: Any, jaxpr: Any, layout: LoopForm, request: Request
 ) -> list[Any]:
     """The loop in reverse. A result that nothing used keeps a cotangent that is known to be 0."""
     consts, _, xs = layout.parts([ad.is_undefined_primal(each) for each in operands])
@@ -350,7 +352,7 @@ def _batch(
     dims: Sequence[int | None],
     *,
     jaxpr: Any,
-    layout: Layout,
+    layout: LoopForm,
     request: Request,
 ) -> tuple[list[Array], list[int | None]]:
     batched, mapped, outputs = _settled(

@@ -63,7 +63,7 @@ class Code(Scalars):
             return second if self.known(first) else first
         return self.map("and", first, second)
 
-    def place(self, name: str) -> int:
+    def special(self, name: str) -> int:
         return self.add(name, (), INT32)
 
     def pointer(self, array: int) -> int:

@@ -18,7 +18,7 @@ from pallas_ops._compiler.row_ir.maps import BOOL, FLOAT32, HALVES, INT32, INT64
 
 from .scalars import Scalars
 
-LEAST_SPREAD = 5  # all lanes repeat the work on fewer elements, and need no exchange
+LEAST_DEALT = 5  # all lanes repeat the work on fewer elements, and need no exchange
 NOWHERE = -1  # the code of a padding lane, whose value nothing may depend on
 EVERY_LANE, _IN_MEMORY, _PLACE = 2**31 - 1, 2**31, 2**32 - 1
 

@@ -69,7 +69,7 @@ class Op:
         return self.params.get("whole", self) if is_call else whole
 
     @property
-    def place(self) -> str:
+    def where(self) -> str:
         """A phrase such as " at model.py:7:4 (in flax)", or as much of it as JAX recorded."""
         origin = Origin.of(compat_trace.recorded_frames((self.origin or self).source_info))
         return f"{' at' * bool(origin.line)} {origin._replace(jax_function='')}".rstrip()
@@ -80,7 +80,7 @@ class Op:
         types = ", ".join(map(type_name, (op.invars or op.outvars)[:3]))
         usual = remedy_for(op.name, types, problem)
         remedy = (usual or MOVED) if remedy is None else remedy
-        subject = f"{op.name}{self.place} on {types}" if types else f"{op.name}{self.place}"
+        subject = f"{op.name}{self.where} on {types}" if types else f"{op.name}{self.where}"
         text = f"{subject} {problem}. {remedy}" if remedy else f"{subject} {problem}"
         return Reason(text, cause=usual or f"{op.name} {problem}")
 
@@ -213,7 +213,9 @@ def inline(
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def flattened(jaxpr: Any, calls: Container[str] = PLAIN_CALLS) -> tuple[list[Op], list[Var], list[Var]]:
+def flattened(
+    jaxpr: Any, calls: Container[str] = PLAIN_CALLS
+) -> tuple[list[Op], list[Var], list[Var]]:
     """Returns a jaxpr's operations, inputs and results, all on new variables."""
     ops: list[Op] = []
     inputs = [like(each) for each in jaxpr.invars]

@@ -16,8 +16,8 @@ from pallas_ops._compiler.passes.allowance import Allowance
 from pallas_ops._compiler.row_ir.axes import Axes
 from pallas_ops._compiler.row_ir.build import Rows
 from pallas_ops._compiler.row_ir.ir import Node
-from pallas_ops._compiler.schedule.pieces.plan import Plan as PiecesPlan
-from pallas_ops._compiler.schedule.teams.plan import Plan as TeamPlan
+from pallas_ops._compiler.schedule.pieces.plan import PiecesPlan
+from pallas_ops._compiler.schedule.teams.plan import TeamPlan
 from pallas_ops._runtime import tuning
 from pallas_ops._runtime.device import Card
 from pallas_ops._runtime.purity import nested
@@ -32,14 +32,14 @@ _BELOW_ROUNDING = 1 - 1e-12
 _SLACK = 100 * 2**20  # bytes
 
 
-class Offer(NamedTuple):
+class InnerLoops(NamedTuple):
     """The same loop with the loops in its step offered to the compiler, and the time of each."""
 
     loop: Callable[[], Loop]
     seconds: Callable[[Op], float | None]
 
 
-class Kernels(NamedTuple):
+class Candidate(NamedTuple):
     """One way to run a loop."""
 
     plans: Sequence[strategy.Plan]
@@ -68,12 +68,12 @@ class Kernels(NamedTuple):
         return steps + chunks * startup + around
 
 
-def kernels_of(compiled: "Compiled", devices: int = 1) -> tuple[Kernels, int]:
+def kernels_of(compiled: "Compiled", devices: int = 1) -> tuple[Candidate, int]:
     """Also returns the shares of the rows. `devices` is how many XLA may yet split them over."""
     has_tiles = any(rows.loop.products for rows in compiled.kernels)
     shards = max([devices if has_tiles else 1, *map(strategy.explicit_shards, compiled.kernels)])
     plans = [strategy.plan_of(rows, compiled.target, shards) for rows in compiled.kernels]
-    return Kernels(plans, compiled.target.device.card, compiled), shards
+    return Candidate(plans, compiled.target.device.card, compiled), shards
 
 
 def why_larger(loop: Loop, compiled: "Compiled", allowance: Allowance) -> str | None:
@@ -93,7 +93,7 @@ def why_no_adjoint(forward: "Compiled") -> str | None:
 
 
 def why_slower(
-    loop: Loop, compiled: "Compiled", devices: int = 1, offer: Offer | None = None
+    loop: Loop, compiled: "Compiled", devices: int = 1, offer: InnerLoops | None = None
 ) -> str | None:
     kernels, shards = kernels_of(compiled, devices)
     # XLA's own compilation takes longer as the step grows, so ours may too.
@@ -111,7 +111,9 @@ def why_slower(
     return HOLDS_A_LOOP if offer and xla_is_faster(loop, kernels, shards, offer) else None
 
 
-def xla_is_faster(loop: Loop, kernels: Kernels, shards: int, offer: Offer | None = None) -> bool:
+def xla_is_faster(
+    loop: Loop, kernels: Candidate, shards: int, offer: InnerLoops | None = None
+) -> bool:
     card, ours = kernels.card.times(shards), kernels.seconds(loop, shards)
     if not offer:
         return xla.Model(card).loop(loop) < ours
@@ -125,7 +127,7 @@ def xla_is_faster(loop: Loop, kernels: Kernels, shards: int, offer: Offer | None
     return xla.Model(card, offer.seconds).loop(offered) < ours
 
 
-def _seconds_in_inner_loops(kernels: Kernels, loop: Loop) -> float:
+def _seconds_in_inner_loops(kernels: Candidate, loop: Loop) -> float:
     """The time that kernels of their own would not save, since they would have no more threads."""
     programs = kernels.compiled.kernels if kernels.compiled else ()
     return loop.length * sum(

@@ -22,7 +22,7 @@ class Equation(NamedTuple):
     ctx: Any
 
 
-class Site(NamedTuple):
+class BindingSite(NamedTuple):
     """Where an operation was bound. Passes recognise libraries by it, and reasons quote it."""
 
     names: str
@@ -48,7 +48,7 @@ class Content:
     """Two loops have equal contents if they have the same operations, from the same lines."""
 
     structure: Hashable
-    sites: Sequence[Site]
+    sites: Sequence[BindingSite]
 
 
 @functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
@@ -103,7 +103,7 @@ def _of_program(inputs: Iterable[Any], equations: Iterable[Any], results: Iterab
     return atoms(inputs), tuple(map(of, equations)), atoms(results)
 
 
-def _site(eqn: Any) -> Site:
+def _site(eqn: Any) -> BindingSite:
     names = str(eqn.source_info.name_stack) if eqn.source_info else ""
     calls_jax = tuple(map(compat.is_jax_own, core.jaxprs_in_params(eqn.params)))
-    return Site(names, compat_trace.lines_calling(eqn.source_info), calls_jax)
+    return BindingSite(names, compat_trace.lines_calling(eqn.source_info), calls_jax)

@@ -20,10 +20,10 @@ from pallas_ops._compiler.row_ir.canonical import canonical
 from pallas_ops._compiler.row_ir.evaluate import evaluate
 from pallas_ops._compiler.row_ir.ir import Port, Program
 from pallas_ops._compiler.schedule.pieces import launch as pieces
-from pallas_ops._compiler.schedule.pieces.plan import Plan as PiecesPlan
+from pallas_ops._compiler.schedule.pieces.plan import PiecesPlan
 from pallas_ops._compiler.schedule.teams import launch as teams
 from pallas_ops._compiler.schedule.tiles import launch as tiles
-from pallas_ops._compiler.schedule.tiles.plan import Plan as TilePlan
+from pallas_ops._compiler.schedule.tiles.plan import TilePlan
 from pallas_ops._runtime import device as devices
 from pallas_ops._runtime import sharding, tuning
 from pallas_ops._runtime.device import Device
@@ -114,7 +114,7 @@ def _lower(
         with (
             compat.kernel_tracing(),
             compat.with_dtypes_of(program.dtypes),
-            devices.placed(target.device),
+            devices.building_for(target.device),
         ):
             plan = strategy.best_plan(share, target, 1)
             assert plan
@@ -123,7 +123,7 @@ def _lower(
             is_hope_vain = (
                 target.may_decline and program.products and shards < compat.device_count(ctx)
             )
-            kernels = choice.Kernels([plan], target.device.card)
+            kernels = choice.Candidate([plan], target.device.card)
             if (
                 is_hope_vain
                 and not mesh.explicit_axes

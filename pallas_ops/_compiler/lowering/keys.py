@@ -39,7 +39,7 @@ _FOR_TRANSFORMS = {
 }
 
 
-class Key(NamedTuple):
+class LoopKey(NamedTuple):
     anywhere: str  # It is the same wherever the caller's code stands in its files.
     on_its_lines: str
     # The callbacks and other primitives whose meaning is Python code. No decision looks into one,
@@ -51,7 +51,7 @@ class _UnspelledError(Exception):
     """Some value has no spelling that means the same in every process."""
 
 
-def key_of(loop: Loop, question: Sequence[Any]) -> Key | None:
+def key_of(loop: Loop, question: Sequence[Any]) -> LoopKey | None:
     """Returns None if JAX's compilation cache is off, or if no key would be sound."""
     if not compat_cache.folder() or devices.explained.value or not (software := versions.digest()):
         return None
@@ -62,13 +62,13 @@ def key_of(loop: Loop, question: Sequence[Any]) -> Key | None:
     except _UnspelledError as error:
         logger.debug("a loop is not stored, since it is compiled under %s", error)
         return None
-    return Key(
+    return LoopKey(
         _digest(own.anywhere, asked, software), _digest(own.on_its_lines, asked, software), own.gaps
     )
 
 
 @compat_trace.cached_by_jaxpr
-def _key_of_loop(loop: Loop) -> Key | None:
+def _key_of_loop(loop: Loop) -> LoopKey | None:
     content, opaque = content_of(loop), dict[Hashable, tuple[int, Any]]()
 
     def meanings(equations: Sequence[Any]) -> Iterator[Any]:
@@ -91,7 +91,7 @@ def _key_of_loop(loop: Loop) -> Key | None:
     ]
     anywhere, lines = _digest(text, repr(sites)), [it.lines for it in content.sites]
     gaps = Gaps([eqn for _, eqn in opaque.values()], lambda *use: opaque.get(_use(*use), [None])[0])
-    return Key(anywhere, _digest(anywhere, repr(lines)), gaps)
+    return LoopKey(anywhere, _digest(anywhere, repr(lines)), gaps)
 
 
 def _use(primitive: Any, params: dict[str, Any], types: Sequence[Any]) -> Hashable:

@@ -15,8 +15,8 @@ from pallas_ops._compiler.loop_ir.loop import Loop, Pass, Results, arrays_of, ch
 from pallas_ops._compiler.loop_ir.ops import Values, bytes_of
 from pallas_ops._compiler.passes import carries, chunks, fusion, products, votes
 from pallas_ops._compiler.passes.decompose import decompose
+from pallas_ops._compiler.passes.partition import partition
 from pallas_ops._compiler.passes.split import split
-from pallas_ops._compiler.passes.stage import stage
 from pallas_ops._compiler.row_ir.build import Rows
 from pallas_ops._runtime import sharding
 from pallas_ops._runtime.purity import nested
@@ -50,7 +50,7 @@ def passes(target: Target) -> list[Pass]:
         votes.with_shared_turns,
         functools.partial(series.apart, target),
         functools.partial(split, functools.partial(strategy.check_whole, target)),
-        functools.partial(stage, functools.partial(strategy.choose, target)),
+        functools.partial(partition, functools.partial(strategy.choose, target)),
     ]
 
 

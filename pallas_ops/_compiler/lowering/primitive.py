@@ -36,7 +36,7 @@ loop_p = Primitive("pallas_ops_loop")
 loop_p.multiple_results = True
 
 
-class Layout(NamedTuple):
+class LoopForm(NamedTuple):
     """The jaxpr takes consts, carries and xs, and returns carries and ys."""
 
     consts: int
@@ -71,7 +71,7 @@ class Request:
     def offered(self, jaxpr: Any) -> Any:
         return self.offer(jaxpr) if self.offer else jaxpr
 
-    def target(self, layout: Layout, device: Device) -> Target:
+    def target(self, layout: LoopForm, device: Device) -> Target:
         chosen = self.choice
         tactic = chosen.backward_tactic if layout.is_backward else chosen.tactic
         return target_for(chosen.backend.name, device, tactic, chosen.provisional)
@@ -100,14 +100,14 @@ def bind(
         *(values[each] for each in loop.carries),
         *(ad.zeros_like_aval(each.aval) for each in loop.sums),
     ]
-    layout = Layout(len(consts), len(init), loop.length, loop.reverse, loop.is_backward)
+    layout = LoopForm(len(consts), len(init), loop.length, loop.reverse, loop.is_backward)
     params = {"jaxpr": compat.without_consts(jaxpr), "layout": layout, "request": request}
     arrays = apply(*consts, *init, *(values[each] for each in loop.xs), **params)
     last, sums = len(loop.carries), len(init)
     return results_of(loop, [*arrays[:last], *arrays[sums:], *arrays[last:sums]])
 
 
-def as_scan(*operands: Array, jaxpr: Any, layout: Layout, request: Request) -> list[Array]:
+def as_scan(*operands: Array, jaxpr: Any, layout: LoopForm, request: Request) -> list[Array]:
     if request.length is None and layout.length == 1 and not layout.parts(operands)[2]:
         # A `while_loop` is its only step, and needs no loop around it.
         results = jaxpr_as_fun(jaxpr)(*operands)
@@ -115,7 +115,7 @@ def as_scan(*operands: Array, jaxpr: Any, layout: Layout, request: Request) -> l
     return scan_of(jaxpr, layout, request.unroll_for(layout.loop(jaxpr)[0]), operands)
 
 
-def scan_of(jaxpr: Any, layout: Layout, unroll: int, operands: Sequence[Array]) -> list[Array]:
+def scan_of(jaxpr: Any, layout: LoopForm, unroll: int, operands: Sequence[Array]) -> list[Array]:
     consts, init, xs = layout.parts(operands)
 
     def step(carries: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
@@ -127,7 +127,7 @@ def scan_of(jaxpr: Any, layout: Layout, unroll: int, operands: Sequence[Array]) 
 
 
 def plan(
-    jaxpr: Any, layout: Layout, request: Request, target: Target, devices: int = 1
+    jaxpr: Any, layout: LoopForm, request: Request, target: Target, devices: int = 1
 ) -> tuple[Loop, Ends, Compiled]:
     """Raises an ObstacleError if the loop is to be left to XLA."""
     loop, ends, target = decide(jaxpr, layout, request, target, devices)
@@ -136,7 +136,7 @@ def plan(
 
 
 def decide(
-    jaxpr: Any, layout: Layout, request: Request, target: Target, devices: int
+    jaxpr: Any, layout: LoopForm, request: Request, target: Target, devices: int
 ) -> tuple[Loop, Ends, Target]:
     """As `plan`, but it compiles nothing if an earlier process took the same decision."""
     chosen, allowance = request.choice, request.allowance
@@ -182,11 +182,13 @@ def offer_setting(offer: Callable[[Any], Any] | None) -> Any:
 
 
 def offer_of(
-    jaxpr: Any, layout: Layout, offer: Callable[[Any], Any] | None, device: Device
-) -> choice.Offer | None:
+    jaxpr: Any, layout: LoopForm, offer: Callable[[Any], Any] | None, device: Device
+) -> choice.InnerLoops | None:
     if not offer:
         return None
-    return choice.Offer(lambda: layout.loop(offer(jaxpr))[0], functools.partial(_priced, device))
+    return choice.InnerLoops(
+        lambda: layout.loop(offer(jaxpr))[0], functools.partial(_priced, device)
+    )
 
 
 def _priced(device: Device, op: Op) -> float | None:
@@ -194,7 +196,7 @@ def _priced(device: Device, op: Op) -> float | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _best_seconds(jaxpr: Any, layout: Layout, request: Request, device: Device) -> float:
+def _best_seconds(jaxpr: Any, layout: LoopForm, request: Request, device: Device) -> float:
     target = request.target(layout, device)
     with contextlib.suppress(ObstacleError):
         if not request.is_hidden:
@@ -205,7 +207,7 @@ def _best_seconds(jaxpr: Any, layout: Layout, request: Request, device: Device) 
     return model.loop(layout.loop(request.offered(jaxpr))[0])
 
 
-def _result_types(*_: Any, jaxpr: Any, layout: Layout, request: Request) -> tuple[list, Any]:
+def _result_types(*_: Any, jaxpr: Any, layout: LoopForm, request: Request) -> tuple[list, Any]:
     last, ys = jaxpr.out_avals[: layout.carries], jaxpr.out_avals[layout.carries :]
     return [*last, *(compat.stacked_type(layout.length, each) for each in ys)], jaxpr.effects
 
@@ -240,7 +242,7 @@ def _lower_on_xla(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
 
 
 def _as_backward_scan(
-    *operands: Array, jaxpr: Any, layout: Layout, request: Request
+    *operands: Array, jaxpr: Any, layout: LoopForm, request: Request
 ) -> list[Array]:
     loop, ends = layout.loop(jaxpr)
     unroll, spare = request.unroll_for(loop), request.allowance.spare
@@ -263,7 +265,7 @@ def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
     count = 1 if mesh.explicit_axes else compat.device_count(ctx)
     try:
         for target in _targets(ctx, params["request"], params["layout"], count):
-            with devices.placed(target.device):
+            with devices.building_for(target.device):
                 decided = decide(**params, target=target, devices=count)
                 try:
                     with compat.undone_on_error(ctx), for_passes(params["jaxpr"]):
@@ -276,7 +278,7 @@ def lower_kernels(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
 
 
 def _targets(
-    ctx: mlir.LoweringRuleContext, request: Request, layout: Layout, count: int
+    ctx: mlir.LoweringRuleContext, request: Request, layout: LoopForm, count: int
 ) -> list[Target]:
     """The emitters to try in turn, for `count` devices. Raises an ObstacleError if none can run."""
     types: list[Any] = [*ctx.avals_in, *ctx.avals_out]

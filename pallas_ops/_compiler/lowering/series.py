@@ -11,7 +11,7 @@ from pallas_ops._compiler.loop_ir.loop import Loop, Results, Run
 from pallas_ops._compiler.loop_ir.ops import Values, aval_of
 from pallas_ops._compiler.passes import products, split
 from pallas_ops._compiler.schedule.pieces import plan as pieces
-from pallas_ops._compiler.schedule.teams.plan import Plan as TeamPlan
+from pallas_ops._compiler.schedule.teams.plan import TeamPlan
 from pallas_ops._runtime.failures import ObstacleError
 
 from . import strategy
@@ -57,13 +57,13 @@ def _parts(target: Target, loop: Loop) -> list[Loop]:
         _LAUNCH_SECONDS
         + (
             it.hoped_seconds
-            if isinstance(it, pieces.Plan) and it.maps
+            if isinstance(it, pieces.PiecesPlan) and it.maps
             else loop.length * it.seconds
         )
         for it in plans
     )
     is_safe = target.wishes.pieces or slowest <= _MOST_LOST * loop.length * whole.seconds
-    return parts if is_safe and any(isinstance(it, pieces.Plan) for it in plans) else []
+    return parts if is_safe and any(isinstance(it, pieces.PiecesPlan) for it in plans) else []
 
 
 def _plan(target: Target, loop: Loop) -> strategy.Plan:
@@ -71,4 +71,6 @@ def _plan(target: Target, loop: Loop) -> strategy.Plan:
 
 
 def _form(plan: strategy.Plan) -> str:
-    return "sequence" if not isinstance(plan, pieces.Plan) else "affine" if plan.maps else "bits"
+    return (
+        "sequence" if not isinstance(plan, pieces.PiecesPlan) else "affine" if plan.maps else "bits"
+    )

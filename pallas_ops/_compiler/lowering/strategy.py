@@ -12,19 +12,19 @@ from pallas_ops._compiler.loop_ir.loop import Loop
 from pallas_ops._compiler.loop_ir.ops import aval_of, shape_of
 from pallas_ops._compiler.passes import products, split
 from pallas_ops._compiler.passes.oversize import why_too_large
-from pallas_ops._compiler.passes.stage import elements_in_row, inside_of
+from pallas_ops._compiler.passes.partition import elements_in_row, inside_of
 from pallas_ops._compiler.row_ir.axes import Axes
 from pallas_ops._compiler.row_ir.build import Rows, build
 from pallas_ops._compiler.row_ir.ir import Program, check
 from pallas_ops._compiler.schedule.pieces.plan import in_pieces
 from pallas_ops._compiler.schedule.teams import plan as teams
 from pallas_ops._compiler.schedule.tiles import search as tiles
-from pallas_ops._compiler.schedule.tiles.plan import Plan as TilePlan
+from pallas_ops._compiler.schedule.tiles.plan import TilePlan
 from pallas_ops._runtime import sharding
 from pallas_ops._runtime.failures import ObstacleError
 from pallas_ops._runtime.sizes import needs_64_bits
 
-type Plan = teams.Plan | TilePlan
+type Plan = teams.TeamPlan | TilePlan
 
 _TEAM_WEIGHTS = 16 * 1024  # elements for each row, beyond which a team cannot compete with tiles
 _TILE_HANDICAP = 1.2  # a near tie goes to a team, which multiplies in true float32

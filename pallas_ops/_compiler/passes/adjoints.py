@@ -28,7 +28,7 @@ _FORWARD, _BACKWARD = "checkpointed-fwd", "checkpointed-bwd"  # Equinox's names 
 _MOST_REMEMBERED = 256  # forward passes
 
 
-class Pass(NamedTuple):
+class Sweep(NamedTuple):
     is_backward: bool
     marks: frozenset[Hashable]  # the operations of its step, with their shapes
 
@@ -48,7 +48,7 @@ def scope_of(name_stack: Any) -> str | None:
     return next((scope for scope in (_FORWARD, _BACKWARD) if last.endswith(scope)), None)
 
 
-def passes_in(equations: Iterable[Any]) -> Iterator[Pass]:
+def passes_in(equations: Iterable[Any]) -> Iterator[Sweep]:
     """The outermost loops that are passes of an adjoint."""
     for eqn in equations:
         is_named = eqn.primitive.name == "while" and eqn.source_info
@@ -57,7 +57,7 @@ def passes_in(equations: Iterable[Any]) -> Iterator[Pass]:
                 (each.primitive.name, *(getattr(it.aval, "shape", ()) for it in each.outvars[:1]))
                 for each in purity.nested([eqn])
             )
-            yield Pass(scope == _BACKWARD, marks)
+            yield Sweep(scope == _BACKWARD, marks)
         else:
             for body in core.jaxprs_in_params(eqn.params):
                 yield from passes_in(body.eqns)
@@ -95,7 +95,7 @@ def pact_of(step: Any) -> tuple[Pact | None, bool]:
 
 
 @functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
-def _passes_of(step: Any) -> list[Pass]:
+def _passes_of(step: Any) -> list[Sweep]:
     return list(passes_in(step.eqns))
 
 

@@ -11,7 +11,15 @@ from jax.extend import core
 from jax.extend.core import Var
 
 from pallas_ops._compat import compat
-from pallas_ops._compiler.loop_ir.ops import ALIASES, CUSTOM_CALLS, PLAIN_CALLS, Op, aval_of, bytes_of, flattened
+from pallas_ops._compiler.loop_ir.ops import (
+    ALIASES,
+    CUSTOM_CALLS,
+    PLAIN_CALLS,
+    Op,
+    aval_of,
+    bytes_of,
+    flattened,
+)
 from pallas_ops._compiler.row_ir.rules import RULES, instructions
 
 # Each of these computes its operands as it reads them, and stores its result.
@@ -76,21 +84,21 @@ def peak_bytes(
     kept = {buffers.get(var, var) for var in results}
     ends: dict[Var, int] = {}  # the place of the last launch that reads each value
     changes = [0] * (len(ops) + 1)
-    for place, op in reversed(list(enumerate(ops))):
+    for position, op in reversed(list(enumerate(ops))):
         # A value is live for as long as what shares its buffer, or what fuses it in.
         for var in op.invars:
             later = op.outvars if stored.isdisjoint(op.outvars) else ()
-            ends[var] = max(ends.get(var, 0), place, *(ends.get(it, 0) for it in later))
+            ends[var] = max(ends.get(var, 0), position, *(ends.get(it, 0) for it in later))
         for operand, result in _shared_buffers(op):
             ends[operand] = max(ends[operand], ends.get(result, 0))
         own = [
             var for var in op.outvars if var in stored and var not in buffers and var not in kept
         ]
-        spans = [(bytes_of(var), ends.get(var, place)) for var in own if op.name != "constant"]
+        spans = [(bytes_of(var), ends.get(var, position)) for var in own if op.name != "constant"]
         known = workspace(op)
-        spans.append((_workspace(op, workspace) if known is None else known, place))
+        spans.append((_workspace(op, workspace) if known is None else known, position))
         for size, last in spans:
-            changes[place] += size
+            changes[position] += size
             changes[last + 1] -= size
     return max(itertools.accumulate(changes))
 

@@ -30,7 +30,7 @@ def why_too_large(
     loop: Loop, axes: Axes, elements: Callable[[Loop, Op, Axes], int]
 ) -> list[Reason]:
     """`elements` tells how many an operation works on in a row."""
-    return list(_Step(loop, axes, elements).reasons())
+    return list(_Sizes(loop, axes, elements).reasons())
 
 
 def why_not_together(
@@ -39,15 +39,15 @@ def why_not_together(
     """For a step with both products by weights and `while_loop`s, such as a tree search's."""
     op, product = loop.open_loops[0], next(iter(loop.products))
     text = (
-        f"the while_loop{op.place} cannot run beside products on tensor cores, which is how a "
-        f"kernel would multiply by the weights{product.place}"
+        f"the while_loop{op.where} cannot run beside products on tensor cores, which is how a "
+        f"kernel would multiply by the weights{product.where}"
     )
-    if tables := _Step(loop, axes, elements).tables():
+    if tables := _Sizes(loop, axes, elements).tables():
         return [tables, Reason(text, "while", 1)]
     return [Reason(f"{text}. Give it a fixed number of turns, with fori_loop", "while")]
 
 
-class _Step:
+class _Sizes:
     def __init__(self, loop: Loop, axes: Axes, elements: Callable[[Loop, Op, Axes], int]) -> None:
         self.loop, self.axes = loop, axes
         inner = [op.params["loop"] for op in loop.owners if op.name == "inner_loop"]
@@ -114,7 +114,7 @@ class _Step:
         use = next(op for var, op in uses.items() if shape_of(var) == shape_of(largest))
         count = f"{len(tables)} tables or caches, such as" if tables[1:] else "a table or cache,"
         text = (
-            f"it carries {count} {type_name(largest)}, which it indexes{use.place}. "
+            f"it carries {count} {type_name(largest)}, which it indexes{use.where}. "
             f"That makes {self._numbers(total)}, too many to keep on chip. "
             "A shorter table, cache or history may fit"
         )
@@ -147,7 +147,7 @@ class _Step:
             return None
         kind = "a scan over layers" if weights in self.loop.xs else "training"
         text = (
-            f"its weights change at every step, as in {kind}: the product{op.place} multiplies "
+            f"its weights change at every step, as in {kind}: the product{op.where} multiplies "
             f"by another {type_name(weights)} each time. A kernel takes a product of this size "
             "only by weights that stay fixed for the whole loop"
         )
@@ -204,7 +204,7 @@ class _Step:
             else "If they are a batch, map the loop over it with jax.vmap, and reduce afterwards"
         )
         text = (
-            f"{what}{op.place} mixes the {size:,} elements along an axis of {type_name(var)}. So "
+            f"{what}{op.where} mixes the {size:,} elements along an axis of {type_name(var)}. So "
             f"they cannot run apart, and together they are too large to keep on chip. {remedy}"
         )
         return Reason(text, "batch", self.axes.local_size(var))
@@ -219,7 +219,7 @@ class _Step:
         if shifts and not (self.loop.products and len(shifts) < 2):
             text = (
                 f"its state is a grid, {type_name(largest)}, whose cells read their neighbours"
-                f"{shifts[0].place}. So it cannot be split, and has {size}. A smaller grid may "
+                f"{shifts[0].where}. So it cannot be split, and has {size}. A smaller grid may "
                 "fit, and then so does any batch of them"
             )
             return Reason(text, "grid", total)
@@ -227,7 +227,7 @@ class _Step:
             return None
         mixers = [op for _, ops in self.axes.couplings(largest) for op in ops]
         text = f"its state has {size}. The largest array is {type_name(largest)}"
-        text += f", whose elements depend on each other{mixers[0].place}" if mixers else ""
+        text += f", whose elements depend on each other{mixers[0].where}" if mixers else ""
         text += ". A smaller state may fit"
         return Reason(text, "state", total)
 
@@ -249,7 +249,7 @@ class _Step:
         text = (
             f"its {count} products, by {total / 2**20:.1f} MB of weights, "
             "do not fit on chip together with the values that pass between them. The largest is by "
-            f"{type_name(self._weights(op))}{op.place}. Fewer or narrower layers may fit"
+            f"{type_name(self._weights(op))}{op.where}. Fewer or narrower layers may fit"
         )
         return Reason(text, "products", 1)
 
@@ -257,7 +257,7 @@ class _Step:
         op = max(self.sizes, key=self.sizes.__getitem__)
         text = (
             f"its step is too much work for one kernel: {len(self.sizes):,} operations, on up to "
-            f"{self._numbers(self.largest)}{op.place}. Smaller arrays may fit"
+            f"{self._numbers(self.largest)}{op.where}. Smaller arrays may fit"
         )
         return Reason(text, "work", 1)
 

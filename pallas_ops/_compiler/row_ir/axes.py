@@ -29,21 +29,21 @@ MOST_REPEATED_ROWS = 1024  # where no carry has every parallel axis, so that row
 
 
 @dataclass(eq=False, slots=True)
-class _Axis:
+class _AxisSet:
     size: int
-    parent: "_Axis | None" = None
-    parts: Sequence["_Axis"] = ()  # the factors that a reshape split it into
+    parent: "_AxisSet | None" = None
+    parts: Sequence["_AxisSet"] = ()  # the factors that a reshape split it into
     couplers: list[Op | None] = field(default_factory=list)  # any one of them makes it local
 
-    def leaves(self) -> list["_Axis"]:
+    def leaves(self) -> list["_AxisSet"]:
         return _leaves([self])
 
     def split(self, first: int) -> None:
         sizes = first, self.size // first
-        self.parts = [_Axis(size, couplers=list(self.couplers)) for size in sizes]
+        self.parts = [_AxisSet(size, couplers=list(self.couplers)) for size in sizes]
 
 
-def _leaves(axes: Iterable[_Axis]) -> list[_Axis]:
+def _leaves(axes: Iterable[_AxisSet]) -> list[_AxisSet]:
     leaves = []
     for root in axes:
         while root.parent:
@@ -56,16 +56,16 @@ def _leaves(axes: Iterable[_Axis]) -> list[_Axis]:
     return leaves
 
 
-def _uncoupled(leaves: Iterable[_Axis]) -> frozenset[_Axis]:
+def _uncoupled(leaves: Iterable[_AxisSet]) -> frozenset[_AxisSet]:
     return frozenset([each for each in leaves if not each.couplers])
 
 
-def _couple(axes: Iterable[_Axis], op: Op | None) -> None:
+def _couple(axes: Iterable[_AxisSet], op: Op | None) -> None:
     for leaf in _leaves(axes):
         leaf.couplers.append(op)
 
 
-def _unify(left: Sequence[_Axis], right: Sequence[_Axis], op: Op | None = None) -> None:
+def _unify(left: Sequence[_AxisSet], right: Sequence[_AxisSet], op: Op | None = None) -> None:
     """For two runs of axes that hold the same elements in the same order."""
     while (left := _leaves(left)) and (right := _leaves(right)):
         small, large = (left[0], right[0])[:: 1 if left[0].size <= right[0].size else -1]
@@ -95,13 +95,13 @@ def state_fits(before: Sequence[int], after: Sequence[int]) -> bool:
 class Axes:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._axes: dict[Var, list[_Axis]] = {}
+        self._axes: dict[Var, list[_AxisSet]] = {}
         self._ops: list[Op] = []  # with those of inner loops
         self._flows: list[tuple[Var, Var, bool]] = []  # from, to, and whether round a loop
-        self._summed: dict[Op, list[_Axis]] = {}
+        self._summed: dict[Op, list[_AxisSet]] = {}
         self._makers: dict[Var, Op] = {}
         self._local_shapes: dict[int, Shape] = {}  # Most values share their list of axes.
-        self._partial: dict[Var, frozenset[_Axis]] = {}
+        self._partial: dict[Var, frozenset[_AxisSet]] = {}
         self._controls: list[tuple[Var, Var]] = []  # an open loop's predicate, and a result
         self.shows_votes = False  # A result would, so the rows that vote had to become one.
         self._link_loop(loop)
@@ -154,12 +154,12 @@ class Axes:
         leaves = [each for each in _leaves(axes) if each.couplers]
         return [(each.size, [op for op in dict.fromkeys(each.couplers) if op]) for each in leaves]
 
-    def _of(self, var: Var) -> list[_Axis]:
+    def _of(self, var: Var) -> list[_AxisSet]:
         if var not in self._axes:
-            self._axes[var] = [_Axis(size) for size in shape_of(var)]
+            self._axes[var] = [_AxisSet(size) for size in shape_of(var)]
         return self._axes[var]
 
-    def _parallel(self, var: Var) -> list[_Axis]:
+    def _parallel(self, var: Var) -> list[_AxisSet]:
         return [each for each in _leaves(self._axes[var]) if not each.couplers]
 
     def _link_loop(self, loop: Loop) -> None:
@@ -195,7 +195,7 @@ class Axes:
     def _link_aligned(self, op: Op) -> None:
         """Does what `_link` would, but several times quicker. Most operations are of this kind."""
         self._ops.append(op)
-        first: list[_Axis] = []
+        first: list[_AxisSet] = []
         for axes in map(self._of, op.invars):
             first = first or axes
             for left, right in zip(first, axes, strict=False):
@@ -211,12 +211,12 @@ class Axes:
             order = op.params.get("dimensions") if op.name == "reshape" else None
             _unify([old[i] for i in order or range(len(old))], self._of(op.outvars[0]), op)
             return
-        signature, named = describe(op), dict[object, _Axis]()
+        signature, named = describe(op), dict[object, _AxisSet]()
         labelled = [*signature.operands, *signature.results]
         for var, labels in zip([*op.invars, *op.outvars], labelled, strict=True):
             if var not in self._axes:  # Taking over an operand's axes saves unifying them.
                 self._axes[var] = [
-                    axis if (axis := named.get(label)) and axis.size == size else _Axis(size)
+                    axis if (axis := named.get(label)) and axis.size == size else _AxisSet(size)
                     for size, label in zip(shape_of(var), labels, strict=True)
                 ]
             for axis, label in zip(self._axes[var], labels, strict=True):
@@ -247,10 +247,10 @@ class Axes:
     def _keep_the_widest_axes(self, carries: Iterable[Var]) -> None:
         """An inner loop cannot be split, so its carries' unrelated axes would multiply rows."""
 
-        def count(leaves: Iterable[_Axis]) -> int:
+        def count(leaves: Iterable[_AxisSet]) -> int:
             return math.prod(leaf.size for leaf in leaves)
 
-        def unrelated() -> list[_Axis]:
+        def unrelated() -> list[_AxisSet]:
             leaves = dict.fromkeys(leaf for each in carries for leaf in self._parallel(each))
             return [leaf for leaf in leaves if leaf not in _leaves(widest)]
 
@@ -267,7 +267,7 @@ class Axes:
 
     def _follow_partial_values(self) -> bool:
         """Whether it had to make an axis local."""
-        partial = self._partial = dict.fromkeys(self._axes, frozenset[_Axis]())
+        partial = self._partial = dict.fromkeys(self._axes, frozenset[_AxisSet]())
         summed = {
             op: frozenset(leaf for leaf in _leaves(axes) if not leaf.couplers)
             for op, axes in self._summed.items()
@@ -291,10 +291,10 @@ class Axes:
             is_growing = partial != before
         return has_coupled
 
-    def _pass_partial_values(self, op: Op, summed: frozenset[_Axis]) -> frozenset[_Axis]:
+    def _pass_partial_values(self, op: Op, summed: frozenset[_AxisSet]) -> frozenset[_AxisSet]:
         """Marks its results as partial, or else returns the axes that must first become local."""
         operands, summed = [_uncoupled(self._partial[it]) for it in op.invars], _uncoupled(summed)
-        given = frozenset[_Axis]().union(*operands)
+        given = frozenset[_AxisSet]().union(*operands)
         if given and not self._is_linear(op, [i for i, each in enumerate(operands) if each]):
             return given
         made = given | summed
@@ -338,7 +338,7 @@ class Axes:
         carries = [_leaves(self._axes[each]) for each in self._loop.carries]
         streamed = {leaf for each in self._loop.ys for leaf in self._partial[each]}
 
-        def sizes(also: _Axis | None) -> list[int]:
+        def sizes(also: _AxisSet | None) -> list[int]:
             return [
                 math.prod(each.size for each in leaves if each.couplers or each is also)
                 for leaves in carries

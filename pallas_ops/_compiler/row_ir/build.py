@@ -27,7 +27,7 @@ _MOST_UNROLLED_IN_A_NEST = 4096  # The same limit, with the operations of the lo
 _MOST_UNROLLED_PRODUCTS = 16  # Each has exchanges of its own, which take shared memory.
 
 # Takes a program, its loop and the arrays of its ports.
-type Launch = Callable[..., Sequence[Array]]
+type Launcher = Callable[..., Sequence[Array]]
 
 
 class Rows:
@@ -45,7 +45,7 @@ class Rows:
         self.given = given  # their results follow the loop's consts, since they differ by row
         self.firsts = firsts  # the last consts tell whether a row is the first along these axes
 
-    def run(self, launch: Launch, values: Values) -> Results:
+    def run(self, launch: Launcher, values: Values) -> Results:
         loop, program = self.loop, self.program
         fixed = [*(values[var] for var in loop.consts), *(op()[0] for op in self.given)]
         consts = zip(fixed, program.consts, strict=False)

@@ -12,7 +12,7 @@ from .ir import Node
 from .maps import BOOL, FLOATS, INT32, INTEGERS, MAPS
 from .rule import Rule, Signature, Site
 
-type Function = Callable[..., Node]
+type NodeFunction = Callable[..., Node]
 
 
 def _signature(op: Op) -> Signature:
@@ -65,7 +65,7 @@ def _has_exact_inverse(values: np.ndarray) -> bool:
     return bool(((abs(fractions) == 0.5) & (abs(exponents) < 100)).all())
 
 
-def _divide(name: str) -> Function:
+def _divide(name: str) -> NodeFunction:
     def divide(b: Builder, x: Node, y: Node) -> Node:
         if x.dtype in FLOATS:
             if name == "div" and y.op == "constant" and _has_exact_inverse(y.detail):
@@ -81,7 +81,7 @@ def _divide(name: str) -> Function:
     return divide
 
 
-def _shift(name: str, kind: str) -> Function:
+def _shift(name: str, kind: str) -> NodeFunction:
     def shift(b: Builder, x: Node, amount: Node) -> Node:
         bits, amount = 8 * x.dtype.itemsize, _view(b, amount, "uint")
         shifted = b.map(name, _view(b, x, kind), _view(b, b.map("min", amount, bits - 1), kind))
@@ -92,7 +92,7 @@ def _shift(name: str, kind: str) -> Function:
     return shift
 
 
-def _count_bits(name: str) -> Function:
+def _count_bits(name: str) -> NodeFunction:
     def count(b: Builder, x: Node) -> Node:
         wide = np.dtype("int64") if x.dtype.itemsize == 8 else INT32
         found = b.map(name, b.convert(_view(b, x, "uint"), wide))
@@ -152,7 +152,7 @@ def _nextafter(b: Builder, site: Site) -> Node:
     return b.convert(b.map("select", differ, moved, still), site.dtype)
 
 
-def _rule(function: Function, **linear: slice) -> Rule:
+def _rule(function: NodeFunction, **linear: slice) -> Rule:
     """For a function that computes 16-bit floats in float32."""
 
     def build(b: Builder, site: Site) -> Node:

@@ -15,7 +15,7 @@ from .builder import Builder
 from .elementwise import combine
 from .ir import Node, Reach, Shape
 from .maps import INT32
-from .rule import Labels, Rule, Signature, Site
+from .rule import AxisLabels, Rule, Signature, Site
 
 _COMBINERS = {
     "scatter": None,
@@ -65,7 +65,7 @@ def _signature(op: Op) -> Signature:
     labels = dict(zip(windows.across, batch, strict=True))
     labels |= {axis: operand[own] for axis, own in windows.along.items()}
     window = [labels[axis] for axis in range(len(shape))]
-    operands: list[Labels]
+    operands: list[AxisLabels]
     if op.name.startswith("dynamic"):
         operands = [operand, *[window] * (not is_read), *[()] * len(whole)]
     else:

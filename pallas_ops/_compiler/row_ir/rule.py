@@ -11,12 +11,12 @@ from .builder import Builder
 from .ir import Node, Shape
 
 # One for each axis. Equal labels are one axis, and None is an axis along which elements meet.
-type Labels = Sequence[Hashable | None]
+type AxisLabels = Sequence[Hashable | None]
 
 
 class Signature(NamedTuple):
-    operands: Sequence[Labels]
-    results: Sequence[Labels]
+    operands: Sequence[AxisLabels]
+    results: Sequence[AxisLabels]
     summed: Sequence[Hashable] = ()  # elements meet along these too, but only in a sum
 
 

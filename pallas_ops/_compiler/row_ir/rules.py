@@ -15,7 +15,7 @@ from . import decompositions, elementwise, indexing
 from .builder import Builder
 from .ir import Node, Product
 from .maps import BOOL, DTYPES, MAPS
-from .rule import Labels, Rule, Signature, Site
+from .rule import AxisLabels, Rule, Signature, Site
 
 _ALL, _DTYPES = slice(None), frozenset(DTYPES)
 _REDUCTIONS = {
@@ -33,7 +33,7 @@ def _rank(op: Op) -> int:
     return len(shape_of(op.invars[0]))
 
 
-def _labels(rank: int, mixed: Container[int] = ()) -> Labels:
+def _labels(rank: int, mixed: Container[int] = ()) -> AxisLabels:
     return [None if axis in mixed else axis for axis in range(rank)]
 
 
@@ -142,7 +142,7 @@ def _dot(b: Builder, site: Site) -> Node:
     operands, (result,), summed = dot_signature(site.op)
     order = [*result, *summed]
 
-    def aligned(labels: Labels, x: np.ndarray) -> np.ndarray:
+    def aligned(labels: AxisLabels, x: np.ndarray) -> np.ndarray:
         x = x.transpose([labels.index(each) for each in order if each in labels])
         return np.expand_dims(x, tuple(i for i, each in enumerate(order) if each not in labels))
 

@@ -24,7 +24,7 @@ _INCREMENT_0, _INCREMENT_1 = map(tl.constexpr, definition.PHILOX_INCREMENTS)
 
 
 @dataclass(frozen=True)
-class Call:
+class DropoutCall:
     """The static facts that every variant is compiled for. See `Layout` and `Dropout`."""
 
     tiles: int  # programs for each group
@@ -61,7 +61,7 @@ def launch(job: Job, kernel: Any, tiles: int, warps: int, **settings: Any) -> Ar
         aliases={1 + (first_sample is not None): 0} if in_place else None,
         grid=job.groups * tiles,
         num_warps=warps,
-        CALL=Call(
+        CALL=DropoutCall(
             tiles=tiles,
             size=layout.size,
             plane=layout.plane,

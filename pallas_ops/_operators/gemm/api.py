@@ -13,11 +13,11 @@ from pallas_ops._runtime.operator import Operator
 from pallas_ops.reference import _gemm as definition
 from pallas_ops.reference._gemm import Epilogue
 
-from .backends import BACKENDS, Call, why_no_pdl
+from .backends import BACKENDS, GemmCall, why_no_pdl
 from .kernels import kernels_for
 
 _MM, _BMM = (
-    Operator[Call](name, BACKENDS, __package__, why_no_pdl) for name in ("mm_bf16", "bmm_bf16")
+    Operator[GemmCall](name, BACKENDS, __package__, why_no_pdl) for name in ("mm_bf16", "bmm_bf16")
 )
 
 
@@ -80,9 +80,9 @@ def bmm_bf16(
 
 
 def _multiply(
-    operator: Operator[Call], epilogue: Epilogue, operands: list[Array], pdl: bool, backend: str
+    operator: Operator[GemmCall], epilogue: Epilogue, operands: list[Array], pdl: bool, backend: str
 ) -> Array:
-    call = Call.of(epilogue, operands, needs_pdl=pdl and backend != "auto")
+    call = GemmCall.of(epilogue, operands, needs_pdl=pdl and backend != "auto")
     options = {"activation": epilogue.activation, "out_dtype": epilogue.dtype.name, "pdl": pdl}
     return operator.run(backend, call, functools.partial(_run, epilogue, pdl), *operands, **options)
 

@@ -16,7 +16,7 @@ from pallas_ops.reference._gemm import Epilogue
 _LONGEST_SIDE = 2**31 - 2**10  # tiles are addressed in 32 bits
 
 
-class Call(NamedTuple):
+class GemmCall(NamedTuple):
     batch: int
     m: int
     n: int
@@ -27,28 +27,28 @@ class Call(NamedTuple):
     on_mesh: bool  # XLA can then split any axis, and a kernel only the first
 
     @classmethod
-    def of(cls, epilogue: Epilogue, operands: Sequence[Array], needs_pdl: bool) -> "Call":
+    def of(cls, epilogue: Epilogue, operands: Sequence[Array], needs_pdl: bool) -> "GemmCall":
         (*batch, m, k), n = operands[0].shape, operands[1].shape[-1]
         mesh = sharding.mesh_of([jax.typeof(each) for each in operands])
         on_mesh = any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
         return cls(math.prod(batch), m, n, k, len(operands) == 3, epilogue, needs_pdl, on_mesh)
 
 
-def why_no_pdl(call: Call | None) -> str | None:
+def why_no_pdl(call: GemmCall | None) -> str | None:
     return "it has no programmatic dependent launch (pdl=True)" if call and call.needs_pdl else None
 
 
-def _why_not_mosaic(call: Call | None, device: Device) -> str | None:
+def _why_not_mosaic(call: GemmCall | None, device: Device) -> str | None:
     if call and (side := max(call.m, call.n, call.k)) > _LONGEST_SIDE:
         return f"it takes sides up to {_LONGEST_SIDE}, got {side}"
     return devices.why_no_mosaic(device)
 
 
-def _why_not_triton(call: Call | None, device: Device) -> str | None:
+def _why_not_triton(call: GemmCall | None, device: Device) -> str | None:
     return devices.why_no_triton(device) or why_no_pdl(call)
 
 
-def _why_not_cudnn(call: Call | None, device: Device) -> str | None:
+def _why_not_cudnn(call: GemmCall | None, device: Device) -> str | None:
     if device.cc < 80:
         return f"it needs compute capability 80 or later, got {device.cc}"
     if not device.has_library("cudnn"):
@@ -62,7 +62,7 @@ def _why_not_cudnn(call: Call | None, device: Device) -> str | None:
     return cudnn.why_no_plan(call.batch, call.m, call.n, call.k, call.has_bias, call.epilogue)
 
 
-def _why_mosaic_is_slow(call: Call, device: Device) -> str | None:
+def _why_mosaic_is_slow(call: GemmCall, device: Device) -> str | None:
     limits = tuning.lookup(__package__, "auto")
     outputs, sides = call.batch * call.m * call.n, (call.m, call.n, call.k)
     if outputs < limits["least_outputs"] or outputs * call.k < limits["least_products"]:
@@ -81,13 +81,17 @@ def _why_mosaic_is_slow(call: Call, device: Device) -> str | None:
 
 
 BACKENDS = (
-    Backend[Call](
+    Backend[GemmCall](
         "mosaic",
         lazy_run(__package__, "mosaic"),
         _why_not_mosaic,
         _why_mosaic_is_slow,
         exportable=True,
     ),
-    Backend[Call]("triton", lazy_run(__package__, "triton"), _why_not_triton, only_when_timed=True),
-    Backend[Call]("cudnn", lazy_run(__package__, "cudnn"), _why_not_cudnn, only_when_timed=True),
+    Backend[GemmCall](
+        "triton", lazy_run(__package__, "triton"), _why_not_triton, only_when_timed=True
+    ),
+    Backend[GemmCall](
+        "cudnn", lazy_run(__package__, "cudnn"), _why_not_cudnn, only_when_timed=True
+    ),
 )

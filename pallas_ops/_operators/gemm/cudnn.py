@@ -14,7 +14,7 @@ from pallas_ops._runtime import device as devices
 from pallas_ops._runtime.failures import UnsupportedError
 from pallas_ops.reference._gemm import Epilogue
 
-from .product import Product
+from .product import Gemm
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu_approx_tanh", "silu": "swish"}
 _DTYPES = {"bfloat16": "BFLOAT16", "float16": "HALF", "float32": "FLOAT"}
@@ -38,7 +38,7 @@ class _Problem(NamedTuple):
     plan: int  # the first to try, in cuDNN's ranking
 
 
-class _Graph(NamedTuple):
+class _BuiltGraph(NamedTuple):
     graph: Any
     tensors: list[Any]  # the operands, then the result
     plan: int
@@ -65,7 +65,7 @@ def why_no_plan(
     return graph if isinstance(graph, str) else None
 
 
-def run(product: Product) -> Array:
+def run(product: Gemm) -> Array:
     sides = product.a, product.b
     arrays = [each.stored for each in sides]
     operands = [_Matrix((len(each.stored), *each.sides), each.transposed) for each in sides]
@@ -121,7 +121,7 @@ def _handle(device: int | None) -> tuple[Any, threading.Lock]:
     return cudnn.create_handle(), threading.Lock()
 
 
-def _graph(problem: _Problem, device: int | None) -> _Graph:
+def _graph(problem: _Problem, device: int | None) -> _BuiltGraph:
     graph = _build(problem, device)
     if isinstance(graph, str):
         raise UnsupportedError(graph)
@@ -129,7 +129,7 @@ def _graph(problem: _Problem, device: int | None) -> _Graph:
 
 
 @functools.lru_cache(maxsize=1024)
-def _build(problem: _Problem, device: int | None) -> _Graph | str:
+def _build(problem: _Problem, device: int | None) -> _BuiltGraph | str:
     """The graph with one plan built, or why cuDNN has none."""
     import cudnn
 
@@ -169,5 +169,5 @@ def _build(problem: _Problem, device: int | None) -> _Graph | str:
                 reason = str(error)[:200]
                 continue
             if (workspace := graph.get_workspace_size_plan_at_index(plan)) <= _MOST_WORKSPACE:
-                return _Graph(graph, [*tensors, result], plan, workspace)
+                return _BuiltGraph(graph, [*tensors, result], plan, workspace)
     return f"cuDNN has no plan for it: {reason}"

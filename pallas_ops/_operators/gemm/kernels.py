@@ -12,7 +12,7 @@ from pallas_ops._runtime.backends import Choice
 from pallas_ops.reference import _gemm as definition
 from pallas_ops.reference._gemm import Epilogue
 
-from .product import Operand, Product
+from .product import Gemm, GemmOperand
 
 _NARROW, _WIDE = (Epilogue(None, np.dtype(dtype)) for dtype in (jnp.bfloat16, jnp.float32))
 
@@ -22,7 +22,9 @@ def kernels_for(
 ) -> transforms.Kernels:
     activation = definition.ACTIVATIONS[epilogue.activation]
 
-    def gemm(epilogue: Epilogue, a: Operand, b: Operand, bias: Array | None = None) -> Array:
+    def gemm(
+        epilogue: Epilogue, a: GemmOperand, b: GemmOperand, bias: Array | None = None
+    ) -> Array:
         """Takes matrices under any leading axes, each either whole or of size 1."""
         lead = jnp.broadcast_shapes(a.stored.shape[:-2], b.stored.shape[:-2])
         if bias is not None:
@@ -30,14 +32,14 @@ def kernels_for(
             lead = jnp.broadcast_shapes(lead, bias.shape[:-1])
             bias = _one_group_axis(bias, lead)
         a, b = (each._replace(stored=_one_group_axis(each.stored, lead)) for each in (a, b))
-        result = choice.backend.run(Product(a, b, bias, epilogue, pdl))
+        result = choice.backend.run(Gemm(a, b, bias, epilogue, pdl))
         return result.reshape(*lead, *result.shape[1:])
 
     def forward(a: Array, b: Array, *bias: Array) -> list[Array]:
-        return [gemm(epilogue, Operand(a), Operand(b), *bias)]
+        return [gemm(epilogue, GemmOperand(a), GemmOperand(b), *bias)]
 
     def saving_forward(a: Array, b: Array, *bias: Array) -> list[Array]:
-        total = gemm(_WIDE, Operand(a), Operand(b), *bias)
+        total = gemm(_WIDE, GemmOperand(a), GemmOperand(b), *bias)
         return [activation(total).astype(epilogue.dtype), total]
 
     def backward(pullback: transforms.Pullback) -> list[Array]:
@@ -49,8 +51,8 @@ def kernels_for(
         cotangent = jnp.broadcast_to(cotangent, (groups, *cotangent.shape[1:]))
         d_bias = cotangent.sum(range(1, cotangent.ndim - 1), jnp.float32)
         cotangent = cotangent.astype(jnp.bfloat16)
-        d_a = gemm(_NARROW, Operand(cotangent), Operand(b, transposed=True))
-        d_b = gemm(_NARROW, Operand(a, transposed=True), Operand(cotangent))
+        d_a = gemm(_NARROW, GemmOperand(cotangent), GemmOperand(b, transposed=True))
+        d_b = gemm(_NARROW, GemmOperand(a, transposed=True), GemmOperand(cotangent))
         return [d_a, d_b, *[d_bias] * len(bias)]
 
     residuals = transforms.Residuals(

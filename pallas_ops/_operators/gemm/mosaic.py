@@ -20,13 +20,13 @@ from pallas_ops._runtime.mosaic import divide
 from pallas_ops._runtime.sizes import ceil_div, round_up
 
 from . import ptx
-from .plan import DEPTH, STAGED_ROWS, Plan, plan_mosaic
-from .product import GELU_CUBIC, GELU_LINEAR, Operand, Product
+from .plan import DEPTH, STAGED_ROWS, GemmPlan, plan_mosaic
+from .product import GELU_CUBIC, GELU_LINEAR, Gemm, GemmOperand
 
 _LAYOUT = plgpu.Layout.WGMMA
 
 
-def run(product: Product) -> Array:
+def run(product: Gemm) -> Array:
     plan, result = plan_mosaic(product), product.result
     # TMA moves whole (8, 64) tiles of an operand, from aligned rows.
     operands = [each.padded(8, DEPTH).stored for each in (product.a, product.b)]
@@ -35,7 +35,7 @@ def run(product: Product) -> Array:
         columns = result.shape[2]
         operands.append(jnp.pad(bias, [(0, 0), (0, round_up(columns, plan.columns) - columns)]))
 
-    def ring(operand: Operand, *sides: int) -> Any:
+    def ring(operand: GemmOperand, *sides: int) -> Any:
         shape = plan.stages, *(sides[::-1] if operand.transposed else sides)
         return plgpu.SMEM(shape, jnp.bfloat16, transforms=instructions.swizzled(DEPTH))
 
@@ -74,8 +74,8 @@ def run(product: Product) -> Array:
 
 @dataclass
 class _Block:
-    product: Product
-    plan: Plan
+    product: Gemm
+    plan: GemmPlan
     a: Any
     b: Any
     bias: list[Any]
@@ -214,7 +214,7 @@ class _Block:
         return group, row * plan.block_rows, lax.div(tile, height) * plan.columns
 
 
-def _window(ref: Any, operand: Operand, group: Array, *sides: pl.Slice) -> Any:
+def _window(ref: Any, operand: GemmOperand, group: Array, *sides: pl.Slice) -> Any:
     return ref.at[group if ref.shape[0] > 1 else 0, *(sides[::-1] if operand.transposed else sides)]
 
 

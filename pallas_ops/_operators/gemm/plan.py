@@ -7,14 +7,14 @@ from pallas_ops._runtime import tuning
 from pallas_ops._runtime.device import SWIZZLE_BYTES
 from pallas_ops._runtime.sizes import ceil_div, round_up
 
-from .product import Product
+from .product import Gemm
 
 DEPTH = SWIZZLE_BYTES // 2
 STAGED_ROWS = 64  # the result leaves in pieces of this many swizzled rows
 
 
 @dataclass(frozen=True)
-class Plan:
+class GemmPlan:
     rows: int  # of one warpgroup's accumulator
     columns: int
     consumers: int  # warpgroups that multiply
@@ -29,7 +29,7 @@ class Plan:
     clusters: int
 
 
-def plan_mosaic(product: Product) -> Plan:
+def plan_mosaic(product: Gemm) -> GemmPlan:
     (groups, m, n), k, cores = product.result.shape, product.a.sides[1], devices.target().cores
     activation = product.epilogue.activation in ("gelu", "silu")
     settings = tuning.lookup(
@@ -48,7 +48,7 @@ def plan_mosaic(product: Product) -> Plan:
     # No more clusters than the last wave needs, so that all finish together.
     clusters = ceil_div(tiles, ceil_div(tiles, cores // cluster))
     band = min(max(settings["band_rows"] // (block_rows * cluster), 1), down)
-    return Plan(
+    return GemmPlan(
         rows,
         columns,
         consumers,

@@ -16,7 +16,7 @@ GELU_LINEAR = 2 * (2 / jnp.pi) ** 0.5
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
-class Operand(NamedTuple):
+class GemmOperand(NamedTuple):
     """A stack of matrices, or one that all groups share."""
 
     stored: Array  # (groups or 1, rows, columns)
@@ -27,7 +27,7 @@ class Operand(NamedTuple):
         _, rows, columns = self.stored.shape
         return (columns, rows) if self.transposed else (rows, columns)
 
-    def padded(self, rows: int, columns: int) -> "Operand":
+    def padded(self, rows: int, columns: int) -> "GemmOperand":
         """With zeros, until what is stored has multiples of these sizes."""
         sizes = zip(self.stored.shape, (1, rows, columns), strict=True)
         widths = [(0, round_up(size, multiple) - size) for size, multiple in sizes]
@@ -35,9 +35,9 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Product:
-    a: Operand
-    b: Operand
+class Gemm:
+    a: GemmOperand
+    b: GemmOperand
     bias: Array | None  # (groups or 1, N)
     epilogue: Epilogue
     pdl: bool = False

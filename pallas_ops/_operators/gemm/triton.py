@@ -7,12 +7,12 @@ from jax import Array
 from pallas_ops._runtime import triton_calls, tuning
 from pallas_ops._runtime.sizes import ceil_div, needs_64_bits, next_power_of_2
 
-from .product import GELU_CUBIC, GELU_LINEAR, Operand, Product
+from .product import GELU_CUBIC, GELU_LINEAR, Gemm, GemmOperand
 
 _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
 
-def run(product: Product) -> Array:
+def run(product: Gemm) -> Array:
     (groups, m, n), k = product.result.shape, product.a.sides[1]
     settings = tuning.lookup(__package__, "triton", m=m, waves=product.waves)
     sides = zip((m, n, k), settings["blocks"], strict=True)
@@ -45,7 +45,7 @@ def run(product: Product) -> Array:
     )
 
 
-def _layout(operand: Operand) -> tuple[int, ...]:
+def _layout(operand: GemmOperand) -> tuple[int, ...]:
     """Its two sides, their strides, and the stride of a group."""
     groups, rows, columns = operand.stored.shape
     strides = (1, columns) if operand.transposed else (columns, 1)

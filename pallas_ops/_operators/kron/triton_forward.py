@@ -22,7 +22,7 @@ from .digits import Digit, count, interleave, merge, offset, steps
 _FETCHERS = tl.constexpr(256)  # programs that share a burst of reads
 
 
-class _Rows(NamedTuple):
+class _RowDigit(NamedTuple):
     """The digit along which a program takes several rows of one operand."""
 
     size: int
@@ -54,14 +54,14 @@ def run(a: Array, b: Array) -> list[Array]:
         columns.insert(0, outer.pop())
     width = count(columns)
 
-    def take_rows(own: str, other: str, most: int) -> _Rows:
+    def take_rows(own: str, other: str, most: int) -> _RowDigit:
         digit = next((each for each in reversed(outer) if not getattr(each, other)), None)
         if digit is None:
-            return _Rows(1, 0, 0, 1, 1)
+            return _RowDigit(1, 0, 0, 1, 1)
         outer.remove(digit)
         apart = min(vector // math.gcd(vector, digit.out), digit.size)
         block = min(next_power_of_2(ceil_div(digit.size, apart)), most)
-        return _Rows(digit.size, getattr(digit, own), digit.out, apart, block)
+        return _RowDigit(digit.size, getattr(digit, own), digit.out, apart, block)
 
     b_rows = take_rows("b", "a", settings["b_rows"])
     a_rows = take_rows("a", "b", settings["rows"] // b_rows.block)
@@ -188,7 +188,7 @@ def kron_forward(
 
 @triton.jit
 def _rows(program: tl.tensor, ROWS: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
-    """ROWS is a `_Rows` and its number of programs. Takes that digit off `program`."""
+    """ROWS is a `_RowDigit` and its number of programs. Takes that digit off `program`."""
     mine = (program % ROWS[5]).to(INDEX)
     first = mine // ROWS[3] * (ROWS[3] * ROWS[4]) + mine % ROWS[3]
     rows = first + tl.arange(0, ROWS[4]) * ROWS[3]

@@ -22,7 +22,7 @@ from pallas_ops.reference._precision import Precision, as_asked
 from . import plan
 
 
-class _Call(NamedTuple):
+class _KronMatmulCall(NamedTuple):
     dtype: np.dtype
     shapes: tuple[plan.Shape, ...]
     precision: Precision
@@ -39,25 +39,25 @@ class _Call(NamedTuple):
         return plan.settings(self.dtype.itemsize, self.true_float32)
 
 
-def _why_not_triton(call: _Call | None, device: devices.Device) -> str | None:
+def _why_not_triton(call: _KronMatmulCall | None, device: devices.Device) -> str | None:
     if call and call.dtype.name not in ("bfloat16", "float16", "float32"):
         return f"it multiplies bfloat16, float16 and float32, got {call.dtype}"
     return devices.why_no_triton(device)
 
 
-def _why_triton_is_slow(call: _Call, device: devices.Device) -> str | None:
+def _why_triton_is_slow(call: _KronMatmulCall, device: devices.Device) -> str | None:
     if (side := max(map(max, call.shapes))) > call.limits["worthwhile_side"]:
         return f"a factor of side {side} is bound by arithmetic, where XLA's GEMM is faster"
     return None
 
 
 def _triton_kernels(true_float32: bool) -> Any:
-    from .triton import Multiplier
+    from .triton import FactorMultiplier
 
-    return Multiplier(true_float32)
+    return FactorMultiplier(true_float32)
 
 
-_OPERATOR = Operator[_Call](
+_OPERATOR = Operator[_KronMatmulCall](
     "kron_matmul",
     [Backend("triton", _triton_kernels, _why_not_triton, _why_triton_is_slow)],
     __package__,
@@ -78,13 +78,13 @@ def kron_matmul(factors: Sequence[ArrayLike], x: ArrayLike, *, backend: str = "a
     matrices, x = definition.check(factors, x)
     shapes = tuple(matrix.shape for matrix in matrices)
     dtype = jnp.result_type(*matrices, x)
-    call = _Call(dtype, shapes, as_asked(None, dtype))
+    call = _KronMatmulCall(dtype, shapes, as_asked(None, dtype))
     run = functools.partial(_run, call)
     return _OPERATOR.run(backend, call, run, matrices, x, true_float32=call.true_float32)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(call: _Call, choice: Choice | None, factors: list[Array], x: Array) -> Array:
+def _run(call: _KronMatmulCall, choice: Choice | None, factors: list[Array], x: Array) -> Array:
     if choice is None:
         return definition.multiply(factors, x, call.precision)
 

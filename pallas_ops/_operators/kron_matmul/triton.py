@@ -24,7 +24,7 @@ from . import plan, triton_kernels
 
 
 @dataclass(frozen=True)
-class Multiplier:
+class FactorMultiplier:
     true_float32: bool
 
     def forward(self, x: Array, *factors: Array) -> list[Array]:

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from .arrays import unwrapped
-from .onnx_graphs import Node, Value, ancestry, sources_first
+from .onnx_graphs import OnnxNode, OnnxValue, ancestry, sources_first
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 # The budget counts elements. It grows with each stored one, so that large models are read too.
@@ -28,10 +28,10 @@ class Constants:
         self._opsets = {each.domain: each.version for each in model.opset_import}
         self._opsets.setdefault("", self._opsets.get("ai.onnx", onnx.defs.onnx_opset_version()))
         self._budget = budget
-        self._results: dict[Value, Any] = {}
-        self._outputs: dict[Node, dict[str, Any]] = {}
+        self._results: dict[OnnxValue, Any] = {}
+        self._outputs: dict[OnnxNode, dict[str, Any]] = {}
 
-    def evaluate(self, value: Value) -> Any:
+    def evaluate(self, value: OnnxValue) -> Any:
         for each in sources_first(ancestry(value, self._sources)):
             if each not in self._results:
                 try:
@@ -40,17 +40,17 @@ class Constants:
                     self._results[each] = error
         return self._result(value)
 
-    def _result(self, value: Value) -> Any:
+    def _result(self, value: OnnxValue) -> Any:
         if isinstance(result := self._results[value], ValueError):
             raise result
         return result
 
-    def _sources(self, value: Value) -> list[Value]:
+    def _sources(self, value: OnnxValue) -> list[OnnxValue]:
         if not (node := value.maker):
             return []
         return node.operands + (_branch_results(node, value) if _is_if(node) else [])
 
-    def _compute(self, value: Value) -> Any:
+    def _compute(self, value: OnnxValue) -> Any:
         if value.name in value.graph.initializers:
             return self._load(repr(value.name), value.graph.initializers[value.name])
         if not (node := value.maker):
@@ -63,7 +63,7 @@ class Constants:
             self._outputs[node] = self._run(node, self._operands(node))
         return self._outputs[node][value.name]
 
-    def _operands(self, node: Node) -> dict[str, Any]:
+    def _operands(self, node: OnnxNode) -> dict[str, Any]:
         return {each.name: self._result(each) for each in node.operands}
 
     def _load(self, label: str, tensor: onnx.TensorProto) -> np.ndarray:
@@ -71,12 +71,12 @@ class Constants:
         self._budget += _BUDGET_PER_STORED_ELEMENT * array.size
         return array
 
-    def _spend(self, node: Node, elements: int) -> None:
+    def _spend(self, node: OnnxNode, elements: int) -> None:
         if (cost := max(elements, _LEAST_COST_OF_A_NODE)) > self._budget:
             raise NotConstantError(f"{node}, which is too costly to evaluate")
         self._budget -= cost
 
-    def _run(self, node: Node, operands: Mapping[str, Any]) -> dict[str, Any]:
+    def _run(self, node: OnnxNode, operands: Mapping[str, Any]) -> dict[str, Any]:
         if node.subgraphs or node.proto.op_type.startswith(_RANDOM):
             raise NotConstantError(str(node))
         for attribute in node.proto.attribute:
@@ -140,11 +140,11 @@ def _type_of(operand: Any) -> onnx.TypeProto:
     return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
 
 
-def _is_if(node: Node) -> bool:
+def _is_if(node: OnnxNode) -> bool:
     return node.subgraphs.keys() == {"then_branch", "else_branch"}
 
 
-def _branch_results(node: Node, value: Value) -> list[Value]:
+def _branch_results(node: OnnxNode, value: OnnxValue) -> list[OnnxValue]:
     position = list(node.proto.output).index(value.name)
     branches = node.subgraphs["then_branch"], node.subgraphs["else_branch"]
     return [

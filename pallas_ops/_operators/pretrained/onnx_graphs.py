@@ -10,31 +10,31 @@ import onnx
 STANDARD_DOMAINS = "", "ai.onnx"
 
 
-class Graph:
+class OnnxGraph:
     """A graph can read the values of those around it."""
 
-    def __init__(self, proto: onnx.GraphProto, holder: "Node | None" = None) -> None:
+    def __init__(self, proto: onnx.GraphProto, holder: "OnnxNode | None" = None) -> None:
         self.proto, self.holder = proto, holder
         self.initializers = {each.name: each for each in proto.initializer}
         self.inputs = [each.name for each in proto.input]
-        self._nodes = [Node(each, self) for each in proto.node]
+        self._nodes = [OnnxNode(each, self) for each in proto.node]
         self.makers = {name: node for node in self._nodes for name in node.proto.output}
 
-    def nodes(self) -> Iterator["Node"]:
+    def nodes(self) -> Iterator["OnnxNode"]:
         for node in self._nodes:
             yield node
             for inner in node.subgraphs.values():
                 yield from inner.nodes()
 
-    def value(self, name: str) -> "Value":
+    def value(self, name: str) -> "OnnxValue":
         is_own = name in self.initializers or name in self.makers or name in self.inputs
-        return Value(self, name) if is_own or not self.holder else self.holder.graph.value(name)
+        return OnnxValue(self, name) if is_own or not self.holder else self.holder.graph.value(name)
 
 
-class Node:
-    def __init__(self, proto: onnx.NodeProto, graph: Graph) -> None:
+class OnnxNode:
+    def __init__(self, proto: onnx.NodeProto, graph: OnnxGraph) -> None:
         self.proto, self.graph = proto, graph
-        self.subgraphs = {name: Graph(each, self) for name, each in subgraphs(proto).items()}
+        self.subgraphs = {name: OnnxGraph(each, self) for name, each in subgraphs(proto).items()}
 
     def __str__(self) -> str:
         return f"the {self.proto.op_type} node that makes {self.first_output!r}"
@@ -44,16 +44,16 @@ class Node:
         return next(filter(None, self.proto.output), "")
 
     @property
-    def operands(self) -> list["Value"]:
+    def operands(self) -> list["OnnxValue"]:
         return [self.graph.value(name) for name in self.proto.input if name]
 
 
-class Value(NamedTuple):
-    graph: Graph
+class OnnxValue(NamedTuple):
+    graph: OnnxGraph
     name: str
 
     @property
-    def maker(self) -> Node | None:
+    def maker(self) -> OnnxNode | None:
         return self.graph.makers.get(self.name)
 
     @property
@@ -72,7 +72,9 @@ def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
     }
 
 
-def ancestry(value: Value, sources: Callable[[Value], list[Value]]) -> dict[Value, list[Value]]:
+def ancestry(
+    value: OnnxValue, sources: Callable[[OnnxValue], list[OnnxValue]]
+) -> dict[OnnxValue, list[OnnxValue]]:
     """Returns the sources of a value and of each of its ancestors, with the nearest first."""
     found, pending = {}, collections.deque([value])
     while pending:
@@ -82,7 +84,7 @@ def ancestry(value: Value, sources: Callable[[Value], list[Value]]) -> dict[Valu
     return found
 
 
-def sources_first(ancestors: dict[Value, list[Value]]) -> list[Value]:
+def sources_first(ancestors: dict[OnnxValue, list[OnnxValue]]) -> list[OnnxValue]:
     try:
         return list(graphlib.TopologicalSorter(ancestors).static_order())
     except graphlib.CycleError as error:

@@ -11,7 +11,7 @@ from .arrays import as_weight
 from .directions import KINDS, Direction, variant
 from .entries import choose
 from .onnx_constants import Constants, NotConstantError
-from .onnx_graphs import STANDARD_DOMAINS, Graph, Node, Value
+from .onnx_graphs import STANDARD_DOMAINS, OnnxGraph, OnnxNode, OnnxValue
 
 _INPUTS = "X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"
 _BUDGET_FOR_WEIGHTS = 2**27
@@ -55,10 +55,10 @@ def read(model: onnx.ModelProto, prefix: str) -> list[Direction]:
     return directions
 
 
-def _recurrent_nodes(model: onnx.ModelProto) -> dict[str, Node]:
+def _recurrent_nodes(model: onnx.ModelProto) -> dict[str, OnnxNode]:
     """By name, or by first output for a node with none. Equal names are numbered."""
     by_name = collections.defaultdict(list)
-    for node in Graph(model.graph).nodes():
+    for node in OnnxGraph(model.graph).nodes():
         if re.search("LSTM|GRU|RNN", node.proto.op_type):
             by_name[node.proto.name or node.first_output].append(node)
     return {
@@ -68,7 +68,7 @@ def _recurrent_nodes(model: onnx.ModelProto) -> dict[str, Node]:
     }
 
 
-def _state_warning(model: onnx.ModelProto, state: Value) -> str | None:
+def _state_warning(model: onnx.ModelProto, state: OnnxValue) -> str | None:
     advice = "It is no part of params: pass it to the layer in hx."
     try:
         is_stored = onnx_states.is_stored(model, state)

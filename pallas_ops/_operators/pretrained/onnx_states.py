@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from .onnx_constants import Constants, NotConstantError, guessed_shape, size_of
-from .onnx_graphs import Graph, Node, Value, ancestry, sources_first
+from .onnx_graphs import OnnxGraph, OnnxNode, OnnxValue, ancestry, sources_first
 
 _BUDGET = 2**24
 # Of what the inputs' values decide, only the small values nearest the state are computed.
@@ -19,12 +19,12 @@ _INPUT_SCALES = 0, 1, -1, 1000, -1000  # The large ones cross thresholds, and 0 
 _READ_ONLY_A_TYPE = "Shape", "Size", "CastLike", "EyeLike"
 
 
-def is_stored(model: onnx.ModelProto, state: Value) -> bool:
+def is_stored(model: onnx.ModelProto, state: OnnxValue) -> bool:
     """Returns whether some element of the state is not 0, and is the same for every input."""
     types = functools.cache(lambda: _inferred_types(model))
     first, is_fixed = None, np.True_
     for scale in _INPUT_SCALES:
-        trial = _Trial(model, state, scale, types)
+        trial = _Probe(model, state, scale, types)
         result = np.asarray(trial.evaluate(state))
         if not trial.varies(state):
             return bool(np.any(result != 0))
@@ -37,24 +37,24 @@ def is_stored(model: onnx.ModelProto, state: Value) -> bool:
     return True
 
 
-class _Trial(Constants):
+class _Probe(Constants):
     """It makes up the inputs, and whatever depends on them and is too costly to compute."""
 
     def __init__(
         self,
         model: onnx.ModelProto,
-        state: Value,
+        state: OnnxValue,
         scale: int,
         types: Callable[[], dict[str, onnx.TypeProto]],
     ) -> None:
         super().__init__(model, _BUDGET)
         self._scale, self._types = scale, types
         self._random = np.random.default_rng(0)
-        self._varying: dict[Value, bool] = {}
+        self._varying: dict[OnnxValue, bool] = {}
         nearest = [each for each in ancestry(state, _influences) if self.varies(each)]
         self._traced = set(nearest[:_MAX_TRACED_VALUES])
 
-    def varies(self, value: Value) -> bool:
+    def varies(self, value: OnnxValue) -> bool:
         """Returns whether the values of the model's inputs reach it, and not just their shapes."""
         if value not in self._varying:
             ancestors = ancestry(value, lambda it: [] if it in self._varying else _influences(it))
@@ -64,7 +64,7 @@ class _Trial(Constants):
                 self._varying.setdefault(each, varies)
         return self._varying[value]
 
-    def _sources(self, value: Value) -> list[Value]:
+    def _sources(self, value: OnnxValue) -> list[OnnxValue]:
         if self.varies(value) and value not in self._traced:
             return []
         if value.is_input:
@@ -72,7 +72,7 @@ class _Trial(Constants):
         unread = self._unread_operand(value.maker) if value.maker else None
         return [each for each in super()._sources(value) if each != unread]
 
-    def _compute(self, value: Value) -> Any:
+    def _compute(self, value: OnnxValue) -> Any:
         if not self.varies(value):
             return self._first_value(value)
         if value in self._traced:
@@ -80,39 +80,39 @@ class _Trial(Constants):
                 return self._first_value(value)
         return self._made_up(value)
 
-    def _first_value(self, value: Value) -> Any:
+    def _first_value(self, value: OnnxValue) -> Any:
         """A state that a loop carries is judged by its value in the first iteration."""
         if value.is_input and _is_carried(value) and (sources := _influences(value)):
             return self._result(sources[0])
         return super()._compute(value)
 
-    def _unread_operand(self, node: Node) -> Value | None:
+    def _unread_operand(self, node: OnnxNode) -> OnnxValue | None:
         """Shape inference gives its type, so the network before it need not be run."""
         read = _read_operands(node)
         return next((it for it in node.operands if it not in read and self.varies(it)), None)
 
-    def _operands(self, node: Node) -> dict[str, Any]:
+    def _operands(self, node: OnnxNode) -> dict[str, Any]:
         unread = self._unread_operand(node)
         return {
             each.name: self._blank(each) if each == unread else self._result(each)
             for each in node.operands
         }
 
-    def _spend(self, node: Node, elements: int) -> None:
+    def _spend(self, node: OnnxNode, elements: int) -> None:
         read = _read_operands(node)
         if not any(map(self.varies, read)):
             super()._spend(node, elements)
         elif max(elements, *(size_of(self._result(each)) for each in read)) > _MAX_TRACED_SIZE:
             raise NotConstantError(str(node))
 
-    def _blank(self, value: Value) -> np.ndarray:
+    def _blank(self, value: OnnxValue) -> np.ndarray:
         """Returns zeros of the value's type, which take no memory."""
         declared = self._types().get(value.name, onnx.TypeProto())
         element = declared.tensor_type.elem_type or onnx.TensorProto.FLOAT
         zero = np.zeros((), onnx.helper.tensor_dtype_to_np_dtype(element))
         return np.broadcast_to(zero, guessed_shape(declared))
 
-    def _made_up(self, value: Value) -> np.ndarray:
+    def _made_up(self, value: OnnxValue) -> np.ndarray:
         blank = self._blank(value)
         # Integers stay within 1 of 0, since they may be indices.
         if blank.size > _MAX_TRACED_SIZE or blank.dtype.kind in "biu":
@@ -120,11 +120,11 @@ class _Trial(Constants):
         return np.array(self._scale * self._random.normal(size=blank.shape)).astype(blank.dtype)
 
 
-def _read_operands(node: Node) -> list[Value]:
+def _read_operands(node: OnnxNode) -> list[OnnxValue]:
     return node.operands[:-1] if node.proto.op_type in _READ_ONLY_A_TYPE else node.operands
 
 
-def _influences(value: Value) -> list[Value]:
+def _influences(value: OnnxValue) -> list[OnnxValue]:
     """Returns the values whose elements go directly into this one."""
     if node := value.maker:
         graphs = node.subgraphs.values()
@@ -136,7 +136,7 @@ def _influences(value: Value) -> list[Value]:
     return []
 
 
-def _is_carried(body_input: Value) -> bool:
+def _is_carried(body_input: OnnxValue) -> bool:
     if not (loop := body_input.graph.holder):
         return False
     names = body_input.graph.inputs
@@ -149,7 +149,7 @@ def _inferred_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     # The declared types must do for a model that is inconsistent, or too large to serialise.
     with contextlib.suppress(Exception):
         model = onnx.shape_inference.infer_shapes(model)
-    main = Graph(model.graph)
+    main = OnnxGraph(model.graph)
     graphs = [main, *(inner for node in main.nodes() for inner in node.subgraphs.values())]
     return {
         each.name: each.type

@@ -12,12 +12,12 @@ from jax import Array, lax
 
 from pallas_ops._compat import compat
 from pallas_ops._compiler.frontend.scan import backends
-from pallas_ops._compiler.frontend.scan.call import Analysis, Call, analyse
+from pallas_ops._compiler.frontend.scan.call import Analysis, ScanCall, analyse
 from pallas_ops._compiler.loop_ir import hints
 from pallas_ops._compiler.lowering.kernel import target_for
 from pallas_ops._compiler.lowering.pipeline import Compiled
 from pallas_ops._compiler.lowering.strategy import plan_of
-from pallas_ops._compiler.schedule.tiles.plan import Plan as TilePlan
+from pallas_ops._compiler.schedule.tiles.plan import TilePlan
 from pallas_ops._runtime import device as devices
 from pallas_ops._runtime import sharding
 from pallas_ops._runtime.backends import Choice
@@ -73,7 +73,7 @@ class Recurrence:
     def traced(self, matrices: Any, biases: Any, state: Any, xs: Any) -> tuple[Analysis, list[Any]]:
         """And the loop's operands. `xs` are the projected inputs, and the flags of each row."""
         step = functools.partial(self.step, matrices, biases)
-        call, operands = Call.of(
+        call, operands = ScanCall.of(
             self.operator,
             step,
             state,

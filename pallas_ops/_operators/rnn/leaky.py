@@ -56,7 +56,7 @@ def leaky_rnn(
     others = layer.projected, layer.w_hh, layer.decay
     traced, captured = trace_activation(activation, layer.state[0], others)
     carry = captured, layer.state, layer.w_hh, layer.decay
-    step = _shared(_Step(traced)) if traced.is_reusable else _Step(traced)
+    step = _shared(_LeakyCell(traced)) if traced.is_reusable else _LeakyCell(traced)
     xs = layer.projected, layer.valid
     (_, state, *_), outputs = run_scan(
         _LEAKY_RNN, backend, step, carry, xs, None, layer.reverse, definition.UNROLL
@@ -65,7 +65,7 @@ def leaky_rnn(
 
 
 @dataclass(frozen=True)
-class _Step:
+class _LeakyCell:
     activation: Activation
 
     def __call__(self, carry: tuple, now: tuple[Array, Array | None]) -> tuple[tuple, Array]:
@@ -81,5 +81,5 @@ class _Step:
 
 
 @functools.lru_cache(maxsize=64)
-def _shared(step: _Step) -> _Step:
+def _shared(step: _LeakyCell) -> _LeakyCell:
     return step

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_ops._compiler.schedule.tiles.plan import Plan
+from pallas_ops._compiler.schedule.tiles.plan import TilePlan
 from pallas_ops._runtime import tuning
 from pallas_ops._runtime.backends import REFERENCE_SCOPE
 from pallas_ops._runtime.sizes import ceil_div
@@ -24,7 +24,7 @@ type Recur = Callable[[Weights, State, Sequence[Array | None]], tuple[Array, Sta
 _by_layer = functools.partial(jnp.einsum, "ltbi,lgi->ltbg")
 
 
-def chunk_length(plan: Plan, length: int, layers: int, copies: int) -> int | None:
+def chunk_length(plan: TilePlan, length: int, layers: int, copies: int) -> int | None:
     """The fastest, if it clearly beats one layer after another. `plan` is that of one layer."""
     if layers * copies * plan.occupancy > 1:
         return None

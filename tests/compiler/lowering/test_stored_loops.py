@@ -25,7 +25,7 @@ from jax.interpreters import mlir
 
 import pallas_ops as po
 from pallas_ops._compat import compat, compat_cuda
-from pallas_ops._compiler.frontend.scan.call import Call
+from pallas_ops._compiler.frontend.scan.call import ScanCall
 from pallas_ops._compiler.loop_ir.loop import loop_of
 from pallas_ops._compiler.lowering import kernel, keys, once, primitive
 from pallas_ops._compiler.passes import adjoints
@@ -345,7 +345,7 @@ def test_the_pact_of_an_adjoint_is_kept(rerun):
 
 def key_of(inside=jnp.sin, shape=(9, 8), dtype="float32", question=(), sharding=None, **options):
     def trace(xs):
-        call, _ = Call.of("scan", lambda h, x: (inside(h) + x, h), xs[0], xs, len(xs))
+        call, _ = ScanCall.of("scan", lambda h, x: (inside(h) + x, h), xs[0], xs, len(xs))
         loop, _ = loop_of(call.jaxpr, call.consts, call.carries, length=len(xs), **options)
         loops.append(loop)
 

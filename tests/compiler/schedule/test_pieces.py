@@ -392,7 +392,9 @@ def test_generated_steps(seed, monkeypatch):
 
     monkeypatch.setattr(launch, "run", beside_one_piece)
     # Cutting a step that cannot meet is only a waste, and must be right too.
-    monkeypatch.setattr(state, "sums_in", lambda _: state.Sums(are_reset=False, are_endless=False))
+    monkeypatch.setattr(
+        state, "sums_in", lambda _: state.EvidentSums(are_reset=False, are_endless=False)
+    )
     program = random_step(seed, kinds=())
     found = run(program.function, *program.args, pieces=2 + seed % 2)
     program.assert_accurate(found.results)

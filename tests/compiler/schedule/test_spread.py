@@ -59,7 +59,7 @@ def kernel_alone(monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(plan.Plan, "patience", lambda *_: 0)
+    monkeypatch.setattr(plan.TilePlan, "patience", lambda *_: 0)
 
 
 # Its groups are too few to fill more than one block.
@@ -121,7 +121,7 @@ def test_a_first_call_unrolls_few_steps_and_each_once(backend, batch, pretend_gp
     """For the large batch, dozens of arrangements are about as good."""
     pretend_gpu(90)
     call = Call(200, batch, hidden=1000, cell="lstm", dtype="bfloat16")
-    with mock.patch.object(search, "Step", wraps=search.Step) as unrolled:
+    with mock.patch.object(search, "TileStep", wraps=search.TileStep) as unrolled:
         text = lower_for_cuda(functools.partial(call.function(), backend=backend), *shapes(call))
     arrangements = [each.args[1] for each in unrolled.call_args_list]
     assert lowered_kernels(text, "mosaic") == 1

@@ -14,7 +14,7 @@ from jax.experimental import checkify
 from jax.sharding import AxisType, PartitionSpec
 
 import pallas_ops as po
-from pallas_ops._compiler.frontend.scan.call import Call, analyse
+from pallas_ops._compiler.frontend.scan.call import ScanCall, analyse
 from pallas_ops._compiler.lowering import choice, primitive
 from tests.rows_support import clip_gradient, like, plans, with_rule
 from tests.scan_cells import CELLS, B, H, T, rows, weights
@@ -49,7 +49,7 @@ def scanned(step):
 
 
 def trace(step, init, x):
-    return analyse(Call.of("scan", step, init, x[None], 1)[0])
+    return analyse(ScanCall.of("scan", step, init, x[None], 1)[0])
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from pallas_ops._runtime.device import WARPGROUP
 from pallas_ops._runtime.mosaic import COMPILER_PARAMS, divide
 from pallas_ops._runtime.sizes import ceil_div
 
-from .writer import Places, write
+from .writer import Specials, write
 
 
 def run(
@@ -45,7 +45,7 @@ def _launch(
 
     def inline(_: Any, cluster: Any, rank: Any, *refs: Any) -> None:
         *pointers, shared = map(compat.mosaic_address, refs)
-        write(kernel, Places(cluster.registers.item(), rank.registers.item(), pointers, shared))
+        write(kernel, Specials(cluster.registers.item(), rank.registers.item(), pointers, shared))
 
     def pallas_ops_loop(*refs: Any) -> None:
         rank = lax.axis_index("rank") if is_clustered else jnp.int32(0)

@@ -13,7 +13,7 @@ from pallas_ops._runtime.mosaic import utils
 from .operations import constant, operation, type_of
 
 
-class Places(NamedTuple):
+class Specials(NamedTuple):
     """What the launch tells a thread."""
 
     cluster: ir.Value
@@ -22,13 +22,13 @@ class Places(NamedTuple):
     shared: ir.Value
 
 
-def write(kernel: Kernel, places: Places) -> None:
-    _Writer(kernel, places).run(None, ())
+def write(kernel: Kernel, specials: Specials) -> None:
+    _Writer(kernel, specials).run(None, ())
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, places: Places) -> None:
-        self.kernel, self.places, self.values = kernel, places, kernel.code.values
+    def __init__(self, kernel: Kernel, specials: Specials) -> None:
+        self.kernel, self.specials, self.values = kernel, specials, kernel.code.values
         self.known: dict[int, Any] = {}
 
     def run(self, body: Body | None, args: Sequence[ir.Value]) -> list[ir.Value]:
@@ -44,9 +44,9 @@ class _Writer:
             case "thread":
                 return utils.inline_ptx("mov.u32 $0, %tid.x;", result_types=type_of(INT32))
             case "cluster" | "rank" | "shared":
-                return getattr(self.places, value.op)
+                return getattr(self.specials, value.op)
             case "pointer":
-                return self.places.pointers[value.detail]
+                return self.specials.pointers[value.detail]
             case "constant":
                 return constant(self.kernel.code.known(number), value.dtype)
             case "assembly":

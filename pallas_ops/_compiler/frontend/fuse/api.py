@@ -11,7 +11,7 @@ from pallas_ops._runtime import device as devices
 from pallas_ops._runtime.operator import check_name
 
 from .finder import Finder
-from .place import Place
+from .surroundings import Surroundings
 
 _FUSE = backends.operator("fuse")
 
@@ -44,6 +44,6 @@ def fuse[**Arguments, Result](
         if backend == "auto" and (jax.config.jax_disable_jit or not devices.local_gpu()):
             return f(*args, **kwargs)
         with jax.disable_jit(False):
-            return Finder(Place(backend)).call(f, *args, **kwargs)
+            return Finder(Surroundings(backend)).call(f, *args, **kwargs)
 
     return fused

@@ -16,9 +16,9 @@ from pallas_ops._runtime import device as devices
 from pallas_ops._runtime.autotuning import microseconds
 
 from .api import fuse
+from .array_call import ArrayCall
 from .explain import explain
 from .report import Report, duration
-from .staging import Staged
 
 _ROUNDS, _ENOUGH_SECONDS = 5, 2.0  # Timing stops at whichever comes first.
 _NOISE = 0.03  # Two times that are closer than this are taken to be equal.
@@ -91,10 +91,10 @@ def compare(f: Callable[..., Any]) -> Callable[..., Comparison]:
 
     @functools.wraps(f, updated=())
     def compared(*args: Any, **kwargs: Any) -> Comparison:
-        staged = Staged(f, args, kwargs)
-        arrays = {i: _on_device(each) for i, each in staged.arrays.items()}
+        call = ArrayCall(f, args, kwargs)
+        arrays = {i: _on_device(each) for i, each in call.arrays.items()}
         with jax.disable_jit(False):
-            plain, ours = (_Program(staged.function(it), arrays) for it in (lambda f: f, fuse))
+            plain, ours = (_Timed(call.function(it), arrays) for it in (lambda f: f, fuse))
             loops = explained(*args, **kwargs)
         is_same = plain.lowered.as_text() == ours.lowered.as_text()
         plain.compile()
@@ -129,13 +129,13 @@ def _on_device(array: Any) -> jax.Array:
     return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
 
-class _Program:
+class _Timed:
     def __init__(self, function: Callable[..., Any], arrays: dict[int, jax.Array]) -> None:
         start = time.perf_counter()
         self.lowered = jax.jit(function).lower(arrays)
         self.tracing_seconds = time.perf_counter() - start
 
-    def compile(self, like: "_Program | None" = None) -> None:
+    def compile(self, like: "_Timed | None" = None) -> None:
         """Takes the executable of an equal program, if it is given one."""
         start = time.perf_counter()
         self.compiled: Any = like.compiled if like else self.lowered.compile()

@@ -13,9 +13,9 @@ from pallas_ops._runtime.device import Device
 from pallas_ops._runtime.operator import check_cc
 
 from .api import fuse
+from .array_call import ArrayCall
 from .records import records_of
 from .report import Report
-from .staging import Staged
 
 
 def explain(f: Callable[..., Any], *, cc: int | None = None) -> Callable[..., Report]:
@@ -37,16 +37,16 @@ def explain(f: Callable[..., Any], *, cc: int | None = None) -> Callable[..., Re
 
     @functools.wraps(f, updated=())
     def explained(*args: Any, **kwargs: Any) -> Report:
-        local, staged = devices.local_gpu(), Staged(f, args, kwargs)
+        local, call = devices.local_gpu(), ArrayCall(f, args, kwargs)
         assumed = Device(90 if cc is None else int(cc), hypothetical=True)
         device = local if local and cc is None else assumed
         with devices.explained(device):
-            jaxpr = jax.make_jaxpr(staged.function(fuse))(staged.arrays)
+            jaxpr = jax.make_jaxpr(call.function(fuse))(call.arrays)
             # With no results, as where `f` only updates an object, nothing tells what is dead.
             if jaxpr.outvars:
                 jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
             records = list(records_of(jaxpr, device))
-        is_hidden = _may_be_split_later(staged.arrays.values())
+        is_hidden = _may_be_split_later(call.arrays.values())
         records = [replace(each, assumes_unsharded=is_hidden) for each in records]
         return Report(records, _assumptions(device, bool(local), is_hidden and bool(records)))
 

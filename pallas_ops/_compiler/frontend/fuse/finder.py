@@ -15,7 +15,7 @@ from jax.extend import core, source_info_util
 
 from pallas_ops._compat import compat, compat_trace
 from pallas_ops._compiler.frontend.scan import backends, notes
-from pallas_ops._compiler.frontend.scan.call import Call
+from pallas_ops._compiler.frontend.scan.call import ScanCall
 from pallas_ops._compiler.loop_ir.ops import CHECKPOINTS, CUSTOM_CALLS, PLAIN_CALLS, Op
 from pallas_ops._compiler.passes import adjoints, foreign
 from pallas_ops._runtime import device as devices
@@ -26,83 +26,87 @@ from pallas_ops._runtime.failures import ObstacleError, bugs_as_obstacles
 from . import maps, verdicts
 from .found import LOOPS, Found, hidden_call
 from .interning import interned
-from .place import Place
-from .residuals import Residuals
+from .residuals import StackedResults
+from .surroundings import Surroundings
 
 # Others, such as `pallas_call`, hold jaxprs that XLA does not run.
 _OPENED = PLAIN_CALLS | LOOPS | {"cond", "custom_linear_solve", "custom_vmap_call", "linear_call"}
 
 
 class Finder(compat_trace.Relay):
-    def __init__(self, place: Place) -> None:
+    def __init__(self, around: Surroundings) -> None:
         super().__init__()
-        self._place, self._residuals = place, Residuals()
+        self._around, self._residuals = around, StackedResults()
 
     def successor(self) -> Callable[[], "Finder"]:
-        return functools.partial(Finder, self._place.here())
+        return functools.partial(Finder, self._around.here())
 
     def is_watched(self, equation: Any) -> bool:
         return _is_watched(equation)
 
     def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
         if primitive.name in LOOPS or (primitive.name in _OPENED and _holds_loops(params)):
-            place = self._place.here()
-            with self.bypassed(), notes.found_at(place.origin):
-                return self._process(primitive, operands, params, place)
+            around = self._around.here()
+            with self.bypassed(), notes.found_at(around.origin):
+                return self._process(primitive, operands, params, around)
         if not purity.is_known(primitive.name) or primitive.name in foreign.ITERATIVE:
             op = Op(primitive, [core.Var(jax.typeof(each)) for each in operands], (), params)
-            if self._place.backend != "reference" and foreign.hides_loops(op):
-                place = self._place.here()
-                with self.bypassed(), notes.found_at(place.origin):
-                    results = self._hidden(op, operands, place)
+            if self._around.backend != "reference" and foreign.hides_loops(op):
+                around = self._around.here()
+                with self.bypassed(), notes.found_at(around.origin):
+                    results = self._hidden(op, operands, around)
                 return results if primitive.multiple_results else results[0]
         return super().process_primitive(primitive, operands, params)
 
-    def _process(self, primitive: Any, operands: Sequence[Any], params: Any, place: Place) -> Any:
+    def _process(
+        self, primitive: Any, operands: Sequence[Any], params: Any, around: Surroundings
+    ) -> Any:
         if not compat_trace.is_building_a_jaxpr() and primitive.name != "jit":
             params = interned(params, ignores_rules=self.is_untransformed)
         if primitive.name in LOOPS:
             scope = adjoints.scope_of(source_info_util.current_name_stack())
-            return self._loop(Found(primitive, params, scope), operands, place)
+            return self._loop(Found(primitive, params, scope), operands, around)
         is_plain_jit = primitive.name == "jit" and compat_trace.is_plain_jit(params)
-        if is_plain_jit and self.is_staging and place.is_differentiated:
+        if is_plain_jit and self.is_staging and around.is_differentiated:
             # So that a backward loop finds the forward one.
             with source_info_util.extend_name_stack(f"jit({params['name']})"):
-                return self._inside(place).stage(params["jaxpr"], *operands)
-        place = place._replace(is_checkpointed=True) if primitive.name in CHECKPOINTS else place
-        return primitive.bind(*operands, **_opened(params, place))
+                return self._inside(around).stage(params["jaxpr"], *operands)
+        around = around._replace(is_checkpointed=True) if primitive.name in CHECKPOINTS else around
+        return primitive.bind(*operands, **_opened(params, around))
 
-    def _inside(self, call: Place) -> "Finder":
+    def _inside(self, call: Surroundings) -> "Finder":
         """One that shares this one's residuals, and knows where an inlined call came from."""
-        inner = Finder(self._place._replace(origin=call.origin))
+        inner = Finder(self._around._replace(origin=call.origin))
         inner._residuals = self._residuals
         return inner
 
-    def _hidden(self, op: Op, operands: Sequence[Any], place: Place) -> list[Any]:
-        if place.is_settled:
-            return _evaluated(place.inside(), foreign.traced(op), *operands)
-        call, xs = hidden_call(op, place), [lax.expand_dims(each, [0]) for each in operands]
-        results = (lax.squeeze(each, [0]) for each in backends.run(call, place.backend, [], [], xs))
+    def _hidden(self, op: Op, operands: Sequence[Any], around: Surroundings) -> list[Any]:
+        if around.is_settled:
+            return _evaluated(around.inside(), foreign.traced(op), *operands)
+        call, xs = hidden_call(op, around), [lax.expand_dims(each, [0]) for each in operands]
+        results = (
+            lax.squeeze(each, [0]) for each in backends.run(call, around.backend, [], [], xs)
+        )
         return list(map(compat_trace.with_weak_type_of, call.jaxpr.out_avals, results))
 
-    def _loop(self, found: Found, operands: Sequence[Any], place: Place) -> list[Any]:
-        if place.is_settled:
-            params = _opened(found.params, place.inside())
+    def _loop(self, found: Found, operands: Sequence[Any], around: Surroundings) -> list[Any]:
+        if around.is_settled:
+            params = _opened(found.params, around.inside())
             return found.primitive.bind(*operands, **params)
         unroll, run = found.unroll, None
         try:
-            with bugs_as_obstacles(is_named=place.backend not in ("auto", "reference")):
-                unroll = unroll if place.backend == "reference" else found.best_unroll
-                run = _as_rows(found, operands, place)
-                bound = functools.cache(lambda: self._as_call(found, operands, place))
-                if not (run or (reasons := verdicts.obstacles(found, place, lambda: bound()[0]))):
-                    run = self._prepared(*bound(), place)
+            with bugs_as_obstacles(is_named=around.backend not in ("auto", "reference")):
+                unroll = unroll if around.backend == "reference" else found.best_unroll
+                run = _as_rows(found, operands, around)
+                bound = functools.cache(lambda: self._as_call(found, operands, around))
+                if not (run or (reasons := verdicts.obstacles(found, around, lambda: bound()[0]))):
+                    run = self._prepared(*bound(), around)
         except ObstacleError as bug:
             reasons = list(bug.args)
         if run:
             return found.typed(run())
 
-        params = found.params if found.adjoint_pass else _opened(found.params, place)
+        params = found.params if found.adjoint_pass else _opened(found.params, around)
         with jax.named_scope(REFERENCE_SCOPE):
             results = found.primitive.bind(
                 *operands, **params | ({"unroll": unroll} if "unroll" in params else {})
@@ -112,35 +116,39 @@ class Finder(compat_trace.Relay):
         return results
 
     def _as_call(
-        self, found: Found, operands: Sequence[Any], place: Place
-    ) -> tuple[Call, Sequence[Any]]:
+        self, found: Found, operands: Sequence[Any], around: Surroundings
+    ) -> tuple[ScanCall, Sequence[Any]]:
         """The loop as it would be bound, and its operands."""
         operands = [it if hasattr(it, "shape") else jnp.asarray(it) for it in operands]
-        call = found.call(place)
-        if place.is_transposed and self._pairs_residuals(call, place):
-            return self._residuals.leanest(call, operands, place)
+        call = found.call(around)
+        if around.is_transposed and self._pairs_residuals(call, around):
+            return self._residuals.leanest(call, operands, around)
         return call, operands
 
-    def _prepared(self, call: Call, operands: Sequence[Any], place: Place) -> Callable[[], Any]:
+    def _prepared(
+        self, call: ScanCall, operands: Sequence[Any], around: Surroundings
+    ) -> Callable[[], Any]:
         """A function that runs the loop. Whatever it raises may be the caller's own error."""
-        if self._pairs_residuals(call, place):
-            return self._residuals.prepared(call, operands, place)
-        return functools.partial(backends.run, call, place.backend, *call.parts(operands))
+        if self._pairs_residuals(call, around):
+            return self._residuals.prepared(call, operands, around)
+        return functools.partial(backends.run, call, around.backend, *call.parts(operands))
 
-    def _pairs_residuals(self, call: Call, place: Place) -> bool:
+    def _pairs_residuals(self, call: ScanCall, around: Surroundings) -> bool:
         is_pure = not compat.has_side_effects(call.jaxpr)
-        return self.is_staging and place.is_differentiated and is_pure
+        return self.is_staging and around.is_differentiated and is_pure
 
 
-def _as_rows(found: Found, operands: Sequence[Any], place: Place) -> Callable[[], Any] | None:
-    if place.backend == "reference" or not maps.may_be_mapped(found, place.is_transposed):
+def _as_rows(
+    found: Found, operands: Sequence[Any], around: Surroundings
+) -> Callable[[], Any] | None:
+    if around.backend == "reference" or not maps.may_be_mapped(found, around.is_transposed):
         return None
-    run = maps.side_by_side(found.call(place), operands)
-    return run and functools.partial(run, functools.partial(_evaluated, place))
+    run = maps.side_by_side(found.call(around), operands)
+    return run and functools.partial(run, functools.partial(_evaluated, around))
 
 
-def _evaluated(place: Place, jaxpr: Any, *operands: Any) -> list[Any]:
-    return core.jaxpr_as_fun(with_loops_fused(jaxpr, place))(*operands)
+def _evaluated(around: Surroundings, jaxpr: Any, *operands: Any) -> list[Any]:
+    return core.jaxpr_as_fun(with_loops_fused(jaxpr, around))(*operands)
 
 
 def _jaxprs_in(value: Any) -> list[Any]:
@@ -170,17 +178,17 @@ def _is_watched(eqn: Any) -> bool:
     return (name in _OPENED or name in (*CUSTOM_CALLS, "shard_map")) and _holds_loops(eqn.params)
 
 
-def _opened(params: dict[str, Any], place: Place) -> dict[str, Any]:
+def _opened(params: dict[str, Any], around: Surroundings) -> dict[str, Any]:
     """With the loops of their jaxprs fused."""
 
     def opened(value: Any) -> Any:
         if not any(map(_may_loop, _jaxprs_in(value))):
             return value
-        return jax.tree.map(lambda it: with_loops_fused(it, place) if _may_loop(it) else it, value)
+        return jax.tree.map(lambda it: with_loops_fused(it, around) if _may_loop(it) else it, value)
 
     return {name: opened(value) for name, value in params.items()}
 
 
 @compat_trace.cached_by_jaxpr
-def with_loops_fused(jaxpr: Any, place: Place) -> Any:
-    return compat_trace.retraced(jaxpr, functools.partial(Finder, place))
+def with_loops_fused(jaxpr: Any, around: Surroundings) -> Any:
+    return compat_trace.retraced(jaxpr, functools.partial(Finder, around))

@@ -12,7 +12,7 @@ from jax.extend import core
 from pallas_ops._compat import compat, compat_trace
 from pallas_ops._compiler.frontend.scan import notes
 from pallas_ops._compiler.frontend.scan.call import (
-    Call,
+    ScanCall,
     analyse,
     has_large_products,
     why_not_arrays,
@@ -28,7 +28,7 @@ from pallas_ops._compiler.row_ir.rules import RULES, linear_in
 from pallas_ops._runtime.backends import REFERENCE_SCOPE
 from pallas_ops._runtime.purity import nested
 
-from .place import Offer, Place
+from .surroundings import InnerFinder, Surroundings
 
 LOOPS = frozenset({"scan", "while"})
 _LEAST_UNROLLED = 16  # steps. A shorter loop is more often over layers than over time
@@ -118,7 +118,7 @@ class Found:
         consts, carries, length, _ = compat.scan_layout(self)
         return loop_of(self.body, consts, carries, length=length)[0]
 
-    def call(self, place: Place) -> Call:
+    def call(self, around: Surroundings) -> ScanCall:
         holds_loops = self.inner_loops or any(map(foreign.hides_loops, self.equations))
         if self.is_while:
             jaxpr = _as_step(self.body, tuple(self.params.items()), self.adjoint_pass)
@@ -126,7 +126,7 @@ class Found:
             carries, length, reverse = len(jaxpr.outvars), 1, False
         else:
             jaxpr, (consts, carries, length, reverse) = self.body, compat.scan_layout(self)
-        call = Call(
+        call = ScanCall(
             operator="fuse",
             identity=id(jaxpr.eqns),
             jaxpr=jaxpr,
@@ -137,14 +137,14 @@ class Found:
             unroll=self.best_unroll,
             source=notes.source(),
             saved_dtype=None,
-            is_backward=place.is_transposed and self._is_linear,
+            is_backward=around.is_transposed and self._is_linear,
             is_while=self.is_while,
-            holds_only_whiles=not place.is_differentiated and self._holds_only_whiles,
-            offer=Offer(place._replace(is_settled=self.is_while))
+            holds_only_whiles=not around.is_differentiated and self._holds_only_whiles,
+            offer=InnerFinder(around._replace(is_settled=self.is_while))
             if holds_loops and not self.adjoint_pass
             else None,
         )
-        if not place.is_checkpointed:
+        if not around.is_checkpointed:
             return call
         return replace(call, allowance=replace(analyse(call).allowance, is_checkpointed=True))
 
@@ -179,15 +179,15 @@ def _as_step(body: Any, items: tuple[tuple[str, Any], ...], scope: str | None) -
     return jax.make_jaxpr(jax.named_call(bind, name=scope) if scope else bind)(*types)
 
 
-def hidden_call(equation: Any, place: Place) -> Call:
+def hidden_call(equation: Any, around: Surroundings) -> ScanCall:
     """A primitive that hides loops is the only step of a loop, with its operands as the xs.
 
     JAX's own rules then transform it, and it is expanded only when it is lowered.
     """
     types = tuple(each.aval for each in equation.invars)
     jaxpr = _as_lone_step(equation.primitive, types, tuple(equation.params.items()))
-    offer, source = Offer(place._replace(is_settled=True)), notes.source()
-    return Call(
+    offer, source = InnerFinder(around._replace(is_settled=True)), notes.source()
+    return ScanCall(
         "fuse", id(jaxpr.eqns), jaxpr, 0, 0, 1, False, 1, source, None, is_hidden=True, offer=offer
     )
 

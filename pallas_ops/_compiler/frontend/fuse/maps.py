@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend import core
 
 from pallas_ops._compat import compat
-from pallas_ops._compiler.frontend.scan.call import Call, analyse
+from pallas_ops._compiler.frontend.scan.call import ScanCall, analyse
 from pallas_ops._compiler.loop_ir.ops import CUSTOM_CALLS, bytes_of
 from pallas_ops._compiler.lowering.pipeline import with_dtypes_of
 from pallas_ops._compiler.passes import chunks, fusion, products
@@ -23,7 +23,7 @@ _HELD_BY_KERNELS = 7  # times the bytes of their streams, which an `Allowance` l
 
 
 def side_by_side(
-    call: Call, operands: Sequence[Any]
+    call: ScanCall, operands: Sequence[Any]
 ) -> Callable[[Callable[..., Any]], list[Array]] | None:
     """Returns None unless no step waits for another, and several fit in memory.
 
@@ -65,7 +65,9 @@ def may_be_mapped(found: Found, is_transposed: bool) -> bool:
     return True
 
 
-def _run(call: Call, steps: int, operands: Sequence[Any], fuse: Callable[..., Any]) -> list[Array]:
+def _run(
+    call: ScanCall, steps: int, operands: Sequence[Any], fuse: Callable[..., Any]
+) -> list[Array]:
     consts, init, xs = call.parts(operands)
     step = core.jaxpr_as_fun(products.with_true_float32(call.jaxpr))
 

@@ -18,7 +18,7 @@ from jax.extend.core import Var
 from pallas_ops._compat import compat
 from pallas_ops._compiler.autodiff import residuals
 from pallas_ops._compiler.frontend.scan import backends
-from pallas_ops._compiler.frontend.scan.call import Call, analyse
+from pallas_ops._compiler.frontend.scan.call import ScanCall, analyse
 from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.loop_ir.loop import Loop
 from pallas_ops._compiler.loop_ir.ops import (
@@ -32,11 +32,11 @@ from pallas_ops._compiler.loop_ir.ops import (
 from pallas_ops._compiler.lowering.pipeline import with_dtypes_of
 from pallas_ops._runtime import device as devices
 
-from .place import Place
+from .surroundings import Surroundings
 
 
 @dataclass(frozen=True, eq=False)
-class _Offer:
+class _Forward:
     """Of a forward loop."""
 
     loop: Loop
@@ -47,31 +47,31 @@ class _Offer:
         return free_variables(needed(self.loop.ops, wanted, self.saved), wanted)
 
 
-class _Origin(NamedTuple):
+class _Source(NamedTuple):
     array: Array  # kept, so that no other takes its id
-    offer: _Offer
+    offer: _Forward
     var: Var
 
 
-class Residuals:
+class StackedResults:
     """The stacked results of the loops in one jaxpr."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, _Origin] = {}  # by the array's id
+        self._origins: dict[int, _Source] = {}  # by the array's id
 
     def prepared(
-        self, call: Call, operands: Sequence[Any], place: Place
+        self, call: ScanCall, operands: Sequence[Any], around: Surroundings
     ) -> Callable[[], list[Array]]:
         """A function that runs the loop, so as to offer its residuals if it has any."""
         is_last = call.is_backward or call.is_while
-        offering = None if is_last else self._offering(call, operands, place)
+        offering = None if is_last else self._offering(call, operands, around)
         return offering or functools.partial(
-            backends.run, call, place.backend, *call.parts(operands)
+            backends.run, call, around.backend, *call.parts(operands)
         )
 
     def leanest(
-        self, call: Call, operands: Sequence[Any], place: Place
-    ) -> tuple[Call, Sequence[Any]]:
+        self, call: ScanCall, operands: Sequence[Any], around: Surroundings
+    ) -> tuple[ScanCall, Sequence[Any]]:
         """The same backward loop on the fewest residuals, and its operands."""
         xs, allowance = call.parts(operands)[2], analyse(call).allowance
         origins = [origin for x in xs if (origin := self._origins.get(id(x)))]
@@ -83,12 +83,12 @@ class Residuals:
                 own = replace(allowance, streamed=allowance.streamed - theirs)
                 saved = theirs - (before - _streamed(leaner))
                 leaner = replace(leaner, allowance=own.with_residuals(theirs, saved))
-                if _can_run(leaner, place):
+                if _can_run(leaner, around):
                     call, operands = leaner, given
         return call, operands
 
     def _offering(
-        self, call: Call, operands: Sequence[Any], place: Place
+        self, call: ScanCall, operands: Sequence[Any], around: Surroundings
     ) -> Callable[[], list[Array]] | None:
         scan = analyse(call)
         loop, ends, allowance = scan.loop, scan.ends, scan.allowance
@@ -106,17 +106,19 @@ class Residuals:
 
         def run() -> list[Array]:
             parts = wider.parts([*captured, *operands])
-            results = backends.run(wider, place.backend, *parts, like=call)
+            results = backends.run(wider, around.backend, *parts, like=call)
             values = ends.values(operands)
             stacked = values | dict(zip(ys, results[call.carries :], strict=True))
-            offer = _Offer(loop, {var: stacked[var] for var in saved}, values)
+            offer = _Forward(loop, {var: stacked[var] for var in saved}, values)
             for var, array in zip(ends.ys, results[call.carries :], strict=False):
-                self._origins[id(array)] = _Origin(array, offer, var)
+                self._origins[id(array)] = _Source(array, offer, var)
             return results[: len(call.jaxpr.outvars)]
 
-        return run if _can_run(call, place) else None
+        return run if _can_run(call, around) else None
 
-    def _taking(self, offer: _Offer, call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
+    def _taking(
+        self, offer: _Forward, call: ScanCall, operands: Sequence[Any]
+    ) -> tuple[ScanCall, list[Any]]:
         """The same loop on fewer bytes, if that offer has them, and its operands."""
         wanted = {
             i: origin.var
@@ -151,8 +153,8 @@ class Residuals:
 
 
 def _with_step(
-    call: Call, consts: int, step: Callable[..., list[Array]], types: Sequence[Any]
-) -> tuple[Call, list[Any]]:
+    call: ScanCall, consts: int, step: Callable[..., list[Array]], types: Sequence[Any]
+) -> tuple[ScanCall, list[Any]]:
     """And what the step captured, which comes before its other consts."""
     with with_dtypes_of(call.jaxpr):
         traced = jax.make_jaxpr(step)(*types)
@@ -160,9 +162,9 @@ def _with_step(
     return replace(call, identity=id(jaxpr.eqns), jaxpr=jaxpr, consts=count), list(traced.consts)
 
 
-def _streamed(call: Call) -> int:
+def _streamed(call: ScanCall) -> int:
     return call.length * sum(map(bytes_of, call.parts(call.jaxpr.invars)[2]))
 
 
-def _can_run(call: Call, place: Place) -> bool:
-    return isinstance(backends.first_able(analyse(call), place.backend, devices.target()), Target)
+def _can_run(call: ScanCall, around: Surroundings) -> bool:
+    return isinstance(backends.first_able(analyse(call), around.backend, devices.target()), Target)

@@ -3,40 +3,42 @@
 from collections.abc import Callable, Iterator
 
 from pallas_ops._compiler.frontend.scan import backends
-from pallas_ops._compiler.frontend.scan.call import Call, has_large_products
+from pallas_ops._compiler.frontend.scan.call import ScanCall, has_large_products
 from pallas_ops._compiler.lowering.choice import HOLDS_A_LOOP
 from pallas_ops._compiler.passes import adjoints, motion
 from pallas_ops._runtime import device as devices
 from pallas_ops._runtime.backends import log_choice, refusal
 
 from .found import Found
-from .place import Place
+from .surroundings import Surroundings
 
 _SUBSTEPS, _SHORT_LOOP = 16, 64  # steps
 
 
-def obstacles(found: Found, place: Place, bound: Callable[[], Call]) -> list[str]:
+def obstacles(found: Found, around: Surroundings, bound: Callable[[], ScanCall]) -> list[str]:
     """Why it is left to XLA, if it is. Raises for an innermost loop on a named backend.
 
     `bound` gives the loop as it would be bound, whose compilation is used again at lowering.
     """
-    reasons = next(filter(None, _objections(found, place, bound)), [])
+    reasons = next(filter(None, _objections(found, around, bound)), [])
     if reasons:
         log_choice("fuse", "reference", "; ".join(reasons))
     return reasons
 
 
-def _objections(found: Found, place: Place, bound: Callable[[], Call]) -> Iterator[list[str]]:
+def _objections(
+    found: Found, around: Surroundings, bound: Callable[[], ScanCall]
+) -> Iterator[list[str]]:
     """The cheapest checks come first. The estimate has the last word, here or at lowering."""
-    is_auto = place.backend == "auto"
-    if place.backend == "reference":
+    is_auto = around.backend == "auto"
+    if around.backend == "reference":
         yield ["named by the caller"]
     has_recurrence = any(_is_a_recurrence(inner, found) for inner in found.inner_loops)
     if has_recurrence or found.holds_settled_loops:
         yield [HOLDS_A_LOOP]
     if reason := found.why_not_arrays:
         if not (is_auto or found.inner_loops):
-            raise refusal("fuse", place.backend, reason)
+            raise refusal("fuse", around.backend, reason)
         yield [reason]
     if found.steps == 0 or not any(each.size for each in found.body.out_avals):
         yield ["it computes nothing"]
@@ -47,14 +49,14 @@ def _objections(found: Found, place: Place, bound: Callable[[], Call]) -> Iterat
     if is_auto and (reason := backends.why_too_long(len(found.equations))):
         yield [reason]
 
-    call = found.call(place)
-    if backends.is_decided_late(call, place.backend):
+    call = found.call(around)
+    if backends.is_decided_late(call, around.backend):
         yield list(motion.impurities(call.jaxpr))
     elif is_auto or found.inner_loops:
         # Only now can its inner loops still get derivatives of their own.
-        reporting = backends.without_reports(call, place.backend)
+        reporting = backends.without_reports(call, around.backend)
         call = reporting.silent if reporting else call if call.offer else bound()
-        yield backends.why_not_whole(call, place.backend, devices.target())
+        yield backends.why_not_whole(call, around.backend, devices.target())
 
 
 def _is_a_recurrence(inner: Found, outer: Found) -> bool:

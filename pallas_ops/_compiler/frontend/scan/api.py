@@ -21,7 +21,7 @@ from pallas_ops._runtime.operator import Operator, check_name
 from pallas_ops.reference import _scan as definition
 
 from . import backends, notes
-from .call import Analysis, Call, why_not_arrays
+from .call import Analysis, ScanCall, why_not_arrays
 
 _SCAN = backends.operator("scan")
 # So that reasons name the caller's lines, and not this package's.
@@ -126,7 +126,7 @@ def _run(
         return op(*operands)
 
     unroll = (op.params["unroll"] or length) if has_unroll else None
-    call = Call(
+    call = ScanCall(
         operator.name,
         id(jaxpr.eqns),
         jaxpr,

@@ -26,7 +26,7 @@ from pallas_ops._runtime.operator import Operator
 from pallas_ops._runtime.purity import nested
 
 from . import notes, reports
-from .call import Analysis, Call, analyse
+from .call import Analysis, ScanCall, analyse
 
 _MOST_EQUATIONS = 20_000  # A longer step could not compile within a few times XLA's own time.
 
@@ -36,7 +36,11 @@ def operator(name: str, mosaic_first: bool = True) -> Operator[Analysis]:
 
 
 def run(
-    call: Call, backend: str, *operands: list[Array], keyed: Any = None, like: Call | None = None
+    call: ScanCall,
+    backend: str,
+    *operands: list[Array],
+    keyed: Any = None,
+    like: ScanCall | None = None,
 ) -> list[Array]:
     """From the leaves of consts, carries and xs, to those of the last carries and the ys.
 
@@ -78,7 +82,7 @@ def why_too_long(equations: int) -> str | None:
     return f"a step of {equations} operations would take too long to compile" if is_long else None
 
 
-def is_decided_late(call: Call, backend: str) -> bool:
+def is_decided_late(call: ScanCall, backend: str) -> bool:
     """A `while_loop` is never timed and has no transpose, so nothing needs a decision sooner.
 
     JAX also traces many that it then drops, such as the primal of a custom derivative. The same
@@ -87,18 +91,18 @@ def is_decided_late(call: Call, backend: str) -> bool:
     return call.is_hidden or ((call.is_while or call.holds_only_whiles) and backend == "auto")
 
 
-def _first_choice(call: Call) -> Choice | None:
+def _first_choice(call: ScanCall) -> Choice | None:
     present = (it for it in _fastest_first(False) if not it.unsupported(None, devices.target()))
     return next((Choice(call.operator, it, named=False, provisional=True) for it in present), None)
 
 
-def without_reports(call: Call, backend: str) -> reports.Reporting | None:
+def without_reports(call: ScanCall, backend: str) -> reports.Reporting | None:
     """Returns None unless its reports are all that keeps the loop out of a kernel."""
     reporting = reports.separated(call)
     return reporting if reporting and _step_seconds(reporting.silent, backend) else None
 
 
-def _step_seconds(call: Call, backend: str) -> float:
+def _step_seconds(call: ScanCall, backend: str) -> float:
     """Returns 0 if it has no kernels."""
     scan = analyse(call)
     if not isinstance(target := first_able(scan, backend, devices.target()), Target):
@@ -111,7 +115,7 @@ def _step_seconds(call: Call, backend: str) -> float:
     return scan.answer(("seconds", target), work_out)
 
 
-def why_not_whole(call: Call, backend: str, device: Device) -> list[str]:
+def why_not_whole(call: ScanCall, backend: str, device: Device) -> list[str]:
     """Why a loop is left as it is, so that any loops in it are offered in its place."""
     scan = analyse(call)
     if not isinstance(target := first_able(scan, backend, device), Target):
@@ -122,7 +126,7 @@ def why_not_whole(call: Call, backend: str, device: Device) -> list[str]:
 
 
 def _why_not_whole(
-    scan: Analysis, target: Target, backend: str, offer: choosing.Offer | None
+    scan: Analysis, target: Target, backend: str, offer: choosing.InnerLoops | None
 ) -> list[str]:
     found = _compiled(scan, target)
     if backend == "auto":
@@ -172,7 +176,7 @@ def _compiled(scan: Analysis, target: Target) -> pipeline.Compiled:
     return found
 
 
-def obstacles(call: Call, device: Device) -> list[str]:
+def obstacles(call: ScanCall, device: Device) -> list[str]:
     """Why no kernel can take it, if none can."""
     try:
         with bugs_as_obstacles(is_named=False):
@@ -189,7 +193,7 @@ def run_chosen(scan: Analysis, choice: Choice | None, *operands: list[Array]) ->
 
 
 def _on_xla(
-    call: Call, unroll: int, operands: Any, why: Callable[[], Sequence[str]]
+    call: ScanCall, unroll: int, operands: Any, why: Callable[[], Sequence[str]]
 ) -> list[Array]:
     results = primitive.scan_of(call.jaxpr, _layout(call), unroll, jax.tree.leaves(operands))
     if not devices.explained.value:
@@ -198,8 +202,10 @@ def _on_xla(
     return notes.noted(results, notes.of_xla(call.source, call.steps, unroll, reasons))
 
 
-def _layout(call: Call) -> primitive.Layout:
-    return primitive.Layout(call.consts, call.carries, call.length, call.reverse, call.is_backward)
+def _layout(call: ScanCall) -> primitive.LoopForm:
+    return primitive.LoopForm(
+        call.consts, call.carries, call.length, call.reverse, call.is_backward
+    )
 
 
 _run_jitted = jax.jit(run_chosen, static_argnums=(0, 1))

@@ -26,7 +26,7 @@ from .digest import digest
 
 
 @dataclass(frozen=True)
-class Call:
+class ScanCall:
     """Without the values of its arrays, so equal calls share their analysis and their code."""
 
     operator: str
@@ -58,7 +58,7 @@ class Call:
         unroll: int | None = None,
         source: str = "",
         saved_dtype: np.dtype | None = None,
-    ) -> tuple["Call", list[list[Any]]]:
+    ) -> tuple["ScanCall", list[list[Any]]]:
         """And the leaves of its consts, carries and xs."""
         first = jax.tree.map(lambda x: compat.type_at_a_step(length, jax.typeof(x)), xs)
         traced = jax.make_jaxpr(step)(init, first)
@@ -90,7 +90,7 @@ class Call:
 class Analysis:
     """Each part is worked out when it is first asked for."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ScanCall) -> None:
         self.call, self.jaxpr = call, call.jaxpr
         fields = {"length": call.length, "reverse": call.reverse, "is_backward": call.is_backward}
         self.loop, self.ends = loop_of(self.jaxpr, call.consts, call.carries, **fields)

@@ -19,10 +19,10 @@ from pallas_ops._runtime.purity import nested
 _OPENED = ("jit", "closed_call", "checkpoint", "remat2")
 
 
-class _Value(NamedTuple):
+class _Digested(NamedTuple):
     is_looped: bool = False
     is_literal: bool = False
-    parts: Sequence["_Value"] = ()  # if it is a concatenation
+    parts: Sequence["_Digested"] = ()  # if it is a concatenation
     axis: int = 0
 
 
@@ -33,22 +33,22 @@ def digest(jaxpr: Any, consts: int, carries: int, loop: Loop) -> str:
     ]
     looped = [*[False] * consts, *changing, *[False] * (len(jaxpr.invars) - consts - carries)]
     names: list[str] = []
-    _list(names, jaxpr, list(map(_Value, looped)))
+    _list(names, jaxpr, list(map(_Digested, looped)))
     is_fine = any(op.name == "dot_general" and asks_for_float32(op) for op in loop.core)
     text = f"{' '.join(names)} {'HIGHEST' if is_fine else 'DEFAULT'}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _list(names: list[str], jaxpr: Any, args: Sequence[_Value]) -> list[_Value]:
+def _list(names: list[str], jaxpr: Any, args: Sequence[_Digested]) -> list[_Digested]:
     known = dict(zip(jaxpr.invars, args, strict=True))
-    known |= dict.fromkeys(jaxpr.constvars, _Value(is_literal=True))
+    known |= dict.fromkeys(jaxpr.constvars, _Digested(is_literal=True))
 
-    def read(atom: Any) -> _Value:
-        return _Value(is_literal=True) if isinstance(atom, core.Literal) else known[atom]
+    def read(atom: Any) -> _Digested:
+        return _Digested(is_literal=True) if isinstance(atom, core.Literal) else known[atom]
 
     for eqn in jaxpr.eqns:
         name, given = eqn.primitive.name, list(map(read, eqn.invars))
-        results = [_Value(any(value.is_looped for value in given))] * len(eqn.outvars)
+        results = [_Digested(any(value.is_looped for value in given))] * len(eqn.outvars)
         if any(inner.primitive.name == hints.ACTIVE for inner in nested([eqn])):
             pass
         elif name in _OPENED:
@@ -67,11 +67,11 @@ def _list(names: list[str], jaxpr: Any, args: Sequence[_Value]) -> list[_Value]:
     return list(map(read, jaxpr.outvars))
 
 
-def _of_product(eqn: Any, given: Sequence[_Value]) -> list[str]:
+def _of_product(eqn: Any, given: Sequence[_Digested]) -> list[str]:
     side, (summed, (batched, _)) = int(given[1].is_looped), eqn.params["dimension_numbers"]
     is_float = jnp.issubdtype(eqn.invars[side].aval.dtype, jnp.floating)
 
-    def of(vectors: _Value) -> list[str]:
+    def of(vectors: _Digested) -> list[str]:
         is_mixed = {part.is_looped for part in vectors.parts} == {True, False}
         if batched or not (is_float and is_mixed and vectors.axis in summed[side]):
             return ["dot_general"]

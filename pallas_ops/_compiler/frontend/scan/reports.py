@@ -22,7 +22,7 @@ from pallas_ops._compiler.lowering.pipeline import with_dtypes_of
 from pallas_ops._compiler.passes import chunks
 from pallas_ops._runtime.backends import REFERENCE_SCOPE
 
-from .call import Call
+from .call import ScanCall
 
 _CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback"})
 _CHUNK_SECONDS, _CHUNK_BYTES = 0.1, 50 * 10**6
@@ -32,7 +32,7 @@ type _Note = Callable[[Any, list[Any]], None]  # takes an equation that reports,
 
 @dataclass(frozen=True, eq=False)
 class Reporting:
-    silent: Call  # Its last ys are the operands of the reports.
+    silent: ScanCall  # Its last ys are the operands of the reports.
     ys: int  # how many come before those
     replay: Any  # a jaxpr from the consts and those operands, to whether the step reports anything
     is_sparse: bool
@@ -83,7 +83,7 @@ def _every_step(size: int, mapped: Sequence[bool], flags: Array) -> tuple[Array,
 
 
 @functools.lru_cache(maxsize=64)
-def separated(call: Call) -> Reporting | None:
+def separated(call: ScanCall) -> Reporting | None:
     """Returns None unless the step has effects, and they are all reports."""
     if call.is_while or not (compat.has_side_effects(call.jaxpr) and _only_reports(call.jaxpr)):
         return None

@@ -70,7 +70,7 @@ def broadcast_together(*arrays: Array) -> list[Array]:
     return [broadcast_to(x, shape) for x in arrays]
 
 
-def spread(x: Array, axis: int, size: int) -> Array:
+def repeated(x: Array, axis: int, size: int) -> Array:
     """Repeats `x` along a new axis."""
     axis %= x.ndim + 1
     shape = (*x.shape[:axis], size, *x.shape[axis:])

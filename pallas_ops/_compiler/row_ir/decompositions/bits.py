@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 
 from pallas_ops._compat import compat_math
 
-from .arrays import as_unsigned, broadcast_together, cast, positions, spread, where, width
-from .rule import Rule, operand_type, result_type
+from .arrays import as_unsigned, broadcast_together, cast, positions, repeated, where, width
+from .decomposition import Decomposition, operand_type, result_type
 
 
 def bitcast_between_widths(x: Array, *, new_dtype: DTypeLike) -> Array:
@@ -21,7 +21,7 @@ def bitcast_between_widths(x: Array, *, new_dtype: DTypeLike) -> Array:
     old, new = width(x.dtype), width(new_dtype)
     bits, unsigned = as_unsigned(x), np.dtype(f"uint{new}")
     if old > new:
-        bits = spread(bits, -1, old // new)
+        bits = repeated(bits, -1, old // new)
         bits = cast(bits >> positions(bits, -1, bits.dtype) * new, unsigned)
     else:
         bits = cast(bits, unsigned) << positions(bits, -1, unsigned) * old
@@ -77,8 +77,11 @@ def _hash(rounds: Callable[..., Sequence[Array]], *words: Array) -> Sequence[Arr
 
 
 RULES = {
-    "bitcast_convert_type": Rule(bitcast_between_widths, _changes_width),
-    "mulhi": Rule(mulhi),
-    "reduce_precision": Rule(reduce_precision),
-    **{name: Rule(functools.partial(_hash, rounds)) for name, rounds in compat_math.HASHES.items()},
+    "bitcast_convert_type": Decomposition(bitcast_between_widths, _changes_width),
+    "mulhi": Decomposition(mulhi),
+    "reduce_precision": Decomposition(reduce_precision),
+    **{
+        name: Decomposition(functools.partial(_hash, rounds))
+        for name, rounds in compat_math.HASHES.items()
+    },
 }

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_ops._compat import compat_math
 
-from .rule import Rule
+from .decomposition import Decomposition
 
 # The platforms of each branch, with None for the default branch.
 type Platforms = Sequence[Sequence[str] | None]
@@ -68,14 +68,14 @@ def empty(*, dtype: DTypeLike, shape: Sequence[int] = (), **_: Any) -> Array:
 
 
 RULES = {
-    "call_hi_primitive": Rule(compat_math.expand_high_level, _is_pure_on_arrays),
-    "composite": Rule(composite),
-    "cond": Rule(branch_for_cuda, _has_branch_for_cuda),
-    "custom_linear_solve": Rule(custom_linear_solve),
-    "empty": Rule(empty),
-    "empty2": Rule(empty),
-    "platform_index": Rule(
+    "call_hi_primitive": Decomposition(compat_math.expand_high_level, _is_pure_on_arrays),
+    "composite": Decomposition(composite),
+    "cond": Decomposition(branch_for_cuda, _has_branch_for_cuda),
+    "custom_linear_solve": Decomposition(custom_linear_solve),
+    "empty": Decomposition(empty),
+    "empty2": Decomposition(empty),
+    "platform_index": Decomposition(
         platform_index, lambda eqn: _cuda_branch(eqn.params["platforms"]) is not None
     ),
-    "tile": Rule(tile),
+    "tile": Decomposition(tile),
 }

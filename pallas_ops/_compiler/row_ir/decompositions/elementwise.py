@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from pallas_ops._compat import compat_math
 
 from .arrays import as_unsigned, cast, elementwise, horner, is_complex
-from .rule import Rule, operand_type
+from .decomposition import Decomposition, operand_type
 
 
 def integer_pow(x: Array, *, y: int) -> Array:
@@ -63,13 +63,16 @@ def fma(x: Array, y: Array, addend: Array) -> Array:
 
 
 RULES = {
-    "fma": Rule(elementwise(fma)),
-    "fmuladd": Rule(elementwise(lambda x, y, addend: x * y + addend)),
-    "integer_pow": Rule(elementwise(integer_pow)),
-    "log2": Rule(elementwise(log2)),
-    "one_minus_square": Rule(elementwise(lambda x: (1 + x) * (1 - x))),
-    "polynomial": Rule(elementwise(lambda x, *terms, unroll=None: horner(x, terms))),
-    "pow": Rule(lambda x, y: lax.pow(x, cast(y, x.dtype)), _has_integer_exponent),
-    "square": Rule(lambda x: lax.mul(x, x)),
-    **{name: Rule(elementwise(function)) for name, function in compat_math.NEWER_FUNCTIONS.items()},
+    "fma": Decomposition(elementwise(fma)),
+    "fmuladd": Decomposition(elementwise(lambda x, y, addend: x * y + addend)),
+    "integer_pow": Decomposition(elementwise(integer_pow)),
+    "log2": Decomposition(elementwise(log2)),
+    "one_minus_square": Decomposition(elementwise(lambda x: (1 + x) * (1 - x))),
+    "polynomial": Decomposition(elementwise(lambda x, *terms, unroll=None: horner(x, terms))),
+    "pow": Decomposition(lambda x, y: lax.pow(x, cast(y, x.dtype)), _has_integer_exponent),
+    "square": Decomposition(lambda x: lax.mul(x, x)),
+    **{
+        name: Decomposition(elementwise(function))
+        for name, function in compat_math.NEWER_FUNCTIONS.items()
+    },
 }

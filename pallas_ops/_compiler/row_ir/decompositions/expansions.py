@@ -6,9 +6,9 @@ from typing import Any
 from jax import Array, lax
 
 from . import bits, control, elementwise, linalg, ordering, qr, reductions, special, windows
-from .rule import Rule, result_type
+from .decomposition import Decomposition, result_type
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Decomposition] = {
     **bits.RULES,
     **control.RULES,
     **elementwise.RULES,

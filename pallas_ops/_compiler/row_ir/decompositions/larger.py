@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arrays import at, broadcast_to, cast, pad, positions, span, spread, where
+from .arrays import at, broadcast_to, cast, pad, positions, repeated, span, where
 from .matrices import (
     COLUMNS,
     ROWS,
@@ -55,7 +55,7 @@ def _swapped(places: Array, index: Index, pivot: Array) -> Array:
 
 
 def _inverse(permutation: Array) -> Array:
-    table = spread(permutation, COLUMNS, permutation.shape[-1])
+    table = repeated(permutation, COLUMNS, permutation.shape[-1])
     return total(where(table == positions(table, COLUMNS), positions(table, ROWS), 0), ROWS)
 
 
@@ -71,7 +71,7 @@ def lu(matrix: Array) -> list[Array]:
         places = _swapped(places, index, swap)
         is_pivot, is_below = places == index, places > index
         pivot = total(where(is_pivot, column, 0))
-        pivot_row = total(where(spread(is_pivot, STACK, rest.shape[STACK]), rest, 0))
+        pivot_row = total(where(repeated(is_pivot, STACK, rest.shape[STACK]), rest, 0))
         # Under a zero pivot the column is all zeros, and stays so.
         below = where(is_below, scale(column, 1 / where(pivot == 0, 1, pivot)), 0)
         finished = lax.select(is_below, below, column)
@@ -81,7 +81,7 @@ def lu(matrix: Array) -> list[Array]:
     start = [_counting(batch, height), _counting(batch, count)]
     (places, swaps), columns = sweep(step, count, start, matrix.mT)
     permutation = _inverse(places)
-    order = spread(permutation, STACK, 1)
+    order = repeated(permutation, STACK, 1)
     ordered = jnp.take_along_axis(columns, order, -1, "clip", wrap_negative_indices=False)
     return [ordered.mT, swaps, permutation]
 
@@ -118,5 +118,5 @@ def substitute(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
             # A sum is dealt out as its first term is, and b may have come dealt out by rows.
             block = lax.add(lax.mul(factors, span(row, ROWS, 0, stop - start)), block)
         solved += _solve_block(span(equations, COLUMNS, start, stop), block, unit_diagonal)
-        negated += [spread(-row, ROWS, _BLOCK_ROWS) for row in solved[start:]]
+        negated += [repeated(-row, ROWS, _BLOCK_ROWS) for row in solved[start:]]
     return jnp.stack(solved, ROWS)

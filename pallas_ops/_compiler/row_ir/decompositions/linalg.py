@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from . import larger
-from .arrays import at, broadcast_to, cast, is_complex, pad, positions, span, spread, where, widen
+from .arrays import at, broadcast_to, cast, is_complex, pad, positions, repeated, span, where, widen
+from .decomposition import Decomposition, operand_type
 from .matrices import COLUMNS, MAX_SIZE, ROWS, conjugate, outer, pivot_size, scale
-from .rule import Rule, operand_type
 
 MAX_UNROLLED = 16
 # Fewer right-hand sides make little code. More are likely a batch, with one for each row.
@@ -35,7 +35,7 @@ def _cholesky(matrix: Array) -> tuple[Array, Array]:
         pivot = at(column, -1, 0).real
         definite &= pivot > 0
         root = lax.sqrt(pivot)
-        finished = spread(cast(root, matrix.dtype), -1, 1)
+        finished = repeated(cast(root, matrix.dtype), -1, 1)
         if done + 1 < size:
             below = scale(span(column, -1, 1), 1 / root)
             matrix = span(span(matrix, ROWS, 1), COLUMNS, 1) - outer(below, conjugate(below))
@@ -59,7 +59,7 @@ def _eliminate(rows: Array, pivot_row: Array, step: int) -> Array:
     # Under a zero pivot the column is all zeros, and stays so.
     multipliers = scale(at(rows, COLUMNS, step), 1 / where(pivot == 0, 1, pivot))
     pieces = [span(rows, COLUMNS, 0, step)] if step else []
-    pieces.append(spread(multipliers, COLUMNS, 1))
+    pieces.append(repeated(multipliers, COLUMNS, 1))
     if step + 1 < rows.shape[COLUMNS]:
         update = outer(multipliers, span(pivot_row, -1, step + 1))
         pieces.append(span(rows, COLUMNS, step + 1) - update)
@@ -81,9 +81,9 @@ def lu(matrix: Array) -> list[Array]:
         pivot_row = _choose(rows, ROWS, offset)
         first, rest = at(rows, ROWS, 0), span(rows, ROWS, 1)
         vacated = positions(rest, ROWS) + 1 == broadcast_to(offset, rest.shape)
-        rest = lax.select(vacated, spread(first, ROWS, rest.shape[ROWS]), rest)
+        rest = lax.select(vacated, repeated(first, ROWS, rest.shape[ROWS]), rest)
         rows = _eliminate(rest, pivot_row, step)
-        finished.append(spread(pivot_row, ROWS, 1))
+        finished.append(repeated(pivot_row, ROWS, 1))
         pivots.append(offset + step)
     factors = cast(lax.concatenate([*finished, rows], rows.ndim - 2), matrix.dtype)
     swaps = jnp.stack(pivots, -1)
@@ -148,11 +148,11 @@ def _rule(
     expand: Callable[..., Any],
     size: Callable[[JaxprEqn], int] = _side,
     applies: Callable[[JaxprEqn], bool] = lambda eqn: True,
-) -> Rule:
+) -> Decomposition:
     def why_too_large(eqn: JaxprEqn) -> str | None:
         return f"is larger than {MAX_SIZE} x {MAX_SIZE}" if size(eqn) > MAX_SIZE else None
 
-    return Rule(expand, applies, why_too_large, lambda eqn: size(eqn) > MAX_UNROLLED)
+    return Decomposition(expand, applies, why_too_large, lambda eqn: size(eqn) > MAX_UNROLLED)
 
 
 RULES = {

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arrays import at, broadcast_to, is_complex, positions, span, spread, where
+from .arrays import at, broadcast_to, is_complex, positions, repeated, span, where
 
 MAX_SIZE = 32
 ROWS, COLUMNS = -2, -1
@@ -22,7 +22,7 @@ type Index = int | Array  # an array in a loop, and a number where that is unrol
 
 
 def outer(column: Array, row: Array) -> Array:
-    return lax.mul(spread(column, COLUMNS, row.shape[-1]), spread(row, ROWS, column.shape[-1]))
+    return lax.mul(repeated(column, COLUMNS, row.shape[-1]), repeated(row, ROWS, column.shape[-1]))
 
 
 def scale(vector: Array, factor: Array) -> Array:
@@ -69,7 +69,7 @@ def is_unrolled(count: int) -> bool:
 
 def rotated(rest: Array, last: Array) -> Array:
     """Registers have no addresses, so a loop brings each vector of a stack to its front."""
-    return lax.concatenate([rest, spread(last, STACK, 1)], rest.ndim - 2)
+    return lax.concatenate([rest, repeated(last, STACK, 1)], rest.ndim - 2)
 
 
 class Elimination(NamedTuple):
@@ -93,7 +93,7 @@ def sweep[State](
         for index in range(count):
             state, (column, multiples, vector) = step(index, state, columns)
             columns = span(columns, STACK, 1) - outer(multiples, vector)
-            finished.append(spread(column, STACK, 1))
+            finished.append(repeated(column, STACK, 1))
         return state, lax.concatenate([*finished, columns], columns.ndim - 2)
 
     def turn(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:

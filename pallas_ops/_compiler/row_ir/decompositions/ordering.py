@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
-from .arrays import as_signed, cast, is_complex, is_float, pad, positions, span, spread, where
-from .rule import Rule, operand_type
+from .arrays import as_signed, cast, is_complex, is_float, pad, positions, repeated, span, where
+from .decomposition import Decomposition, operand_type
 
 MAX_SORTED = 32
 MAX_TOP_K_READS = MAX_SORTED**2  # top_k reads the whole axis for each result
@@ -45,7 +45,7 @@ def _index_of_extreme(
         first = lax.reduce_min(where(found, positions(x, axis), size), axes)
         return cast(where(first == size, 0, first), index_dtype)
     extreme = (lax.reduce_max if largest else lax.reduce_min)(x, axes)
-    found = lax.eq(x, spread(extreme, axis, size))
+    found = lax.eq(x, repeated(extreme, axis, size))
     if is_float(x):
         found |= lax.ne(x, x)  # the extreme is then NaN, which equals nothing
     return cast(lax.reduce_min(where(found, positions(x, axis), size - 1), axes), index_dtype)
@@ -109,10 +109,10 @@ def _pick_largest(keys: Array, count: int, axis: int) -> tuple[Array, Array]:
     values, indices = [], []
     for _ in range(count):
         values.append(lax.reduce_max(keys, [axis]))
-        found = lax.eq(keys, spread(values[-1], axis, size))
+        found = lax.eq(keys, repeated(values[-1], axis, size))
         indices.append(lax.reduce_min(where(found, places, size), [axis]))
         # An element that was taken must also lose ties with the smallest integer.
-        taken = lax.eq(places, spread(indices[-1], axis, size))
+        taken = lax.eq(places, repeated(indices[-1], axis, size))
         keys, places = where(taken, jnp.iinfo(keys.dtype).min, keys), where(taken, size, places)
     return jnp.stack(values, axis), jnp.stack(indices, axis)
 
@@ -143,11 +143,11 @@ def _why_top_k_too_large(eqn: JaxprEqn) -> str | None:
 
 
 RULES = {
-    "argmax": Rule(functools.partial(_index_of_extreme, True)),
-    "argmin": Rule(functools.partial(_index_of_extreme, False)),
-    "eq_to": Rule(functools.partial(_compare_in_total_order, lax.eq)),
-    "le_to": Rule(functools.partial(_compare_in_total_order, lax.le)),
-    "lt_to": Rule(functools.partial(_compare_in_total_order, lax.lt)),
-    "sort": Rule(sort, why_too_large=_why_sort_too_large),
-    "top_k": Rule(top_k, why_too_large=_why_top_k_too_large),
+    "argmax": Decomposition(functools.partial(_index_of_extreme, True)),
+    "argmin": Decomposition(functools.partial(_index_of_extreme, False)),
+    "eq_to": Decomposition(functools.partial(_compare_in_total_order, lax.eq)),
+    "le_to": Decomposition(functools.partial(_compare_in_total_order, lax.le)),
+    "lt_to": Decomposition(functools.partial(_compare_in_total_order, lax.lt)),
+    "sort": Decomposition(sort, why_too_large=_why_sort_too_large),
+    "top_k": Decomposition(top_k, why_too_large=_why_top_k_too_large),
 }

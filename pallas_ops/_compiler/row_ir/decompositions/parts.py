@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from . import complex_math, random
 from .arrays import broadcast_to, cast, is_complex
 from .complex_math import Complex
-from .rule import result_type
+from .decomposition import result_type
 
 type Parts = Sequence[Array]
 

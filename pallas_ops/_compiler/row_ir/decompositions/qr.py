@@ -22,11 +22,12 @@ from .arrays import (
     is_complex,
     pad,
     positions,
+    repeated,
     span,
-    spread,
     where,
     widen,
 )
+from .decomposition import Decomposition, operand_type
 from .matrices import (
     COLUMNS,
     MAX_SIZE,
@@ -46,7 +47,6 @@ from .matrices import (
     total,
     with_element,
 )
-from .rule import Rule, operand_type
 
 MAX_ELEMENTS = 32 * 1024  # in float32, half of a block's registers
 
@@ -93,7 +93,7 @@ def _vector(stored: Array, index: Index) -> Array:
 
 def _multiples(stack: Array, vector: Array, tau: Array) -> Array:
     """How much of `vector` the reflection takes from each of the stack."""
-    projections = total(stack * spread(conjugate(vector), STACK, stack.shape[STACK]))
+    projections = total(stack * repeated(conjugate(vector), STACK, stack.shape[STACK]))
     # With a tau of 0 nothing changes, not even beside an infinity.
     return where(broadcast_to(tau == 0, projections.shape), 0, scale(projections, tau))
 
@@ -154,7 +154,7 @@ def _picked(mask: Array, x: Array) -> Array:
 
 
 def _placed(mask: Array, value: Array, x: Array) -> Array:
-    values = spread(value, mask.ndim - 1, mask.shape[-1])
+    values = repeated(value, mask.ndim - 1, mask.shape[-1])
     return lax.select(broadcast_to(mask, x.shape), values, x)
 
 
@@ -237,8 +237,8 @@ def _why_too_large(height: int, length: int) -> str | None:
     return f"is larger than {MAX_ELEMENTS:,} elements" if height * length > MAX_ELEMENTS else None
 
 
-def _factorisation(expand: Callable[..., Any]) -> Rule:
-    return Rule(
+def _factorisation(expand: Callable[..., Any]) -> Decomposition:
+    return Decomposition(
         expand,
         lambda eqn: 0 not in operand_type(eqn).shape[-2:],
         lambda eqn: _why_too_large(*operand_type(eqn).shape[-2:]),
@@ -251,8 +251,10 @@ def _why_reflections_too_large(eqn: JaxprEqn) -> str | None:
     return _why_too_large(operand_type(eqn).shape[ROWS], operand_type(eqn, 1).shape[-1])
 
 
-def _product(expand: Callable[..., Any]) -> Rule:
-    return Rule(expand, why_too_large=_why_reflections_too_large, is_better_in_xla=lambda eqn: True)
+def _product(expand: Callable[..., Any]) -> Decomposition:
+    return Decomposition(
+        expand, why_too_large=_why_reflections_too_large, is_better_in_xla=lambda eqn: True
+    )
 
 
 RULES = {

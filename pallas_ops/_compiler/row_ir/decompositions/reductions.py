@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from .arrays import broadcast_to, cast, pad, positions, span, widen
-from .rule import Rule
+from .decomposition import Decomposition
 
 # A short axis lies in one thread, where n - 1 operations in a chain beat n log n in parallel.
 MAX_SEQUENTIAL = 16
@@ -84,10 +84,10 @@ def reduce(
 
 
 RULES = {
-    "cumlogsumexp": Rule(functools.partial(cumulative, jnp.logaddexp)),
-    "cummax": Rule(functools.partial(cumulative, lax.max)),
-    "cummin": Rule(functools.partial(cumulative, lax.min)),
-    "cumprod": Rule(functools.partial(cumulative, lax.mul)),
-    "cumsum": Rule(functools.partial(cumulative, lax.add)),
-    "reduce": Rule(reduce),
+    "cumlogsumexp": Decomposition(functools.partial(cumulative, jnp.logaddexp)),
+    "cummax": Decomposition(functools.partial(cumulative, lax.max)),
+    "cummin": Decomposition(functools.partial(cumulative, lax.min)),
+    "cumprod": Decomposition(functools.partial(cumulative, lax.mul)),
+    "cumsum": Decomposition(functools.partial(cumulative, lax.add)),
+    "reduce": Decomposition(reduce),
 }

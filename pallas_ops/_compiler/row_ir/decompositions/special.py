@@ -10,7 +10,7 @@ from jax import Array, lax
 from pallas_ops._compat import compat_math
 
 from .arrays import copysign, elementwise, horner, where
-from .rule import Rule
+from .decomposition import Decomposition
 
 # The Bernoulli numbers B2, B4, B6 and so on.
 BERNOULLI = (
@@ -110,12 +110,12 @@ def scaled_bessel(order: int, x: Array) -> Array:
 
 
 RULES = {
-    "bessel_i0e": Rule(elementwise(functools.partial(scaled_bessel, 0))),
-    "bessel_i1e": Rule(elementwise(functools.partial(scaled_bessel, 1))),
-    "digamma": Rule(
+    "bessel_i0e": Decomposition(elementwise(functools.partial(scaled_bessel, 0))),
+    "bessel_i1e": Decomposition(elementwise(functools.partial(scaled_bessel, 1))),
+    "digamma": Decomposition(
         elementwise(digamma_with_signed_pole if compat_math.DIGAMMA_HAS_SIGNED_POLE else digamma)
     ),
-    "erf_inv": Rule(elementwise(compat_math.erf_inv)),
-    "polygamma": Rule(elementwise(polygamma)),
-    "zeta": Rule(elementwise(zeta)),
+    "erf_inv": Decomposition(elementwise(compat_math.erf_inv)),
+    "polygamma": Decomposition(elementwise(polygamma)),
+    "zeta": Decomposition(elementwise(zeta)),
 }

@@ -15,13 +15,13 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
 from .arrays import cast, is_complex, is_float, pad, span, where, widen
+from .decomposition import Decomposition, operand_type, result_type
 from .reductions import combine_arrays
-from .rule import Rule, operand_type, result_type
 
 MAX_TAPS = 64
 
 
-class Window(NamedTuple):
+class Slide(NamedTuple):
     """How a window slides along one axis."""
 
     axis: int
@@ -57,18 +57,18 @@ def _windows(
     base_dilation: Sequence[int] | None = None,
     window_dilation: Sequence[int] | None = None,
     first_axis: int = 0,
-) -> list[Window]:
+) -> list[Slide]:
     ones = [1] * len(padding)
     dilations = (base_dilation or ones, window_dilation or ones)
     settings = zip(window_dimensions, window_strides, padding, *dilations, strict=True)
-    return [Window(axis, *setting) for axis, setting in enumerate(settings, first_axis)]
+    return [Slide(axis, *setting) for axis, setting in enumerate(settings, first_axis)]
 
 
-def _tap_indices(windows: Sequence[Window]) -> Iterator[tuple[int, ...]]:
+def _tap_indices(windows: Sequence[Slide]) -> Iterator[tuple[int, ...]]:
     return itertools.product(*(range(window.size) for window in windows))
 
 
-def _taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]:
+def _taps(x: Array, windows: Sequence[Slide], fill: Any) -> list[Array]:
     """The slices of all taps, in the order of `_tap_indices`."""
     for window in windows:
         x = window.padded(x, fill)
@@ -107,7 +107,7 @@ def reduce_window(
 
 
 def _at_winner(
-    x: Array, windows: Sequence[Window], keeps: Primitive, payloads: Sequence[Array]
+    x: Array, windows: Sequence[Slide], keeps: Primitive, payloads: Sequence[Array]
 ) -> Array:
     """The payload of the tap that reads each window's maximum or minimum."""
     best, *taps = _taps(x, windows, _extreme(x, largest=keeps is lax.le_p))
@@ -146,7 +146,7 @@ def select_and_scatter_add(
     return cast(functools.reduce(lax.add, shares), x.dtype)
 
 
-def _patches(x: Array, windows: Sequence[Window]) -> Array:
+def _patches(x: Array, windows: Sequence[Slide]) -> Array:
     """Replaces each window's axis by its outputs, and appends an axis for its taps."""
     for window in windows:
         x = window.padded(x, 0)
@@ -217,12 +217,12 @@ def _why_convolution_too_large(eqn: JaxprEqn) -> str | None:
     return _why_too_large(math.prod(map(min, taps, outputs)))
 
 
-def _pooling(expand: Callable[..., Any]) -> Rule:
-    return Rule(expand, why_too_large=_why_pool_too_large)
+def _pooling(expand: Callable[..., Any]) -> Decomposition:
+    return Decomposition(expand, why_too_large=_why_pool_too_large)
 
 
 RULES = {
-    "conv_general_dilated": Rule(
+    "conv_general_dilated": Decomposition(
         convolve, why_too_large=_why_convolution_too_large, is_better_in_xla=lambda eqn: True
     ),
     "reduce_window": _pooling(reduce_window),

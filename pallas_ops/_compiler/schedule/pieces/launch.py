@@ -24,7 +24,7 @@ from pallas_ops._compiler.schedule.teams import launch as teams
 from pallas_ops._runtime.sizes import ceil_div
 
 from . import affine, state
-from .plan import Plan
+from .plan import PiecesPlan
 
 
 class _Progress(NamedTuple):
@@ -37,7 +37,7 @@ class _Progress(NamedTuple):
 
 
 def run(
-    target: Target, program: Program, plan: Plan, length: int, reverse: bool, *arrays: Array
+    target: Target, program: Program, plan: PiecesPlan, length: int, reverse: bool, *arrays: Array
 ) -> list[Array]:
     with compat.with_dtypes_of([affine.WIDE]) if plan.maps else contextlib.nullcontext():
         series = _Series(target, program, plan, length, reverse, arrays)
@@ -49,7 +49,7 @@ class _Series:
         self,
         target: Target,
         program: Program,
-        plan: Plan,
+        plan: PiecesPlan,
         length: int,
         reverse: bool,
         arrays: Sequence[Array],

@@ -25,11 +25,11 @@ _PASSES_IN_AFFINE = 2.5  # It takes each piece's steps twice, once of them in fl
 
 class Planned(NamedTuple):
     program: Program
-    plan: teams.Plan
+    plan: teams.TeamPlan
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(teams.Plan):
+class PiecesPlan(teams.TeamPlan):
     """A team's plan in pieces. Its inherited times are still those of the steps in sequence."""
 
     count: int
@@ -47,8 +47,8 @@ class Plan(teams.Plan):
 
 @functools.lru_cache(maxsize=64)
 def in_pieces(
-    program: Program, plan: teams.Plan, length: int, is_backward: bool, target: Target
-) -> teams.Plan:
+    program: Program, plan: teams.TeamPlan, length: int, is_backward: bool, target: Target
+) -> teams.TeamPlan:
     """The plan in pieces, or as it is if that would not gain."""
     planner = _Planner(program, plan, length, target)
     if not planner.is_one_long_series() or (sums := state.sums_in(program)).are_endless:
@@ -58,12 +58,12 @@ def in_pieces(
     return composed or (planner.guessed if state.reads_xs(program) else planner.repeated)() or plan
 
 
-def is_one_long_series(program: Program, plan: teams.Plan, length: int, target: Target) -> bool:
+def is_one_long_series(program: Program, plan: teams.TeamPlan, length: int, target: Target) -> bool:
     return _Planner(program, plan, length, target).is_one_long_series()
 
 
 class _Planner:
-    def __init__(self, program: Program, plan: teams.Plan, length: int, target: Target) -> None:
+    def __init__(self, program: Program, plan: teams.TeamPlan, length: int, target: Target) -> None:
         self.program, self.plan, self.length, self.target = program, plan, length, target
         self.settings = tuning.lookup(__package__, "pieces")
         self.threads = math.prod(program.rows) * plan.lanes
@@ -85,7 +85,7 @@ class _Planner:
         is_harmless = not (has_while or program.global_arrays or program.is_reproducible)
         return is_harmless and 0 < self.size <= self.settings["largest_state"]
 
-    def guessed(self) -> Plan | None:
+    def guessed(self) -> PiecesPlan | None:
         """Passes over ever longer pieces, of which the first take as long as their launches."""
         overhead = self.settings["pass_seconds"]
         count, steps = self._cut(overhead / self.plan.seconds)
@@ -107,7 +107,7 @@ class _Planner:
         chosen = _FORCED_PASSES if self.wished else tuple(passes)
         return self._with(count, steps, chosen, 2 * seconds(1) + overhead * len(chosen[1:]))
 
-    def repeated(self) -> Plan | None:
+    def repeated(self) -> PiecesPlan | None:
         """Ever longer searches for a cycle, each with a pass that checks what it found."""
         overhead = self.settings["pass_seconds"]
         count, steps = self._cut(overhead / self.plan.seconds)
@@ -128,7 +128,7 @@ class _Planner:
         )  # A search has one for each step.
         return replace(self._with(count, steps, chosen, seconds), repeats=True)
 
-    def affine(self, keeps_sums: bool) -> Plan | None:
+    def affine(self, keeps_sums: bool) -> PiecesPlan | None:
         if self.size > self.settings["largest_affine"]:
             return None
         if not (maps := affine.maps_program(self.program, keeps_sums)):
@@ -176,7 +176,7 @@ class _Planner:
         seconds: float,
         maps: Planned | None = None,
         chain: Planned | None = None,
-    ) -> Plan:
-        team = {each.name: getattr(self.plan, each.name) for each in fields(teams.Plan)}
+    ) -> PiecesPlan:
+        team = {each.name: getattr(self.plan, each.name) for each in fields(teams.TeamPlan)}
         own = {"count": count, "steps": steps, "passes": passes, "hoped_seconds": seconds}
-        return Plan(**team, **own, maps=maps, chain=chain)  # type: ignore[arg-type]
+        return PiecesPlan(**team, **own, maps=maps, chain=chain)  # type: ignore[arg-type]

@@ -32,14 +32,14 @@ def state_of(program: Program) -> list[int]:
     return [number for number in range(len(program.carries)) if number not in totals]
 
 
-class Sums(NamedTuple):
+class EvidentSums(NamedTuple):
     """The evident counters and sums in a program's state. They must round at every step."""
 
     are_reset: bool  # Some step may start one of them afresh.
     are_endless: bool  # One is never reset, or is a chain of random keys, so it never forgets.
 
 
-def sums_in(program: Program) -> Sums:
+def sums_in(program: Program) -> EvidentSums:
     inputs = [port.node for port in program.carries]
     sources, state = _sources(program), state_of(program)
 
@@ -62,7 +62,7 @@ def sums_in(program: Program) -> Sums:
     found = list(map(updates, state))
     keys = (inputs[it] for it in state if inputs[it].dtype == np.uint32)
     has_keys = any(not sources[key] >> len(program.carries) for key in keys)
-    return Sums({"add", "reset"} in found, has_keys or {"add"} in found)
+    return EvidentSums({"add", "reset"} in found, has_keys or {"add"} in found)
 
 
 def reads_xs(program: Program) -> bool:

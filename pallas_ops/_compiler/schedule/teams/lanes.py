@@ -14,7 +14,7 @@ import numpy as np
 
 from pallas_ops._compiler.kernel_ir.lanes import (
     EVERY_LANE,
-    LEAST_SPREAD,
+    LEAST_DEALT,
     NOWHERE,
     Codes,
     Lanes,
@@ -36,9 +36,9 @@ from .cells import Cells, TooManyCellsError
 _MOST_SHUFFLES = 4  # of one scalar. Shared memory serves more readers with fewer instructions
 
 
-def spread_axis(codes: Codes, stripe: int) -> int | None:
+def dealt_axis(codes: Codes, stripe: int) -> int | None:
     """The axis along which lanes hold its elements, if they hold most of them so already."""
-    if max(codes.shape, default=0) < LEAST_SPREAD:
+    if max(codes.shape, default=0) < LEAST_DEALT:
         return None
     places = lanes_of(codes)
     held = np.sort(codes[places < EVERY_LANE])
@@ -129,7 +129,7 @@ class TeamLanes(Lanes):
         padding = int(uniform(s.constant(identity(combiner, dtype), dtype)))
         parts = [self.combine(combiner, self.fetch(each, positions, padding)) for each in codes]
         # Many results take turns in the lanes, so that each exchange serves two of them.
-        is_dealt = len(parts) >= LEAST_SPREAD
+        is_dealt = len(parts) >= LEAST_DEALT
         for bit in (1 << i for i in range(width.bit_length() - 1)):
             pairs = [parts[i : i + 2] for i in range(0, len(parts), 2)] if is_dealt else zip(parts)
             is_odd = s.map(

@@ -17,15 +17,15 @@ from pallas_ops._runtime.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD,
 from pallas_ops._runtime.sizes import ceil_div
 
 from .cells import BLOCK_CELLS
-from .plan import FETCHED_REGISTERS, Plan
+from .plan import FETCHED_REGISTERS, TeamPlan
 from .storage import stored_arrays
-from .writer import Pace, Step, write
+from .writer import Pace, TeamStep, write
 
 
 def run(
     target: Target,
     program: Program,
-    plan: Plan,
+    plan: TeamPlan,
     length: int,
     reverse: bool,
     in_place: frozenset[int],
@@ -48,7 +48,7 @@ class InWindows:
         self,
         target: Target,
         program: Program,
-        plan: Plan,
+        plan: TeamPlan,
         length: int,
         reverse: bool,
         dividing: int = 0,
@@ -73,20 +73,20 @@ class InWindows:
 
 
 def _unrolled(
-    program: Program, plan: Plan, length: int, innermost: int, has_windows: bool = False
-) -> Step:
+    program: Program, plan: TeamPlan, length: int, innermost: int, has_windows: bool = False
+) -> TeamStep:
     most_strided = tuning.lookup(__package__, "launch")["most_strided"]
     stored = stored_arrays(program, plan.lanes, length, innermost)
-    step = Step(program, plan, stored, has_windows)
+    step = TeamStep(program, plan, stored, has_windows)
     if scattered := _scattered_factors(step, plan, most_strided):
         for number, factor in scattered.items():
             order = sorted(stored[number].order, key=factor.__eq__)
             stored[number] = dataclasses.replace(stored[number], order=order)
-        step = Step(program, plan, stored, has_windows)
+        step = TeamStep(program, plan, stored, has_windows)
     return step
 
 
-def _threads(target: Target, step: Step) -> int:
+def _threads(target: Target, step: TeamStep) -> int:
     settings, lanes = tuning.lookup(__package__, "launch"), step.lanes
     total = math.prod(step.program.rows) * lanes
     is_crowded = total > settings["lone_warps"] * WARP * device.target().cores
@@ -96,7 +96,7 @@ def _threads(target: Target, step: Step) -> int:
     return max(threads, target.least_threads)
 
 
-def _written(step: Step, pace: Pace) -> Kernel:
+def _written(step: TeamStep, pace: Pace) -> Kernel:
     kernel = write(step, pace)
     # Where registers keep no block waiting, ptxas can spend them all on a better schedule.
     on_a_core = pace.threads * ceil_div(kernel.clusters, device.target().cores)
@@ -105,7 +105,7 @@ def _written(step: Step, pace: Pace) -> Kernel:
     return kernel
 
 
-def copied_bytes(program: Program, plan: Plan, length: int) -> int:
+def copied_bytes(program: Program, plan: TeamPlan, length: int) -> int:
     """At most, since which axis of a matrix the lanes share is known only once it is unrolled."""
     most_strided = tuning.lookup(__package__, "launch")["most_strided"]
 
@@ -117,7 +117,7 @@ def copied_bytes(program: Program, plan: Plan, length: int) -> int:
     return sum(storage.size for storage in stored if storage.is_copy or may_turn(storage))
 
 
-def _scattered_factors(step: Step, plan: Plan, most_strided: int) -> dict[int, int]:
+def _scattered_factors(step: TeamStep, plan: TeamPlan, most_strided: int) -> dict[int, int]:
     """By port, the local factor that the lanes turned out to share, if it is far from last."""
     found = {}
     for number, storage in enumerate(step.stored):
@@ -129,7 +129,7 @@ def _scattered_factors(step: Step, plan: Plan, most_strided: int) -> dict[int, i
     return found
 
 
-def _steps_ahead(step: Step, plan: Plan, length: int) -> int:
+def _steps_ahead(step: TeamStep, plan: TeamPlan, length: int) -> int:
     """As many as hide the memory's latency, within the registers and a short compilation."""
     settings = tuning.lookup(__package__, "launch")
     registers = sum(ceil_div(step.values[each].dtype.itemsize, 4) for each in step.fetched)

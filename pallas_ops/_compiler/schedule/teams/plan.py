@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_ops._compiler.kernel_ir.arrays import Storage
-from pallas_ops._compiler.kernel_ir.lanes import LEAST_SPREAD, Team
+from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT, Team
 from pallas_ops._compiler.kernel_ir.scalarise import MOST_SELECTED, Unrolled
 from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.kernel_ir.wishes import MOST_SCALARS, Wishes
@@ -26,8 +26,8 @@ from pallas_ops._runtime.device import (
 from pallas_ops._runtime.sizes import ceil_div, next_power_of_2
 
 from .cells import BLOCK_CELLS, TooManyCellsError
+from .distribution import avoided_axes, best_axis, is_in_one_lane
 from .scalarise import TeamScalariser, scalarised
-from .spreads import avoided_axes, best_axis, is_in_one_lane
 from .storage import stored_arrays
 
 MOST_LANES = 1024
@@ -45,7 +45,7 @@ _LONGEST_STRIPE = 32
 
 
 @dataclass(frozen=True)
-class Plan:
+class TeamPlan:
     team: Team
     reloaded: frozenset[int]  # consts that take no registers
     scalars: int  # operations in the step's code
@@ -82,17 +82,17 @@ class _Cost(NamedTuple):
     latency: float  # cycles until the result
 
 
-def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
+def best_plan(program: Program, shards: int, target: Target) -> TeamPlan | None:
     """The fastest that compiles soon enough, or the nearest to a tactic's team."""
     ranked = candidates(program, shards, target.wishes, target.device)
     return next((plan for plan in ranked if _fits_shared_memory(program, plan)), None)
 
 
 @functools.lru_cache(maxsize=16)
-def candidates(program: Program, shards: int, wishes: Wishes, device: Device) -> list[Plan]:
+def candidates(program: Program, shards: int, wishes: Wishes, device: Device) -> list[TeamPlan]:
     """The best come first. None has been unrolled, so their exchanges may not fit."""
 
-    def rank(plan: Plan) -> tuple[float, ...]:
+    def rank(plan: TeamPlan) -> tuple[float, ...]:
         cost = plan.seconds * plan.slowness
         if not wishes.lanes:
             return max(plan.scalars, wishes.quick_scalars), cost
@@ -104,7 +104,7 @@ def candidates(program: Program, shards: int, wishes: Wishes, device: Device) ->
     return sorted((plan for plan in found if plan.scalars <= MOST_SCALARS), key=rank)
 
 
-def _fits_shared_memory(program: Program, plan: Plan) -> bool:
+def _fits_shared_memory(program: Program, plan: TeamPlan) -> bool:
     if plan.lanes > 1:
         try:
             plan.unrolled(program, stored_arrays(program, plan.lanes, 1, len(program.rows) - 1))
@@ -119,7 +119,7 @@ def _teams(program: Program) -> Iterator[Team]:
     longest = max((size for node in nodes if node.home is None for size in node.shape), default=1)
     state = max((size for node in carries for size in node.shape), default=1)
     yield Team(1)
-    most = min(next_power_of_2(longest), MOST_LANES) if longest >= LEAST_SPREAD else 1
+    most = min(next_power_of_2(longest), MOST_LANES) if longest >= LEAST_DEALT else 1
     for lanes in (1 << i for i in range(1, most.bit_length())):
         yield Team(lanes)
         if 1 < (stripe := ceil_div(state, lanes)) <= _LONGEST_STRIPE:
@@ -146,7 +146,7 @@ class _Estimate:
         # When each value that depends on a carry is ready.
         self.ready = {port.node: 0.0 for port in program.carries}
 
-    def plan(self, rows: int) -> Plan | None:
+    def plan(self, rows: int) -> TeamPlan | None:
         program, lanes, device = self.program, self.lanes, self.device
         issued = self._follow(program.nodes)
         xs = [port for port in program.xs if not self._is_read_in_place(port.node)]
@@ -159,7 +159,7 @@ class _Estimate:
         if free < 0:
             return None
 
-        reloaded, free = self._place_consts(free)
+        reloaded, free = self._allocate_consts(free)
         again = [program.consts[number].node for number in reloaded]
         is_cached = sum(node.size * node.dtype.itemsize for node in again) <= _CACHED_BYTES
         issued += (_CACHED_RELOAD if is_cached else _RELOAD) * sum(map(self._registers, again))
@@ -180,9 +180,9 @@ class _Estimate:
         scalars = self.scalars + loads + stores + state
         has_a_core = lanes > WARP and rows <= device.cores
         cells = device.card.shared_bytes // 4 if has_a_core else BLOCK_CELLS
-        return Plan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free), cells)
+        return TeamPlan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free), cells)
 
-    def _place_consts(self, free: int) -> tuple[frozenset[int], int]:
+    def _allocate_consts(self, free: int) -> tuple[frozenset[int], int]:
         """The smallest get registers. Returns the others, and the registers left."""
         program, reloaded = self.program, set()
         for number, port in sorted(enumerate(program.consts), key=lambda it: it[1].node.size):
@@ -216,7 +216,7 @@ class _Estimate:
     def _registers(self, node: Node) -> int:
         return self._count(node) * ceil_div(node.dtype.itemsize, 4)
 
-    def _is_spread(self, node: Node) -> bool:
+    def _is_dealt(self, node: Node) -> bool:
         return node not in self.stored and self._axis(node) is not None
 
     def _follow(self, nodes: Sequence[Node]) -> float:
@@ -241,7 +241,7 @@ class _Estimate:
                 is_slow = node.args[-1].dtype == np.float64
                 turns = self.device.card.float64_slowness // 2 if is_slow else 1
                 return _Cost(count * each * turns, each * max(_DEPENDENT, 2 * turns))
-            case "move" if any(map(self._is_spread, node.args)) and not is_in_order(node.detail):
+            case "move" if any(map(self._is_dealt, node.args)) and not is_in_order(node.detail):
                 share = self._share_exchanged(node) if self.team.stripe > 1 else 1
                 count = math.ceil(share * min(count, sum(arg.size for arg in node.args)))
                 self.scalars += 2 * count
@@ -289,7 +289,7 @@ class _Estimate:
             self.scalars += 2 * terms
             return _Cost(3 * terms, self.exchange + _DEPENDENT * terms / count / 4)
         turns = math.log2(min(self.lanes, WARP))
-        shuffles = node.size * (turns if node.size < LEAST_SPREAD else 2)
+        shuffles = node.size * (turns if node.size < LEAST_DEALT else 2)
         shuffles += count * (self.lanes // WARP)
         self.scalars += int(2 * shuffles)
         latency += turns * _SHUFFLE + self.exchange * (self.lanes > WARP)

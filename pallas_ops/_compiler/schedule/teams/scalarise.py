@@ -19,8 +19,8 @@ from pallas_ops._compiler.kernel_ir.scalarise import Scalariser, Unrolled
 from pallas_ops._compiler.row_ir.ir import Node, Program
 from pallas_ops._compiler.row_ir.maps import BOOL, INT32
 
-from .lanes import TeamLanes, spread_axis
-from .spreads import avoided_axes, best_axis, is_in_one_lane
+from .distribution import avoided_axes, best_axis, is_in_one_lane
+from .lanes import TeamLanes, dealt_axis
 
 
 @functools.lru_cache(maxsize=8)
@@ -53,7 +53,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
         """An array stays spread as its operands are."""
         if self.lanes.count > 1:
             for each in operands:
-                if (axis := spread_axis(each, self.lanes.team.stripe)) is not None:
+                if (axis := dealt_axis(each, self.lanes.team.stripe)) is not None:
                     return axis
         return best_axis(node.shape, self.lanes.count, self.avoided[node])
 
@@ -76,7 +76,10 @@ class TeamScalariser(Scalariser[TeamLanes]):
             return self._put(node)
         if node.op == "take" and node.args[0].home is not None:
             at = self._positions(node, self.codes[node.args[1]])
-            found = [self._fetched(node, *place) for place in self._places(node, node.args[1], at)]
+            found = [
+                self._fetched(node, *where)
+                for where in self._element_offsets(node, node.args[1], at)
+            ]
             return self.lanes.held(found, at, node.shape)
         return super()._value(node)
 
@@ -85,7 +88,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
         assert array.home is not None
         return len(self.program.consts) + array.home, owners_of(self.codes[array]).item()
 
-    def _places(self, access: Node, index: Node, at: np.ndarray) -> list[tuple[int, int]]:
+    def _element_offsets(self, access: Node, index: Node, at: np.ndarray) -> list[tuple[int, int]]:
         """For each scalar, its offset as a number and a scalar that each lane adds to it."""
         s, (base, offsets), (port, _) = self.scalars, access.detail, self._port_and_version(access)
         places = []
@@ -96,21 +99,21 @@ class TeamScalariser(Scalariser[TeamLanes]):
             places.append((offset, s.map("add", own, self._unravelled(port, i))))
         return places
 
-    def _fetched(self, access: Node, offset: int, place: int) -> int:
+    def _fetched(self, access: Node, offset: int, where: int) -> int:
         port, version = self._port_and_version(access)
-        return self.scalars.add("fetch", (version, place), access.dtype, (port, offset))
+        return self.scalars.add("fetch", (version, where), access.dtype, (port, offset))
 
     def _put(self, node: Node) -> Codes:
         s, lanes, (_, updates, index, mask) = self.scalars, self.lanes, node.args
         at, (port, version) = self._stored_positions(updates), self._port_and_version(node)
         values, masks = (lanes.fetch(self.codes[each], at) for each in (updates, mask))
         stores = []
-        for (offset, place), value, inside, positions in zip(
-            self._places(node, index, at), values, masks, at, strict=True
+        for (offset, where), value, inside, positions in zip(
+            self._element_offsets(node, index, at), values, masks, at, strict=True
         ):
             is_live = positions >= 0 if len(positions) > 1 else np.arange(lanes.count) == 0
-            value, flag = self._changes(value, inside, self._fetched(node, offset, place))
-            stores.append((offset, place, value, s.map("and", flag, lanes.per_lane(is_live))))
+            value, flag = self._changes(value, inside, self._fetched(node, offset, where))
+            stores.append((offset, where, value, s.map("and", flag, lanes.per_lane(is_live))))
         depth = len(s.blocks) - 1
         version = s.add("claim", (version,), INT32, (port, len(s.values)), depth)
         for offset, *args in stores:

@@ -7,7 +7,7 @@ from pallas_ops._compiler.kernel_ir.arrays import TIME, Storage, storages
 from pallas_ops._compiler.row_ir.ir import Port, Program
 from pallas_ops._runtime import tuning
 
-from .spreads import best_axis
+from .distribution import best_axis
 
 
 def stored_arrays(program: Program, lanes: int, length: int, innermost: int) -> list[Storage]:

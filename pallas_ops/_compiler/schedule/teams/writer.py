@@ -15,7 +15,7 @@ from pallas_ops._runtime.device import WARP
 from pallas_ops._runtime.sizes import ceil_div
 
 from .barriers import Barriers
-from .plan import Plan
+from .plan import TeamPlan
 from .windows import OPERANDS, Window, shuffled_piece, slots_of
 
 
@@ -29,11 +29,11 @@ class Pace(NamedTuple):
     )
 
 
-class Step:
+class TeamStep:
     """A program, unrolled for a plan."""
 
     def __init__(
-        self, program: Program, plan: Plan, stored: Sequence[Storage], has_windows: bool = False
+        self, program: Program, plan: TeamPlan, stored: Sequence[Storage], has_windows: bool = False
     ) -> None:
         self.program, self.lanes, self.stored = program, plan.lanes, stored
         scalariser, self.unrolled = plan.unrolled(program, stored)
@@ -57,7 +57,7 @@ class Step:
         self.has_votes = bool(program.global_arrays) or any(it.op == "vote" for it in self.values)
 
 
-def write(step: Step, pace: Pace) -> Kernel:
+def write(step: TeamStep, pace: Pace) -> Kernel:
     writer = _Writer(step, pace)
     writer.run()
     blocks = ceil_div(math.prod(writer.sizes.values()) * step.lanes, pace.threads)
@@ -67,7 +67,7 @@ def write(step: Step, pace: Pace) -> Kernel:
 
 
 class _Writer:
-    def __init__(self, step: Step, pace: Pace) -> None:
+    def __init__(self, step: TeamStep, pace: Pace) -> None:
         self.step, self.pace, self.values = step, pace, step.values
         self.code, self.barriers = Code(), Barriers()
         self.known: dict[int, int] = {}  # the code's value for each scalar
@@ -83,10 +83,10 @@ class _Writer:
 
     def _find_row(self) -> None:
         code, step, lanes = self.code, self.step, self.step.lanes
-        rows, thread = step.program.rows, code.place("thread")
+        rows, thread = step.program.rows, code.special("thread")
         self.lane, team = code.op("rem", thread, by=lanes), code.op("div", thread, by=lanes)
         self.first_lane = code.map("sub", code.op("rem", thread, by=WARP), self.lane)
-        first = code.op("mul", code.place("cluster"), by=self.pace.threads // lanes)
+        first = code.op("mul", code.special("cluster"), by=self.pace.threads // lanes)
         row = code.map("add", first, team)
         self.sizes, piece_blocks = dict(enumerate(rows)), self.pace.piece_blocks
         self.piece_axis = len(rows) - 1 if piece_blocks else None
@@ -104,7 +104,9 @@ class _Writer:
         cells = len(step.cells)
         # The rows of one warp start in different banks.
         self.row_bytes = 4 * (cells + (lanes - cells) % WARP) if cells else 0
-        self.cells = code.map("add", code.place("shared"), code.op("mul", team, by=self.row_bytes))
+        self.cells = code.map(
+            "add", code.special("shared"), code.op("mul", team, by=self.row_bytes)
+        )
 
     def run(self) -> None:
         code, unrolled, (length, _, _, ahead, piece_blocks) = (
@@ -149,13 +151,13 @@ class _Writer:
             pairs = zip(carries, start, strict=True)
             return [code.map("select", flags[0], *pair) for pair in pairs] if flags else carries
 
-        def place(turn: int) -> list[int]:
+        def first_step(turn: int) -> list[int]:
             """The turn's first step, and its flags."""
             turn, *flags = window.locate(turn) if window else [turn]
             return [code.op("mul", turn, by=count), *flags]
 
         def several(turn: int, *values: int) -> list[int]:
-            first, *flags = place(turn)
+            first, *flags = first_step(turn)
             # The loads then reuse those registers. Left to itself, ptxas gives them others, and
             # copies from those in mid-turn, which waits for the memory.
             words = [ptx.copied(code, each) for each in values[len(init) :]]
@@ -171,7 +173,7 @@ class _Writer:
         zero, turns, whole, end = map(
             code.constant, (0, length // count, length - length % count, length)
         )
-        first_inputs = inputs(place(zero)[0], count)
+        first_inputs = inputs(first_step(zero)[0], count)
         last = code.loop(zero, window.turns if window else turns, [*init, *first_inputs], several)
         last = last[: len(init)]
         if length % count:

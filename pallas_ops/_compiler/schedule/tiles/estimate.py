@@ -14,7 +14,7 @@ from .cycles import SCHEDULERS, Cycles, overlapped
 from .memory import Home
 from .scalarise import Multiplication
 from .schedule import Compute, Schedule, Wait
-from .step import Step
+from .step import TileStep
 from .weights import FRAGMENT_BYTES, Weights
 
 _DEPENDENT = 5  # cycles from an instruction to one that uses its result
@@ -41,7 +41,11 @@ def chains_of(product: Multiplication, bands: int) -> int:
 
 class Timer:
     def __init__(
-        self, step: Step, arrangement: Arrangement, cycles: Cycles, homes: Mapping[Weights, Home]
+        self,
+        step: TileStep,
+        arrangement: Arrangement,
+        cycles: Cycles,
+        homes: Mapping[Weights, Home],
     ) -> None:
         self.step, self.arrangement, self.cycles, self.homes = step, arrangement, cycles, homes
 
@@ -135,7 +139,7 @@ def least_registers(program: Program) -> int:
     return 2 * widest + len(np.unique(np.hstack(held)))
 
 
-def registers_of(step: Step, bands: int) -> int:
+def registers_of(step: TileStep, bands: int) -> int:
     """The most that a thread needs at once, beside the weights'."""
     main, values, rows = step.main, step.values, 2 * bands
     items = [each for each in main.actions if isinstance(each, Compute)]

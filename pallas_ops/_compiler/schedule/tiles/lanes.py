@@ -13,7 +13,7 @@ import numpy as np
 
 from pallas_ops._compiler.kernel_ir.lanes import (
     EVERY_LANE,
-    LEAST_SPREAD,
+    LEAST_DEALT,
     NOWHERE,
     Codes,
     Lanes,
@@ -265,7 +265,7 @@ class TileLanes(Lanes):
         fewer = np.full((len(terms), turns.max() + 1), padding)
         fewer[results, turns] = codes
         is_each_everywhere = all((each == each[0]).all() for each, _ in groups.values())
-        if len(terms) < LEAST_SPREAD or (is_each_everywhere and len(terms) <= MOST_UNIFORM):
+        if len(terms) < LEAST_DEALT or (is_each_everywhere and len(terms) <= MOST_UNIFORM):
             return uniform([self._in_every_lane(combiner, row, padding) for row in fewer])[:, None]
         return fewer
 

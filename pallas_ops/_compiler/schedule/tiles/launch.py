@@ -16,7 +16,7 @@ from pallas_ops._compiler.row_ir.evaluate import evaluate
 from pallas_ops._compiler.row_ir.ir import Port, Program
 
 from .memory import COUNTER_BYTES
-from .plan import Plan
+from .plan import TilePlan
 from .rows import Tiling, stored_arrays
 from .streams import Extras
 from .weights import FRAGMENT_BYTES, packed
@@ -24,7 +24,7 @@ from .writer import Writer
 
 
 def run(
-    target: Target, program: Program, plan: Plan, length: int, reverse: bool, *operands: Array
+    target: Target, program: Program, plan: TilePlan, length: int, reverse: bool, *operands: Array
 ) -> list[Array]:
     tiling, arrangement = Tiling.of(program), plan.arrangement
     given = {port.node: (port, array) for port, array in zip(program.inputs, operands, strict=True)}
@@ -63,7 +63,7 @@ def run(
     return _redone(program, length, reverse, has_failed, operands, results)
 
 
-def copied_bytes(program: Program, plan: Plan, length: int) -> int:
+def copied_bytes(program: Program, plan: TilePlan, length: int) -> int:
     """Those of the packed weights, the mailboxes, and the streams that are padded or transposed."""
     tiling, arrangement = Tiling.of(program), plan.arrangement
     fragments = sum(each.fragments * each.rows.shape[1] for each in plan.step.weights)

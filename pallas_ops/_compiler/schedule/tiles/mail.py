@@ -13,7 +13,7 @@ from pallas_ops._compiler.row_ir.maps import INT64
 from pallas_ops._runtime.device import WARP
 
 from .memory import COUNTER_BYTES
-from .plan import Plan
+from .plan import TilePlan
 from .ring import WIDEST_ACCESS
 from .schedule import Exchange
 from .sync import Sync
@@ -26,16 +26,16 @@ class Mail(Sync):
     turn between, which no other counts itself into before it has made its copy.
     """
 
-    def __init__(self, code: Code, plan: Plan, pointer: int, patience: int) -> None:
+    def __init__(self, code: Code, plan: TilePlan, pointer: int, patience: int) -> None:
         """`patience` is how often a wait looks at its counter."""
         super().__init__(code, plan)
-        self._box = ptx.advanced(code, pointer, code.place("cluster"), self.memory.mailbox.size)
+        self._box = ptx.advanced(code, pointer, code.special("cluster"), self.memory.mailbox.size)
         self._patience, self._published = patience, Counter[Exchange]()
 
-    def place(self, buffer: int, turn: int, own: int, base: int | None = None) -> tuple[int, int]:
+    def address(self, buffer: int, turn: int, own: int, base: int | None = None) -> tuple[int, int]:
         if slot := self.memory.mailbox.slots.get(buffer):
             return self.code.map("add", self.shared, own), slot.shared
-        return super().place(buffer, turn, own, base)
+        return super().address(buffer, turn, own, base)
 
     def _letters(self, exchange: Exchange) -> list[int]:
         return [each for each in exchange.buffers if each in self.memory.mailbox.slots]

@@ -6,7 +6,7 @@ from pallas_ops._runtime.sizes import round_up
 
 from .arrangement import Arrangement
 from .schedule import Exchange, Schedule
-from .step import Step
+from .step import TileStep
 from .weights import FRAGMENT_BYTES, Weights
 
 BARRIER_BYTES, TOKEN_BYTES, COUNTER_BYTES = 8, 4, 256
@@ -49,7 +49,7 @@ class Mailbox(NamedTuple):
 
 
 class Memory:
-    def __init__(self, step: Step, arrangement: Arrangement) -> None:
+    def __init__(self, step: TileStep, arrangement: Arrangement) -> None:
         self._step, self._arrangement = step, arrangement
         remote = [it for each in step.schedules for it in each.exchanges if it.is_remote]
         mailed, sent = (remote, []) if arrangement.is_spread else ([], remote)
@@ -59,7 +59,7 @@ class Memory:
         self.regions: dict[Exchange, Region] = {}
         self.offsets: dict[int, int] = {}  # of each buffer in its half. A token comes first
         for schedule in step.schedules:
-            self._place_buffers(schedule)
+            self._allocate_buffers(schedule)
         self.stage_bytes = step.ring.row_bytes * arrangement.rows
         self.stages, self.ring = 0, 0
         self.homes: dict[Weights, Home] = {}
@@ -78,7 +78,7 @@ class Memory:
         is_local = not any(exchange.is_remote for exchange in schedule.exchanges)
         return is_local and schedule is not self._step.before
 
-    def _place_buffers(self, schedule: Schedule) -> None:
+    def _allocate_buffers(self, schedule: Schedule) -> None:
         sizes = list(map(self._fill_half, schedule.exchanges))
         if sizes and self.takes_turns(schedule):
             region = Region(self._take(2 * max(sizes)), max(sizes), None)
@@ -99,11 +99,11 @@ class Memory:
         self.size += int(size)
         return self.size - size
 
-    def place_ring(self, stages: int) -> None:
+    def allocate_ring(self, stages: int) -> None:
         """It holds the inputs of that many steps. With none, they are loaded as they are needed."""
         self.stages, self.ring = stages, self._take(stages * self.stage_bytes)
 
-    def place_weights(self, registers: int, limit: int) -> None:
+    def allocate_weights(self, registers: int, limit: int) -> None:
         """Each product keeps the same share in each thread's free registers."""
         weights, size = self._step.weights, FRAGMENT_BYTES * self._arrangement.warps
         room, left = max(registers, 0) // 4, sum(each.fragments for each in weights)

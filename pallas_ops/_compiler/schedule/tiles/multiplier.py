@@ -10,7 +10,7 @@ from pallas_ops._runtime.device import WARP
 from pallas_ops._runtime.sizes import ceil_div
 
 from .estimate import chains_of
-from .plan import Plan
+from .plan import TilePlan
 from .products import SPAN_BYTES
 from .scalarise import Multiplication
 from .sync import Sync
@@ -21,18 +21,18 @@ _STREAMED_FRAGMENTS = 16  # in a turn of the loop over those in L2, so that thei
 # instructions' terms, and ordinary additions, which have no such bias, do the rest.
 _LONGEST_PRECISE_CHAIN = 4
 
-type Sums = dict[tuple[int, int, int], list[int]]  # by task, band and chain
+type Accumulators = dict[tuple[int, int, int], list[int]]  # by task, band and chain
 type Read = Callable[[int, int], list[list[int]]]  # a span of the vectors, by start and offset
 
 
 class Multiplier:
-    def __init__(self, code: Code, plan: Plan, sync: Sync, starts: Sequence[int]) -> None:
+    def __init__(self, code: Code, plan: TilePlan, sync: Sync, starts: Sequence[int]) -> None:
         """`starts` are the addresses of each packed array's part for this tile's group."""
         self.code, self.sync, self.homes = code, sync, plan.memory.homes
-        self.arrangement, thread = plan.arrangement, code.place("thread")
+        self.arrangement, thread = plan.arrangement, code.special("thread")
         warp = code.op("mul", sync.rank, by=self.arrangement.warps)
         warp = code.map("add", warp, code.op("div", thread, by=WARP))
-        self.own = code.map("add", code.place("shared"), code.op("mul", thread, by=THREAD_BYTES))
+        self.own = code.map("add", code.special("shared"), code.op("mul", thread, by=THREAD_BYTES))
         # Read before other work. With more of that, ptxas would put it off until the very end.
         self._early_spans = 2 if plan.step.main.late_stores else 4
         self._preloaded: dict[Multiplication, dict[tuple[int, int], list[list[int]]]] = {}
@@ -88,7 +88,7 @@ class Multiplier:
         """Two results for each task, each for every row."""
         code, weights, bands = self.code, product.weights, range(self.arrangement.bands)
         tasks, chains = range(len(product.tasks)), range(chains_of(product, len(bands)))
-        sums: Sums = dict.fromkeys(itertools.product(tasks, bands, chains), self._zeros())
+        sums: Accumulators = dict.fromkeys(itertools.product(tasks, bands, chains), self._zeros())
         preloaded = self._preloaded.pop(product, {})
 
         def read(start: int, offset: int) -> list[list[int]]:
@@ -137,7 +137,7 @@ class Multiplier:
     def _add(
         self,
         product: Multiplication,
-        sums: Sums,
+        sums: Accumulators,
         spans: range,
         read: Read,
         starts: Sequence[int],
@@ -147,7 +147,10 @@ class Multiplier:
         if not product.is_precise:
             self._accumulate(product, sums, spans, read, starts, address)
             return
-        size, zeros = _LONGEST_PRECISE_CHAIN * chains_of(product, self.arrangement.bands) // 2, self._zeros()
+        size, zeros = (
+            _LONGEST_PRECISE_CHAIN * chains_of(product, self.arrangement.bands) // 2,
+            self._zeros(),
+        )
         for group in itertools.batched(spans, size):
             parts = dict.fromkeys(sums, zeros)
             self._accumulate(product, parts, group, read, starts, address)
@@ -155,12 +158,14 @@ class Multiplier:
                 if sums[key] == zeros:
                     sums[key] = part
                 elif part != zeros:
-                    sums[key] = [self.code.map("add", *it) for it in zip(sums[key], part, strict=True)]
+                    sums[key] = [
+                        self.code.map("add", *it) for it in zip(sums[key], part, strict=True)
+                    ]
 
     def _accumulate(
         self,
         product: Multiplication,
-        sums: Sums,
+        sums: Accumulators,
         spans: Iterable[int],
         read: Read,
         starts: Sequence[int],

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_ops._compiler.kernel_ir.lanes import LEAST_SPREAD, NOWHERE
+from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT, NOWHERE
 from pallas_ops._compiler.row_ir.builder import is_in_order
 from pallas_ops._compiler.row_ir.ir import Node, Program, nested
 from pallas_ops._compiler.row_ir.maps import MAPS
@@ -106,7 +106,7 @@ def find_places(
     nodes: tuple[Node, ...], carries: tuple[Node, ...], nexts: tuple[Node, ...]
 ) -> Places:
     """Tries the likeliest widths as the one that all others are lined up with."""
-    graph = _Graph(nodes, carries, nexts)
+    graph = _Groups(nodes, carries, nexts)
     widths = Counter[int]()
     for group, work in graph.work.items():
         widths[group.size] += work
@@ -119,7 +119,7 @@ def places_of(program: Program) -> Places:
     return find_places(program.nodes, tuple(port.node for port in program.carries), program.nexts)
 
 
-class _Graph:
+class _Groups:
     """Arrays with the same places are a group, for which one of them stands."""
 
     def __init__(
@@ -141,7 +141,7 @@ class _Graph:
                 pairs += [(node, arg) for arg in node.args[node.op == "take" :]]
             elif node.op == "result":
                 pairs.append((node, node.args[0].detail.carries[node.detail]))
-        self.groups = _grouped([node for node in held if node.size >= LEAST_SPREAD], pairs)
+        self.groups = _grouped([node for node in held if node.size >= LEAST_DEALT], pairs)
         self.work = Counter[Node]()
         for node, group in self.groups.items():
             is_map = node.op == "map"
@@ -178,10 +178,10 @@ class _Graph:
         for family, group in enumerate(order):
             if (unknown := places[group] == NOWHERE).any():
                 places[group][unknown] = family * _FAMILY + np.arange(unknown.sum())
-                self._spread(places, group)
+                self._propagate(places, group)
         return places
 
-    def _spread(self, places: dict[Node, np.ndarray], changed: Node) -> None:
+    def _propagate(self, places: dict[Node, np.ndarray], changed: Node) -> None:
         """Passes places on until nothing changes, by the links that stack the fewest elements."""
         pending = set(self.touching[changed])  # No other link has anything new to pass on.
 

@@ -12,7 +12,7 @@ from .arrangement import Arrangement
 from .cycles import measured
 from .estimate import Timer, registers_of
 from .memory import Memory
-from .step import Step
+from .step import TileStep
 from .weights import FRAGMENT_BYTES
 
 _MOST_AHEAD = 8  # steps whose inputs are on their way
@@ -20,9 +20,9 @@ _BUSY_STAGES = 2  # beside those being read: a slower warp is on the one before,
 
 
 @dataclass(frozen=True)
-class Plan:
+class TilePlan:
     arrangement: Arrangement
-    step: Step
+    step: TileStep
     memory: Memory
     scalars: int  # operations in the step's code
     seconds: float  # for a step of all rows
@@ -51,8 +51,8 @@ def free_registers(
 
 
 def fitted(
-    step: Step, arrangement: Arrangement, occupancy: float, limits: dict[str, Any]
-) -> Plan | None:
+    step: TileStep, arrangement: Arrangement, occupancy: float, limits: dict[str, Any]
+) -> TilePlan | None:
     memory, limit = Memory(step, arrangement), limits["shared_bytes"]
     cycles = measured(arrangement.is_spread)
     if memory.size > limit or (arrangement.is_spread and not memory.mailbox.size):
@@ -65,8 +65,8 @@ def fitted(
     if memory.stage_bytes:
         busy = len(step.steps_read) + _BUSY_STAGES
         stages = min(busy + ahead, (limit - memory.size) // memory.stage_bytes)
-        memory.place_ring(stages if stages > busy else 0)
-    memory.place_weights(registers, limit)
+        memory.allocate_ring(stages if stages > busy else 0)
+    memory.allocate_weights(registers, limit)
 
     total = Timer(step, arrangement, cycles, memory.homes).of_step()
     total += limits["latency_cycles"] * bool(memory.stage_bytes and not memory.stages)
@@ -81,7 +81,7 @@ def fitted(
     waves = math.ceil(occupancy)
     loaded = sum(kept.values()) * arrangement.warps * FRAGMENT_BYTES
     startup = cycles.launch + waves * cycles.streamed_byte * loaded
-    return Plan(
+    return TilePlan(
         arrangement,
         step,
         memory,

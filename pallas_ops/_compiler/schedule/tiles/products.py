@@ -44,7 +44,7 @@ class Sharing(NamedTuple):
     is_scattered: bool
 
 
-class Sums(NamedTuple):
+class PartialSums(NamedTuple):
     """Where the partial sums of a scattered product go. Each task gives two scalars."""
 
     positions: np.ndarray  # by scalar and lane
@@ -182,7 +182,7 @@ class Sharer:
         numbers, tasks = numbers.reshape(self.warps, count), tasks.reshape(self.warps, count, -1)
         return Sharing(segments, numbers.T, tasks.swapaxes(0, 1), True)
 
-    def sums(self, way: Sharing) -> Sums:
+    def sums(self, way: Sharing) -> PartialSums:
         elements, scalars, lanes = self._ordered_results
         homes, cells = np.empty((2, len(elements)), int)
         homes[elements] = self.arrangement.block_of_lane[lanes]
@@ -196,7 +196,7 @@ class Sharer:
         firsts = np.zeros_like(self.results)
         firsts[scalars, lanes] = cells[elements]
         blocks = np.where(is_made, homes[made], NOBODY)
-        return Sums(terms * stride + cells[made], blocks, terms.max() + 1, stride, firsts)
+        return PartialSums(terms * stride + cells[made], blocks, terms.max() + 1, stride, firsts)
 
 
 def _in_tasks(results: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from .arrangement import Arrangement
 WIDEST_ACCESS = 16  # bytes
 
 
-class Run(NamedTuple):
+class Neighbours(NamedTuple):
     """Neighbouring elements that a lane loads at once."""
 
     port: int
@@ -43,14 +43,16 @@ class Part(NamedTuple):
 class Ring:
     def __init__(
         self,
-        runs: Sequence[Run],
+        runs: Sequence[Neighbours],
         stored: Sequence[Storage],
         arrangement: Arrangement,
         by_lane: dict[int, np.ndarray],
         per_lane: Callable[[np.ndarray], int],
     ) -> None:
         self.parts: dict[int, Part] = {}
-        self.places: dict[Run, tuple[int, int]] = {}  # in a row's part: a scalar, and a number
+        self.places: dict[
+            Neighbours, tuple[int, int]
+        ] = {}  # in a row's part: a scalar, and a number
         self.row_bytes = 0
         for port in dict.fromkeys(run.port for run in runs):
             storage, own = stored[port], [run for run in runs if run.port == port]

@@ -15,7 +15,7 @@ import numpy as np
 
 from pallas_ops._compiler.kernel_ir.lanes import (
     EVERY_LANE,
-    LEAST_SPREAD,
+    LEAST_DEALT,
     NOWHERE,
     Codes,
     Team,
@@ -48,7 +48,7 @@ class Multiplication(NamedTuple):
     is_precise: bool  # It is the leading term of a product in true float32.
 
 
-class _Term(NamedTuple):
+class _PartProduct(NamedTuple):
     """One of the products that add up to a whole one."""
 
     vectors: list[int]
@@ -85,17 +85,17 @@ class TileScalariser(Scalariser[TileLanes]):
         self._weights: dict[tuple, Weights] = {}
 
     def _positions(self, node: Node, *operands: Codes) -> np.ndarray:
-        if node.size < LEAST_SPREAD or (node.size <= MOST_UNIFORM and _is_uniform(operands)):
+        if node.size < LEAST_DEALT or (node.size <= MOST_UNIFORM and _is_uniform(operands)):
             return in_every_lane(node.size)
         return self.places.positions(node, self.arrangement)
 
     def _stored_positions(self, node: Node) -> np.ndarray:
-        is_narrow = node.size < LEAST_SPREAD
+        is_narrow = node.size < LEAST_DEALT
         return self._positions(node) if is_narrow else self.lanes.as_held(self.codes[node])
 
     def _reduce(self, node: Node, codes: Codes) -> Codes:
         lanes, combiner, (source,) = self.lanes, node.detail.combiner, node.args
-        if source.size >= LEAST_SPREAD and (lanes_of(codes) > EVERY_LANE).all():
+        if source.size >= LEAST_DEALT and (lanes_of(codes) > EVERY_LANE).all():
             # From memory, it is loaded as for the first map that reads it, and so only once.
             maps = (each for each in self.program.nodes if each.op == "map" and source in each.args)
             at = self.places.positions(next(maps, source), self.arrangement)
@@ -163,16 +163,16 @@ class TileScalariser(Scalariser[TileLanes]):
             totals.append(lanes.combine("add", partials))
         return lanes.held(totals, wanted, node.shape)
 
-    def _terms(self, vectors: list[int], is_exact: bool) -> list[_Term]:
+    def _terms(self, vectors: list[int], is_exact: bool) -> list[_PartProduct]:
         """Splits a product in true float32 into three in TF32, which is known as 3xTF32."""
         s = self.scalars
         if s.dtype(vectors[0]) != FLOAT32:
-            return [_Term(vectors)]
+            return [_PartProduct(vectors)]
         # Tensor cores would truncate, and over a long sequence that bias would add up.
         rounding = f"cvt.{'rn' if self.device.cc >= 90 else 'rna'}.tf32.f32"
         rounded = [self._hardware(rounding, each) for each in vectors]
         if not is_exact:
-            return [_Term(rounded)]
+            return [_PartProduct(rounded)]
         zero, infinity = s.constant(0, FLOAT32), s.constant(np.inf, FLOAT32)
         remainders, finite = [], []
         for whole, part in zip(vectors, rounded, strict=True):
@@ -180,9 +180,13 @@ class TileScalariser(Scalariser[TileLanes]):
             rest = self._hardware(rounding, s.map("sub", whole, part))
             remainders.append(s.map("select", is_finite, rest, zero))
             finite.append(s.map("select", is_finite, part, zero))
-        return [_Term(remainders), _Term(finite, by_remainder=True), _Term(rounded, is_precise=True)]
+        return [
+            _PartProduct(remainders),
+            _PartProduct(finite, by_remainder=True),
+            _PartProduct(rounded, is_precise=True),
+        ]
 
-    def _multiply(self, node: Node, way: Sharing, term: _Term) -> list:
+    def _multiply(self, node: Node, way: Sharing, term: _PartProduct) -> list:
         vectors, is_remainder, is_precise = term
         s, lanes, (elements, positions, blocks, run) = self.scalars, self.lanes, way.segments
         deliveries = map(Delivery, itertools.batched(vectors, run), positions[::run], blocks[::run])

@@ -16,10 +16,10 @@ from .estimate import least_registers
 from .lanes import TooManyBuffersError
 from .memory import Memory
 from .places import places_of
-from .plan import Plan, fitted, free_registers
+from .plan import TilePlan, fitted, free_registers
 from .rows import Tiling, stored_arrays
 from .scalarise import TooManyScalarsError, hopeless_bytes
-from .step import Step
+from .step import TileStep
 from .weights import FRAGMENT_BYTES
 
 _WARPS = 4, 8, 16  # in a block
@@ -35,7 +35,7 @@ _MOST_CLUSTER_STEPS, _MOST_SPREAD_STEPS = 8, 6  # unrolled in search of a better
 _SPREAD_HANDICAP = 1.25  # it must be clearly faster, since it needs the GPU to itself
 
 
-def best_plan(program: Program, shards: int, target: Target) -> Plan | None:
+def best_plan(program: Program, shards: int, target: Target) -> TilePlan | None:
     """The fastest, among those nearest to what a tactic asks for."""
     return _Search(program, shards, target).run()
 
@@ -52,16 +52,16 @@ class _Search:
         # True float32 holds each weight in two parts.
         self.weight_bytes = sum(size * (1 + is_exact) for size, is_exact in sizes)
         self.registers = least_registers(program)
-        self.steps: dict[Arrangement, Step | None] = {}  # Each serves any number of bands.
+        self.steps: dict[Arrangement, TileStep | None] = {}  # Each serves any number of bands.
         self.shared_bytes: dict[Arrangement, float] = {}  # that each step needs, with one band
 
-    def run(self) -> Plan | None:
+    def run(self) -> TilePlan | None:
         if self.largest > self.limits["most_weight_bytes"]:
             return None
         ordered = sorted(filter(self._may_hold_state, self._arrangements()), key=self._bound)
         return self._best_of(ordered, _MOST_WASTED) or self._best_of(ordered, math.inf)
 
-    def _best_of(self, ordered: Sequence[Arrangement], patience: float) -> Plan | None:
+    def _best_of(self, ordered: Sequence[Arrangement], patience: float) -> TilePlan | None:
         """Once it has unrolled `patience` scalars and found no plan, it tries only lone blocks."""
         best = None
         for each in ordered:
@@ -86,7 +86,7 @@ class _Search:
     def _unroll(self, arrangement: Arrangement) -> None:
         self.steps[arrangement] = None
         try:
-            step = Step(self.program, arrangement, self.stored, self.target.device)
+            step = TileStep(self.program, arrangement, self.stored, self.target.device)
         except TooManyBuffersError:
             self.shared_bytes[arrangement] = math.inf
         except TooManyScalarsError:
@@ -110,7 +110,7 @@ class _Search:
     def _may_hold_state(self, arrangement: Arrangement) -> bool:
         return self.registers <= _MOST_SPILLED * arrangement.registers * arrangement.lanes
 
-    def _would_overflow(self, arrangement: Arrangement, best: Plan | None) -> bool:
+    def _would_overflow(self, arrangement: Arrangement, best: TilePlan | None) -> bool:
         """Whether the steps that were unrolled so far show that its buffers would not fit."""
         far = hopeless_bytes(self.target.device)
         hopeless = [each for each, size in self.shared_bytes.items() if size > far]
@@ -175,7 +175,7 @@ class _Search:
         unmet = sum(getattr(wishes, it) not in (0, getattr(arrangement, it)) for it in names)
         return unmet + (len(names) + 1) * (wishes.spread not in (None, arrangement.is_spread))
 
-    def _rank(self, plan: Plan) -> tuple[int, float]:
+    def _rank(self, plan: TilePlan) -> tuple[int, float]:
         """A near tie goes to the smaller cluster, which leaves more of the GPU free."""
         arrangement = plan.arrangement
         handicap = _SPREAD_HANDICAP if arrangement.is_spread else 1 + arrangement.blocks / 100

@@ -18,12 +18,12 @@ from pallas_ops._compiler.row_ir.maps import INT32
 from pallas_ops._runtime.device import Device
 
 from .arrangement import Arrangement
-from .ring import WIDEST_ACCESS, Ring, Run
+from .ring import WIDEST_ACCESS, Neighbours, Ring
 from .scalarise import TileScalariser
 from .schedule import Compute, Schedule
 
 
-class Step:
+class TileStep:
     def __init__(
         self,
         program: Program,
@@ -82,13 +82,13 @@ class Step:
         is_stream = value.op == "load" and self._stored[value.detail[0]].is_stream
         return is_stream and value.args[0] in self._by_lane
 
-    def _runs(self, loads: Sequence[int]) -> dict[int, Run]:
+    def _runs(self, loads: Sequence[int]) -> dict[int, Neighbours]:
         groups: dict[tuple[int, int], dict[int, int]] = {}
         for number in loads:
             (port, offset), (lane_offset,) = self.values[number].detail, self.values[number].args
             groups.setdefault((port, lane_offset), {})[offset] = number
         return {
-            number: Run(port, offset, lane_offset, len(numbers))
+            number: Neighbours(port, offset, lane_offset, len(numbers))
             for (port, lane_offset), by_offset in groups.items()
             for offset, numbers in self._neighbours(port, lane_offset, by_offset)
             for number in numbers

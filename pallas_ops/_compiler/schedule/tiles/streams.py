@@ -13,8 +13,8 @@ from pallas_ops._runtime.device import WARP
 from pallas_ops._runtime.sizes import ceil_div, round_up
 
 from .arrangement import BAND_ROWS
-from .plan import Plan
-from .ring import Part, Run
+from .plan import TilePlan
+from .ring import Neighbours, Part
 from .rows import Tiling
 
 
@@ -42,15 +42,15 @@ class _Row(NamedTuple):
 
 class Streams:
     def __init__(
-        self, code: Code, plan: Plan, stored: Sequence[Storage], pointers: Sequence[int]
+        self, code: Code, plan: TilePlan, stored: Sequence[Storage], pointers: Sequence[int]
     ) -> None:
         self.code, self.plan, self.stored, self.pointers = code, plan, stored, pointers
         self.tiling = Tiling.of(plan.step.program)
         self._last_axis = max(self.tiling.batch, default=None)
         tiles = ceil_div(self.tiling.rows, plan.arrangement.rows)
-        group, tile = (code.op(name, code.place("cluster"), by=tiles) for name in ("div", "rem"))
+        group, tile = (code.op(name, code.special("cluster"), by=tiles) for name in ("div", "rem"))
         self.group = arrays.unravelled(code, group, self.tiling.groups)
-        pair = code.op("mul", code.op("and", code.place("thread"), by=3), by=2)
+        pair = code.op("mul", code.op("and", code.special("thread"), by=3), by=2)
         self._pair, self._is_first_twin = pair, code.constant(True, BOOL)
         if (period := plan.arrangement.period) < BAND_ROWS:
             self._pair = code.op("rem", pair, by=period)
@@ -71,7 +71,7 @@ class Streams:
         exists = code.both(exists, self._is_first_twin)
         return _Row(self.group | indices, exists, second * is_paired)
 
-    def _place(self, port: int, offset: int, lane_offset: int, row: _Row) -> tuple[int, int]:
+    def _address_of(self, port: int, offset: int, lane_offset: int, row: _Row) -> tuple[int, int]:
         """An address at time 0, and the bytes past it."""
         code, storage = self.code, self.stored[port]
         if row.past and self._last_axis in storage.port.axes:
@@ -79,11 +79,11 @@ class Streams:
         address = storage.row_address(code, self.pointers[port], row.indices)
         return ptx.advanced(code, address, lane_offset, storage.itemsize), offset * storage.itemsize
 
-    def load(self, run: Run, lane_offsets: Sequence[int], time: int) -> list[list[int]]:
+    def load(self, run: Neighbours, lane_offsets: Sequence[int], time: int) -> list[list[int]]:
         """The words of each row. Rows that share an array share them."""
         code, storage = self.code, self.stored[run.port]
         rows = zip(lane_offsets, self.rows, strict=True)
-        places = [self._place(run.port, run.offset, *each) for each in rows]
+        places = [self._address_of(run.port, run.offset, *each) for each in rows]
         size, word = run.size * storage.itemsize, INT64 if storage.itemsize == 8 else INT32
         found = {
             (address, past): ptx.load(code, storage.at_time(code, address, time), past, size, word)
@@ -103,7 +103,7 @@ class Streams:
         code, storage = self.code, self.stored[port]
         for row, values in zip(self.rows, rows, strict=True):
             if not row.past or self._last_axis in storage.port.axes:
-                address, past = self._place(port, offset, lane_offset, row)
+                address, past = self._address_of(port, offset, lane_offset, row)
                 is_own = code.both(storage.is_written_by(code, row.exists, row.indices), mask)
                 ptx.store(code, storage.at_time(code, address, time), past, values, is_own)
 
@@ -114,7 +114,7 @@ class Streams:
         for part in self.plan.step.ring.parts.values():
             width = part.units.shape[1]
             count = width * arrangement.rows
-            thread = code.op("add", code.place("thread"), by=-taken % arrangement.threads)
+            thread = code.op("add", code.special("thread"), by=-taken % arrangement.threads)
             thread = code.op("rem", thread, by=arrangement.threads)
             taken += round_up(count, WARP)
             for first in range(0, count, arrangement.threads):
@@ -139,7 +139,7 @@ class Streams:
         code, start = self.code, self.plan.memory.ring + part.start * self.plan.arrangement.rows
         return code.map(
             "add",
-            code.op("add", code.place("shared"), by=start),
+            code.op("add", code.special("shared"), by=start),
             code.op("mul", row, by=part.pitch),
         )
 
@@ -152,12 +152,12 @@ class Streams:
             )
         ptx.end_copies(self.code)
 
-    def read(self, run: Run, lane_offset: int, stage: int) -> list[list[int]]:
+    def read(self, run: Neighbours, lane_offset: int, stage: int) -> list[list[int]]:
         """As `load`, from the ring."""
         code, ring, storage = self.code, self.plan.step.ring, self.stored[run.port]
         part, offset = ring.parts[run.port], ring.places[run][1]
         own = code.map("add", code.op("mul", self._pair, by=part.pitch), lane_offset)
-        address = code.map("add", code.map("add", code.place("shared"), own), stage)
+        address = code.map("add", code.map("add", code.special("shared"), own), stage)
         offset += self.plan.memory.ring + part.start * self.plan.arrangement.rows
         size, word = run.size * storage.itemsize, INT64 if storage.itemsize == 8 else INT32
         rows = (top + i for top in range(0, self.plan.arrangement.rows, BAND_ROWS) for i in (0, 1))

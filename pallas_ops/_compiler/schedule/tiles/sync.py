@@ -16,18 +16,18 @@ from pallas_ops._runtime.device import WARP
 
 from .buffers import OTHER_ROW, WORDS, Buffer, Format, Write
 from .memory import BARRIER_BYTES, TOKEN_BYTES
-from .plan import Plan
+from .plan import TilePlan
 from .schedule import Exchange
 
 
 class Sync:
     """`turn` counts the turns that a loop has taken, since the kernel began."""
 
-    def __init__(self, code: Code, plan: Plan) -> None:
+    def __init__(self, code: Code, plan: TilePlan) -> None:
         self.code, self.memory, self.values = code, plan.memory, plan.step.values
-        self.arrangement, self.shared = plan.arrangement, code.place("shared")
-        self.thread = code.place("thread")
-        self.rank = code.place("rank") if self.arrangement.blocks > 1 else code.constant(0)
+        self.arrangement, self.shared = plan.arrangement, code.special("shared")
+        self.thread = code.special("thread")
+        self.rank = code.special("rank") if self.arrangement.blocks > 1 else code.constant(0)
         self.is_first, self.pair = (
             code.op("eq", self.thread, by=0),
             code.op("and", self.thread, by=3),
@@ -60,7 +60,7 @@ class Sync:
             turn = code.op("add", turn, by=schedule.exchanges.index(exchange))
         return code.op("mul", code.op("and", turn, by=1), by=self.memory.regions[exchange].half)
 
-    def place(self, buffer: int, turn: int, own: int, base: int | None = None) -> tuple[int, int]:
+    def address(self, buffer: int, turn: int, own: int, base: int | None = None) -> tuple[int, int]:
         """For a thread's own offset into a buffer, an address and the bytes past it."""
         code, exchange = self.code, self.exchanges[buffer]
         address = code.map("add", self.shared if base is None else base, own)
@@ -88,7 +88,7 @@ class Sync:
                     self._send(number, turn, parts, to)
         for write, parts in pieces:
             for own, offset, words in parts:
-                address, start = self.place(number, turn, own)
+                address, start = self.address(number, turn, own)
                 ptx.store(code, address, start + offset, words, known(write.mask)[0])
 
     def _send_folded(self, number: int, turn: int, known: Callable[[int], Sequence[int]]) -> None:
@@ -110,7 +110,7 @@ class Sync:
     ) -> None:
         code, base = self.code, ptx.in_block(self.code, self.shared, block)
         for own, offset, words in parts:
-            address, start = self.place(number, turn, own, base)
+            address, start = self.address(number, turn, own, base)
             barrier = self._barrier(self.exchanges[number], turn, base)
             ptx.send(code, address, start + offset, words, barrier, mask)
 
@@ -140,7 +140,7 @@ class Sync:
         for band in range(self.arrangement.bands):
             pair = lane_offsets[2 * band : 2 * band + 2]
             for i, own in enumerate(distinct := dict.fromkeys(pair)):
-                address, start = self.place(number, turn, self._own_offset(own, WORDS, self.pair))
+                address, start = self.address(number, turn, self._own_offset(own, WORDS, self.pair))
                 past = start + offset + band * size + 4 * i
                 words += ptx.load(self.code, address, past, 8 // len(distinct))
         return words
@@ -157,7 +157,7 @@ class Sync:
                 line = code.map(
                     "xor", line, code.op("mul", code.op("and", thread, by=mask), by=factor)
                 )
-        address, start = self.place(number, turn, code.map("add", line, own))
+        address, start = self.address(number, turn, code.map("add", line, own))
         return [
             ptx.load_matrices(
                 code, address, start + offset + band * buffer.size, not buffer.format.is_by_rows

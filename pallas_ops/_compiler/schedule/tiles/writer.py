@@ -13,8 +13,8 @@ from pallas_ops._compiler.kernel_ir.code import Code
 
 from .mail import Mail
 from .multiplier import Multiplier
-from .plan import Plan
-from .ring import Run
+from .plan import TilePlan
+from .ring import Neighbours
 from .scalarise import Multiplication
 from .schedule import Compute, Expect, Preload, Schedule, Wait
 from .streams import Extras, Streams
@@ -27,17 +27,17 @@ type _Packed = Sequence[Sequence[Sequence[int]]]  # by access and by row, its wo
 
 
 @dataclass
-class _Frame:
+class _Turn:
     """What is known in one turn of a loop."""
 
-    outer: "_Frame | None"
+    outer: "_Turn | None"
     schedule: Schedule
     turn: int
     time: int
     stage: int | None = None  # where in the ring its inputs are, if they are there
     known: dict[int, Sequence[int]] = field(default_factory=dict)
     results: dict[int, Sequence[Sequence[int]]] = field(default_factory=dict)
-    loaded: dict[Run, Sequence[Sequence[int]]] = field(default_factory=dict)  # words, by row
+    loaded: dict[Neighbours, Sequence[Sequence[int]]] = field(default_factory=dict)  # words, by row
     late: _Packed = ()  # the step before's
 
     def value(self, scalar: int) -> Sequence[int]:
@@ -64,7 +64,7 @@ class _State(NamedTuple):
 class Writer:
     def __init__(
         self,
-        plan: Plan,
+        plan: TilePlan,
         stored: Sequence[Storage],
         length: int,
         reverse: bool,
@@ -84,15 +84,15 @@ class Writer:
         )
         self.multiplier = Multiplier(code, plan, self.sync, self._own_weights(weights))
         self.count, self.zero = len(self.streams.rows), code.constant(0)
-        lane = code.op("div", code.place("thread"), by=_LANE_THREADS)
+        lane = code.op("div", code.special("thread"), by=_LANE_THREADS)
         self.lane = code.map(
             "add", code.op("mul", self.sync.rank, by=plan.arrangement.block_lanes), lane
         )
         self.first, self.end, self.skips = self.zero, code.constant(length), bool(spans)
         if spans:
-            span = ptx.advanced(code, spans[0], code.place("cluster"), 8)
+            span = ptx.advanced(code, spans[0], code.special("cluster"), 8)
             self.first, self.end = ptx.load(code, span, 0, 8)
-        self.before = _Frame(None, self.step.before, self.zero, self.zero)
+        self.before = _Turn(None, self.step.before, self.zero, self.zero)
 
     def _own_weights(self, pointers: Sequence[int]) -> list[int]:
         ports = {port.node: port for port in self.step.program.consts}
@@ -112,7 +112,7 @@ class Writer:
         if self.plan.memory.stages:
             self._await_inputs()
             ptx.sync_block(code)
-        start = _Frame(
+        start = _Turn(
             self.before, main, self.zero, self._time(self.zero), self._stage(self.zero, 0)
         )
         init = map(self.before.value, self.step.unrolled.init)
@@ -179,11 +179,9 @@ class Writer:
 
         return jax.tree.unflatten(tree, self.code.loop(start, stop, values, flat_turn))
 
-    def _resumed(self, number: int, time: int, state: _State) -> _Frame:
+    def _resumed(self, number: int, time: int, state: _State) -> _Turn:
         main = self.step.main
-        frame = _Frame(
-            self.before, main, number, time, self._stage(state.stage, 0), late=state.late
-        )
+        frame = _Turn(self.before, main, number, time, self._stage(state.stage, 0), late=state.late)
         frame.known.update(
             zip([*self.step.unrolled.loop.carries, *main.kept], state.values, strict=True)
         )
@@ -194,7 +192,7 @@ class Writer:
     def _step(self, number: int, state: _State) -> _State:
         main, following = self.step.main, self.code.op("add", number, by=1)
         now = self._resumed(number, self._time(number, is_inside=True), state)
-        ahead = _Frame(
+        ahead = _Turn(
             self.before, main, following, self._time(following), self._stage(state.stage, 1)
         )
         self._follow(now, ahead)
@@ -226,7 +224,7 @@ class Writer:
         self._store(self.step.stores, self._packed(self.step.stores), time)
         return []
 
-    def _follow(self, now: _Frame, ahead: _Frame | None = None) -> None:
+    def _follow(self, now: _Turn, ahead: _Turn | None = None) -> None:
         nexts = dict(
             zip(self.step.unrolled.loop.carries, self.step.unrolled.loop.nexts, strict=True)
         )
@@ -250,7 +248,7 @@ class Writer:
                     self._await_inputs()
                 self._store_late(now)
 
-    def _store_late(self, frame: _Frame) -> None:
+    def _store_late(self, frame: _Turn) -> None:
         """Those of the step before. The first turn stores zeros, which the second overwrites."""
         time = self._time(self.code.op("max", self.code.op("sub", frame.turn, by=1), by=0))
         self._store(self.step.main.late_stores, frame.late, time)
@@ -262,7 +260,7 @@ class Writer:
             port, offset = store.detail
             self.streams.store(port, offset, lane_offset, mask, values, time)
 
-    def _packed(self, stores: Sequence[int], frame: _Frame | None = None) -> _Packed:
+    def _packed(self, stores: Sequence[int], frame: _Turn | None = None) -> _Packed:
         """With no frame, zeros."""
 
         def value(scalar: int) -> Sequence[int]:
@@ -275,11 +273,11 @@ class Writer:
             for rows in found
         ]
 
-    def _product(self, frame: _Frame, scalar: int) -> tuple[Multiplication, int, int, list[int]]:
+    def _product(self, frame: _Turn, scalar: int) -> tuple[Multiplication, int, int, list[int]]:
         (buffer, *starts), product = self.step.values[scalar].args, self.step.values[scalar].detail
         return product, buffer, frame.turn_of(buffer), [frame.value(each)[0] for each in starts]
 
-    def _compute(self, frame: _Frame, scalar: int) -> None:
+    def _compute(self, frame: _Turn, scalar: int) -> None:
         value = self.step.values[scalar]
         match value.op:
             case "publish":
@@ -306,10 +304,10 @@ class Writer:
                 found = {args: self._for_row(scalar, *args) for args in dict.fromkeys(rows)}
                 frame.known[scalar] = [found[args] for args in rows]
 
-    def _load(self, frame: _Frame, scalar: int) -> Sequence[int]:
+    def _load(self, frame: _Turn, scalar: int) -> Sequence[int]:
         value = self.step.values[scalar]
         port, offset = value.detail
-        run = self.step.runs.get(scalar) or Run(port, offset, value.args[0], 1)
+        run = self.step.runs.get(scalar) or Neighbours(port, offset, value.args[0], 1)
         if run not in frame.loaded and frame.stage is not None and scalar in self.step.runs:
             (lane_offset, *_) = frame.value(self.step.ring.places[run][0])
             frame.loaded[run] = self.streams.read(run, lane_offset, frame.stage)
@@ -336,13 +334,13 @@ class Writer:
                 return ptx.shuffle(code, args[0], code.map("add", first, self.sync.pair))
         return code.add(value.op, args, value.dtype, value.detail)
 
-    def _inner_loop(self, frame: _Frame, scalar: int) -> list[Sequence[int]]:
+    def _inner_loop(self, frame: _Turn, scalar: int) -> list[Sequence[int]]:
         code, value = self.code, self.step.values[scalar]
         carries, _, nexts, length, _ = value.detail
 
         def turn(number: int, values: list[Sequence[int]]) -> list[Sequence[int]]:
             total = code.map("add", code.op("mul", frame.turn, by=length), number)
-            inner = _Frame(frame, self.step.inner[scalar], total, frame.time)
+            inner = _Turn(frame, self.step.inner[scalar], total, frame.time)
             inner.known.update(zip(carries, values, strict=True))
             self._follow(inner)
             return list(map(inner.value, nexts))

@@ -9,7 +9,7 @@ from pallas_ops._runtime.backends import REFERENCE_SCOPE
 from pallas_ops._runtime.origins import Origin
 
 
-class Place(NamedTuple):
+class Surroundings(NamedTuple):
     backend: str
     is_differentiated: bool = False  # by JAX, so a scan's ys may be residuals
     is_transposed: bool = False
@@ -17,13 +17,13 @@ class Place(NamedTuple):
     is_checkpointed: bool = False
     origin: Origin | None = None  # only while `explain` traces
 
-    def inside(self) -> "Place":
+    def inside(self) -> "Surroundings":
         return self._replace(is_settled=False)
 
-    def here(self) -> "Place":
+    def here(self) -> "Surroundings":
         """With what the name stack adds to it."""
         scopes, transforms = compat_trace.scopes_and_transforms()
-        return Place(
+        return Surroundings(
             self.backend,
             self.is_differentiated or "jvp" in transforms,
             self.is_transposed or "transpose" in transforms,
@@ -34,12 +34,12 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Offer:
+class InnerFinder:
     """Finds the loops in the step of a loop that has been left to XLA."""
 
-    place: Place
+    around: Surroundings
 
     def __call__(self, step: Any) -> Any:
         from .finder import with_loops_fused  # It makes offers in its turn.
 
-        return with_loops_fused(step, self.place)
+        return with_loops_fused(step, self.around)

@@ -41,7 +41,7 @@ _TILE_SLOWNESS = 3
 _EXCHANGE_CYCLES, _SHORT_REDUCTION = 150, 8  # a longer one needs an exchange
 
 
-def stage(choose: Callable[[Loop], Loop], loop: Loop, values: Values, run: Run) -> Results:
+def partition(choose: Callable[[Loop], Loop], loop: Loop, values: Values, run: Run) -> Results:
     """`choose` gives what `inside_of` would, for the loop's best strategy."""
     outside = Outside(loop, values)
     last: Values = {}

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pallas_ops._compiler.kernel_ir.lanes import LEAST_SPREAD
+from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT
 from pallas_ops._compiler.row_ir.ir import Node, Program, Shape, nested
 
 type _Axis = tuple[Node, int]
@@ -14,7 +14,7 @@ type _Axis = tuple[Node, int]
 @functools.lru_cache(maxsize=4096)
 def best_axis(shape: Shape, lanes: int, avoided: frozenset[int] = frozenset()) -> int | None:
     """One that fills the lanes, and if possible one that is not avoided."""
-    filled = {axis: min(size, lanes) for axis, size in enumerate(shape) if size >= LEAST_SPREAD}
+    filled = {axis: min(size, lanes) for axis, size in enumerate(shape) if size >= LEAST_DEALT}
     if lanes == 1 or not filled:
         return None
     ample = max(filled.values()) / 2

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class Decomposition:
     """How to compute one primitive from others."""
 
     # Takes the operands and then, by name, the parameters. Returns what the primitive does.

@@ -10,7 +10,7 @@ from pallas_ops._compat import compat_trace
 from pallas_ops._runtime.origins import Origin
 
 
-class Staged:
+class ArrayCall:
     """Leaves that are not arrays are static. A module is copied, so the caller's is not updated."""
 
     def __init__(self, f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
