@@ -16,14 +16,14 @@ from .loop import Loop
 from .ops import Op, shape_of
 
 READS = ("gather", "dynamic_slice")
-# The places that a write may choose among before its array leaves the registers.
+# An array leaves the registers if a write to it may choose among more positions than this.
 LONG_SPAN, _LONG_SPAN_IF_READ_BACK = 16, 1024
 
 
 class GlobalArrays(NamedTuple):
-    versions: set[Var]  # in inner loops too
-    last_uses: set[tuple[Op, Var]]  # each operation that may update this operand in place
-    starts: set[Var]  # the other values that are copied into one
+    versions: set[Var]  # every version of such an array, in inner loops too
+    last_uses: set[tuple[Op, Var]]  # operations, each with an operand that it may update in place
+    starts: set[Var]  # ordinary values that are copied in to initialise such an array
 
 
 class _Update(NamedTuple):
@@ -76,7 +76,7 @@ def carry_giving(op: Op, result: Var) -> Var:
 
 
 def updates(loop: Loop, carry: Var) -> list[_Update] | None:
-    """What leads from a carry to its next value, if that is all in place."""
+    """The in-place updates from a carry to its next value, last first, or None if it needs more."""
     found, after = [], loop.carries[carry]
     while after is not carry:
         op = loop.makers.get(after)
@@ -92,7 +92,7 @@ def updates(loop: Loop, carry: Var) -> list[_Update] | None:
 
 
 def operand_updated(op: Op, result: Var) -> Var | None:
-    """The version before this one, if the operation writes one window or carries the array."""
+    """The previous version of `result`, if `op` writes one window or is a loop that carries it."""
     if op.name == "inner_loop":
         return next((before for _, before, after in carried(op) if after is result), None)
     return op.invars[0] if op.name in windows.WRITES and windows.is_single(op) else None
@@ -104,7 +104,10 @@ def _is_last_use(loop: Loop, op: Op, var: Var) -> bool:
 
 
 def _is_worth_it(loop: Loop, carry: Var) -> bool:
-    """Memory is slow to read back, but a `while_loop`'s buffer seldom holds up the next turn."""
+    """Whether the carry can live in global memory, and is long enough to gain from that.
+
+    Reading memory back is slow, but a `while_loop`'s buffer seldom holds up the next turn.
+    """
     if len(shape_of(carry)) == 0 or not updates(loop, carry):
         return False
     uses = list(_uses(loop, carry))
@@ -124,7 +127,7 @@ def _is_worth_it(loop: Loop, carry: Var) -> bool:
 
 
 def _uses(loop: Loop, first: Var) -> Iterator[tuple[Loop, Op | None, Var]]:
-    """The readers of every version of an input, at any depth, and the loop that each is in."""
+    """Yields (loop, reader, version) for each use of any version of an input, at any depth."""
     later = [each.after for each in updates(loop, first) or ()] if first in loop.carries else []
     for var in first, *later:
         readers = list(loop.readers[var])
@@ -141,7 +144,7 @@ def _uses(loop: Loop, first: Var) -> Iterator[tuple[Loop, Op | None, Var]]:
 
 
 def keeps_old_values(loop: Loop, read: Op) -> bool:
-    """Whether it only supplies what a masked write leaves as it was. A kernel skips such a read."""
+    """Whether `read` only fetches the old values for a masked write. A kernel skips such a read."""
 
     def is_written_back(op: Op | None) -> bool:
         if op is None or op.name in windows.WRITES:

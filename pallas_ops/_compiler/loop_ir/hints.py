@@ -1,4 +1,4 @@
-"""A promise that the package's own layers make about their steps, and a kernel may use."""
+"""A hint from the package's own layers, which lets a kernel skip a step for inactive rows."""
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,20 @@ _active_p = Primitive(ACTIVE)
 
 
 def active(flags: Array) -> Array:
-    """Returns `flags`, an x with one for each row. Where one is false, the step may be skipped.
+    """Returns `flags`, an x with one flag a row, and lets a kernel skip rows where it is false.
 
-    The row's carries must then stay and its ys be 0. So it is in every derivative too.
+    The caller promises that such a step keeps the row's carries and gives ys of 0. The same then
+    holds in every derivative.
     """
     return _active_p.bind(flags)
 
 
 @jax.jit
 def if_active(flags: Array, values: Array) -> Array:
-    """Or else 0. A skipped step saves zeros, so this goes before what has no slope there."""
+    """Zeroes the inactive rows of `values`.
+
+    Apply it before a function whose derivative is not finite at 0, since skipped steps save zeros.
+    """
     return jnp.where(active(flags)[:, None], values, 0)
 
 

@@ -1,4 +1,4 @@
-"""A loop, which is what every pass takes and gives, and its meaning as a `lax.scan`."""
+"""The `Loop` that every pass takes and gives, and its reference semantics as a `lax.scan`."""
 
 import enum
 import functools
@@ -27,9 +27,10 @@ from .ops import (
     shape_of,
 )
 
-# Hoisted, a `custom_vjp`'s rule would act once on the sum of all steps' cotangents.
+# These are never loop-invariant. A hoisted `custom_vjp` would apply its rule only once, to the sum
+# of all steps' cotangents.
 _ACT_AT_EVERY_STEP = frozenset({"custom_vjp_call", "rng_uniform"})
-TYPICAL_TURNS = 8  # of a `while_loop`, for estimates
+TYPICAL_TURNS = 8  # the trip count that estimates assume for a `while_loop`
 
 
 class Kind(enum.IntEnum):
@@ -41,19 +42,19 @@ class Kind(enum.IntEnum):
 @dataclass(frozen=True, eq=False)
 class Loop:
     ops: Sequence[Op]
-    carries: dict[Var, Var]  # each with its value after the step
+    carries: dict[Var, Var]  # maps each carry to its value after the step
     xs: Sequence[Var]
     ys: Sequence[Var]
     length: int
     reverse: bool = False
     sums: Sequence[Var] = ()  # wanted only as their totals over all steps
     is_backward: bool = False  # its carries are cotangents, so it is linear in them
-    # An inner loop that ends once its first carry is all false, after which a step would change
-    # nothing. Its length is a guess.
+    # An open loop is an inner `while_loop`. It ends once its first carry is all false, after which
+    # a step would change nothing. Its length is a guess.
     is_open: bool = False
-    # The operations that are to run on tensor cores, each with which operand is its weights.
+    # Maps each product that is to run on tensor cores to the operand index of its weights.
     products: Mapping[Op, int] = field(default_factory=dict)
-    # Carries in which rows that vote apart may differ. The result is the largest of any row's.
+    # These carries may differ among rows that vote separately. Each ends as the maximum over rows.
     maxima: frozenset[Var] = frozenset()
     is_reproducible: bool = False  # see `Program`
 
@@ -72,7 +73,7 @@ class Loop:
 
     @property
     def state(self) -> list[Var]:
-        """Its carries, and those of a lone `while_loop`, whose results may be unused."""
+        """The carries, and in a one-step loop those of its `while_loop`s, even if unused later."""
         inner = [op.params["loop"] for op in self.open_loops if self.length == 1]
         return [*self.carries, *(var for each in inner for var in each.carries)]
 
@@ -90,7 +91,7 @@ class Loop:
 
     @functools.cached_property
     def readers(self) -> dict[Var, list[Op | None]]:
-        """Once for each use. None is a use as an output."""
+        """The operations that read each value, once for each use. None is a use as an output."""
         readers: dict[Var, list[Op | None]] = {each: [] for each in (*self.inputs, *self.makers)}
         for op in self.ops:
             for each in op.invars:
@@ -121,7 +122,7 @@ class Loop:
 
     @functools.cached_property
     def owners(self) -> dict[Op, Op]:
-        """For the operations of inner loops too, the one of its own that each is or is in."""
+        """Maps each operation, at any depth, to the top-level operation that is or contains it."""
         inner = (op for op in self.ops if op.name == "inner_loop")
         nested = {each: op for op in inner for each in op.params["loop"].owners}
         return dict(zip(self.ops, self.ops, strict=True)) | nested
@@ -133,7 +134,7 @@ class Loop:
         return [op for op, loop in inner if loop.is_open or loop.open_loops]
 
     def but(self, **changes: Any) -> "Loop":
-        """With these changes, and without what its outputs no longer need."""
+        """Returns a copy with these changes, and with dead code removed."""
         loop = replace(self, **changes)
         ops = needed(loop.ops, loop.outputs, {*loop.carries, *loop.xs})
         read = set(free_variables(ops, loop.outputs))
@@ -141,7 +142,7 @@ class Loop:
         return replace(loop, ops=ops, xs=_unique(xs), ys=_unique(loop.ys), sums=_unique(loop.sums))
 
     def step(self, *inputs: Any) -> list[Any]:
-        """From `inputs` to `outputs`, for one step."""
+        """Runs one step, from values for `inputs` to values for `outputs`."""
         return evaluate(self.ops, self.outputs, dict(zip(self.inputs, inputs, strict=True)))
 
 
@@ -151,9 +152,9 @@ class Results(NamedTuple):
     summed: Values  # in float32 or wider, if they are floats
 
 
-# Takes the consts, the first carries and all steps' xs, by their variables.
+# A `Run` executes a loop, given its consts, initial carries and stacked xs, keyed by variable.
 type Run = Callable[[Loop, Values], Results]
-# Runs a loop by way of simpler ones, which it gives to its last argument.
+# A `Pass` executes a loop by rewriting it as simpler loops, which it hands to the `Run`.
 type Pass = Callable[[Loop, Values, Run], Results]
 
 
@@ -172,7 +173,7 @@ class Ends(NamedTuple):
 
 
 def loop_of(jaxpr: Any, consts: int, carries: int, **fields: Any) -> tuple[Loop, Ends]:
-    """From a jaxpr that takes consts, carries and xs, and returns carries and ys."""
+    """Builds a loop from a jaxpr that takes consts, carries and xs, and returns carries and ys."""
     ops, inputs, outputs = flattened(jaxpr)
     ends = Ends(inputs, inputs[consts : consts + carries], outputs[carries:])
     nexts = dict(zip(ends.carries, outputs, strict=False))
@@ -190,7 +191,7 @@ def _through(rewrite: Pass, run: Run, loop: Loop, values: Values) -> Results:
 
 
 def scan(loop: Loop, values: Values, unroll: int = 1) -> Results:
-    """What a loop means."""
+    """Runs the loop with JAX's own control flow. This defines what a loop means."""
     consts, count = [values[each] for each in loop.consts], len(loop.carries)
     if loop.is_open:
         init = [values[each] for each in loop.carries]
@@ -210,7 +211,7 @@ def scan(loop: Loop, values: Values, unroll: int = 1) -> Results:
 
 
 def results_of(loop: Loop, arrays: Iterable[Any]) -> Results:
-    """From an array for each of the loop's outputs."""
+    """Groups a flat list of arrays, one for each of the loop's outputs, as `Results`."""
     remaining = iter(arrays)
     parts = loop.carries, loop.ys, loop.sums
     return Results(*({each: next(remaining) for each in part} for part in parts))

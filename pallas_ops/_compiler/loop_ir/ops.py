@@ -26,12 +26,12 @@ type Values = dict[Var, Any]
 
 CHECKPOINTS = frozenset({"checkpoint", "remat2"})
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", *CHECKPOINTS})
-ALIASES = frozenset({"reshape", "squeeze"})  # XLA need not move their elements
+ALIASES = frozenset({"reshape", "squeeze"})  # XLA can share the operand's buffer.
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 class Pseudo(NamedTuple):
-    """Stands where a primitive would, for an operation that JAX never sees."""
+    """A stand-in for a primitive, in an operation that JAX never sees."""
 
     name: str
     bind: Callable[..., Any]
@@ -46,7 +46,7 @@ CONSTANT = Pseudo("constant", lambda value: [value])
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """Its fields are named as those of JAX's equations."""
+    """One operation. Its fields have the same names as those of a JAX equation."""
 
     primitive: Any
     invars: Sequence[Var]
@@ -55,7 +55,7 @@ class Op:
     effects: Any = frozenset()
     source_info: Any = None
     ctx: Any = None
-    origin: "Op | None" = None  # the user's operation, if this is a part of it
+    origin: "Op | None" = None  # the user's operation that this was expanded from, if any
 
     @functools.cached_property
     def name(self) -> str:
@@ -63,7 +63,10 @@ class Op:
 
     @property
     def written(self) -> "Op":
-        """The operation that a user would know it by. A solver's call says less than its parts."""
+        """The operation to name in a message, which is usually the one that the user wrote.
+
+        For a solver's call or an unknown primitive, the part at fault says more than the whole.
+        """
         whole = self.origin or self
         is_call = whole.name == "custom_linear_solve" or not purity.is_known(whole.name)
         return self.params.get("whole", self) if is_call else whole
@@ -75,7 +78,7 @@ class Op:
         return f"{' at' * bool(origin.line)} {origin._replace(jax_function='')}".rstrip()
 
     def describe(self, problem: str, remedy: str | None = None) -> Reason:
-        """With no `remedy`, it gives the usual one for this primitive."""
+        """Reports `problem` with this operation. `remedy` defaults to the primitive's usual one."""
         op = self.written
         types = ", ".join(map(type_name, (op.invars or op.outvars)[:3]))
         usual = remedy_for(op.name, types, problem)
@@ -117,7 +120,7 @@ def like(var: Var, **changes: Any) -> Var:
 
 
 def plain_type(var: Var) -> jax.ShapeDtypeStruct:
-    """Without its sharding."""
+    """The variable's shape and dtype, without its sharding."""
     return jax.ShapeDtypeStruct(shape_of(var), dtype_of(var))
 
 
@@ -126,13 +129,13 @@ def type_name(var: Var) -> str:
 
 
 def product_dtype(dot: Op) -> np.dtype:
-    """What tensor cores would take its two operands as."""
+    """The dtype in which tensor cores would take the product's two operands."""
     left, right = map(dtype_of, dot.invars)
     return left if left == right else np.dtype("float32")
 
 
 def asks_for_float32(dot: Op) -> bool:
-    """Whether it multiplies float32, at a precision that asks for more than TF32."""
+    """Whether the product is in float32, at a precision above TF32."""
     precision = dot.params["precision"]
     if product_dtype(dot) != np.float32 or not precision:
         return False
@@ -144,14 +147,14 @@ def asks_for_float32(dot: Op) -> bool:
 
 
 def is_exact(dot: Op) -> bool:
-    """Whether XLA multiplies it in true float32, as it does a lone vector at any precision."""
+    """Whether XLA runs the product in true float32, as it does a matrix-vector product."""
     depth = math.prod(shape_of(dot.invars[0])[i] for i in dot.params["dimension_numbers"][0][0])
     sides = (math.prod(shape_of(dot.invars[i])[it] for it in free_axes(dot, i)) for i in (0, 1))
     return asks_for_float32(dot) or (_xla_chooses_precision(dot) and 1 in (depth, *sides))
 
 
 def in_true_float32(dot: Op) -> Op:
-    """The product, kept off TF32 however many rows it is later given."""
+    """Pins the product's precision, so that XLA avoids TF32 even if it later gains rows."""
     if not _xla_chooses_precision(dot):
         return dot
     return replace(dot, params=dot.params | {"precision": (lax.Precision.HIGHEST,) * 2})
@@ -182,9 +185,9 @@ def inline(
     origin: Op | None = None,
     calls: Container[str] = PLAIN_CALLS,
 ) -> list[Var]:
-    """Appends the jaxpr's operations, with those inside its `calls`, and returns its results.
+    """Appends the jaxpr's operations to `ops`, inlining its `calls`, and returns its results.
 
-    `site` replaces their source lines.
+    `site`, if given, replaces their source locations.
     """
 
     def constant(value: Any, aval: Any) -> Var:
@@ -231,7 +234,7 @@ def apply(
 
 
 def needed(ops: Sequence[Op], wanted: Iterable[Var], known: Container[Var] = ()) -> list[Op]:
-    """The operations between `known` and `wanted`, in order."""
+    """The operations that compute `wanted` from `known`, in order: a backward slice."""
     missing, found = {each for each in wanted if each not in known}, []
     for op in reversed(ops):
         if not missing:
@@ -245,14 +248,14 @@ def needed(ops: Sequence[Op], wanted: Iterable[Var], known: Container[Var] = ())
 
 
 class Graph:
-    """Finds what values need in a time that grows with the answer, and not with all operations."""
+    """An index for backward slices, each found in time that grows only with its own size."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
         self._ops = ops
         self._makers = {each: number for number, op in enumerate(ops) for each in op.outvars}
 
     def needed(self, wanted: Iterable[Var], is_known: Callable[[Var], bool]) -> list[Op]:
-        """The operations between the known values and `wanted`, in order."""
+        """The operations that compute `wanted` from the known values, in order."""
         pending, found = list(wanted), set()
         while pending:
             number = None if is_known(var := pending.pop()) else self._makers.get(var)
@@ -269,7 +272,7 @@ def free_variables(ops: Sequence[Op], results: Iterable[Var] = ()) -> list[Var]:
 
 
 def evaluate(ops: Sequence[Op], wanted: Sequence[Var], known: Values) -> list[Any]:
-    """Adds what it computes to `known`."""
+    """Computes and returns the values of `wanted`, and adds all that it computes to `known`."""
     for op in needed(ops, wanted, known):
         results = op(*(known[each] for each in op.invars))
         for var, value in zip(op.outvars, results, strict=True):

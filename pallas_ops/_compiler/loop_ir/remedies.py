@@ -13,7 +13,7 @@ _FACTORISATION = "Split it into smaller problems, or use an iterative method"
 _KEYS = "Draw with jax.random, from its default keys"
 _QR = "If the matrix has full rank, solve by QR: in optimistix or lineax, pass lineax.QR()"
 
-# By how the primitive's name starts, and how the problem does.
+# Each entry has prefixes of the primitive's name, a prefix of the problem, and the remedy.
 _REMEDIES = [
     (("fft",), "has no kernel", "Write a short transform as a product by a fixed matrix"),
     (("svd",), "has no kernel", _QR),
@@ -27,7 +27,10 @@ _REMEDIES = [
 
 
 def remedy_for(primitive: str, types: str, problem: str) -> str | None:
-    """Operations with the same one have the same cause. Any other can only be `MOVED`."""
+    """The specific remedy for a problem, or None if only the generic `MOVED` applies.
+
+    Operations with the same remedy count as having the same cause.
+    """
     if "rbg" in types or "rbg" in problem:
         return _KEYS
     for names, start, remedy in _REMEDIES:

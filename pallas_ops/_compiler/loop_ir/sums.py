@@ -18,14 +18,18 @@ def over_time(terms: Array) -> Array:
 
 
 def scatter_add(total: Array, indices: Array, updates: Array, numbers: Any, mode: Any) -> Array:
-    """Adds the terms as integers, a few bits at a time, in units of the largest for each place."""
+    """A deterministic scatter-add, by fixed-point accumulation.
+
+    Each term is scaled by the largest that goes to the same element, and is then added as integers,
+    a few bits at a time.
+    """
 
     def combined(scatter: Any, terms: Array) -> Array:
         return scatter(jnp.zeros_like(total, terms.dtype), indices, terms, numbers, mode=mode)
 
     add = functools.partial(combined, lax.scatter_add)
     largest = combined(lax.scatter_max, jnp.where(jnp.isnan(updates), jnp.inf, abs(updates)))
-    (units,) = jax.linear_transpose(add, updates)(largest)  # which gathers
+    (units,) = jax.linear_transpose(add, updates)(largest)  # The transpose is a gather.
     rest, exponents = jnp.ldexp(updates, -jnp.frexp(units)[1]), jnp.frexp(largest)[1]
     bits = max(30 - math.prod(indices.shape[:-1]).bit_length(), 1)  # so that no sum overflows
     digits = []

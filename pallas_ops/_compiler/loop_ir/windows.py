@@ -1,4 +1,4 @@
-"""Indexed writes: what one touches, and those of all steps as one scatter."""
+"""Analyses indexed writes, and merges the writes of all steps into one scatter."""
 
 import math
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ _DROP = lax.GatherScatterMode.FILL_OR_DROP
 
 
 def span(write: Op) -> int:
-    """The number of places that a write's indices choose among."""
+    """The number of positions that a write's indices choose among."""
     shape = shape_of(write.invars[0])
     if write.name == "dynamic_update_slice":
         sizes = zip(shape, shape_of(write.invars[1]), strict=True)
         return math.prod(size - window + 1 for size, window in sizes)
     if write.name == "scatter" and write.params["update_jaxpr"] is not None:
-        return 0  # it applies a function, so it reads what it overwrites
+        return 0  # It applies a function, so it reads what it overwrites.
     return math.prod(
         shape[axis] for axis in write.params["dimension_numbers"].scatter_dims_to_operand_dims
     )
@@ -36,7 +36,7 @@ def updates_position(write: Op) -> int:
 
 
 def is_single(write: Op) -> bool:
-    """Whether it writes one window in each batch of the array, so that no updates collide."""
+    """Whether the write has one window in each batch of the array, so that no updates collide."""
     if write.name == "dynamic_update_slice":
         return True
     batching = write.params["dimension_numbers"].scatter_indices_batching_dims
@@ -58,7 +58,7 @@ def overwritten(write: Op, array: Array, *others: Array) -> Array:
 
 
 def write_all(write: Op, buffer: Array, streams: Sequence[Array]) -> Array:
-    """`streams` are the write's other operands, in the order of the steps."""
+    """Applies all steps' writes to `buffer`. `streams` are the other operands, in step order."""
     if write.name in ("scatter-add", "scatter-sub"):
         indices, updates = streams
         return add_all(
@@ -80,7 +80,7 @@ def write_all(write: Op, buffer: Array, streams: Sequence[Array]) -> Array:
 def _by_place(
     shape: Sequence[int], indices: Array, updates: Array, numbers: Any, mode: Any
 ) -> tuple[Array, Array, lax.ScatterDimensionNumbers]:
-    """The same scatter, with windows that coincide or are disjoint, and -1 where one is dropped."""
+    """Rewrites a scatter so that its windows coincide or are disjoint, with index -1 if dropped."""
     indexed, windowed = numbers.scatter_dims_to_operand_dims, numbers.update_window_dims
     closed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     along = dict(zip((it for it in range(len(shape)) if it not in closed), windowed, strict=True))
@@ -92,7 +92,7 @@ def _by_place(
     )
     is_kept = (starts == indices).all(-1, keepdims=True) | (mode == lax.GatherScatterMode.CLIP)
 
-    # A window that can slide along an axis becomes one window for each of its places there.
+    # A window that can slide along an axis becomes one window for each position that it covers.
     sliding = [axis for axis, end in zip(indexed, last, strict=True) if axis in along and end]
     extents = [updates.shape[along[axis]] for axis in sliding]
     offsets = np.zeros((*extents, len(indexed)), dtype)
@@ -112,7 +112,7 @@ def _by_place(
 
 
 def _is_last(shape: Sequence[int], places: Array, numbers: Any) -> Array:
-    """Whether no later window coincides with each. XLA leaves the order of collisions open."""
+    """Flags the windows that no later one overwrites, since XLA does not order colliding writes."""
     indexed, batching = numbers.scatter_dims_to_operand_dims, numbers.operand_batching_dims
     addressed = (*numbers.inserted_window_dims, *batching)
     table = [size if axis in addressed else 1 for axis, size in enumerate(shape)]
@@ -138,9 +138,10 @@ def _is_last(shape: Sequence[int], places: Array, numbers: Any) -> Array:
 
 
 def add_all(write: Op, total: Array, streams: Sequence[Array]) -> Array:
-    """Adds what each step wrote, as for a table's gradient, to the same bits at every run."""
+    """Adds all steps' updates to `total` deterministically, as for a lookup table's gradient."""
     indices, updates, numbers, mode = _as_scatter(write, streams)
-    # One write a step, among as many places as steps, is taken for a counter's, which meets none.
+    # With one write a step, and at least as many positions as steps, the index is assumed to be a
+    # counter, so that no writes collide.
     is_lone = math.prod(indices.shape[:-1]) == len(indices) <= span(write)
     if is_lone or not jnp.issubdtype(total.dtype, jnp.floating) or not updates.size:
         return lax.scatter_add(total, indices, updates.astype(total.dtype), numbers, mode=mode)

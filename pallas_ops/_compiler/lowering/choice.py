@@ -1,7 +1,8 @@
-"""The one decision between a loop's kernels and XLA's loop.
+"""Decides between a loop's kernels and XLA's loop, by a cost model.
 
-XLA's side is a whole nest: each loop in the step counts at the better of its own two choices. So a
-nest is cut where that is fastest, and a loop that is left to XLA offers its inner loops.
+XLA's side is costed as a whole loop nest, with each inner loop at the better of its own two
+choices. So a nest is cut where that is fastest, and a loop that is left to XLA offers its inner
+loops to the compiler.
 """
 
 import functools
@@ -33,7 +34,7 @@ _SLACK = 100 * 2**20  # bytes
 
 
 class InnerLoops(NamedTuple):
-    """The same loop with the loops in its step offered to the compiler, and the time of each."""
+    """The alternative that compiles only the inner loops: that outer loop, and each one's time."""
 
     loop: Callable[[], Loop]
     seconds: Callable[[Op], float | None]
@@ -44,10 +45,14 @@ class Candidate(NamedTuple):
 
     plans: Sequence[strategy.Plan]
     card: Card  # one device's
-    compiled: "Compiled | None" = None  # with the work around them
+    compiled: "Compiled | None" = None  # the whole program, if the work around the kernels counts
 
     def seconds(self, loop: Loop, shards: int, is_hopeful: bool = False) -> float:
-        """With `is_hopeful`, pieces of time are taken to meet. No decision may count on that."""
+        """Estimates the time of the whole loop.
+
+        `is_hopeful` assumes that the ends of its pieces of time match as soon as they can. No
+        decision may count on that.
+        """
 
         def step_of(plan: strategy.Plan) -> float:
             if is_hopeful and isinstance(plan, PiecesPlan):
@@ -69,7 +74,10 @@ class Candidate(NamedTuple):
 
 
 def kernels_of(compiled: "Compiled", devices: int = 1) -> tuple[Candidate, int]:
-    """Also returns the shares of the rows. `devices` is how many XLA may yet split them over."""
+    """Returns the planned kernels, and the number of shards of their rows.
+
+    `devices` is how many devices XLA may yet split the rows over.
+    """
     has_tiles = any(rows.loop.products for rows in compiled.kernels)
     shards = max([devices if has_tiles else 1, *map(strategy.explicit_shards, compiled.kernels)])
     plans = [strategy.plan_of(rows, compiled.target, shards) for rows in compiled.kernels]
@@ -77,7 +85,10 @@ def kernels_of(compiled: "Compiled", devices: int = 1) -> tuple[Candidate, int]:
 
 
 def why_larger(loop: Loop, compiled: "Compiled", allowance: Allowance) -> str | None:
-    """Chunks bound what is held for each step, but not what is held once for the whole loop."""
+    """A reason to decline, if the kernels would need far more memory than XLA's loop.
+
+    Chunks bound what is held for each step, but not what is held once for the whole loop.
+    """
     theirs = fusion.peak_bytes(loop.ops, loop.outputs) + sum(map(bytes_of, loop.carries))
     if compiled.held <= 1.25 * theirs + allowance.spare + _SLACK:
         return None
@@ -128,7 +139,7 @@ def xla_is_faster(
 
 
 def _seconds_in_inner_loops(kernels: Candidate, loop: Loop) -> float:
-    """The time that kernels of their own would not save, since they would have no more threads."""
+    """The time in inner loops that separate kernels would not save, having no more threads."""
     programs = kernels.compiled.kernels if kernels.compiled else ()
     return loop.length * sum(
         plan.seconds * plan.slowness * _inner_share(rows, _is_while(loop))
@@ -139,12 +150,12 @@ def _seconds_in_inner_loops(kernels: Candidate, loop: Loop) -> float:
 
 def _inner_share(rows: Rows, is_while: bool) -> float:
     step, nodes = rows.loop, rows.program.nodes
-    if is_while and step.open_loops:  # Its own loop is the first that the step holds.
+    if is_while and step.open_loops:  # The `while_loop` itself is the step's first open loop.
         step = step.open_loops[0].params["loop"]
         nodes = next((node.detail.nodes for node in nodes if node.op == "loop"), ())
     inner = [op.params["loop"] for op in step.ops if op.name == "inner_loop"]
     if any(products.by_weights(each) for each in inner if not each.is_open):
-        return 0  # Alone, it could run on tensor cores.
+        return 0  # Compiled alone, that inner loop could use tensor cores.
     most_rows = max((math.prod(Axes(each).rows) for each in inner), default=1)
     share = _work([node for node in nodes if node.op == "loop"]) / max(_work(nodes), 1)
     return share * min(math.prod(rows.program.rows) / most_rows, 1)
@@ -164,6 +175,6 @@ def _launch_alone(card: Card, op: Op) -> float | None:
 
 
 def _fills_the_gpu(loop: Loop) -> bool:
-    """Work for all steps at once then saves no time, and takes memory."""
+    """Whether one step already fills the GPU, so that batching the steps would only cost memory."""
     largest = max((bytes_of(var) for var, kind in loop.kinds.items() if kind), default=0)
     return largest > tuning.lookup(__package__, "xla")["filling_bytes"]

@@ -1,4 +1,4 @@
-"""What a jaxpr or a loop computes, as a value that is equal wherever the same code was traced."""
+"""Structural equality for jaxprs and loops: a hashable value that equal traces share."""
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
@@ -23,15 +23,15 @@ class Equation(NamedTuple):
 
 
 class BindingSite(NamedTuple):
-    """Where an operation was bound. Passes recognise libraries by it, and reasons quote it."""
+    """Where an operation was bound. Passes recognise libraries by this, and messages quote it."""
 
     names: str
     lines: Sequence[tuple[str, int]]
-    calls_jax: Sequence[bool]  # for each jaxpr that it holds
+    calls_jax: Sequence[bool]  # whether each jaxpr that it holds is JAX's own
 
 
 class Itself:
-    """Stands for an object that cannot be hashed, and equals only the stand-ins of that object."""
+    """Wraps an unhashable object, so that it is hashed and compared by identity."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -61,14 +61,14 @@ def content_of(loop: Loop) -> Content:
 
 
 def structure(value: Any) -> Any:
-    """Nested tuples for parameters. The rules of custom derivatives are left out."""
+    """Converts a parameter to hashable nested tuples, leaving out custom derivative rules."""
     if isinstance(value, core.Jaxpr):
         return _of_jaxpr(value)
     if isinstance(value, dict):
         return dict, *((name, structure(each)) for name, each in value.items())
     if isinstance(value, tuple | list):
         return type(value), *map(structure, value)
-    if isinstance(value, float | complex | np.generic | np.ndarray):  # since 0.0 == -0.0
+    if isinstance(value, float | complex | np.generic | np.ndarray):  # by bits, as 0.0 == -0.0
         return type(value), np.shape(value), np.asarray(value).dtype, np.asarray(value).tobytes()
     try:
         hash(value)

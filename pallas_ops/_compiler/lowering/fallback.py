@@ -1,4 +1,7 @@
-"""Runs a backward loop as XLA's, where a kernel was planned and then passed over."""
+"""Runs a backward loop on XLA, with the GEMMs of its weights' gradients sunk out of the loop.
+
+This serves a loop for which a kernel was planned and then passed over.
+"""
 
 import functools
 from typing import NamedTuple
@@ -10,7 +13,7 @@ from pallas_ops._compiler.loop_ir.ops import Values, bytes_of, dtype_of
 from pallas_ops._compiler.passes import carries, chunks, products
 from pallas_ops._compiler.passes.outside import Outside, linear_operands
 
-_FEWEST_STEPS = 4  # in one GEMM, below which stacking its operands is not worth while
+_FEWEST_STEPS = 4  # With fewer steps in one GEMM, stacking its operands does not pay.
 
 
 class _Gradient(NamedTuple):
@@ -21,7 +24,7 @@ class _Gradient(NamedTuple):
 
 
 def run(loop: Loop, values: Values, unroll: int, spare: int) -> Results:
-    """`spare` is the bytes that it may hold."""
+    """Runs the loop, in chunks if the GEMMs' stacked operands would exceed `spare` bytes."""
     plain = functools.partial(scan, unroll=unroll)
     stacked = {var for each in _gradients(loop).values() for var in each.operands} - {*loop.xs}
     held = loop.length * sum(map(bytes_of, stacked))
@@ -34,7 +37,7 @@ def run(loop: Loop, values: Values, unroll: int, spare: int) -> Results:
 
 
 def _gradients_after(loop: Loop, values: Values, run: Run) -> Results:
-    """One GEMM after the loop takes the place of one in each step."""
+    """Replaces each gradient's GEMM in every step by one GEMM after the loop."""
     found = _gradients(loop)
     operands = [var for each in found.values() for var in each.operands if var not in loop.xs]
     moving = {carry: after for carry, after in loop.carries.items() if carry not in found}
@@ -60,7 +63,7 @@ def _gradients(loop: Loop) -> dict[Var, _Gradient]:
 
 
 def _ends(loop: Loop, terms: list[carries.Term]) -> list[Var]:
-    """What they are made of, by linear operations other than products."""
+    """Follows the terms back through linear operations other than products, to their sources."""
     ends = dict.fromkeys(term.var for term in terms)
     for op in reversed(loop.ops):
         if op.name != "dot_general" and any(var in ends for var in op.outvars):

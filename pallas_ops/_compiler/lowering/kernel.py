@@ -1,4 +1,7 @@
-"""A row program's launch. It picks its plan last, when one device's share of the rows is known."""
+"""The primitive that launches a row program as a kernel.
+
+It picks its plan only when it is lowered, once one device's share of the rows is known.
+"""
 
 import functools
 import math
@@ -45,7 +48,7 @@ def target_for(
 
 
 def bind(target: Target, sliced: Container[Var], rows: Rows, *arrays: Array) -> Sequence[Array]:
-    """`sliced` are the xs that are each one of an array's equal chunks, and so are aligned."""
+    """Binds the primitive. `sliced` are the xs that are aligned, as equal chunks of an array."""
     xs = enumerate(rows.loop.xs, len(arrays) - len(rows.loop.xs))
     in_place = frozenset(number for number, each in xs if each in sliced)
     return kernel_p.bind(*arrays, rows=rows, target=target, in_place=in_place)
@@ -61,8 +64,8 @@ def launch(
     in_place: frozenset[int],
     *arrays: Array,
 ) -> list[Array]:
-    """Jitted, so that equal launches are written and lowered once."""
-    if isinstance(plan, TilePlan):  # its steps take far longer than a copy of their xs
+    """Launches the plan's kernel. It is jitted so that equal launches are lowered only once."""
+    if isinstance(plan, TilePlan):  # A tile's steps take far longer than a copy of their xs.
         return tiles.run(target, program, plan, length, reverse, *arrays)
     if isinstance(plan, PiecesPlan):
         return pieces.run(target, program, plan, length, reverse, *arrays)
@@ -70,7 +73,7 @@ def launch(
 
 
 def copied_bytes(op: Op) -> int | None:
-    """For a kernel, the bytes of the arrays that its launch lays out anew."""
+    """The bytes that a kernel's launch copies to another layout, or None if `op` is no kernel."""
     if op.primitive is not kernel_p:
         return None
     rows = op.params["rows"]
@@ -129,7 +132,7 @@ def _lower(
                 and not mesh.explicit_axes
                 and choice.xla_is_faster(loop, kernels, shards)
             ):
-                # What XLA partitions may capture no array, but a function that it calls may.
+                # A function that XLA partitions may capture no array, but its jitted callee may.
                 return jax.jit(evaluate, static_argnums=(0, 1, 2))(
                     share, loop.length, loop.reverse, *arrays
                 )
@@ -145,7 +148,7 @@ def _lower(
     split: dict[str | None, Any] = {f"rows{i}": each for i, each in rows.mesh_axes().items()}
 
     def sharded(types: Sequence[Any], labelled: list[sharding.Labels]) -> list[Any]:
-        """The passes work on types with no sharding, so the kernel's get theirs back."""
+        """Restores the shardings of the kernel's types, which the passes dropped."""
         specs = (PartitionSpec(*(split.get(label) for label in each)) for each in labelled)
         pairs = zip(types, specs, strict=True)
         return [each.update(sharding=NamedSharding(mesh, spec)) for each, spec in pairs]

@@ -1,7 +1,7 @@
-"""The names under which a loop's answers and code are stored. A wrong hit would be a wrong result.
+"""Cache keys for a loop's stored answers and code.
 
-So a name is a digest of everything that the compiler can read, and a loop has none if it holds a
-value that is not known to be spelled out in full.
+A false hit would give a wrong result. So a key is a digest of everything that the compiler can
+read, and a loop has no key if it holds a value that cannot be serialised ("spelled") in full.
 """
 
 import dataclasses
@@ -40,8 +40,8 @@ _FOR_TRANSFORMS = {
 
 
 class LoopKey(NamedTuple):
-    anywhere: str  # It is the same wherever the caller's code stands in its files.
-    on_its_lines: str
+    anywhere: str  # This key stays the same when the caller's code moves in its files.
+    on_its_lines: str  # This one also covers the source lines.
     # The callbacks and other primitives whose meaning is Python code. No decision looks into one,
     # and stored code leaves a gap for each.
     gaps: Gaps
@@ -100,12 +100,12 @@ def _use(primitive: Any, params: dict[str, Any], types: Sequence[Any]) -> Hashab
 
 @functools.cache
 def _in_a_package(file: str) -> str:
-    """Passes recognise libraries by their files. The name of a script tells nothing."""
+    """The path of a package's file, or "" for a script. Passes recognise libraries by path."""
     return file if os.path.exists(os.path.join(os.path.dirname(file), "__init__.py")) else ""
 
 
 def _is_foreign(primitive: Any) -> bool:
-    """Whether its meaning comes from Python code that no version in the key stands for."""
+    """Whether the primitive is defined by Python code whose version is not in the key."""
     return not purity.is_known(primitive.name) or primitive.name == "call_hi_primitive"
 
 
@@ -115,11 +115,11 @@ def _digest(*texts: str) -> str:
 
 class _Speller:
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, str]] = {}  # Each value is kept, so none takes its id.
+        self._known: dict[int, tuple[Any, str]] = {}  # Values are kept so that no id is reused.
         self._operations: dict[Hashable, str] = {}
 
     def spell(self, value: Any) -> str:
-        """Takes a `structure`, and gives a text that no other has."""
+        """Serialises a `structure` as a text that no different structure has."""
         if value is None or type(value) in (bool, int, str):
             return repr(value)
         if id(value) not in self._known:
@@ -152,7 +152,10 @@ class _Speller:
         return self._operations[place]
 
     def _without_python(self, primitive: Any, params: Sequence[Any]) -> tuple[str, ...]:
-        """Of a foreign primitive, the compiler reads only its expansion and the jaxprs it holds."""
+        """Spells a primitive's name and parameters, skipping those that the compiler never reads.
+
+        It reads only a foreign primitive's expansion, and the jaxprs that the primitive holds.
+        """
         name, texts = primitive.name, []
         is_own = isinstance(primitive, Pseudo) or compat_cache.is_built_in(primitive)
         if not (is_own or _is_foreign(primitive)):
@@ -167,7 +170,7 @@ class _Speller:
 
 
 def _fields(value: Any) -> Any:
-    """All that there is to a value, beside its type."""
+    """The data that, with its type, identify a value completely."""
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, int):  # JAX's own kind of literal

@@ -1,7 +1,7 @@
-"""Does each part of a loop's compilation once, for all equal loops and for later processes.
+"""Caches each part of a loop's compilation, for all equal loops and for later processes.
 
-A process keeps compiled loops in memory. Beside JAX's compilation cache it keeps the answers that
-were drawn from them and their lowered code, and then another process needs no compiled loop.
+A process keeps compiled loops in memory. The answers drawn from them, and their lowered code, are
+stored beside JAX's compilation cache, so that another process need not compile them.
 """
 
 import copy
@@ -39,7 +39,7 @@ def _compilation(content: Content, target: Target, spare: int) -> _Compilation:
 
 
 def compiled(loop: Loop, target: Target, spare: int) -> Compiled:
-    """As `compile_loop`, and like it to be called within `for_passes`."""
+    """Returns `compile_loop`'s result, cached by the loop's content. Call it in `for_passes`."""
     with devices.explained(None):  # So that `explain` shares what a real call has compiled.
         found = _compilation(content_of(loop), target, spare)
     if found.outcome is None:
@@ -56,7 +56,10 @@ def compiled(loop: Loop, target: Target, spare: int) -> Compiled:
 
 
 def answer[T](loop: Loop, question: Sequence[Any], work_out: Callable[[], T]) -> T:
-    """`work_out()`, which returns JSON, and reads nothing but the loop and the `question`."""
+    """Returns `work_out()`, cached on disk.
+
+    `work_out` must return JSON data, and read nothing but the loop and the `question`.
+    """
     if not compat_cache.folder():
         return work_out()
     known, asked = _answers(loop), structure(question)
@@ -67,14 +70,14 @@ def answer[T](loop: Loop, question: Sequence[Any], work_out: Callable[[], T]) ->
 
 @compat_trace.cached_by_jaxpr
 def _answers(loop: Loop) -> dict[Hashable, Any]:
-    """An eager call asks them all again, and should read no file for that."""
+    """The loop's answers in memory, so that repeated eager calls read no file."""
     return {}
 
 
 def _stored_answer[T](loop: Loop, question: Sequence[Any], work_out: Callable[[], T]) -> T:
     if not (key := keys.key_of(loop, question)):
         return work_out()
-    # Reasons quote lines. Any other answer still holds once the caller's code has moved.
+    # Reasons quote source lines. Any other answer still holds once the caller's code has moved.
     for each in key.anywhere, key.on_its_lines:
         if stored := store.load(each):
             return json.loads(stored)
@@ -108,5 +111,5 @@ def lowered(
             store.save(name, code)
     elif target.is_mosaic:  # Importing it tells XLA where Mosaic's runtime is.
         importlib.import_module("jax.experimental.mosaic.gpu")
-    # The first process takes the same way, so that JAX's own cache sees the same program in both.
+    # Fresh code is merged just as stored code is, so that JAX's own cache sees the same program.
     return compat_cache.call_lowered(code, ctx, key.gaps, operands)

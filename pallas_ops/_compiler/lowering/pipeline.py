@@ -23,7 +23,8 @@ from pallas_ops._runtime.purity import nested
 
 from . import kernel, series, strategy
 
-# These preserve derivatives, and make them cheaper. No chunks bound them, so they hold little.
+# These passes preserve derivatives, and make them cheaper. They run before the loop is cut into
+# chunks, so they must use little memory.
 BEFORE_DERIVATIVES: Sequence[Pass] = (
     carries.unchanged,
     carries.short_counters,
@@ -34,7 +35,7 @@ BEFORE_DERIVATIVES: Sequence[Pass] = (
 
 
 def passes(target: Target) -> list[Pass]:
-    """In order. Each hands on simpler loops, and the last leaves those that become kernels."""
+    """The passes in order. Each hands on simpler loops, and the last one's loops become kernels."""
     return [
         carries.unchanged,
         carries.unread,
@@ -58,14 +59,14 @@ def passes(target: Target) -> list[Pass]:
 class Compiled:
     jaxpr: Any  # from the loop's inputs to its outputs
     kernels: Sequence[Rows]
-    held: int  # the most bytes at once, beside the loop's own arrays
+    held: int  # peak bytes of temporaries, not counting the loop's inputs and outputs
     chunks: int
     target: Target
 
 
 @contextlib.contextmanager
 def for_passes(step: Any) -> Iterator[None]:
-    """The settings under which the passes trace, whatever the caller's are by then."""
+    """Sets the JAX configuration under which the passes trace, whatever the caller's now is."""
     with compat.kernel_tracing(), sharding.without_explicit_axes(), with_dtypes_of(step):
         yield
 
@@ -81,7 +82,7 @@ def _dtypes(step: Any) -> set[Any]:
 
 
 def compile_loop(loop: Loop, target: Target, spare: int) -> Compiled:
-    """Runs the loop in chunks if it would hold more than `spare` bytes, or in one piece."""
+    """Compiles the loop, in chunks of time if its temporaries would exceed `spare` bytes."""
     first = chunks.chunk_length(loop.length, 0, spare)
     compiled = _compile(loop, target, first)
     if compiled.held <= spare:
@@ -94,7 +95,8 @@ def _compile(loop: Loop, target: Target, steps: int) -> Compiled:
     kernels: list[Rows] = []
 
     def run_chunk(chunk: Loop, given: Values) -> Results:
-        # Other chunks start anywhere, or may be slices of the caller's own slices.
+        # Only equal chunks are known to be aligned. Unequal ones start anywhere, and the xs of an
+        # unchunked loop may be the caller's own slices.
         is_aligned = loop.length % steps == 0 and steps < loop.length
         slices = {id(given[each]) for each in chunk.xs if is_aligned}
 

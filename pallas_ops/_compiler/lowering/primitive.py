@@ -1,4 +1,4 @@
-"""A loop as a primitive, whose kernels are made when it is lowered.
+"""The primitive that stands for a whole loop, and is compiled into kernels when it is lowered.
 
 By then it has been differentiated and mapped, so the passes see its real sizes and need to
 preserve nothing but values.
@@ -37,7 +37,7 @@ loop_p.multiple_results = True
 
 
 class LoopForm(NamedTuple):
-    """The jaxpr takes consts, carries and xs, and returns carries and ys."""
+    """A loop's static form. Its jaxpr takes consts, carries and xs, and returns carries and ys."""
 
     consts: int
     carries: int
@@ -64,8 +64,8 @@ class Request:
     source: str
     length: int | None  # None for a `while_loop`
     saved_dtype: np.dtype | None
-    is_simplified: bool = False  # by the passes that go before derivatives
-    offer: Callable[[Any], Any] | None = None  # see `Call`
+    is_simplified: bool = False  # whether the passes in `BEFORE_DERIVATIVES` have run
+    offer: Callable[[Any], Any] | None = None  # see `ScanCall`
     is_hidden: bool = False  # Its one step is a primitive that holds loops once it is lowered.
 
     def offered(self, jaxpr: Any) -> Any:
@@ -83,7 +83,7 @@ class Request:
 def bind(
     request: Request, loop: Loop, values: Values, apply: Callable[..., Any] = loop_p.bind
 ) -> Results:
-    """Totals are carried in their own dtype, as `lax.scan` would."""
+    """Binds a `Loop` as the primitive. Sums become carries of their own dtype, as in `lax.scan`."""
     count = len(loop.consts) + len(loop.carries)
 
     def step(*args: Array) -> list[Array]:
@@ -129,7 +129,7 @@ def scan_of(jaxpr: Any, layout: LoopForm, unroll: int, operands: Sequence[Array]
 def plan(
     jaxpr: Any, layout: LoopForm, request: Request, target: Target, devices: int = 1
 ) -> tuple[Loop, Ends, Compiled]:
-    """Raises an ObstacleError if the loop is to be left to XLA."""
+    """Compiles the loop, or raises an ObstacleError if it is to be left to XLA."""
     loop, ends, target = decide(jaxpr, layout, request, target, devices)
     with bugs_as_obstacles(request.choice.named), for_passes(jaxpr):
         return loop, ends, once.compiled(loop, target, request.allowance.spare)
@@ -138,7 +138,10 @@ def plan(
 def decide(
     jaxpr: Any, layout: LoopForm, request: Request, target: Target, devices: int
 ) -> tuple[Loop, Ends, Target]:
-    """As `plan`, but it compiles nothing if an earlier process took the same decision."""
+    """Raises an ObstacleError if the loop is to be left to XLA.
+
+    Unlike `plan`, it compiles nothing if an earlier process took the same decision.
+    """
     chosen, allowance = request.choice, request.allowance
     pact, is_backward = (None, False) if chosen.named else adjoints.pact_of(jaxpr)
     is_bound = bool(pact and is_backward and pact.is_fused is not None)
@@ -147,7 +150,8 @@ def decide(
     if binds := bool(pact and not is_bound):
         assert pact
         pact.is_fused = False
-    # Only a launch on several devices can decline, so on one the loop may be compiled already.
+    # Only a launch on several devices can decline. Clearing the flag on one device lets the loop
+    # reuse an earlier compilation.
     target = replace(target, may_decline=target.may_decline and devices > 1)
     is_timed = chosen.provisional and not is_bound
 
@@ -177,7 +181,7 @@ def decide(
 
 
 def offer_setting(offer: Callable[[Any], Any] | None) -> Any:
-    """What the price of an offer depends on, beside the step. Its loops may have been tuned."""
+    """What the inner loops' cost depends on beside the step, including any tuning results."""
     return offer and (offer, autotuning.MEASUREMENTS)
 
 

@@ -1,7 +1,7 @@
-"""The pass that splits one long series into parts that each suit one way of taking its steps.
+"""Loop fission for one long series, into parts that each suit one way of running its steps.
 
-This is loop fission. A float counter or a chain of keys must go in sequence, and would hold back a
-filter beside it. A resonant linear filter seldom meets by its bits, but alone it is affine.
+A float counter or a chain of keys must run in sequence, and would hold back a filter beside it. A
+resonant linear filter's pieces of time seldom match bit for bit, but alone the filter is affine.
 """
 
 import itertools
@@ -18,7 +18,8 @@ from . import strategy
 
 _MOST_GROUPS, _MOST_ELEMENTS, _FEWEST_STEPS = 8, 2**14, 1000  # Past these, nothing is planned.
 _LAUNCH_SECONDS = 1e-5
-_MOST_LOST = 1.02  # times the whole loop's time, before what its parts' own passes may lose
+# The parts may take this multiple of the whole loop's time, not counting their failed passes.
+_MOST_LOST = 1.02
 
 
 def apart(target: Target, loop: Loop, values: Values, run: Run) -> Results:
@@ -30,7 +31,7 @@ def apart(target: Target, loop: Loop, values: Values, run: Run) -> Results:
 
 
 def _parts(target: Target, loop: Loop) -> list[Loop]:
-    """Returns none unless the loop is better apart."""
+    """The loops to run in turn, or an empty list if the loop is better left whole."""
     is_short = loop.length < _FEWEST_STEPS and not target.wishes.pieces
     is_large = sum(aval_of(carry).size for carry in loop.carries) > _MOST_ELEMENTS
     if is_short or is_large or loop.open_loops or products.by_weights(loop):

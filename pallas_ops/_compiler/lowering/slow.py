@@ -19,7 +19,7 @@ _reported: set[str] = set()  # lines
 
 @contextlib.contextmanager
 def watched(loop: Loop, spent: float = 0) -> Iterator[None]:
-    """`spent` is the seconds that the loop's compilation has already taken."""
+    """Logs a warning if compilation runs long. `spent` is the seconds that it has already taken."""
     stacks = source_info_util.current(), list(compat_trace.running_frames())
     timer = threading.Timer(_PATIENCE - spent, _report, (loop, *stacks))
     timer.daemon = True
@@ -32,7 +32,7 @@ def watched(loop: Loop, spent: float = 0) -> Iterator[None]:
 
 
 def _report(loop: Loop, bound: Any, running: Sequence[compat_trace.Frame]) -> None:
-    """Once a loop is being lowered, only the lines of its step may still be known."""
+    """Warns once for each source line. During lowering, only the step's lines may be known."""
     places = bound, *(op.source_info for op in nested(loop.ops))
     origins = (Origin.of(compat_trace.recorded_frames(each)) for each in places)
     line = next((each.line for each in origins if each.line), Origin.of(running).line)

@@ -27,12 +27,15 @@ from pallas_ops._runtime.sizes import needs_64_bits
 type Plan = teams.TeamPlan | TilePlan
 
 _TEAM_WEIGHTS = 16 * 1024  # elements for each row, beyond which a team cannot compete with tiles
-_TILE_HANDICAP = 1.2  # a near tie goes to a team, which multiplies in true float32
+_TILE_HANDICAP = 1.2  # A near tie goes to a team, which multiplies in true float32.
 
 
 @functools.lru_cache(maxsize=64)
 def choose(target: Target, loop: Loop) -> Loop:
-    """What stays inside the loop, for its best strategy. Raises an ObstacleError if none fits."""
+    """Returns the part of the loop that stays in its kernel, under the best strategy.
+
+    Raises an ObstacleError if no strategy fits.
+    """
     found = products.by_weights(loop)
     if not found:
         return _on_teams(loop, target).loop
@@ -69,7 +72,7 @@ def _on_teams(loop: Loop, target: Target) -> Rows:
     inside = inside_of(loop)
     try:
         return rows_of(inside, target)
-    except ObstacleError:  # a row may have no room for, say, the gradient of a weight for each pair
+    except ObstacleError:  # A row may have no room for, say, the gradient of pairwise weights.
         lean = inside_of(loop, is_lean=True)
         if len(lean.ops) == len(inside.ops):
             raise
@@ -77,13 +80,13 @@ def _on_teams(loop: Loop, target: Target) -> Rows:
 
 
 def check_whole(target: Target, loop: Loop) -> None:
-    """Raises an ObstacleError for a loop that cannot run as one kernel, or is faster in pieces."""
+    """Raises an ObstacleError for a loop that cannot run as one kernel, or is faster if split."""
     groups = split.components(loop)
     if len(groups) > 1 and products.by_weights(loop):
         cells = [piece for piece in split.separated(loop, groups) if products.by_weights(piece)]
         shapes = {shape_of(carry) for cell in cells for carry in cell.carries}
         others = {carry for carry in loop.carries if shape_of(carry) not in shapes}
-        # What passes from one to another is better done for all steps at once.
+        # The work between one cell and the next is better done for all steps at once.
         if others or sum(len(products.by_weights(cell)) for cell in cells[:1]) < len(
             products.by_weights(loop)
         ):
@@ -94,7 +97,7 @@ def check_whole(target: Target, loop: Loop) -> None:
 
 @functools.lru_cache(maxsize=64)
 def rows_of(loop: Loop, target: Target) -> Rows:
-    """Raises an ObstacleError if no plan fits."""
+    """Builds the loop's row program. Raises an ObstacleError if no plan fits it."""
     rows = _built(loop)
     if best_plan(rows.program, target, explicit_shards(rows)):
         return rows
@@ -113,7 +116,7 @@ def _built(loop: Loop) -> Rows:
 
 
 def best_plan(program: Program, target: Target, shards: int) -> Plan | None:
-    """For one of that many shares of its rows. Whether there is one does not depend on them."""
+    """The best plan for one of `shards` shares of the rows. If none fits, none does for any."""
     # Tracing and lowering can share one search, and for a team so can both emitters.
     backend = target.backend if program.products else "triton"
     return _searched(program, replace(target, backend=backend, may_decline=False), shards)
@@ -125,7 +128,7 @@ def _searched(program: Program, target: Target, shards: int) -> Plan | None:
 
 
 def plan_of(rows: Rows, target: Target, shards: int = 1) -> Plan:
-    """For one device's share, as far as the types of its values tell, or else of `shards`."""
+    """The plan for one device's rows, split as their types say or into `shards` if that is more."""
     plan = best_plan(rows.program, target, max(explicit_shards(rows), shards))
     assert plan  # `rows_of` found one
     return over_time(rows.program, plan, rows.loop, target)

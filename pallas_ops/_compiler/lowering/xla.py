@@ -40,7 +40,7 @@ def most_unrolled_operations() -> int:
 
 
 def unroll_for(loop: Loop) -> int:
-    """Unrolling spreads the loop's own launches over several steps, and fuses across them."""
+    """The unroll factor for XLA's loop. Unrolling amortises launches, and fuses across steps."""
     settings = tuning.lookup(__package__, "xla")
     moving = [each for each in loop.kinds if loop.kinds[each] != Kind.FIXED]
     largest = max(map(bytes_of, moving), default=0)
@@ -59,10 +59,10 @@ def unroll_for(loop: Loop) -> int:
 
 @dataclass(frozen=True)
 class Model:
-    """Its figures are on the low side, so that doubt favours XLA. All times are in seconds."""
+    """Estimates XLA's times in seconds. It errs on the low side, so that doubt favours XLA."""
 
     card: Card  # with the rates of all the devices that share the work
-    # The time of a loop that is in a step, where it may become a kernel. None leaves it to XLA.
+    # Gives the time of an inner loop that may become a kernel, or None to cost it as XLA's.
     inner: Callable[[Op], float | None] = lambda op: None
 
     def loop(self, loop: Loop) -> float:
@@ -92,11 +92,11 @@ class Model:
         return seconds
 
     def _driven_by_host(self) -> "Model":
-        """XLA records a graph of launches only for a step that has no predicate to read."""
+        """The model at the host's launch cost. XLA records no graph for a step with a predicate."""
         return replace(self, card=self.card._replace(launch_seconds=self.card.host_launch_seconds))
 
     def _operations(self, ops: Sequence[Op], loop: Loop) -> float:
-        """Elementwise work fuses into the other launches, and shows only where it outlasts them."""
+        """The time of `ops`. Elementwise work fuses, so counts only if it outlasts the rest."""
         elementwise = sum(self._arithmetic(op) for op in ops if fusion.fuses(op))
         return max(sum(self._operation(op, loop) for op in ops), elementwise)
 
@@ -112,14 +112,14 @@ class Model:
         if op.name.startswith(_LAUNCHES):
             moved = sum(map(bytes_of, (*op.invars, *op.outvars))) / self.card.bytes_per_second
             launches = 3 if op.name.startswith(("cum", *_SOLVES)) else 1
-            if op.name.startswith(_SOLVES):  # Its library takes the columns one by one.
+            if op.name.startswith(_SOLVES):  # The solver library takes columns one by one.
                 launches += max(min(shape_of(each)[-2:], default=0) for each in op.invars) // 2
             return launches * launch + max(moved, self._arithmetic(op))
         # XLA stores some concatenations, so as not to repeat their work.
         return launch / 4 * (op.name in ("concatenate", "pad"))
 
     def control_flow(self, op: Op) -> float:
-        """Nothing tells which branch of a `cond` is rare, so the dearer ones are taken to be."""
+        """The time of an inner loop or a `cond`, whose cheapest branch is assumed to be taken."""
         if op.name == "cond":
             wait = 0 if op.params.get("branches_platforms") else self.card.predicate_seconds
             return wait + min(map(self._call, op.params["branches"]))
@@ -144,12 +144,12 @@ class Model:
         return size / 8 / rate if is_wide else size / self.card.multiplied_bytes_per_second
 
     def _gemm(self, dot: Op) -> float:
-        """Its operands are in L2. It is too small for its loads to hide behind its products."""
+        """The time of a small GEMM, with operands in L2 and loads that overlap no arithmetic."""
         settings = tuning.lookup(__package__, "xla")
         moved = sum(map(bytes_of, (*dot.invars, *dot.outvars)))
         seconds = self.card.launch_seconds + moved / self.card.cached_bytes_per_second
         if min(map(bytes_of, dot.invars)) <= _depth_bytes(dot):
-            return seconds  # by one vector, it is a reduction
+            return seconds  # A matrix-vector product runs as a reduction.
         depth = min(_depth_bytes(dot), settings["deepest_bytes"]) * settings["depth_byte_seconds"]
         slowness = settings["true_float32_slowness"] if is_exact(dot) else 1
         return seconds + slowness * (depth + self._arithmetic(dot))

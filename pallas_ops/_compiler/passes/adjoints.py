@@ -1,6 +1,6 @@
-"""Makes the two passes of a checkpointed `while_loop` round alike.
+"""Makes the forward and backward passes of a checkpointed `while_loop` round alike.
 
-Equinox's adjoint computes each step again from a checkpoint, and takes its decisions again too. An
+Equinox's adjoint recomputes each step from a checkpoint, and so takes its decisions again. An
 adaptive solver accepts a step by an estimate of its error, which is mostly rounding. If the second
 pass rejected a step that the first accepted, the gradient would leave that step out.
 
@@ -22,7 +22,7 @@ from pallas_ops._compiler.schedule.teams.cells import BLOCK_CELLS
 from pallas_ops._runtime import purity
 from pallas_ops._runtime.device import REGISTERS_PER_THREAD, Device
 
-_GROWTH = 6  # at most, of a step's code in the backward pass
+_GROWTH = 6  # the most by which a step's code grows in the backward pass
 _EXCHANGES = 3  # copies of a gradient that may be in shared memory at once
 _FORWARD, _BACKWARD = "checkpointed-fwd", "checkpointed-bwd"  # Equinox's names for the two passes
 _MOST_REMEMBERED = 256  # forward passes
@@ -34,7 +34,7 @@ class Sweep(NamedTuple):
 
 
 class Pact:
-    """What a forward pass did, when it was last lowered."""
+    """Records whether a forward pass last became a kernel, so that its backward pass can match."""
 
     is_fused: bool | None = None
 
@@ -43,7 +43,7 @@ _forward_passes = OrderedDict[frozenset[Hashable], Pact]()
 
 
 def scope_of(name_stack: Any) -> str | None:
-    """The name of the pass that a `while_loop` is, if it was bound under these names."""
+    """Equinox's name for the pass that a `while_loop` with this name stack is, or None."""
     last = str(name_stack).rstrip(")")
     return next((scope for scope in (_FORWARD, _BACKWARD) if last.endswith(scope)), None)
 
@@ -64,9 +64,9 @@ def passes_in(equations: Iterable[Any]) -> Iterator[Sweep]:
 
 
 def is_bounded(equations: Iterable[Any]) -> bool:
-    """Whether they hold Equinox's other differentiable loop, which is nested, checkpointed scans.
+    """Whether the equations hold Equinox's bounded loop, which is nested, checkpointed scans.
 
-    Its steps are computed again by JAX's own rules, in places that no pact can see.
+    JAX's own rules recompute its steps, where no `Pact` can see them.
     """
     lines = (
         compat_trace.lines_calling(it.source_info)
@@ -79,12 +79,15 @@ def is_bounded(equations: Iterable[Any]) -> bool:
 
 
 def pact_of(step: Any) -> tuple[Pact | None, bool]:
-    """Also returns whether the step holds the backward pass. One that holds both needs no pact."""
+    """Returns the pact of the pass in `step`, and whether that is the backward pass.
+
+    A step that holds both passes, or neither, needs no pact.
+    """
     found = _passes_of(step)
     if len({each.is_backward for each in found}) != 1:
         return None, False
     is_backward, marks = found[0]
-    if is_backward:  # Its step repeats the work of its own forward pass, more than another's.
+    if is_backward:  # It repeats its own forward pass's work, so take the most similar one.
         latest_first = reversed(_forward_passes)
         own = max(latest_first, key=lambda it: len(it & marks) - len(it - marks), default=None)
         return Pact() if own is None else _forward_passes[own], True

@@ -13,12 +13,12 @@ _STREAMS = 6  # times the bytes of xs and ys, which the residuals and the tempor
 
 @dataclass(frozen=True)
 class Allowance:
-    """All sizes are in bytes, and for all steps."""
+    """A loop's memory budget. All sizes are in bytes, and for all steps together."""
 
     streamed: int  # the caller's xs and ys
     is_checkpointed: bool = False  # The caller would rather recompute than hold.
     theirs: int = 0  # the residuals that `lax.scan` would save for a gradient
-    saved: int = 0  # those that are saved in their place
+    saved: int = 0  # the residuals that this compiler saves instead
 
     @classmethod
     def of(cls, loop: Loop, step: Any) -> "Allowance":
@@ -27,7 +27,7 @@ class Allowance:
 
     @property
     def spare(self) -> int:
-        """What the work around a kernel may hold."""
+        """The bytes of temporaries that the work around a kernel may hold."""
         by_streams = 0 if self.is_checkpointed else _STREAMS * self.streamed - self.saved
         by_residuals = _ALWAYS_SPARE + max(self.theirs * 5 // 4 - self.saved, 0)
         return min(max(by_streams, by_residuals), _ALWAYS_SPARE + _MOST_SPARE)
@@ -37,6 +37,6 @@ class Allowance:
         return replace(self, **sizes)
 
     def with_residuals(self, theirs: int, saved: int) -> "Allowance":
-        """Under a checkpoint `theirs` is ignored, since JAX would recompute most of them."""
+        """Adds a gradient's residuals. Under a checkpoint JAX saves few, so `theirs` is ignored."""
         theirs = saved if self.is_checkpointed else theirs
         return replace(self, theirs=self.theirs + theirs, saved=self.saved + saved)

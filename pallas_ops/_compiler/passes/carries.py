@@ -1,4 +1,4 @@
-"""Passes that take out the carries that need no loop: constants, counters, buffers and sums."""
+"""Passes that remove the carries that need no loop: invariants, counters, buffers and sums."""
 
 import functools
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ from pallas_ops._compiler.loop_ir.ops import (
 from pallas_ops._runtime import sharding
 
 _ADDITIONS = ("add", "add_any", "sub")
-_SMALL_BUFFER = 16  # written more cheaply in registers
+_SMALL_BUFFER = 16  # positions. A buffer with no more is written more cheaply in registers.
 _MANY_UNREAD = 12  # carries. Fewer cost a kernel less than the launches of one more step would.
 _MOST_NUMBERED = 2**24  # steps
 _MOST_REWRITES, _LARGEST_OUTPUT = 3, 2**31  # times a buffer's bytes, and bytes
@@ -40,7 +40,7 @@ class Term(NamedTuple):
 
 
 def unchanged(loop: Loop, values: Values, run: Run) -> Results:
-    """A carry that is passed on as it came is a const."""
+    """Turns each loop-invariant carry into a const."""
     results = run(without_unchanged(loop), values)
     return results._replace(last={each: values[each] for each in loop.carries} | results.last)
 
@@ -50,7 +50,7 @@ def without_unchanged(loop: Loop) -> Loop:
 
 
 def unread(loop: Loop, values: Values, run: Run) -> Results:
-    """Computes the carries that no step reads after the loop, by taking its last step again.
+    """Removes the carries that no step reads, and computes them by repeating the last step.
 
     A simulator's state has dozens of such derived fields, and the loop then keeps only its sources.
     """
@@ -70,7 +70,7 @@ def unread(loop: Loop, values: Values, run: Run) -> Results:
 
 
 def counters(loop: Loop, values: Values, run: Run) -> Results:
-    """An integer that grows by a fixed amount is computed from the number of the step."""
+    """Replaces each integer induction variable by its closed form in the step number."""
     number = Var(jax.core.ShapedArray((), jnp.int32))
     ops: list[Op] = []
     values, renamed, last = dict(values), {}, {}
@@ -110,19 +110,19 @@ def step_numbers(loop: Loop) -> Array:
 
 
 def short_counters(loop: Loop, values: Values, run: Run) -> Results:
-    """Applies `counters` if the steps' numbers take little memory, since no chunks bound it yet."""
+    """Applies `counters` if the array of step numbers is small, since no chunks bound it yet."""
     return counters(loop, values, run) if loop.length <= _MOST_NUMBERED else run(loop, values)
 
 
 def buffers(loop: Loop, values: Values, run: Run) -> Results:
-    """A carry that is only written, as by `buffer.at[t].set(v)`, is filled after the loop."""
+    """Fills each write-only carry, such as `buffer.at[t].set(v)`, by one scatter after the loop."""
     return _filled_afterwards(_private_writes(loop), loop, values, run)
 
 
 def outputs_in_carries(loop: Loop, values: Values, run: Run) -> Results:
     """Applies `buffers` where that keeps derivatives, and takes about as much memory as it saves.
 
-    That leaves out a ring, whose writes far exceed its size, and a maximum, whose ties share a
+    That excludes a ring buffer, whose writes far exceed its size, and a maximum, whose ties share a
     gradient unequally.
     """
 
@@ -161,7 +161,7 @@ def _filled_afterwards(writes: dict[Var, Op], loop: Loop, values: Values, run: R
 
 
 def running_sums(loop: Loop, values: Values, run: Run) -> Results:
-    """A carry that is only added to becomes a total, which may be taken in any order.
+    """Recognises reductions: a carry that is only added to becomes a sum, taken in any order.
 
     The terms of one step are added first, since they may cancel.
     """
@@ -193,7 +193,7 @@ def with_totals(start: Array, dtype: np.dtype, terms: list[Term], totals: Values
 
 
 def terms_added(loop: Loop, carry: Var, may_be_read: bool = False) -> list[Term]:
-    """What each step adds to the carry, if it does nothing else to it."""
+    """The terms that each step adds to the carry, or none if it is updated in another way."""
 
     def paths(var: Var, terms: list[Term]) -> Iterator[tuple[Var, list[Term]]]:
         for op in loop.readers[var]:

@@ -1,4 +1,4 @@
-"""The pass that bounds memory, by running a long loop a chunk of time at a time."""
+"""The pass that bounds memory by strip mining: it runs a long loop one chunk of time at a time."""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def chunk_length(length: int, held: int, spare: int) -> int:
 
 
 def equal_chunks(length: int, most: int) -> int:
-    """The largest divisor of `length` above `most / 2`, or else a length that leaves few over.
+    """The largest divisor of `length` above `most / 2`, or else a length with a small remainder.
 
     Equal chunks share one kernel.
     """
@@ -61,7 +61,10 @@ def run(
     init: list[Array],
     xs: list[Array],
 ) -> list[Array]:
-    """`advance(steps, carries, xs)` returns the carries and then the ys, as this does."""
+    """Runs `length` steps in chunks of `steps`, and returns the carries and then the ys.
+
+    `advance(steps, carries, xs)` runs one chunk, and returns the same.
+    """
     if steps >= length:
         return advance(length, init, xs)
     # XLA would extend the layout that a kernel wants for a chunk to the whole stream, and so copy
@@ -99,7 +102,7 @@ def _run(
             state, ys = lax.scan(chunk, init, whole, count, reverse)
         return [*state, *(each.reshape(length, *each.shape[2:]) for each in ys)]
 
-    # Slicing off the odd steps, and joining their ys to the others, would copy every stream.
+    # Slicing off the remainder, and joining its ys to the others, would copy every stream.
     def in_place(size: int, arrays: list[Array], start: Any) -> tuple[list[Array], None]:
         given = [lax.dynamic_slice_in_dim(each, start, size) for each in xs]
         made = advance(size, arrays[: len(init)], given)

@@ -1,4 +1,4 @@
-"""A minimum cut, which decides where work is done: before the loop, inside, after, or again."""
+"""Places work by a minimum cut: before, inside or after a loop, or rematerialised later."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -20,10 +20,11 @@ def cheapest_cut(
     early: Callable[[Op], float] = lambda op: 0,
     late: Callable[[Op], float] = lambda op: 0,
 ) -> set[Var]:
-    """The values to hand from an early place to a late one, where `wanted` are needed.
+    """Splits `ops` into an early and a late part, and returns the values that cross between them.
 
-    What `ops` read from elsewhere is in the early place. The functions give the cost of handing a
-    value over, and of running an operation in either place. Among equal cuts it is the earliest.
+    `wanted` are needed late, and the inputs of `ops` are available early. `crossing` is the cost of
+    handing a value over, and `early` and `late` are the costs of running an operation in each part.
+    Among equal cuts, the earliest wins.
     """
     makers: dict[Var, Hashable] = {each: op for op in ops for each in op.outvars}
     edges: list[tuple[Hashable, Hashable, float]] = [(each, SINK, math.inf) for each in wanted]
@@ -40,7 +41,10 @@ def cheapest_cut(
 
 
 def _compared_selections(op: Op, makers: dict[Var, Hashable]) -> Iterator[Op]:
-    """The derivative of a maximum tests `x == max(x)`, so both must come from the same bits."""
+    """Yields the operations from a maximum or minimum to `op`, if `op` tests it for equality.
+
+    The derivative of a maximum tests `x == max(x)`, so both sides must come from the same bits.
+    """
     for var in op.invars if op.name in ("eq", "ne") else ():
         path = []
         while isinstance(maker := makers.get(var), Op):

@@ -1,6 +1,6 @@
-"""The pass that leaves only real numbers, and the few primitives that row programs know.
+"""Legalisation: the pass that leaves only real numbers, and the primitives of row programs.
 
-It preserves values alone, so it runs after differentiation.
+It preserves values but not derivatives, so it runs after differentiation.
 """
 
 import functools
@@ -99,7 +99,7 @@ def decompose(loop: Loop, values: Values, run: Run) -> Results:
 
 
 def decomposed(loop: Loop) -> tuple[Loop, dict[Var, list[Var]]]:
-    """Also returns the parts that stand for each of the loop's variables."""
+    """Returns the decomposed loop, and the parts that replace each of the original variables."""
     real, parts = _walked(loop, set(loop.core))
     return pruned(replace(real, is_reproducible=any(adjoints.passes_in(loop.ops)))), parts
 
@@ -130,7 +130,7 @@ class _Walker:
         self.ops: list[Op] = []
         self.parts: dict[Var, list[Var]] = {}
         self.unstacked: dict[Var, list[Var]] = {}  # the steps of each unrolled scan's ys
-        self.checks: dict[Var, Var] = {}  # for each `unvmap_any` and its casts, the rows' flags
+        self.checks: dict[Var, Var] = {}  # maps an `unvmap_any`, or its cast, to the rows' flags
 
     def enter(self, var: Var) -> None:
         dtypes = part_dtypes(dtype_of(var))
@@ -216,10 +216,11 @@ class _Walker:
             self.parts[var] = [next(remaining) for _ in part_dtypes(dtype_of(var))]
 
     def _hoisted(self, inner: Loop, given: dict[Var, Var]) -> Loop:
-        """Tensor cores take only weights that are made before the outermost loop.
+        """Hoists some loop-invariant work out of an inner loop, and returns what remains.
 
-        And a lookup that is fixed in a `while_loop`, such as `xs[t]`, may then become a stream.
-        What has no kernel, such as a complex constant, would keep the whole loop out of one.
+        Weights move, since tensor cores need them made before the outermost loop. So does a
+        `while_loop`'s invariant lookup, such as `xs[t]`, which may then become a stream. So does
+        what has no kernel, such as a complex constant, which would keep the whole loop out of one.
         """
         if inner.is_open:
             lookups = (op for op in inner.ops if op.name in ("gather", "dynamic_slice"))
@@ -232,7 +233,7 @@ class _Walker:
         making = needed(inner.ops, wanted)
         is_harmless = all(map(motion.may_move, making)) and set(inner.open_loops).isdisjoint(making)
         if (inner.is_open or not inner.length) and not is_harmless:
-            return inner  # It may take no turn, and then JAX runs none of its work.
+            return inner  # The loop may take no turn, and then JAX runs none of its work.
         for op in making:
             results = list(map(like, op.outvars))
             self.ops.append(
@@ -287,7 +288,7 @@ class _Walker:
         self._add_loop(op, _walked(loop, set(loop.ops if is_core else loop.core)), ends)
 
     def _add_unrolled(self, op: Op, loop: Loop, consts: int, is_core: bool) -> None:
-        """A differentiated scan stacks dozens of residuals. Unrolled, each is placed alone."""
+        """Unrolls a short inner scan, so that each of its many residuals can be placed alone."""
         count, times = len(loop.carries), range(loop.length)
         fixed, state, streams = (
             op.invars[:consts],
@@ -308,7 +309,7 @@ class _Walker:
         self._rename(op.outvars, [*state, *stacked])
 
     def _add_while(self, op: Op, is_core: bool) -> None:
-        """Its predicate becomes its first carry. Under `vmap` there is one for each row."""
+        """Adds an open loop whose first carry is the predicate, one for each row under `vmap`."""
         test, body = op.params["cond_jaxpr"], op.params["body_jaxpr"]
         first, second = op.params["cond_nconsts"], op.params["body_nconsts"]
         count = first + second
@@ -324,7 +325,7 @@ class _Walker:
         if shape_of(goes):
             step = masking.where_going(step, goes, op.origin or op)
 
-        # The test follows the masks, so it is walked apart from the step.
+        # The predicate reads the masked carries, so it is decomposed after the step.
         walker = _Walker()
         for var in inputs[:first]:
             walker.enter(var)
@@ -375,7 +376,7 @@ def _selected(index: Any, cases: list[list[Any]]) -> list[Any]:
 
 
 def _expansion(op: Op, is_core: bool) -> Callable[..., Any] | None:
-    if op.name == "psum_invariant":  # by now, no type says over which devices a value varies
+    if op.name == "psum_invariant":  # By now, no type says over which devices a value varies.
         return lambda *arrays: lax.psum(arrays, op.params["axes"])
     if op.name == "constant" or (op.name in RULES and op.name not in DECOMPOSED):
         return None
@@ -388,7 +389,7 @@ def _is_idle_cast(op: Op) -> bool:
 
 
 def _is_idle_put(op: Op) -> bool:
-    """`jax.scipy`'s solvers call `device_put` with no device."""
+    """Whether `op` is a `device_put` with no device, as in `jax.scipy`'s solvers."""
     return op.name == "device_put" and all(each is None for each in op.params["devices"])
 
 

@@ -23,7 +23,7 @@ def source_side(edges: Iterable[Edge]) -> set[Hashable]:
             capacities[start, end] = capacities.get((start, end), 0) + capacity
     scale = _UNITS / (math.fsum(filter(math.isfinite, capacities.values())) or 1)
 
-    # A preflow shows only the side that it flows to, so it runs from the sink to the source.
+    # A preflow reveals only the side of the cut that it flows to, so the graph is reversed.
     vertices = list(dict.fromkeys([SOURCE, SINK, *(each for edge in capacities for each in edge)]))
     numbers = {each: i for i, each in enumerate(vertices)}
     room: list[dict[int, int]] = [{} for _ in vertices]
@@ -41,7 +41,7 @@ def source_side(edges: Iterable[Edge]) -> set[Hashable]:
 
 
 def _distances(room: list[dict[int, int]]) -> dict[int, int]:
-    """The number of edges to vertex 0, from each vertex that has a path with room."""
+    """The distance to vertex 0 in the residual graph, from each vertex that can reach it."""
     distances, queue = {0: 0}, [0]
     for vertex in queue:
         for other in room[vertex]:
@@ -80,7 +80,7 @@ def _push_to_zero(room: list[dict[int, int]], excess: list[int]) -> bool:
                 heights[vertex] = height + 1
                 levels[height + 1].add(vertex)
                 break
-        if not levels[old]:  # No path crosses an empty level.
+        if not levels[old]:  # The gap heuristic: no path crosses an empty level.
             for level in itertools.takewhile(bool, map(levels.get, itertools.count(old + 1))):
                 while level:
                     del heights[level.pop()]

@@ -9,7 +9,7 @@ import jax
 from pallas_ops._compat import compat
 from pallas_ops._runtime import purity
 
-# JAX's own that are lowered as `while_loop`s. Its others have rules here, or better ones in XLA.
+# JAX lowers these primitives as `while_loop`s. Its others have rules here, or better ones in XLA.
 ITERATIVE = frozenset(
     {
         "random_gamma",
@@ -24,7 +24,7 @@ ITERATIVE = frozenset(
 
 
 def expansion(equation: Any, is_core: bool = True) -> Callable[..., Any] | None:
-    """The function of its operands that XLA would run. It keeps values, but not derivatives."""
+    """The JAX function that the equation lowers to, or None. It keeps values, not derivatives."""
     if (equation.primitive.name in ITERATIVE and not is_core) or not traced(equation):
         return None
     function = compat.lowered_function(equation.primitive)
@@ -41,7 +41,7 @@ def traced(equation: Any) -> Any:
     types = tuple(each.aval for each in equation.invars)
     try:
         jaxpr = _traced(function, types, tuple(equation.params.items()))
-    except Exception:  # It is another library's code, and JAX will raise this when it lowers it.
+    except Exception:  # This is another library's code. JAX will raise the error when lowering.
         return None
     return None if jaxpr.effects else jaxpr
 
@@ -53,6 +53,6 @@ def _traced(function: Any, types: tuple[Any, ...], params: tuple[tuple[str, Any]
 
 
 def hides_loops(equation: Any) -> bool:
-    """Whether it becomes a loop once it is lowered, as a sampler or an iterative solve does."""
+    """Whether the equation lowers to a loop, as a sampler or an iterative solve does."""
     inside = purity.nested(jaxpr.eqns) if (jaxpr := traced(equation)) else ()
     return any(each.primitive.name in ("scan", "while") or hides_loops(each) for each in inside)

@@ -1,4 +1,4 @@
-"""A loop inside a step, as one operation."""
+"""Edits inner loops, each of which is one operation of a step, and removes their dead code."""
 
 from collections.abc import Mapping, Set
 from dataclasses import replace
@@ -12,7 +12,10 @@ from pallas_ops._compiler.loop_ir.ops import Op, like
 def with_body(
     op: Op, inner: Loop, more: Mapping[Var, Var] = {}, results: Mapping[Var, Var] = {}
 ) -> Op:
-    """The inner loop `op`, changed. `more` gives its new inputs, and `results` its new outputs."""
+    """Returns the inner loop `op` with the body `inner`.
+
+    `more` maps the body's new inputs to their operands, and `results` its new carries to results.
+    """
     old: Loop = op.params["loop"]
     given = dict(zip(old.inputs, op.invars, strict=True)) | dict(more)
     last = dict(zip(old.carries, op.outvars, strict=False)) | dict(results)
@@ -27,7 +30,7 @@ def with_body(
 
 
 def pruned(loop: Loop) -> Loop:
-    """Removes what inner loops carry or stack for nothing. JAX leaves that in a `while_loop`."""
+    """Removes the dead carries and ys of inner loops. JAX leaves dead carries in a `while_loop`."""
     ops, wanted = [], set(loop.outputs)
     for op in reversed(loop.ops):
         if not wanted.isdisjoint(op.outvars):

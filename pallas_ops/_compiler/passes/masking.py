@@ -30,7 +30,7 @@ from .inner import with_body
 
 class Mask(NamedTuple):
     flags: Var
-    axes: Sequence[int] = ()  # those of the array along which the flags lie
+    axes: Sequence[int] = ()  # the axes of the array along which the flags lie
     is_negated: bool = False
 
 
@@ -43,7 +43,7 @@ def first_version(ops: Sequence[Op], last: Var) -> Var:
 
 
 def masked(ops: Sequence[Op], first: Var, last: Var, mask: Mask) -> list[Op] | None:
-    """The operations, such that `last` equals `first` where the mask is false.
+    """Masks the writes in `ops`, so that `last` equals `first` where the mask is false.
 
     Returns None unless writes to a long array are all that lies between the two. A read between
     them sees a masked version, so the caller must discard its result where the mask is false.
@@ -55,7 +55,7 @@ def masked(ops: Sequence[Op], first: Var, last: Var, mask: Mask) -> list[Op] | N
 
 
 def _masked(ops: Sequence[Op], first: Var, last: Var, mask: Mask) -> tuple[list[Op] | None, int]:
-    """Also returns the longest span of any of the writes."""
+    """Returns the masked operations or None, and the longest span of any of the writes."""
     result, span = list(ops), 0
     for place, op in reversed(list(enumerate(ops))):
         if last is first or last not in op.outvars:
@@ -105,10 +105,10 @@ def _new_or_old(
 def in_turn(
     branches: list[list[Op]], cases: Sequence[Sequence[Var]], taken: Sequence[Var]
 ) -> dict[int, Var]:
-    """Has the branches of a `cond` update one array in turn, where each only writes to it.
+    """Has the branches of a `cond` update one array in turn, by masked writes, where they can.
 
-    It changes `branches`. `cases` holds each result as every branch gives it. Returns the last
-    version of each such array, by the number of its result.
+    It edits `branches` in place. `cases[i]` holds result `i` of every branch. Returns the last
+    version of each such array, by the index of its result.
     """
     found = {}
     for number, lasts in enumerate(cases):
@@ -137,7 +137,7 @@ def _reading(op: Op, old: Var, new: Var) -> Op:
 
 
 def where_going(step: Loop, goes: Var, origin: Op) -> Loop:
-    """Has the step of a mapped `while_loop` leave its finished rows as they are."""
+    """Masks the step of a mapped `while_loop`, so that it leaves finished rows unchanged."""
     ops, carries, axes = list(step.ops), dict(step.carries), range(len(shape_of(goes)))
     for carry, after in step.carries.items():
         # A nested loop of a finished row must see what it would in JAX, or it might not end.
@@ -155,7 +155,7 @@ def _chosen(goes: Array, new: Array, old: Array) -> Array:
 
 
 def _is_read_back(loop: Loop, first: Var, last: Var) -> bool:
-    """Whether anything but a write looks at a version after the first."""
+    """Whether anything but a write reads a version of the array after `first`."""
     while last is not first and (op := loop.makers.get(last)):
         others = (
             it for it in loop.readers[last] if it and it.name not in (*windows.WRITES, "inner_loop")
@@ -174,7 +174,10 @@ def _is_read_back(loop: Loop, first: Var, last: Var) -> bool:
 
 
 def without_selects(loop: Loop) -> Loop:
-    """Rewrites each select between an array and its next version, as `vmap` makes of a `cond`."""
+    """Masks the writes in place of each select between an array and its next version.
+
+    `vmap` makes such selects from a `cond`.
+    """
     replacements: dict[Op, list[Op]] = {}
     for op in loop.ops:
         if (

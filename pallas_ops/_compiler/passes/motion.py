@@ -31,20 +31,20 @@ def impurities(jaxpr: Any) -> list[str]:
 
 
 def require_pure(jaxpr: Any) -> None:
-    """Every step passes this before a `Loop` is made of it, since that keeps only values."""
+    """Raises an ObstacleError for an impure step. Call it first, as a `Loop` keeps only values."""
     if reasons := impurities(jaxpr):
         raise ObstacleError(*reasons)
 
 
 def may_move(op: Op) -> bool:
-    """Whether it may run for all steps at once, or speculatively once it is `predicated`."""
+    """Whether `op` may run for all steps at once, or speculatively once it is `predicated`."""
     if op.name == "inner_loop":
         return all(map(may_move, op.params["loop"].ops))
     return purity.is_harmless(op.params.get("whole", op))
 
 
 def predicated(ops: Sequence[Op], is_reached: Var) -> list[Op]:
-    """The same operations, whose `while_loop`s and traps do nothing unless `is_reached`."""
+    """Predicates the `while_loop`s and traps in `ops`, so they do nothing unless `is_reached`."""
     result: list[Op] = []
     for op in ops:
         if op.name == "trap":

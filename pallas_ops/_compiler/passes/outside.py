@@ -1,4 +1,4 @@
-"""Computes what is done outside a loop, for all steps at once."""
+"""Computes the work that was moved out of a loop, vectorised over all steps."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ _ADDING_WRITES = ("scatter-add", "dynamic_update_slice")
 
 
 class Outside:
-    """Every value that is not FIXED has a leading time axis."""
+    """Evaluates a loop's variables on demand. Each that is not FIXED has a leading time axis."""
 
     def __init__(self, loop: Loop, values: Values) -> None:
         self.loop = loop
@@ -74,7 +74,7 @@ class Outside:
         return in_turn[1]
 
     def total(self, var: Var) -> Array:
-        """The sum over all steps. It is taken early where that is safe, to stack fewer bytes."""
+        """Sums `var` over all steps. It sums before linear operations where safe, to stack less."""
         loop, is_stored = self.loop, lambda each: each in self.totals or each in self.known
         for each in list(_linear_tree(loop, var, is_stored))[::-1]:
             if each not in self.totals:
@@ -117,7 +117,7 @@ class Outside:
 
 
 def _takes_a_time_axis(op: Op, moving: Sequence[int]) -> bool:
-    """Whether `vmap` would only bind it to the same operands, and take far longer to do so."""
+    """Whether `op` can be bound directly to stacked operands, which traces faster than `vmap`."""
     if not is_aligned(op) or op.params.get("sharding") or op.params.get("out_sharding"):
         return False
     shape, takes_scalars = shape_of(op.outvars[0]), len(op.invars) == 2 and op.name != "select_n"
@@ -142,13 +142,13 @@ def _for_all_steps(loop: Loop, op: Op) -> Op:
 
 
 def _sums_over_time(loop: Loop, op: Op) -> bool:
-    """Whether its total is one product, with time among the contracted axes."""
+    """Whether the sum of `op` over time is one product, with time among the contracted axes."""
     is_product = op.name == "dot_general" and Kind.FIXED not in map(loop.kinds.get, op.invars)
     return is_product and (loop.is_backward or is_gemm(loop, op))
 
 
 def linear_operands(loop: Loop, op: Op) -> Sequence[int]:
-    """The operands whose totals may give the total of its results, if there are such.
+    """The indices of the operands that may be summed over time before `op`, in place of after.
 
     A total is far larger than its terms. So arithmetic on it can overflow, or lose a difference
     that each step had exactly. Only a gradient may do that, and only after a large product, which
@@ -199,7 +199,7 @@ def _is_zeros(loop: Loop, var: Var) -> bool:
 
 
 def _linear_tree(loop: Loop, root: Var, is_leaf: Callable[[Var], bool]) -> Iterator[Var]:
-    """The values whose totals give the root's, each before those that it is made from."""
+    """Yields the values whose totals give the root's total, each before its own operands."""
     pending = {root}
     for op in reversed(loop.ops):
         for var in (each for each in op.outvars if each in pending):

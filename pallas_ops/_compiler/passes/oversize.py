@@ -18,9 +18,9 @@ from pallas_ops._compiler.schedule.tiles.arrangement import BAND_ROWS
 from pallas_ops._runtime import tuning
 from pallas_ops._runtime.failures import Reason
 
-# The elements of a row beyond which its state, or one value, is taken for the cause.
+# A state or a single value is blamed if it has more than this many elements in a row.
 _LARGE = 128 * 128
-_SHORT_AXIS = 15  # So few are components or a solver's stages, and not cells, features or a batch.
+_SHORT_AXIS = 15  # An axis this short holds components or slopes, not cells, features or a batch.
 _FEW_PRODUCTS = 4
 _REDUCTIONS = {f"reduce_{it}" for it in ("sum", "prod", "max", "min", "and", "or")}
 _SHIFTS = ("slice", "pad", "concatenate", "rev", "conv_", "reduce_window")
@@ -29,14 +29,14 @@ _SHIFTS = ("slice", "pad", "concatenate", "rev", "conv_", "reduce_window")
 def why_too_large(
     loop: Loop, axes: Axes, elements: Callable[[Loop, Op, Axes], int]
 ) -> list[Reason]:
-    """`elements` tells how many an operation works on in a row."""
+    """The reasons why the loop fits no kernel. `elements` gives an operation's size in a row."""
     return list(_Sizes(loop, axes, elements).reasons())
 
 
 def why_not_together(
     loop: Loop, axes: Axes, elements: Callable[[Loop, Op, Axes], int]
 ) -> list[Reason]:
-    """For a step with both products by weights and `while_loop`s, such as a tree search's."""
+    """Explains that products by weights cannot run beside `while_loop`s, as in a tree search."""
     op, product = loop.open_loops[0], next(iter(loop.products))
     text = (
         f"the while_loop{op.where} cannot run beside products on tensor cores, which is how a "
@@ -58,7 +58,7 @@ class _Sizes:
         # A tile holds several rows.
         self.most = _LARGE // BAND_ROWS if loop.products else _LARGE
         states = [[it for it in each.carries if it not in in_memory] for each in self.loops]
-        # The outermost that is large is the likeliest to be the user's own.
+        # The outermost large state is the likeliest to be the user's own.
         self.state = max(states, key=lambda each: min(self._total(each), self.most + 1))
 
     def reasons(self) -> Iterator[Reason]:
@@ -104,7 +104,7 @@ class _Sizes:
         return None
 
     def tables(self) -> Reason | None:
-        """Arrays that are far larger than what a step writes to them, or looks up in them."""
+        """Blames carried arrays that are far larger than what a step writes to or reads of them."""
         uses = {op.invars[0]: op for op in reversed(self.sizes) if self._indexes_a_table(op)}
         shapes = set(map(shape_of, uses))
         tables = [var for var in self.state if shape_of(var) in shapes]
@@ -121,7 +121,10 @@ class _Sizes:
         return Reason(text, "tables", total)
 
     def _indexes_a_table(self, op: Op) -> bool:
-        """A stencil that adds a source to one cell has no table, since that place is fixed."""
+        """Whether `op` touches a small part of an array at a varying index.
+
+        A stencil that adds a source to one fixed cell does not count.
+        """
         if op.name in windows.WRITES:
             part = op.invars[windows.updates_position(op)]
         elif op.name in global_arrays.READS:
@@ -169,7 +172,7 @@ class _Sizes:
         return min(found[::-1], key=loop.kinds.__getitem__, default=None)
 
     def _joined_batch(self) -> Reason | None:
-        """A reduction along the axis that would otherwise tell the rows apart."""
+        """Blames a reduction along the axis that would otherwise be parallel."""
         if self.loop.products:
             candidates = [
                 (op.invars[1 - side], free_axes(op, 1 - side))
@@ -263,7 +266,7 @@ class _Sizes:
 
 
 def _shifts(ops: Iterable[Op]) -> list[Op]:
-    """Those that the user wrote. A `cumsum` or a `sort` is also built of slices."""
+    """The shifts in `ops` that the user wrote, and not those inside a `cumsum` or a `sort`."""
     found = ((op, (op.origin or op).name) for op in ops if op.name.startswith(_SHIFTS))
     return [op for op, whole in found if whole.startswith((*_SHIFTS, "cond", "custom_"))]
 

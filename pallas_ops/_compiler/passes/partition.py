@@ -1,4 +1,4 @@
-"""The pass that puts each operation before, inside or after the loop, by what it would cost."""
+"""Code motion by minimum cut: puts each operation before, inside or after the loop, by its cost."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -30,19 +30,19 @@ from .oversize import why_not_together, why_too_large
 from .products import is_gemm, weights_of
 
 _BYTES_PER_SECOND, _LAUNCH_SECONDS, _THREADS = 2.5e12, 2e-6, 132 * 128
-_BYTES_PER_CYCLE = 32  # that reach one multiprocessor, and so one row
-_STREAM_INSTRUCTIONS = 8  # an element's address, access and registers are worth about this
+_BYTES_PER_CYCLE = 32  # the bandwidth of one multiprocessor, and so of one row
+_STREAM_INSTRUCTIONS = 8  # the rough cost of a streamed element's address, access and registers
 _SMALL_VALUE, _SMALL_TABLE = 256, 64  # elements of a row
 _LARGEST_VALUE = 128 * 128 * 4
-_WHILE_LAUNCHES = 100  # what XLA's `while_loop` is worth, since the host reads each predicate
+_WHILE_LAUNCHES = 100  # the cost of XLA's `while_loop`, since the host reads each predicate
 _TILE_LANES = 64  # threads for each row, in a typical tile
-# A tile has too few warps to hide work on its inputs. A backward one saves streams by such work.
+# A tile has too few warps to hide work on its inputs. In a backward loop that work saves streams.
 _TILE_SLOWNESS = 3
-_EXCHANGE_CYCLES, _SHORT_REDUCTION = 150, 8  # a longer one needs an exchange
+_EXCHANGE_CYCLES, _SHORT_REDUCTION = 150, 8  # A longer reduction needs an exchange.
 
 
 def partition(choose: Callable[[Loop], Loop], loop: Loop, values: Values, run: Run) -> Results:
-    """`choose` gives what `inside_of` would, for the loop's best strategy."""
+    """Runs the loop and the work moved out. `choose` is `inside_of` for the best strategy."""
     outside = Outside(loop, values)
     last: Values = {}
     if loop.carries:
@@ -55,9 +55,10 @@ def partition(choose: Callable[[Loop], Loop], loop: Loop, values: Values, run: R
 
 
 def inside_of(loop: Loop, is_lean: bool = False) -> Loop:
-    """What stays in the loop. It reads the rest as xs and consts, and gives it ys and sums.
+    """The loop that remains after code motion.
 
-    A lean one keeps no work that could leave, if that is much larger than its state.
+    It reads hoisted work as xs and consts, and feeds sunk work by ys and sums. With `is_lean`, it
+    keeps no movable work that is much larger than its state.
     """
     if reasons := [reason for op in loop.core for reason in obstacles(op)]:
         raise ObstacleError(*reasons)
@@ -72,7 +73,7 @@ def inside_of(loop: Loop, is_lean: bool = False) -> Loop:
     widest, axes = _widest(loop, base, max(largest, _SMALL_VALUE))
     costs = _Costs(widest, axes)
 
-    # What follows the recurrence goes first, since it decides what the loop needs from before.
+    # The work after the recurrence is cut first, since that decides which inputs the loop needs.
     in_core = set(loop.core)
     after = [op for op in widest.ops if widest.kind_of(op) == Kind.LOOPED and op not in in_core]
     # Rows that each kept a total of their own would lose what cancels among them at every step.
@@ -125,7 +126,7 @@ def _part(loop: Loop, ops: Sequence[Op], ys: Sequence[Var], sums: Sequence[Var])
 
 
 def _widest(loop: Loop, base: Axes, largest: int) -> tuple[Loop, Axes]:
-    """With every operation that could be inside, without making the rows large."""
+    """The loop with every operation that can stay inside without making its rows large."""
     core = set(loop.core)
     allowed = {op for op in loop.ops if not obstacles(op) and not is_gemm(loop, op)}
     allowed = core | allowed.difference(loop.open_loops if loop.products else ())
@@ -142,7 +143,7 @@ def _widest(loop: Loop, base: Axes, largest: int) -> tuple[Loop, Axes]:
 
 
 def _with(loop: Loop, allowed: Collection[Op], repeated: set[Var]) -> Loop:
-    """Whatever later work needs of the `repeated` values, it computes again."""
+    """Cuts the loop down to `allowed` operations. Later work rematerialises `repeated` values."""
     ops, reached = [], set(loop.carries)
     for op in loop.ops:
         looped = [each for each in op.invars if loop.kinds[each] == Kind.LOOPED]
@@ -180,10 +181,10 @@ def _coupling_too_much(trial: Loop, base: Axes, axes: Axes, core: set[Op]) -> se
 
 
 def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
-    if not op.invars:  # along rows, a constant or an iota is read like any other array
+    if not op.invars:  # A constant or an iota that varies by row is read like any other array.
         return axes.differs_by_row(op) or elements_in_row(loop, op, axes) > largest
-    is_float = jnp.issubdtype(dtype_of(op.outvars[0]), jnp.floating)  # masks fold to constants
-    if loop.kind_of(op) == Kind.FIXED and is_float and instructions(op):  # its code would be long
+    is_float = jnp.issubdtype(dtype_of(op.outvars[0]), jnp.floating)  # Masks fold to constants.
+    if loop.kind_of(op) == Kind.FIXED and is_float and instructions(op):  # Its code would be long.
         return elements_in_row(loop, op, axes) > _SMALL_VALUE
     if op.name in ("gather", "dynamic_slice") and loop.kinds[op.invars[0]] != Kind.LOOPED:
         # With its indices known beforehand, a lookup is better as a stream, which loads ahead.
@@ -194,7 +195,7 @@ def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
 
 
 def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
-    """The most elements that it works on in a row."""
+    """The most elements that `op` works on in one row."""
     if op.name in elementwise.RULES:
         return max(axes.local_size(op.outvars[0]), 1)
     stored = global_arrays.of(loop)
@@ -208,7 +209,7 @@ def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
         shape = axes.local_shape(op.invars[0])
         depth = math.prod(shape[axis] for axis in op.params["dimension_numbers"][0][0])
         return depth * axes.local_size(op.outvars[0])
-    if op.name in windows.WRITES:  # each update is offered to every place that it may go to
+    if op.name in windows.WRITES:  # Each update is tested against every position it may go to.
         updates = op.invars[windows.updates_position(op)]
         return max(axes.local_size(op.outvars[0]), axes.local_size(updates) * windows.span(op))
     inner = op.params["loop"].ops if op.name == "inner_loop" else ()
@@ -246,7 +247,7 @@ def _check_size(core: Loop, axes: Axes) -> None:
 
 
 class _Costs:
-    """In seconds a step."""
+    """The cost model for the cuts, in seconds for each step."""
 
     def __init__(self, loop: Loop, axes: Axes) -> None:
         self.loop, self.axes = loop, axes
@@ -291,12 +292,12 @@ class _Costs:
         work += _WHILE_LAUNCHES * self.launch * (op in self.loop.open_loops)
         if op.name.startswith(
             ("dot", "reduce", "gather", "scatter", "inner")
-        ):  # these end a fusion
+        ):  # These end a fusion.
             moving = [
                 each for each in (*op.invars, *op.outvars) if self.loop.kinds[each] != Kind.FIXED
             ]
             return work + self.launch + sum(map(bytes_of, moving)) / _BYTES_PER_SECOND
-        if self.loop.products and op.name not in ALIASES:  # a GEMM reads only what is in memory
+        if self.loop.products and op.name not in ALIASES:  # A GEMM reads only what is in memory.
             written = [each for each in op.outvars if each in self.loop.ys]
             return work + 2 * sum(map(bytes_of, written)) / _BYTES_PER_SECOND
         return work

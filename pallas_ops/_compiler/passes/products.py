@@ -1,4 +1,4 @@
-"""Finds the products that are for tensor cores, and has the passes that shape them."""
+"""Finds the matrix products that suit tensor cores, and has the passes that reshape them."""
 
 import functools
 import itertools
@@ -31,11 +31,11 @@ from pallas_ops._compiler.loop_ir.ops import (
 from pallas_ops._compiler.row_ir.maps import BFLOAT16, FLOAT32, HALVES
 
 SMALL_WEIGHTS, _SHORT_SIDE = 256, 8
-_TABLE_ROWS = 4096  # beyond which its products might not stay in L2
+_TABLE_ROWS = 4096  # A longer table's product with the weights might not stay in L2.
 
 
 def is_gemm(loop: Loop, op: Op) -> bool:
-    """Whether it is a product for tensor cores: by large weights, or their gradient."""
+    """Whether `op` suits tensor cores: a product by large weights, or the gradient of those."""
     if op.name != "dot_general":
         return False
     contracted, batched = op.params["dimension_numbers"]
@@ -49,7 +49,7 @@ def is_gemm(loop: Loop, op: Op) -> bool:
 
 
 def by_weights(loop: Loop) -> dict[Op, int]:
-    """Those on the recurrent path, in inner loops too, each with which operand is its weights."""
+    """Maps each GEMM on the recurrent path, at any depth, to the operand index of its weights."""
     return dict(_by_weights(loop, loop.core, lambda var: loop.kinds[var] == Kind.FIXED))
 
 
@@ -70,7 +70,7 @@ def _by_weights(
 
 
 def weights_of(loop: Loop, product: Op) -> Var:
-    """For one of `loop.products`, as the loop itself names them."""
+    """The weights of one of `loop.products`, as a variable of the outermost loop."""
 
     def outermost(ops: Sequence[Op]) -> Var | None:
         for op in ops:
@@ -106,7 +106,7 @@ def _defining(results: Sequence[Var], function: Callable[..., object], *args: Va
 
 
 def in_parts(loop: Loop, values: Values, run: Run) -> Results:
-    """Splits `concatenate([x, h]) @ w`, so that the part with `x` or a lookup can leave."""
+    """Splits `concatenate([x, h]) @ w`, so that the part with `x` or a lookup can be hoisted."""
     made = {}
     for dot, side in _reshapeable(loop).items():
         joining, summed = loop.makers.get(dot.invars[1 - side]), dot.params["dimension_numbers"][0]
@@ -134,7 +134,10 @@ def _sum_of_parts(dot: Op, side: int, axis: int, weights: Array, *parts: Array) 
 
 
 def _lookup_of(loop: Loop, vectors: Var) -> Op | None:
-    """The gather, if they are whole rows of a fixed table that has fewer than all steps read."""
+    """The gather that reads `vectors` as whole rows of a fixed table, or None.
+
+    The table must be short, and no larger than all steps' lookups together.
+    """
     op = loop.makers.get(vectors)
     while op and (op.name == "squeeze" or (op.name == "reshape" and not op.params["dimensions"])):
         op = loop.makers.get(op.invars[0])
@@ -150,7 +153,7 @@ def _lookup_of(loop: Loop, vectors: Var) -> Op | None:
 
 
 def looked_up(loop: Loop, values: Values, run: Run) -> Results:
-    """Makes `table[token] @ w` into `(table @ w)[token]`, which needs no product in the loop."""
+    """Rewrites `table[token] @ w` as `(table @ w)[token]`, which needs no product in the loop."""
     made = {}
     for dot, side in by_weights(loop).items():
         vectors, weights = dot.invars[1 - side], dot.invars[side]
@@ -175,7 +178,7 @@ def _of_products(
 
 
 def joined(loop: Loop, values: Values, run: Run) -> Results:
-    """Makes one product of several with the same vectors, such as one for each gate."""
+    """Horizontal fusion: merges the products that share their vectors, such as a cell's gates."""
     groups: dict[Hashable, list[Op]] = {}
     sides = _reshapeable(loop)
     for dot, side in sides.items():
@@ -203,7 +206,7 @@ def _all_at_once(dot: Op, side: int, vectors: Array, *weights: Array) -> Sequenc
 def narrowed(loop: Loop, values: Values, run: Run) -> Results:
     """Multiplies cotangents by 16-bit operands in 16 bits, where they cannot overflow.
 
-    Equal roundings become one, since each would be stacked for a GEMM.
+    Duplicate casts and concatenations are merged, since each would be stacked for a GEMM.
     """
     return _without_repeats(with_narrow_cotangents(loop, BFLOAT16), values, run)
 
@@ -211,8 +214,8 @@ def narrowed(loop: Loop, values: Values, run: Run) -> Results:
 def with_narrow_cotangents(loop: Loop, in_range: np.dtype) -> Loop:
     """Rounds the float32 cotangents of the 16-bit products whose results are rounded anyway.
 
-    They are known to lie within the range of the dtype `in_range`. They are rounded to the other
-    16-bit dtype only if they were widened from it.
+    The cotangents are known to lie within the range of the dtype `in_range`. They are rounded to
+    the other 16-bit dtype only if they were widened from it.
     """
     made = {}
     for dot in (op for op in loop.ops if loop.is_backward and is_gemm(loop, op)):
@@ -271,7 +274,7 @@ def _without_repeats(loop: Loop, values: Values, run: Run) -> Results:
 
 @compat_trace.cached_by_jaxpr
 def with_true_float32(jaxpr: Any, is_for_all: bool = False) -> Any:
-    """Keeps off TF32 all products, or those of a lone vector, which XLA has in true float32."""
+    """Keeps off TF32 the products that XLA runs in true float32, or all if `is_for_all`."""
 
     def pinned(value: Any) -> Any:
         if isinstance(value, tuple) and any(isinstance(each, core.Jaxpr) for each in value):

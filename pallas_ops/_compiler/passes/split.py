@@ -1,4 +1,4 @@
-"""The pass that makes several loops of one, by the dependencies among its carries."""
+"""Loop fission, along the strongly connected components of the carries' dependence graph."""
 
 import bisect
 import functools
@@ -13,7 +13,7 @@ from pallas_ops._runtime.failures import ObstacleError
 
 from .cut import cheapest_cut
 
-# Raises an ObstacleError for a loop that cannot run as one.
+# A `Check` raises an ObstacleError for a loop that cannot run as one kernel.
 type Check = Callable[[Loop], object]
 
 
@@ -32,7 +32,7 @@ def run_in_turn(loops: Sequence[Loop], values: Values, run: Run) -> Results:
 
 
 def pieces(loop: Loop, check: Check) -> list[Loop]:
-    """As few loops as pass the check, since side by side they would overlap in one kernel."""
+    """Splits the loop into as few as pass `check`, since work in one kernel can overlap."""
     try:
         check(loop)
         return [loop]
@@ -91,7 +91,7 @@ def _obstacles(check: Check, loop: Loop) -> Sequence[str]:
 
 
 def components(loop: Loop) -> list[list[Var]]:
-    """The sets of carries that all depend on each other, each after those that it reads."""
+    """The strongly connected components of the carries, in topological order."""
     sources = {each: 1 << i for i, each in enumerate(loop.carries)}  # a bit for each carry
     for op in loop.core:
         bits = 0
@@ -127,12 +127,12 @@ def _closure(edges: Sequence[int]) -> list[int]:
 
 
 def separated(loop: Loop, groups: Sequence[Sequence[Var]]) -> list[Loop]:
-    """A loop for each group. An output belongs to the last group that it depends on."""
+    """Makes a loop for each group of carries. An output goes to the last group it depends on."""
     return _Fission(loop, groups).pieces(range(len(groups) + 1))
 
 
 class _Fission:
-    """Makes a loop of any run of groups, in a time that grows only with that loop."""
+    """Makes a loop of any consecutive groups, in time that grows only with that loop's size."""
 
     def __init__(self, loop: Loop, groups: Sequence[Sequence[Var]]) -> None:
         self.loop, self.groups = loop, groups
@@ -167,7 +167,7 @@ class _Fission:
         return result[::-1]
 
     def piece(self, start: int, end: int, handed: Iterable[Var]) -> Loop:
-        """For the groups from `start` up to `end`. Later ones read the `handed` streams."""
+        """The loop for groups `start` up to `end`. It stacks `handed` for later loops to read."""
         own = tuple(each for each in handed if start <= self.homes[each] < end)
         if (start, end, own) not in self._made:
             self._made[start, end, own] = self._piece(start, end, own)
@@ -192,7 +192,7 @@ class _Fission:
         later = [op for op in ops if not is_earlier(op.outvars[0])]
         free = [op for op in ops if is_earlier(op.outvars[0])]
         read = [*(each for op in later for each in op.invars), *outputs]
-        # The fewest bytes from which it can compute what it reads of earlier pieces.
+        # Stream the fewest bytes from which this piece can recompute what it needs of earlier ones.
         cut = cheapest_cut(free, filter(is_earlier, read), lambda it: bytes_of(it) * is_earlier(it))
         streams = sorted(filter(is_earlier, cut), key=self.order.__getitem__)
         given = (it for it in free_variables(ops, outputs) if self.homes[it] < 0 and loop.kinds[it])

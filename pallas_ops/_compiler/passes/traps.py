@@ -1,4 +1,4 @@
-"""Runs a loop on the guess that none of its error checks fails.
+"""Runs a loop speculatively, on the guess that none of its error checks fails.
 
 Equinox's `error_if` is a `cond` around a callback that raises. In a kernel it becomes a trap, which
 sets a flag and stops the row's `while_loop`s. XLA's loop then runs, and raises the very same error.
@@ -19,7 +19,7 @@ from . import motion
 from .inner import with_body
 from .votes import vote
 
-# It takes the rows' flags, and then values that it passes on. It is dead once those are.
+# A trap takes the rows' flags, and then values that it passes on. It is dead if those values are.
 TRAP = Pseudo("trap", lambda flags, *values: list(values))
 
 

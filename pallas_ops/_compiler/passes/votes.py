@@ -44,9 +44,10 @@ batching.primitive_batchers[vote_p] = lambda flags, axes, matters: (
 
 
 def vote(flags: Array, matters: bool = True) -> Array:
-    """True if this row's flag is, and false if no row's is.
+    """A flag that is true if this row's is, false if no row's is, and otherwise may be either.
 
-    It does not matter who takes part if all results are discarded once it is true.
+    Pass `matters=False` if all results are discarded once it is true, so that any rows may take
+    part.
     """
     return vote_p.bind(flags, matters=matters)
 
@@ -69,7 +70,7 @@ _VOTES: dict[str, Callable[[Array], Array]] = {
 
 
 def as_votes(op: Op) -> Callable[[Array], Array] | None:
-    """A function that does the same by votes, if this is a reduction that carries the promise."""
+    """Returns an `unvmap_*` reduction as a function of votes, if its caller keeps the promise."""
     if op.name not in _VOTES or not shape_of(op.invars[0]):
         return None
     files = [file for file, _ in compat_trace.lines_calling(op.source_info)]
@@ -97,7 +98,7 @@ def with_shared_turns(loop: Loop, values: Values, run: Run) -> Results:
 
 
 def _counts_turns(loop: Loop, carry: Var) -> bool:
-    """Whether each turn adds 1 to it, so that the slowest row ends with the whole batch's value."""
+    """Whether each turn adds 1 to the carry, so that the slowest row has the batch's value."""
     amounts = [
         (loop.makers.get(it.var), it.is_negated)
         for it in terms_added(loop, carry, may_be_read=True)
