@@ -1,6 +1,6 @@
-"""The pass that computes large fixed values, such as `softmax(weights)`, before the loop.
+"""Loop-invariant code motion for large values, such as `softmax(weights)`.
 
-Once they are differentiated, that leaves the loop only to add up their cotangents.
+Once they are differentiated outside, the loop need only add up their cotangents.
 """
 
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.extend import core
 from pallas_ops._compiler.loop_ir.loop import Kind, Loop, Results, Run, wide_dtype
 from pallas_ops._compiler.loop_ir.ops import Op, Values, aval_of, dtype_of, evaluate
 
-_SMALL = 256  # elements. A kernel does less work than this sooner than XLA can launch it
+_SMALL = 256  # elements. A kernel finishes anything smaller before XLA could launch it.
 
 
 def hoist(loop: Loop, values: Values, run: Run) -> Results:
@@ -28,7 +28,10 @@ def hoist(loop: Loop, values: Values, run: Run) -> Results:
 
 
 def _may_move(op: Op) -> bool:
-    """A custom rule acts at every step, and a total of 16-bit cotangents would be rounded."""
+    """Whether hoisting `op` keeps its derivative.
+
+    A custom rule must act at every step, and a total of 16-bit cotangents would be rounded.
+    """
     has_rule = op.name == "custom_lin" or any(core.jaxprs_in_params(op.params))
     floats = [each for each in map(dtype_of, op.outvars) if jnp.issubdtype(each, jnp.floating)]
     return not has_rule and all(wide_dtype(each) == each for each in floats)

@@ -1,4 +1,4 @@
-"""Chooses what a forward loop saves: the cheapest values from which the rest is recomputed."""
+"""Rematerialisation by minimum cut: chooses what a forward loop saves, and what is recomputed."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,7 @@ from pallas_ops._compiler.row_ir import decompositions
 from pallas_ops._compiler.row_ir.rules import RULES, instructions
 from pallas_ops._runtime.purity import nested
 
-_INSTRUCTION_BYTES = 0.05  # written and read back in the time of one instruction
+_INSTRUCTION_BYTES = 0.05  # the bytes written and read back in the time of one instruction
 _DECOMPOSED = {"random_bits": 80, "threefry2x32": 80, "erf_inv": 40}  # instructions
 _CHECKPOINTS, _LEAST_CHECKPOINTED = 8, 32 * 2**20  # chunks, and bytes of all states
 _FREE = frozenset({"copy", "stop_gradient", "name", "pvary", "reshard"})
@@ -40,11 +40,11 @@ def choose(
     narrow: np.dtype | None,
     is_checkpointed: bool,
 ) -> dict[Var, np.dtype]:
-    """The values to stack, so that `wanted` can be had at every step. `ys` are stacked anyway.
+    """Chooses the values to save, with their dtypes, so that each step can recompute `wanted`.
 
-    With `narrow`, all floats but the carries may be saved in that dtype. Then only bytes count, and
-    the earliest values win: a gate's input survives rounding, and its output, near 1, does not.
-    Under a checkpoint only bytes count too, and any work is repeated.
+    `ys` are stacked anyway. With `narrow`, all floats but the carries may be saved in that dtype.
+    Then only bytes count, and the earliest values win: a gate's input survives rounding, and its
+    output, near 1, does not. Under a checkpoint only bytes count too, and any work is repeated.
     """
     stored = {*loop.xs, *ys, *among_outputs(loop, ys)}
     exact = {*stored, *loop.carries, *loop.carries.values()}
@@ -57,7 +57,7 @@ def choose(
     def saving(var: Var) -> float:
         if loop.kinds[var] == Kind.FIXED:
             return 0
-        # In a tie, the loop stores a value for less than a pass before it would take.
+        # Ties go to values from inside the loop, which need no separate pass before it.
         share = 0.5 if var in stored else 1.05 if narrow and loop.kinds[var] == Kind.STEPPED else 1
         return aval_of(var).size * dtype(var).itemsize * share
 
@@ -79,31 +79,31 @@ def choose(
 
 
 def among_outputs(loop: Loop, ys: Sequence[Var]) -> list[Var]:
-    """The carries that are not saved, since `one_step_earlier` can copy them from `ys`.
+    """The carries that need not be saved, since `one_step_earlier` can copy them from `ys`.
 
-    Beside a cell's products that copy is cheap. Any other loop stores them again in less time.
+    That copy is cheap beside a cell's products. A loop with no products is faster saving them.
     """
     is_cell = any(each.primitive is lax.dot_general_p for each in nested(loop.ops))
     return [carry for carry, after in loop.carries.items() if is_cell and after in ys]
 
 
 def one_step_earlier(first: Array, nexts: Array, reverse: bool) -> Array:
-    """A carry at every step, from its first value and what each step made of it."""
+    """A carry's value before each step, from its initial value and its value after each step."""
     parts = (nexts[1:], first[None]) if reverse else (first[None], nexts[:-1])
     return lax.concatenate(parts, 0)
 
 
 def stacked_bytes(loop: Loop, variables: Iterable[Var], besides: Iterable[Var] = ()) -> int:
-    """What it takes to keep these values of every step, other than the xs."""
+    """The bytes needed to stack `variables` over all steps, not counting xs or `besides`."""
     kept = set(variables).difference(loop.xs, besides)
     return loop.length * sum(bytes_of(var) for var in kept if loop.kinds[var] != Kind.FIXED)
 
 
 def checkpoint_interval(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var]) -> int:
-    """The steps between the saved copies of a matrix state, or 0 to save at every step.
+    """The number of steps between checkpoints of a matrix state, or 0 to save at every step.
 
-    Its inputs' gradients pass through arrays as large as all its states. So saving those states
-    too may take more than `lax.scan`, which keeps `wanted`.
+    The gradients of such a loop's xs pass through arrays as large as all its states. So saving
+    those states too may take more memory than `lax.scan`, which saves `wanted`.
     """
     if not (loop.xs and loop.length >= _CHECKPOINTS**2) or products.by_weights(loop):
         return 0
@@ -118,7 +118,7 @@ def checkpoint_interval(loop: Loop, ys: Sequence[Var], wanted: Sequence[Var]) ->
 
 
 def _work(op: Op) -> float:
-    """Instructions, or infinity for what should not run twice."""
+    """The instructions needed to recompute `op`, or infinity if it should not run twice."""
     size = max((aval_of(each).size for each in (*op.invars, *op.outvars)), default=0)
     if op.name in CUSTOM_CALLS:
         inner: list[Op] = []

@@ -1,4 +1,7 @@
-"""How JAX transforms the loop primitive. Every result is more loops, which are compiled alike."""
+"""The loop primitive's rules for JVP, partial evaluation, transposition, `vmap` and dead code.
+
+Each rule gives further loops, which are compiled like any other.
+"""
 
 import functools
 import itertools
@@ -30,7 +33,11 @@ type Flags = list[bool]
 def _settled[T](
     layout: LoopForm, flags: Flags, transform: Callable[[Flags, Flags], tuple[T, Sequence[bool]]]
 ) -> tuple[T, Flags, Flags]:
-    """Sets a carry's flag if any step would. `transform` is also told which outputs must be set."""
+    """Iterates `transform` to a fixed point of the carries' flags, such as "has a tangent".
+
+    `transform` takes the inputs' flags, and the carries whose outputs must be flagged. This returns
+    its last result, with the flags of the inputs and of the outputs.
+    """
     consts, carries, xs = layout.parts(flags)
     while True:
         result, outputs = transform([*consts, *carries, *xs], carries)
@@ -48,7 +55,7 @@ def _select[T](items: Sequence[T], flags: Sequence[bool], wanted: bool = True) -
 
 
 def _opened(jaxpr: Any) -> tuple[list[Op], list[Var], list[Var]]:
-    """A custom rule may have added an effect that the caller's step did not have."""
+    """Flattens a transformed step, checking that no custom rule has added an effect to it."""
     motion.require_pure(jaxpr)
     return flattened(jaxpr)
 
@@ -110,7 +117,7 @@ def _jvp(
     layout: LoopForm,
     request: Request,
 ) -> tuple[list[Array], list[Any]]:
-    """One loop that carries the tangents too. Partial evaluation takes it apart."""
+    """Binds one loop for both primals and tangents, which partial evaluation may later split."""
     if not request.is_simplified:
         simpler = functools.partial(_simplified, jaxpr=jaxpr, layout=layout, request=request)
         return _jvp_of(jax.make_jaxpr(simpler)(*map(jax.typeof, primals)), primals, tangents)
@@ -168,7 +175,7 @@ def _partial_eval_of_scan(trace: Any, *tracers: Any, **params: Any) -> list:
 def _partial_eval(
     trace: Any, *tracers: Any, jaxpr: Any, layout: LoopForm, request: Request
 ) -> list:
-    """A loop that can run now and saves the fewest bytes, and one that recomputes the rest."""
+    """Splits the loop into a known one, which saves few bytes, and one that recomputes the rest."""
     (known, rest), unknown, late = _unzipped(
         jaxpr, layout, [not each.is_known() for each in tracers]
     )
@@ -236,7 +243,7 @@ def _converted(dtype: Any, array: Array) -> Array:
 def _checkpointed(
     steps: int, operands: Sequence[Any], jaxpr: Any, layout: LoopForm, request: Request
 ) -> list[Array]:
-    """Keeps the carries between chunks of time alone, and runs each chunk again."""
+    """Gradient checkpointing: saves the carries only between chunks, and recomputes each chunk."""
     consts, init, xs = layout.parts(operands)
 
     @functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
@@ -250,7 +257,7 @@ def _checkpointed(
 def _rematerialised(
     saveable: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any
 ) -> tuple:
-    """Under `jax.checkpoint`, the known part runs now, and the whole loop again later."""
+    """The rule under `jax.checkpoint`: the known part runs now, and the whole loop again later."""
     request = eqn.params["request"]
     allowance = replace(request.allowance, is_checkpointed=True)
     params = eqn.params | {"request": replace(request, allowance=allowance)}
@@ -278,7 +285,7 @@ def _transpose_of_scan(cotangents: Sequence[Any], *operands: Any, **params: Any)
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, jaxpr: Any, layout: LoopForm, request: Request
 ) -> list[Any]:
-    """The loop in reverse. A result that nothing used keeps a cotangent that is known to be 0."""
+    """Binds the transposed loop, which runs in reverse. Zero cotangents of ys stay symbolic."""
     consts, _, xs = layout.parts([ad.is_undefined_primal(each) for each in operands])
     linear = [*consts, *[True] * layout.carries, *xs]
     used = [True] * layout.carries + [

@@ -1,4 +1,4 @@
-"""`fuse`."""
+"""The public `fuse`, which runs a function under the trace that finds its loops."""
 
 import functools
 from collections.abc import Callable

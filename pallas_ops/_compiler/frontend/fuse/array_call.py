@@ -11,7 +11,7 @@ from pallas_ops._runtime.origins import Origin
 
 
 class ArrayCall:
-    """Leaves that are not arrays are static. A module is copied, so the caller's is not updated."""
+    """A call whose non-array leaves are static. Modules are copied, so the caller's stay intact."""
 
     def __init__(self, f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
         self._leaves, self._tree = jax.tree.flatten((f, args, kwargs))
@@ -19,7 +19,7 @@ class ArrayCall:
         self.arrays = {i: each for i, each in given if _is_array(each)}
 
     def function(self, wrap: Callable[[Any], Any]) -> Callable[[dict[int, Any]], dict[str, Any]]:
-        """Calls `wrap(f)`, and returns each array that it gives or updates, by its name.
+        """Returns a function that calls `wrap(f)`, and gives its results and updates by name.
 
         Without the updates, the backward pass of a step that trains a module would be dead code.
         """

@@ -1,4 +1,4 @@
-"""`compare`."""
+"""The public `compare`, which times a function with and without `fuse`, and compares results."""
 
 import functools
 import math
@@ -120,7 +120,7 @@ def compare(f: Callable[..., Any]) -> Callable[..., Comparison]:
 
 
 def _on_device(array: Any) -> jax.Array:
-    """So that no copy from the host is timed."""
+    """Puts the array on the device, so that no copy from the host is timed."""
     if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise TypeError(
             f"compare runs f, so it needs arrays with values, got {array!r}. Call it outside jit, "
@@ -136,7 +136,7 @@ class _Timed:
         self.tracing_seconds = time.perf_counter() - start
 
     def compile(self, like: "_Timed | None" = None) -> None:
-        """Takes the executable of an equal program, if it is given one."""
+        """Compiles the program, or reuses the executable of `like`, an equal program."""
         start = time.perf_counter()
         self.compiled: Any = like.compiled if like else self.lowered.compile()
         own = time.perf_counter() - start
@@ -144,7 +144,7 @@ class _Timed:
 
 
 def _seconds_per_call(programs: Sequence[Any], arrays: dict[int, jax.Array]) -> list[float]:
-    """They take turns, since a GPU slows down as it warms up."""
+    """The median time of each program. They take turns, since a GPU slows down as it warms up."""
     rounds, end = list[list[float]](), time.perf_counter() + _ENOUGH_SECONDS
     while not rounds or (len(rounds) < _ROUNDS and time.perf_counter() < end):
         rounds.append([microseconds(each, [arrays]) / 1e6 for each in programs])
@@ -152,9 +152,10 @@ def _seconds_per_call(programs: Sequence[Any], arrays: dict[int, jax.Array]) -> 
 
 
 def _relative_error(actual: jax.Array, expected: jax.Array) -> float:
-    """The norm of the difference over that of `expected`, exact enough to tell one bit.
+    """The norm of the difference over that of `expected`, precise enough to show one bit.
 
-    Equal infinities and NaNs agree. Any other difference in them is infinite, as is one from zeros.
+    Equal infinities and NaNs agree. The error is infinite if they differ, or if the arrays differ
+    and `expected` is all zero.
     """
     if jnp.issubdtype(expected.dtype, jax.dtypes.prng_key):
         actual, expected = map(jax.random.key_data, (actual, expected))
@@ -171,6 +172,6 @@ def _relative_error(actual: jax.Array, expected: jax.Array) -> float:
 
 
 def _norm(vector: np.ndarray) -> float:
-    """Squares of the values themselves could overflow or vanish."""
+    """The Euclidean norm, scaled first so that no square overflows or underflows."""
     largest = float(abs(vector).max(initial=0))
     return largest and largest * float(np.linalg.norm(vector / largest))

@@ -1,4 +1,4 @@
-"""`explain`."""
+"""The public `explain`, which traces `fuse(f)` and reports how each loop would run."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Watches what a function binds, and hands each loop in it to the loop compiler.
+"""Intercepts the primitives that a function binds, and hands each loop to the loop compiler.
 
 The function is not traced for this. It runs as it would anyway, so its arguments, its errors and
 its side effects are its own. Only jaxprs that hold loops are traced again.
@@ -29,7 +29,7 @@ from .interning import interned
 from .residuals import StackedResults
 from .surroundings import Surroundings
 
-# Others, such as `pallas_call`, hold jaxprs that XLA does not run.
+# These are searched for loops. Others, such as `pallas_call`, hold jaxprs that XLA does not run.
 _OPENED = PLAIN_CALLS | LOOPS | {"cond", "custom_linear_solve", "custom_vmap_call", "linear_call"}
 
 
@@ -68,14 +68,14 @@ class Finder(compat_trace.Relay):
             return self._loop(Found(primitive, params, scope), operands, around)
         is_plain_jit = primitive.name == "jit" and compat_trace.is_plain_jit(params)
         if is_plain_jit and self.is_staging and around.is_differentiated:
-            # So that a backward loop finds the forward one.
+            # Inline the call, so that a backward loop can find its forward loop's residuals.
             with source_info_util.extend_name_stack(f"jit({params['name']})"):
                 return self._inside(around).stage(params["jaxpr"], *operands)
         around = around._replace(is_checkpointed=True) if primitive.name in CHECKPOINTS else around
         return primitive.bind(*operands, **_opened(params, around))
 
     def _inside(self, call: Surroundings) -> "Finder":
-        """One that shares this one's residuals, and knows where an inlined call came from."""
+        """A finder for an inlined call, with the call's origin and this finder's residuals."""
         inner = Finder(self._around._replace(origin=call.origin))
         inner._residuals = self._residuals
         return inner
@@ -128,7 +128,7 @@ class Finder(compat_trace.Relay):
     def _prepared(
         self, call: ScanCall, operands: Sequence[Any], around: Surroundings
     ) -> Callable[[], Any]:
-        """A function that runs the loop. Whatever it raises may be the caller's own error."""
+        """Returns a function to run the loop later, as its errors may be the caller's own."""
         if self._pairs_residuals(call, around):
             return self._residuals.prepared(call, operands, around)
         return functools.partial(backends.run, call, around.backend, *call.parts(operands))
@@ -169,7 +169,10 @@ def _may_loop(jaxpr: Any) -> bool:
 
 
 def _is_watched(eqn: Any) -> bool:
-    """A custom rule is traced only once it is needed, so any but JAX's own may hold a loop."""
+    """Whether the equation is, or may hold, a loop.
+
+    A custom rule is traced only once it is needed, so any but JAX's own may hold one.
+    """
     name = eqn.primitive.name
     if name in LOOPS or (name in CUSTOM_CALLS and not compat.is_jax_own(eqn.params["call_jaxpr"])):
         return True
@@ -179,7 +182,7 @@ def _is_watched(eqn: Any) -> bool:
 
 
 def _opened(params: dict[str, Any], around: Surroundings) -> dict[str, Any]:
-    """With the loops of their jaxprs fused."""
+    """Returns `params` with the loops in their jaxprs fused."""
 
     def opened(value: Any) -> Any:
         if not any(map(_may_loop, _jaxprs_in(value))):

@@ -1,4 +1,4 @@
-"""A `scan` or a `while` as JAX binds it, and the same as a call of the loop compiler."""
+"""A `scan` or a `while` that `fuse` has found, and its conversion to a `ScanCall`."""
 
 import functools
 from collections.abc import Sequence
@@ -31,14 +31,14 @@ from pallas_ops._runtime.purity import nested
 from .surroundings import InnerFinder, Surroundings
 
 LOOPS = frozenset({"scan", "while"})
-_LEAST_UNROLLED = 16  # steps. A shorter loop is more often over layers than over time
+_LEAST_UNROLLED = 16  # steps. A shorter loop is more often over layers than over time.
 
 
 @dataclass(frozen=True, eq=False)
 class Found:
     primitive: Any
     params: dict[str, Any]
-    # The pass of an adjoint that it is. Its own loops may then not fuse without it.
+    # Which pass of Equinox's adjoint this loop is, if any. Its inner loops then cannot fuse alone.
     adjoint_pass: str | None = None
 
     @property
@@ -55,17 +55,17 @@ class Found:
 
     @property
     def unroll(self) -> int:
-        """JAX's 0 is all of the steps."""
+        """The caller's unroll factor, with JAX's 0 read as all the steps."""
         return self.params.get("unroll", 1) or self.params["length"]
 
     @property
     def is_unrolled(self) -> bool:
-        """Whole, so that it is a loop no more."""
+        """Whether the scan is fully unrolled, and so is no longer a loop."""
         return isinstance(self.steps, int) and self.unroll >= self.steps
 
     @functools.cached_property
     def equations(self) -> list[Any]:
-        """At every depth."""
+        """The loop's equations, at every depth."""
         return [eqn for jaxpr in core.jaxprs_in_params(self.params) for eqn in nested(jaxpr.eqns)]
 
     @functools.cached_property
@@ -77,7 +77,7 @@ class Found:
 
     @property
     def holds_settled_loops(self) -> bool:
-        """Those for which an operator of this package has chosen a kernel, or the reference."""
+        """Whether it holds loops for which this package has already chosen a backend."""
         return any(
             eqn.primitive is loop_p or REFERENCE_SCOPE in str(eqn.source_info.name_stack)
             for eqn in self.equations
@@ -97,7 +97,7 @@ class Found:
 
     @property
     def best_unroll(self) -> int:
-        """Where it is left to XLA."""
+        """The unroll factor to use if the loop is left to XLA."""
         if self.is_while or self.unroll != 1 or self.why_not_arrays:
             return self.unroll
         is_plain = not (self.body.effects or self.inner_loops or self.holds_settled_loops)
@@ -150,7 +150,10 @@ class Found:
 
     @functools.cached_property
     def _holds_only_whiles(self) -> bool:
-        """And nothing that is settled as it is traced: a gradient's rule, reports or an emitter."""
+        """Whether it has inner loops, all `while_loop`s, and nothing to decide at trace time.
+
+        A custom VJP, reports, or large products (which choose the emitter) need such a decision.
+        """
         if not self.inner_loops or not all(each.is_while for each in self.inner_loops):
             return False
         has_rule = any(eqn.primitive.name == "custom_vjp_call" for eqn in self.equations)
@@ -166,13 +169,13 @@ class Found:
             return not self.is_while and _is_linear(decomposed(self._scanned)[0])
 
     def typed(self, results: Sequence[Array]) -> list[Array]:
-        """What follows the loop may promote by a weak type."""
+        """Restores the results' weak types, on which later type promotion may depend."""
         return list(map(compat_trace.with_weak_type_of, self.body.out_avals, results))
 
 
 @compat_trace.cached_by_jaxpr
 def _as_step(body: Any, items: tuple[tuple[str, Any], ...], scope: str | None) -> Any:
-    """A lone `while` is the only step of a loop. It keeps the name that says which pass it is."""
+    """Wraps a `while` as a loop's only step, under the name of its adjoint pass if it has one."""
     params = dict(items)
     types = [*params["cond_jaxpr"].in_avals[: params["cond_nconsts"]], *body.in_avals]
     bind = functools.partial(lax.while_p.bind, **params)
@@ -180,7 +183,7 @@ def _as_step(body: Any, items: tuple[tuple[str, Any], ...], scope: str | None) -
 
 
 def hidden_call(equation: Any, around: Surroundings) -> ScanCall:
-    """A primitive that hides loops is the only step of a loop, with its operands as the xs.
+    """Wraps a primitive that lowers to loops as a loop's only step, with its operands as the xs.
 
     JAX's own rules then transform it, and it is expanded only when it is lowered.
     """

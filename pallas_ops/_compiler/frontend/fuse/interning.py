@@ -1,4 +1,4 @@
-"""Recognises an equation that was seen before, so that an eager call compiles it only once.
+"""Interns equations' parameters by structure, so that repeated eager calls compile only once.
 
 A library makes a new closure for each call of its scan, and JAX caches on the closure.
 """
@@ -23,7 +23,10 @@ class _Params:
 
 
 def interned(params: dict[str, Any], ignores_rules: bool) -> dict[str, Any]:
-    """The first parameters that meant the same. Only running custom rules would tell them apart."""
+    """Returns the first parameters seen that have the same structure.
+
+    Custom rules cannot be compared, so parameters with any are interned only if `ignores_rules`.
+    """
     jaxprs = list(core.jaxprs_in_params(params))
     names = (eqn.primitive.name for jaxpr in jaxprs for eqn in nested(jaxpr.eqns))
     if not ignores_rules and not CUSTOM_CALLS.isdisjoint(names):

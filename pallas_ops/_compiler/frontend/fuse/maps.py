@@ -1,4 +1,4 @@
-"""Runs the steps of a `lax.map` side by side, so that they become rows of the loops inside it."""
+"""Turns a `lax.map` into a `vmap`, so that its steps become rows of the loops inside it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,15 +19,16 @@ from pallas_ops._runtime import purity
 
 from .found import Found
 
-_HELD_BY_KERNELS = 7  # times the bytes of their streams, which an `Allowance` lets them take
+_HELD_BY_KERNELS = 7  # An `Allowance` lets kernels take this multiple of their streams' bytes.
 
 
 def side_by_side(
     call: ScanCall, operands: Sequence[Any]
 ) -> Callable[[Callable[..., Any]], list[Array]] | None:
-    """Returns None unless no step waits for another, and several fit in memory.
+    """Returns a function that runs the steps under `vmap`, a chunk at a time, or None.
 
-    Its result takes a function that evaluates a jaxpr and fuses its loops.
+    The steps must be independent, and several must fit in memory. That function takes another,
+    which evaluates a jaxpr and fuses its loops.
     """
     scan = analyse(call)
     # The transpose of a map carries only the gradients that its steps share.
@@ -40,7 +41,10 @@ def side_by_side(
 
 
 def may_be_mapped(found: Found, is_transposed: bool) -> bool:
-    """Under `vmap` every branch runs, and a finished `while_loop`'s body runs on."""
+    """Whether the loop is a map around other loops, with a step that is safe under `vmap`.
+
+    Under `vmap` every branch runs, and a finished `while_loop`'s body runs on.
+    """
     if (
         found.is_while
         or not (found.inner_loops or found.holds_settled_loops)

@@ -34,7 +34,7 @@ _LINE = re.compile(r":\d+:\d+")
 
 
 class _Scope(NamedTuple):
-    """What an equation and the calls around it record."""
+    """What the name stacks of an equation, and of the calls around it, say about it."""
 
     is_derivative: bool = False
     is_left_to_xla: bool = False
@@ -76,7 +76,7 @@ def records_of(jaxpr: Any, device: Device, is_derivative: bool = False) -> Itera
 
 
 def _scopes(jaxpr: Any, outer: _Scope) -> Iterator[_Scope]:
-    """One for each equation that `flattened` keeps."""
+    """Yields the scope of each equation that `flattened` keeps."""
     for eqn in jaxpr.eqns:
         scope = outer
         if eqn.primitive is notes.note_p or _run_by(eqn):
@@ -93,7 +93,7 @@ def _scopes(jaxpr: Any, outer: _Scope) -> Iterator[_Scope]:
 
 
 def _noted_loops(scopes: dict[Op, _Scope]) -> dict[Op, Op]:
-    """The note of each of XLA's loops, which follows it. One with no loop stands for itself."""
+    """Maps each of XLA's loops to the note that follows it. A note with no loop maps to itself."""
     noted: dict[Op, Op] = {}
     loops: list[Op] = []
     for op in scopes:
@@ -102,7 +102,7 @@ def _noted_loops(scopes: dict[Op, _Scope]) -> dict[Op, Op]:
         elif op.primitive is notes.note_p:
             free = [each for each in loops if each not in noted]
             marked = [each for each in free if not set(each.outvars).isdisjoint(op.invars)]
-            # A layer's note comes after some work on the results, and an unused one has none.
+            # A layer's note follows some work on the results, and an unused note has no operands.
             alike = [
                 each
                 for each in free
@@ -115,7 +115,7 @@ def _noted_loops(scopes: dict[Op, _Scope]) -> dict[Op, Op]:
 
 
 def _run_by(equation: Any) -> list[Any]:
-    """A linear solve also holds its transpose, in case it is differentiated."""
+    """The jaxprs that the equation runs. A linear solve holds others only for its derivatives."""
     if equation.primitive.name == "custom_linear_solve":
         return [equation.params["jaxprs"].solve]
     return list(core.jaxprs_in_params(equation.params))
@@ -130,7 +130,7 @@ def _located(reason: str, source: str) -> str:
 
 
 def _beside_inner_loops(record: Record, inner: Sequence[Record]) -> Record:
-    """An outer loop gives way to its inner ones before it is known whether they fuse."""
+    """Corrects the reason of a loop that gave way to inner loops, if none of those then fused."""
     if choice.HOLDS_A_LOOP not in record.reasons or not inner:
         return record
     if any(each.backend != "reference" for each in inner):
@@ -148,9 +148,10 @@ def _timed(record: Record, loop: Op, device: Device) -> Record:
 
 
 def _of_derivative(scan: Op, forward: list[Record]) -> Record:
-    """For one that JAX made after its loop was left to XLA. It takes that one out of `forward`.
+    """The record of a scan that JAX derived from a loop left to XLA.
 
-    JAX records no line for it, but backward passes run in the reverse order of their loops.
+    JAX records no line for the scan, so this pops that loop's record from `forward` and takes its
+    line. Backward passes run in the reverse order of their loops.
     """
     length, reasons = scan.params["length"], ["it is the derivative of a loop that is left to XLA"]
     last = next((i for i in reversed(range(len(forward))) if forward[i].length == length), None)

@@ -15,7 +15,7 @@ _NO_LOOPS = (
 class Report(tuple[Record, ...]):
     """A record for each loop, in the order in which they run. It prints as a table."""
 
-    remarks: tuple[str, ...]  # on what was assumed
+    remarks: tuple[str, ...]  # the assumptions, printed below the table
 
     def __new__(cls, records: Iterable[Record] = (), remarks: Iterable[str] = ()) -> "Report":
         report = super().__new__(cls, records)
@@ -55,7 +55,7 @@ def _cells(record: Record) -> tuple[str, ...]:
 
 
 def duration(seconds: float) -> str:
-    """In the largest unit that it fills. A Windows console may have no micro sign."""
+    """Formats a time in the largest unit that it fills, in ASCII for Windows consoles."""
     units = (("s", 1.0), ("ms", 1e-3), ("us", 1e-6))
     unit, scale = next((each for each in units if seconds >= each[1]), units[-1])
     return f"{seconds / scale:.{0 if seconds >= 10 * scale else 1}f} {unit}"

@@ -1,4 +1,4 @@
-"""Shrinks the residuals of loops that JAX has already differentiated.
+"""Shrinks the residuals of loops that JAX has already differentiated, by rematerialisation.
 
 JAX's forward scan stacks all that its backward scan reads. Here the forward loop also offers the
 fewest bytes from which those can be recomputed, and the backward loop takes the offer. What is
@@ -37,7 +37,7 @@ from .surroundings import Surroundings
 
 @dataclass(frozen=True, eq=False)
 class _Forward:
-    """Of a forward loop."""
+    """A forward loop's offer: the values from which its residuals can be recomputed."""
 
     loop: Loop
     saved: Values  # the arrays that hold every step of these values
@@ -48,7 +48,7 @@ class _Forward:
 
 
 class _Source(NamedTuple):
-    array: Array  # kept, so that no other takes its id
+    array: Array  # kept so that its id is not reused
     offer: _Forward
     var: Var
 
@@ -62,7 +62,7 @@ class StackedResults:
     def prepared(
         self, call: ScanCall, operands: Sequence[Any], around: Surroundings
     ) -> Callable[[], list[Array]]:
-        """A function that runs the loop, so as to offer its residuals if it has any."""
+        """Returns a function that runs the loop, and records its offer if it is a forward scan."""
         is_last = call.is_backward or call.is_while
         offering = None if is_last else self._offering(call, operands, around)
         return offering or functools.partial(
@@ -72,7 +72,7 @@ class StackedResults:
     def leanest(
         self, call: ScanCall, operands: Sequence[Any], around: Surroundings
     ) -> tuple[ScanCall, Sequence[Any]]:
-        """The same backward loop on the fewest residuals, and its operands."""
+        """Rewrites a backward loop to read the fewest residuals. Also returns its operands."""
         xs, allowance = call.parts(operands)[2], analyse(call).allowance
         origins = [origin for x in xs if (origin := self._origins.get(id(x)))]
         theirs = sum(origin.array.size * origin.array.dtype.itemsize for origin in origins)
@@ -119,7 +119,7 @@ class StackedResults:
     def _taking(
         self, offer: _Forward, call: ScanCall, operands: Sequence[Any]
     ) -> tuple[ScanCall, list[Any]]:
-        """The same loop on fewer bytes, if that offer has them, and its operands."""
+        """Rewrites the loop to recompute its xs from `offer`, if that reads fewer bytes."""
         wanted = {
             i: origin.var
             for i, array in enumerate(operands)
@@ -155,7 +155,7 @@ class StackedResults:
 def _with_step(
     call: ScanCall, consts: int, step: Callable[..., list[Array]], types: Sequence[Any]
 ) -> tuple[ScanCall, list[Any]]:
-    """And what the step captured, which comes before its other consts."""
+    """Returns the call with a new step, and what that step captured, which leads its consts."""
     with with_dtypes_of(call.jaxpr):
         traced = jax.make_jaxpr(step)(*types)
     jaxpr, count = compat.without_consts(traced), len(traced.consts) + consts

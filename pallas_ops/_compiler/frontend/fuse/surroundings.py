@@ -1,4 +1,4 @@
-"""What is around a loop, as far as it bears on how the loop should run."""
+"""The transforms and scopes around a loop, as far as they bear on how it should run."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ class Surroundings(NamedTuple):
     backend: str
     is_differentiated: bool = False  # by JAX, so a scan's ys may be residuals
     is_transposed: bool = False
-    is_settled: bool = False  # an operator of this package has already left the loop to XLA
+    is_settled: bool = False  # An operator of this package has already left the loop to XLA.
     is_checkpointed: bool = False
     origin: Origin | None = None  # only while `explain` traces
 
@@ -21,7 +21,7 @@ class Surroundings(NamedTuple):
         return self._replace(is_settled=False)
 
     def here(self) -> "Surroundings":
-        """With what the name stack adds to it."""
+        """Returns these surroundings, with the current name stack's transforms and scopes added."""
         scopes, transforms = compat_trace.scopes_and_transforms()
         return Surroundings(
             self.backend,
@@ -40,6 +40,6 @@ class InnerFinder:
     around: Surroundings
 
     def __call__(self, step: Any) -> Any:
-        from .finder import with_loops_fused  # It makes offers in its turn.
+        from .finder import with_loops_fused  # That module imports this one.
 
         return with_loops_fused(step, self.around)

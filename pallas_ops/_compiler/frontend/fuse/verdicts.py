@@ -1,4 +1,4 @@
-"""Whether a loop that was found goes to the loop compiler, or is left as it is."""
+"""Decides whether a loop that `fuse` found goes to the loop compiler, or is left as it is."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,9 +16,10 @@ _SUBSTEPS, _SHORT_LOOP = 16, 64  # steps
 
 
 def obstacles(found: Found, around: Surroundings, bound: Callable[[], ScanCall]) -> list[str]:
-    """Why it is left to XLA, if it is. Raises for an innermost loop on a named backend.
+    """The reasons, if any, to leave the loop to XLA.
 
-    `bound` gives the loop as it would be bound, whose compilation is used again at lowering.
+    A named backend raises instead, for an innermost loop. `bound` gives the loop as it would be
+    bound, so that lowering can reuse its compilation.
     """
     reasons = next(filter(None, _objections(found, around, bound)), [])
     if reasons:
@@ -29,7 +30,7 @@ def obstacles(found: Found, around: Surroundings, bound: Callable[[], ScanCall])
 def _objections(
     found: Found, around: Surroundings, bound: Callable[[], ScanCall]
 ) -> Iterator[list[str]]:
-    """The cheapest checks come first. The estimate has the last word, here or at lowering."""
+    """Yields each check's reasons, cheapest first. The cost model is last, here or at lowering."""
     is_auto = around.backend == "auto"
     if around.backend == "reference":
         yield ["named by the caller"]
@@ -53,14 +54,14 @@ def _objections(
     if backends.is_decided_late(call, around.backend):
         yield list(motion.impurities(call.jaxpr))
     elif is_auto or found.inner_loops:
-        # Only now can its inner loops still get derivatives of their own.
+        # Decide now, while its inner loops can still get derivatives of their own.
         reporting = backends.without_reports(call, around.backend)
         call = reporting.silent if reporting else call if call.offer else bound()
         yield backends.why_not_whole(call, around.backend, devices.target())
 
 
 def _is_a_recurrence(inner: Found, outer: Found) -> bool:
-    """Whether its streams are too long for a row to hold, or its weights are for tensor cores.
+    """Whether `inner` has streams too long for a row to hold, or weights for tensor cores.
 
     That describes a loop over time inside one over updates or layers, and not one over substeps.
     """

@@ -1,4 +1,4 @@
-"""`scan`."""
+"""The public `scan`, which traces `lax.scan` once and hands its equation to the loop compiler."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ from . import backends, notes
 from .call import Analysis, ScanCall, why_not_arrays
 
 _SCAN = backends.operator("scan")
-# So that reasons name the caller's lines, and not this package's.
+# This makes messages name the caller's lines, and not this package's.
 source_info_util.register_exclusion(PACKAGE + os.sep)
 
 
@@ -115,7 +115,7 @@ def _run(
     carries: list[Var],
     has_unroll: bool,
 ) -> list[Array]:
-    """Runs JAX's own equation as a kernel if it can. `carries` are the caller's last ones."""
+    """Runs JAX's scan equation as a kernel if it can. `carries` are the caller's final carries."""
     jaxpr, (consts, count, length, reverse) = op.params["jaxpr"], compat.scan_layout(op)
     if reason := why_not_arrays(jaxpr, length):
         operator.without_kernels(backend, reason)
@@ -143,7 +143,7 @@ def _run(
         log_choice(operator.name, "reference", "; ".join(reasons))
         return op(*operands)
     parts = call.parts([it if isinstance(it, Array) else jnp.asarray(it) for it in operands])
-    # JAX makes the first consts of the carries that never change. A tuning key has them in place.
+    # JAX turns unchanged carries into leading consts, but the tuning key counts them as carries.
     keyed = parts[0][len(carries) - count :], list(map(plain_type, carries)), parts[2]
     arrays = backends.run(call, backend, *parts, keyed=keyed)
     return list(map(compat_trace.with_weak_type_of, map(aval_of, op.outvars), arrays))

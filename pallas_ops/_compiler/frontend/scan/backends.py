@@ -1,4 +1,4 @@
-"""The backends that can take a caller's loop. Each makes it a primitive, to be compiled later."""
+"""The backends that can take a caller's loop. Each binds it as a primitive, to compile later."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from jax import Array
 from pallas_ops._compat import compat, compat_trace
 from pallas_ops._compiler import lowering
 from pallas_ops._compiler.autodiff import (
-    transforms as transforms,  # importing it registers the primitive's rules
+    transforms as transforms,  # Importing it registers the primitive's rules.
 )
 from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.loop_ir.ops import asks_for_float32
@@ -42,9 +42,10 @@ def run(
     keyed: Any = None,
     like: ScanCall | None = None,
 ) -> list[Array]:
-    """From the leaves of consts, carries and xs, to those of the last carries and the ys.
+    """Runs a call on the leaves of its consts, carries and xs, and returns last carries and ys.
 
-    `like` is the same recurrence with other ys, which is compiled already and answers for it.
+    `like` is the same recurrence with other ys. It is already compiled, so the backend is chosen
+    for it instead.
     """
     try:
         with bugs_as_obstacles(is_named=backend != "auto"):
@@ -83,10 +84,11 @@ def why_too_long(equations: int) -> str | None:
 
 
 def is_decided_late(call: ScanCall, backend: str) -> bool:
-    """A `while_loop` is never timed and has no transpose, so nothing needs a decision sooner.
+    """Whether the choice between kernels and XLA can wait until the loop is lowered.
 
-    JAX also traces many that it then drops, such as the primal of a custom derivative. The same
-    goes for a scan around such loops, as in a sampler, whose unread results are gone by then.
+    A `while_loop` is never timed and has no transpose, so nothing needs a decision sooner. JAX also
+    traces many that it then drops, such as the primal of a custom derivative. The same goes for a
+    scan around such loops, as in a sampler, whose unread results are gone by lowering.
     """
     return call.is_hidden or ((call.is_while or call.holds_only_whiles) and backend == "auto")
 
@@ -97,13 +99,13 @@ def _first_choice(call: ScanCall) -> Choice | None:
 
 
 def without_reports(call: ScanCall, backend: str) -> reports.Reporting | None:
-    """Returns None unless its reports are all that keeps the loop out of a kernel."""
+    """Separates the call's reports, or returns None unless they alone keep it out of a kernel."""
     reporting = reports.separated(call)
     return reporting if reporting and _step_seconds(reporting.silent, backend) else None
 
 
 def _step_seconds(call: ScanCall, backend: str) -> float:
-    """Returns 0 if it has no kernels."""
+    """The estimated time of one step in kernels, or 0 if the loop has none."""
     scan = analyse(call)
     if not isinstance(target := first_able(scan, backend, devices.target()), Target):
         return 0
@@ -116,7 +118,7 @@ def _step_seconds(call: ScanCall, backend: str) -> float:
 
 
 def why_not_whole(call: ScanCall, backend: str, device: Device) -> list[str]:
-    """Why a loop is left as it is, so that any loops in it are offered in its place."""
+    """The reasons, if any, to leave this loop to XLA and compile its inner loops instead."""
     scan = analyse(call)
     if not isinstance(target := first_able(scan, backend, device), Target):
         return target
@@ -148,7 +150,7 @@ def _suits_mosaic(scan: Analysis, device: Device) -> bool:
             return False
         if isinstance(found := scan.compiled(target), ObstacleError):
             return True
-        # At the highest precision Triton is up to 1.5 times as fast. It spreads weights sooner.
+        # At the highest precision Triton is up to 1.5 times as fast. It uses spread tiles sooner.
         products = [op for rows in found.kernels for op in rows.loop.products]
         return bool(products) and not any(map(asks_for_float32, products))
 
@@ -177,7 +179,7 @@ def _compiled(scan: Analysis, target: Target) -> pipeline.Compiled:
 
 
 def obstacles(call: ScanCall, device: Device) -> list[str]:
-    """Why no kernel can take it, if none can."""
+    """The reasons why no kernel can take the loop, or an empty list if one can."""
     try:
         with bugs_as_obstacles(is_named=False):
             found = first_able(analyse(call), "auto", device)
@@ -244,7 +246,7 @@ def _bind(scan: Analysis, choice: Choice, operands: Sequence[Array]) -> list[Arr
 
 @functools.cache
 def _fastest_first(mosaic_first: bool) -> Sequence[Backend[Analysis]]:
-    """Only Mosaic has clusters, and only Triton blocks of a single warp."""
+    """Both emitters as backends. Only Mosaic has clusters, and only Triton one-warp blocks."""
     return [
         Backend[Analysis](
             name,

@@ -27,10 +27,10 @@ from .digest import digest
 
 @dataclass(frozen=True)
 class ScanCall:
-    """Without the values of its arrays, so equal calls share their analysis and their code."""
+    """The static part of a call, with no array values, so equal calls share analysis and code."""
 
     operator: str
-    identity: int  # of the step's list of equations, which JAX's cache reuses
+    identity: int  # the id of the step's list of equations, which JAX's cache reuses
     jaxpr: Any = field(compare=False)  # from consts, carries and xs to carries and ys
     consts: int
     carries: int
@@ -40,11 +40,11 @@ class ScanCall:
     source: str
     saved_dtype: np.dtype | None  # see `residuals.choose`
     is_backward: bool = False  # see `Loop`
-    is_while: bool = False  # its one step is the caller's `while_loop`
+    is_while: bool = False  # Its one step is the caller's `while_loop`.
     holds_only_whiles: bool = False  # see `backends.is_decided_late`
-    is_hidden: bool = False  # its one step is a primitive that is lowered as loops
-    allowance: Allowance | None = None  # where its own xs and ys do not tell it
-    offer: Callable[[Any], Any] | None = None  # gives a step whose own loops may become kernels
+    is_hidden: bool = False  # Its one step is a primitive that is lowered as loops.
+    allowance: Allowance | None = None  # overrides the one derived from its xs and ys
+    offer: Callable[[Any], Any] | None = None  # hands a step's inner loops to the compiler
 
     @classmethod
     def of(
@@ -59,7 +59,7 @@ class ScanCall:
         source: str = "",
         saved_dtype: np.dtype | None = None,
     ) -> tuple["ScanCall", list[list[Any]]]:
-        """And the leaves of its consts, carries and xs."""
+        """Traces `step`, and returns the call with the leaves of its consts, carries and xs."""
         first = jax.tree.map(lambda x: compat.type_at_a_step(length, jax.typeof(x)), xs)
         traced = jax.make_jaxpr(step)(init, first)
         operands = [list(traced.consts), jax.tree.leaves(init), jax.tree.leaves(xs)]
@@ -78,7 +78,7 @@ class ScanCall:
         return call, operands
 
     def parts(self, operands: Sequence[Any]) -> list[list[Any]]:
-        """Its consts, carries and xs."""
+        """Splits flat operands into consts, carries and xs."""
         start, end = self.consts, self.consts + self.carries
         return [list(operands[:start]), list(operands[start:end]), list(operands[end:])]
 
@@ -88,7 +88,7 @@ class ScanCall:
 
 
 class Analysis:
-    """Each part is worked out when it is first asked for."""
+    """What the compiler knows of a call. The costly parts are computed on first use."""
 
     def __init__(self, call: ScanCall) -> None:
         self.call, self.jaxpr = call, call.jaxpr
@@ -118,7 +118,7 @@ class Analysis:
         return xla.unroll_for(self.loop) if self.call.unroll is None else self.call.unroll
 
     def compiled(self, target: Target) -> Compiled | ObstacleError:
-        """Ask through `answer` where that will do, so that a later process need not compile."""
+        """Compiles the loop, or returns why not. Prefer `answer`, which later processes reuse."""
         reasons, either = list(self._impurities), replace(target, backend="")
         known = self._on_teams.get(either)
         # Mosaic has the faster tiles, so where teams beat those, they beat Triton's too.
@@ -134,8 +134,8 @@ class Analysis:
         return ObstacleError(*reasons) if reasons else found
 
     def answer[T](self, question: Sequence[Any], work_out: Callable[[], T]) -> T:
-        """As `once.answer`, for a question about this loop once it is compiled."""
-        if self._impurities:  # Its `Loop` has dropped them.
+        """Caches the answer to a question about the compiled loop, by `once.answer`."""
+        if self._impurities:  # The `Loop` omits them, so it is no key for this call.
             return work_out()
         return once.answer(self.loop, (*question, self.allowance.spare), work_out)
 

@@ -1,7 +1,7 @@
-"""The name of a step in the tuning cache. It is a stored format, so it must not change.
+"""The key of a step in the tuning cache. It is a stored format, so it must not change.
 
-It hashes the names of the step's operations, with plain calls opened, with casts of literals left
-out, and with a product of `concatenate([x, h])` as its parts. Hints do not count.
+It hashes the names of the step's operations. Plain calls are inlined, hints and casts of literals
+are left out, and a product of `concatenate([x, h])` counts as its parts.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""What `explain` reports of a loop, and the mark that carries it through a trace."""
+"""What `explain` reports of a loop, and the identity primitive that carries that in a jaxpr."""
 
 import contextlib
 import itertools
@@ -42,7 +42,10 @@ class Record:
 
 
 def origin(caller: Origin | None = None) -> Origin | None:
-    """That of what is being bound, for `explain` alone: a loop is compiled once for all lines."""
+    """The source location of what is being bound, or None outside `explain`.
+
+    A real call leaves it out, so that a loop is compiled once for all the lines that use it.
+    """
     if not devices.explained.value:
         return None
     recorded = Origin.of(compat_trace.recorded_frames(source_info_util.current()))
@@ -55,7 +58,7 @@ def source() -> str:
 
 @contextlib.contextmanager
 def found_at(place: Origin | None) -> Iterator[None]:
-    """Tells the loops that are bound inside it what their own equations do not record."""
+    """Gives loops bound in this context the origin and tangent scope that their equations lack."""
     token = _found.set(place)
     is_tangent = place is not None and compat_trace.is_tangent(source_info_util.current())
     try:
@@ -84,7 +87,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any)
 
 
 def _without_dead_code(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
-    """It stays even with no operands, since its loop may be needed for an effect or a gradient."""
+    """Drops unused operands but keeps the note, as an effect or a gradient may need its loop."""
     invars, outvars = (list(itertools.compress(it, used)) for it in (eqn.invars, eqn.outvars))
     return used, eqn.replace(invars=invars, outvars=outvars)
 

@@ -33,14 +33,14 @@ type _Note = Callable[[Any, list[Any]], None]  # takes an equation that reports,
 @dataclass(frozen=True, eq=False)
 class Reporting:
     silent: ScanCall  # Its last ys are the operands of the reports.
-    ys: int  # how many come before those
-    replay: Any  # a jaxpr from the consts and those operands, to whether the step reports anything
-    is_sparse: bool
+    ys: int  # the number of the caller's own ys, which come first
+    replay: Any  # a jaxpr that makes one step's reports, from the consts and those operands
+    is_sparse: bool  # Only some steps report, and the last y flags them.
 
     def run(
         self, step_seconds: float, run: Callable[..., list[Array]], *operands: list[Array]
     ) -> list[Array]:
-        """`run(call, consts, carries, xs)` runs a silent loop."""
+        """Runs and reports chunk by chunk. `run(call, consts, carries, xs)` runs a silent loop."""
         call, (consts, init, xs) = self.silent, operands
         count = call.carries + self.ys
 
@@ -73,7 +73,7 @@ class Reporting:
 
 @custom_vmap
 def _unless_mapped(flags: Array) -> Array:
-    """Under `vmap`, a `cond` on a mapped predicate makes its calls at every step."""
+    """Returns `flags`, or all true if they are mapped, as a mapped `cond` reports at every step."""
     return flags
 
 
@@ -84,7 +84,7 @@ def _every_step(size: int, mapped: Sequence[bool], flags: Array) -> tuple[Array,
 
 @functools.lru_cache(maxsize=64)
 def separated(call: ScanCall) -> Reporting | None:
-    """Returns None unless the step has effects, and they are all reports."""
+    """Splits off the step's reports. Returns None unless it has effects, all of them reports."""
     if call.is_while or not (compat.has_side_effects(call.jaxpr) and _only_reports(call.jaxpr)):
         return None
     # Each report, with where its operands are among the consts and the streams.
@@ -124,7 +124,11 @@ def separated(call: ScanCall) -> Reporting | None:
 
 
 def _only_reports(jaxpr: Any) -> bool:
-    """A checkpoint repeats its effects, and an inner loop's cannot be counted beforehand."""
+    """Whether every effect in the jaxpr is a report that can be replayed.
+
+    None under a checkpoint can be, since that repeats its effects. Nor can those of an inner loop,
+    which cannot be counted beforehand.
+    """
 
     def holds_for(eqn: Any) -> bool:
         name = eqn.primitive.name
@@ -174,7 +178,7 @@ def _effects_of(eqn: Any) -> tuple[Any, list[bool]]:
 def _happens(eqn: Any, operands: list[Any]) -> Any:
     if eqn.primitive.name != "cond":
         return True
-    # Every branch is given the effects of all, so its equations must tell.
+    # JAX gives each branch the effects of all branches, so look at its equations instead.
     branches = enumerate(eqn.params["branches"])
     noisy = [i for i, it in branches if any(map(compat.has_side_effects, it.eqns))]
     return jnp.array([operands[0] == i for i in noisy], bool).any()
