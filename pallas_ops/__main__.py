@@ -1,4 +1,4 @@
-"""`python -m pallas_ops`: what this machine has, and each operator's backend and error on it."""
+"""`python -m pallas_ops` prints the device, versions, and each operator's backend and error."""
 
 import functools
 import logging

@@ -20,7 +20,7 @@ type Product = Callable[[Array], Array]  # `value @ matrix.T`, of a value rounde
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _rounded_relu(value: Array, dtype: DTypeLike) -> Array:
-    """It passes NaN on."""
+    """Applies ReLU and rounds to `dtype`. NaN propagates."""
     result = jnp.maximum(value, 0)
     # A second derivative through `lax.scan` sees this body, where `maximum` has slope 1/2 at 0.
     return jnp.where(value == 0, jax.lax.stop_gradient(result), result).astype(dtype)

@@ -89,7 +89,7 @@ def as_rate(name: str, value: Any) -> float:
 
 
 def as_key(key: Any, needed_for: str) -> Array:
-    """One typed key, from a typed or a legacy one."""
+    """Returns a single typed key, given a typed or a legacy one."""
     if key is None:
         raise ValueError(f"key is required for {needed_for}, got None: pass jax.random.key(seed)")
     key = as_array("key", key)
@@ -106,7 +106,7 @@ def as_key(key: Any, needed_for: str) -> Array:
 
 
 def as_precision(precision: lax.PrecisionLike) -> lax.Precision:
-    """What a kernel goes by: DEFAULT where a float32 product may use TF32, else HIGHEST.
+    """Returns a kernel's precision: DEFAULT if a float32 product may use TF32, else HIGHEST.
 
     `None` is resolved now: kernels are traced later, outside `jax.default_matmul_precision`.
     """

@@ -64,7 +64,7 @@ class Dropout:
 
     @property
     def bits(self) -> int:
-        """Of one draw."""
+        """The number of random bits in one draw."""
         return 4 if (16 * self.p).is_integer() else 16
 
     @property
@@ -85,7 +85,7 @@ def read(ref: jax.Ref) -> Array:
 def check(
     name: str, x: Array, p: Any, train: Any, key: Any, channel_axis: Any, batch_axis: Any
 ) -> tuple[Dropout, Array | None]:
-    """Returns the key too, where the call draws from it."""
+    """Returns the checked static arguments, and the key if the call draws from it."""
     p = checks.as_rate("p", p) * checks.as_flag("train", train)
     if x.ndim < (1 if batch_axis is None else 2):
         wanted = "a channel axis" if batch_axis is None else "two axes, or one with batch_axis=None"
@@ -166,7 +166,7 @@ def philox(counter: list[Array], key: list[Array]) -> list[Array]:
 
 
 def _high_word(a: Array, b: Array) -> Array:
-    """Of the 64-bit product. XLA fails on `lax.mulhi` in a sharded program."""
+    """Returns the high 32 bits of `a * b`. XLA fails on `lax.mulhi` in a sharded program."""
     a_low, a_high, b_low, b_high = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
     first = a_high * b_low + (a_low * b_low >> 16)
     second = a_low * b_high + (first & 0xFFFF)

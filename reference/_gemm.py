@@ -46,7 +46,7 @@ def bmm_bf16(
 
 
 class Epilogue(NamedTuple):
-    """What follows the product and the bias."""
+    """The activation and the cast that follow the product and the bias."""
 
     activation: str | None
     dtype: np.dtype

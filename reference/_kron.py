@@ -22,9 +22,9 @@ def align(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def blocks(a: Array, b: Array) -> Array:
-    """Every product of aligned operands, with their axes interleaved: (a0, b0, a1, b1, ...)."""
+    """Returns the outer product of aligned operands, with axes (a0, b0, a1, b1, ...)."""
     if a.dtype in (jnp.bfloat16, jnp.float16):
-        # The same values, but gradients are then summed in float32.
+        # This gives the same values, but sums gradients in float32.
         return blocks(a.astype(jnp.float32), b.astype(jnp.float32)).astype(a.dtype)
     a_apart = jnp.expand_dims(a, range(1, 2 * a.ndim, 2))
     b_apart = jnp.expand_dims(b, range(0, 2 * b.ndim, 2))

@@ -41,7 +41,10 @@ def check(factors: Any, x: Any) -> tuple[list[Array], Array]:
 
 
 def growth(rows: int, columns: int) -> Fraction | float:
-    """Taken in rising order of this, no intermediate is larger than both `x` and the result."""
+    """Returns how much a factor enlarges its input.
+
+    With factors in rising order of growth, no intermediate is larger than both `x` and the result.
+    """
     return Fraction(rows, columns) if columns else math.inf
 
 

@@ -54,7 +54,7 @@ def step(
 
 
 class Layer(NamedTuple):
-    """What the loop over time runs on."""
+    """The checked and projected inputs of the loop over time."""
 
     projected: Array  # (T, B, H)
     valid: Array | None  # (T, B)
@@ -80,7 +80,7 @@ def prepare(
 ) -> Layer:
     x, w_ih, w_hh, decay, init = _check(x, w_ih, w_hh, decay, activation, init)
     dtype = jnp.result_type(x, w_ih, w_hh, decay, *(init or ())[1:])
-    with jax.numpy_dtype_promotion("standard"):  # this widening is not the caller's doing
+    with jax.numpy_dtype_promotion("standard"):  # strict promotion would refuse this widening
         wide = jnp.result_type(dtype, jnp.float32, *(init or ())[:1])
     valid = valid_steps(check_lengths(lengths, x.shape[1:2]), x.shape[0])
     x = x if valid is None else jnp.where(valid[..., None], x, 0)

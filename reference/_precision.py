@@ -38,7 +38,10 @@ def as_asked(precision: Any, dtype: np.dtype) -> Precision:
 
 
 def product(multiply: Callable[..., Array], a: Array, b: Array, precision: Precision) -> Array:
-    """`multiply(a, b, precision=precision)`. A CPU has plain float32 for a preset that it lacks."""
+    """Calls `multiply(a, b, precision=precision)`.
+
+    A CPU uses float32 for a preset that it lacks.
+    """
     asked = functools.partial(multiply, precision=precision)
     if not isinstance(precision, _Preset) or precision in _ON_CPU:
         return asked(a, b)

@@ -16,7 +16,7 @@ from ._cells import GRU, GRU_RESET_BEFORE, LSTM, RELU, TANH, Cell, State
 from ._precision import Precision, product
 from ._rnn_arguments import Stack, Weights, check
 
-# Each iteration of a GPU loop costs launches of its own, which unrolling spreads.
+# Each iteration of a GPU loop costs launches of its own, which unrolling amortises.
 UNROLL = 8
 
 
@@ -51,7 +51,7 @@ def _definition(name: str, cell: Cell) -> Callable[..., tuple[Array, Any]]:
 def either_gru[Result](
     after: Callable[..., Result], before: Callable[..., Result]
 ) -> Callable[..., Result]:
-    """One function for both GRUs, with the keyword that only they take."""
+    """Combines both GRU variants into one function, which takes the keyword `reset_after`."""
 
     @functools.wraps(after)
     def gru(*args: Any, reset_after: bool = True, **kwargs: Any) -> Result:
@@ -80,7 +80,7 @@ class Layer(NamedTuple):
     resets: Array | None  # (T, B), false outside `valid`
     reverse: bool  # the only direction runs backward
     precision: Precision
-    kept: Array | None  # (T, B, I): what dropout leaves of its input
+    kept: Array | None  # (T, B, I): the elements of the input that dropout keeps
     dropout: float
 
 
@@ -98,7 +98,7 @@ def step(
     valid: Array | None,
     reset: Array | None,
 ) -> tuple[list[Array], Array]:
-    """The next state and the output. `projected` is `x[t] @ w_ih.T`, and the flags are (B,)."""
+    """Returns the next state and the output. `projected` is `x[t] @ w_ih.T`, and flags are (B,)."""
     if reset is not None:
         state = [jnp.where(reset[:, None], 0, each) for each in state]
     wide = widened(projected.dtype)
@@ -122,19 +122,22 @@ def step(
 
 
 def widened(dtype: np.dtype) -> np.dtype:
-    """Float32 or wider. `jnp.promote_types` would raise where promotion is set to strict."""
+    """Promotes to at least float32. `jnp.promote_types` would raise under strict promotion."""
     return dtype if dtype.itemsize > 4 else np.dtype("float32")
 
 
 def matrices_of(cell: Cell, w_hh: Array, w_hr: Array | None) -> list[Array]:
-    """What a step multiplies by: the matrix that gives `z`, then any second one."""
+    """Returns a step's matrices: the one that gives `z`, then the cell's second one, if any."""
     if cell.late_gate:
         return jnp.split(w_hh, [(cell.gates - 1) * w_hh.shape[1]])
     return [w_hh] if w_hr is None else [w_hh, w_hr]
 
 
 def biases_of(cell: Cell, weights: Weights) -> list[Array]:
-    """One (1, H) array for each gate, then the gated one if the cell has it."""
+    """Returns a summed (1, H) bias for each gate.
+
+    With `gated_bias`, the last `b_hh` stays apart.
+    """
     if weights.b_ih is None or weights.b_hh is None:
         return []
     b_ih, b_hh = (jnp.split(each[None], cell.gates, 1) for each in (weights.b_ih, weights.b_hh))
@@ -143,7 +146,7 @@ def biases_of(cell: Cell, weights: Weights) -> list[Array]:
 
 
 def one_by_one(run: RunLayer, layers: Sequence[Layer], x: Array) -> tuple[Array, list[State]]:
-    """The last layer's output, and the last state of each layer in each direction."""
+    """Runs the layers in order. Returns the last output, and every direction's last state."""
     last_states: list[State] = []
     for layer in layers:
         results = run(layer, dropped(x, layer.kept, layer.dropout))
@@ -153,7 +156,7 @@ def one_by_one(run: RunLayer, layers: Sequence[Layer], x: Array) -> tuple[Array,
 
 
 def _scan_layer(layer: Layer, x: Array) -> list[tuple[Array, State]]:
-    """For each direction, every step's output and the last state."""
+    """Returns every step's output and the last state, for each direction."""
     return [_scan_direction(layer, x, direction) for direction in range(len(layer.weights))]
 
 
@@ -176,7 +179,7 @@ def _scan_direction(layer: Layer, x: Array, direction: int) -> tuple[Array, Stat
 
 
 def typed_as_next(step: Callable[[State, Any], tuple[State, Array]], init: State, xs: Any) -> State:
-    """`init` may be replicated where the other operands are sharded, and a carry may not."""
+    """Gives `init` the sharding of a step's result, since a carry's type must not change."""
     # Only the type of this trial step is used.
     typical, _ = step(init, jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), xs))
     return jax.tree.map(lambda start, like: start + jnp.zeros_like(like), init, typical)
@@ -184,7 +187,7 @@ def typed_as_next(step: Callable[[State, Any], tuple[State, Array]], init: State
 
 @functools.partial(jax.jit, static_argnames="run_layers")
 def run_stack(stack: Stack, run_layers: RunLayers) -> tuple[Array, Any]:
-    """Everything around the loops over layers and time, which are `run_layers`."""
+    """Prepares the inputs, calls `run_layers`, and returns its results in the caller's layout."""
     dtype, batched = stack.dtype, stack.x.ndim == 3
     wide = widened(dtype)
 
@@ -243,7 +246,7 @@ def run_stack(stack: Stack, run_layers: RunLayers) -> tuple[Array, Any]:
 
 
 def valid_steps(lengths: Array | None, length: int) -> Array | None:
-    """(T, B): whether each step is within its row's length, given in any integer dtype."""
+    """Returns a (T, B) mask of the steps within each row's length, of any integer dtype."""
     if lengths is None:
         return None
     lengths = jnp.maximum(lengths, 0)

@@ -15,7 +15,7 @@ from ._precision import Precision, as_asked
 
 
 class Weights(NamedTuple):
-    """One direction of one layer."""
+    """The weights of one direction of one layer."""
 
     w_ih: Array
     w_hh: Array
@@ -24,7 +24,7 @@ class Weights(NamedTuple):
     w_hr: Array | None = None  # an LSTM's projection
 
     def state_sizes(self, cell: Cell) -> tuple[int, ...]:
-        """The features of h, and of an LSTM's c. They differ under a projection."""
+        """Returns the sizes of h and of an LSTM's c, which differ under a projection."""
         return (self.w_hh.shape[1], self.w_hh.shape[0] // cell.gates)[: 1 + cell.has_c]
 
 
@@ -53,7 +53,7 @@ class Stack:
 
     @property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
-        """Of the state from step to step."""
+        """The dtypes in which the state is carried from step to step."""
         if not self.cell.has_c:
             return (self.dtype,)
         widest = max(self.dtype.itemsize, self.hx[1].dtype.itemsize if self.hx else 0)

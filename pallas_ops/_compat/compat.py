@@ -27,7 +27,10 @@ def require_devices_for_lowering(primitive: Primitive) -> None:
 
 
 def jitted(primitive: Primitive, **params: Any) -> Callable[..., Any]:
-    """For a primitive's eager rule. `jax_debug_nans` would rerun any other `jit` without end."""
+    """Returns a jitted `bind` for a primitive's eager rule.
+
+    It is marked like JAX's own eager rules. `jax_debug_nans` would rerun an ordinary `jit` forever.
+    """
 
     def function(*operands: Any) -> Any:
         return primitive.bind(*operands, **params)
@@ -65,39 +68,39 @@ def sparsify_in_place_of(primitive: Primitive, stand_in: Callable[..., Any]) -> 
 
 
 def lower_high_level_steps_itself(primitive: Primitive) -> None:
-    """Keeps JAX from asking for a `to_lojax` rule. `mlir.lower_fun` expands what it holds."""
+    """Keeps JAX from asking for a `to_lojax` rule. `mlir.lower_fun` expands the inner jaxprs."""
     vars(primitive)["is_high"] = lambda *_, **__: False
 
 
 def prune_by(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
-    """`rule(used, equation)` removes dead code. JAX 0.12 would also say which Refs are live."""
+    """Registers `rule(used, equation)` for dead code elimination, ignoring JAX 0.12's live Refs."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 def has_side_effects(jaxpr: Any) -> bool:
-    """JAX also counts the use of a mesh's axis as an effect."""
+    """Whether the jaxpr has effects, other than the use of a mesh axis, which JAX counts too."""
     return any(not isinstance(each, core.NamedAxisEffect) for each in jaxpr.effects)
 
 
 def inside_of(equation: Any) -> contextlib.AbstractContextManager:
-    """Binds the names of the axes that a `shard_map` gives its function."""
+    """Returns a context that binds a `shard_map` equation's axis names, and none for any other."""
     axes = equation.params["mesh"].shape if equation.primitive.name == "shard_map" else {}
     return core.extend_axis_env_nd(axes.items())
 
 
 def scan_layout(equation: Any) -> tuple[int, int, int, bool]:
-    """The consts, carries, length and direction of a `scan` equation."""
+    """Returns a `scan` equation's numbers of consts and carries, its length, and `reverse`."""
     consts, carries, _ = equation.params["ft_in"].unpack()
     return len(consts), len(carries), equation.params["length"], equation.params["reverse"]
 
 
 def batch_jaxpr(jaxpr: Any, axis: Any, mapped: list[bool], forced: list[bool]) -> tuple[Any, Any]:
-    """With the mapped axis first, and which results have it."""
+    """Returns the jaxpr under `vmap`, with the mapped axis first, and which results are mapped."""
     return batching.batch_jaxpr(jaxpr, axis, mapped, forced)
 
 
 def without_consts(jaxpr: Any) -> Any:
-    """What it captured becomes its first arguments."""
+    """Returns the jaxpr with its consts turned into its first arguments."""
     return jaxpr.with_consts([]) if jaxpr.consts else jaxpr
 
 
@@ -110,7 +113,7 @@ def type_at_a_step(length: int, aval: Any) -> Any:
 
 
 def mapped_copies() -> int:
-    """How many `vmap` is making of the running function. A later one may make more."""
+    """Returns the product of the sizes of the enclosing `vmap`s. A later one may add more."""
     copies, trace = 1, core.trace_ctx.trace
     while trace is not None:
         if isinstance(trace, batching.BatchTrace) and isinstance(trace.axis_data.size, int):
@@ -155,9 +158,10 @@ def assigned_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
 
 
 def in_cache_key(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """A context that marks operations with a digest of the function, where the cache needs one.
+    """Returns a context that tags operations with a digest of `function`, if the cache needs one.
 
-    Without its address, a custom partitioning tells the persistent cache nothing of its work.
+    A custom partitioning appears in the persistent cache's key only as a pointer, which a JAX
+    setting removes.
     """
     if not config.remove_custom_partitioning_ptr_from_cache_key.value:
         return contextlib.nullcontext()
@@ -172,23 +176,23 @@ def in_cache_key(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
 
 @functools.cache
 def first_offered(name: str, offer: str) -> str:
-    """What the first of the job's processes offered under this name. None waits for another."""
+    """Returns the first value that any process offered for `name`. No process waits for another."""
     client = distributed.global_state.client
     assert client is not None
     key = f"pallas_ops/{hashlib.sha256(name.encode()).hexdigest()}"
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # it has a value already
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # the key is already set
         client.key_value_set(key, offer)
     return client.blocking_key_value_get(key, 60_000)
 
 
 def is_jax_own(jaxpr: Any) -> bool:
-    """Whether it was traced from a function of JAX itself."""
+    """Whether the jaxpr was traced from a function of JAX itself."""
     return (jaxpr.debug_info.func_filename or jax.__path__[0]).startswith(jax.__path__[0])
 
 
 @contextlib.contextmanager
 def kernel_tracing() -> Iterator[None]:
-    """Shields a kernel's own JAX code from the caller's checks, which are done by now."""
+    """Turns off the caller's strict JAX checks, which should not apply to a kernel's own code."""
     with (
         config._check_vma(False),
         config.check_tracer_leaks(False),
@@ -199,7 +203,7 @@ def kernel_tracing() -> Iterator[None]:
 
 
 def lowered_function(primitive: Any) -> Callable[..., Any] | None:
-    """The JAX function by which a primitive is lowered for CUDA, if it is lowered by one."""
+    """Returns the JAX function that implements a primitive's CUDA lowering, if there is one."""
     entries = _mlir._platform_specific_lowerings["cuda"], _mlir._lowerings
     rule = next((each[primitive].rule for each in entries if primitive in each), None)
     is_traced = getattr(rule, "__code__", None) is mlir.lower_fun(print).__code__
@@ -209,14 +213,14 @@ def lowered_function(primitive: Any) -> Callable[..., Any] | None:
 
 
 def with_dtypes_of(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager:
-    """Enables 64-bit types if there are some, since the caller's `enable_x64` may have ended."""
+    """Enables x64 if any dtype needs it, since the caller's `enable_x64` may have ended."""
     is_wide = any(str(each) in ("int64", "uint64", "float64", "complex128") for each in dtypes)
     return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 @functools.cache
 def mosaic_ptx_version() -> int:
-    """The newest PTX that Mosaic's assembler takes, such as 86, or 0 if it has no assembler."""
+    """Returns the newest PTX version that Mosaic's assembler takes, such as 86, or else 0."""
     from jax._src.lib import mosaic_gpu
 
     try:
@@ -233,7 +237,7 @@ def mosaic_utils() -> Any:
 
 
 def mosaic_read_only() -> Any:
-    """The type of a kernel's input, as inline code takes it. JAX 0.12 would assume a write."""
+    """Returns the type of a read-only ref in inline code. JAX 0.12 would assume a write."""
     from jax.experimental.pallas.mosaic_gpu import RefType
 
     options: dict[str, Any] = {"write": False} if hasattr(RefType(), "write") else {}
@@ -241,7 +245,7 @@ def mosaic_read_only() -> Any:
 
 
 def mosaic_address(ref: Any) -> Any:
-    """Where a kernel's ref begins: 32 bits in shared memory, and 64 elsewhere."""
+    """Returns a ref's base address, which has 32 bits in shared memory and 64 elsewhere."""
     from jaxlib.mlir.dialects import llvm
 
     utils = mosaic_utils()
@@ -250,7 +254,7 @@ def mosaic_address(ref: Any) -> Any:
 
 
 def mosaic_words(register: Any) -> list[Any]:
-    """A vector register as 32-bit integers."""
+    """Splits a vector register into 32-bit integers."""
     from jaxlib.mlir.dialects import vector
 
     utils = mosaic_utils()

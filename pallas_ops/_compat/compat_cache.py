@@ -19,15 +19,15 @@ from . import compat_math
 
 type Lowering = Callable[..., Sequence[Any]]  # from a context and operands to results
 
-# Keyed on JAX's settings too, and emptied by `jax.clear_caches`.
+# This decorator also keys on JAX's settings, and `jax.clear_caches` empties it.
 cached_in_memory = util.cache(max_size=256, num_shards=1)
 
-# Those that later imports add would make a key depend on when it is taken.
+# Settings that later imports register are left out, or a key would depend on when it is made.
 _SETTINGS = {
     each.name for each in vars(config).values() if isinstance(each, config.config_ext.Config)
 }
 _SETTINGS |= {"abstract_mesh_context_manager", "layout_tracing_mode", "axis_env_state"}
-_SETTINGS -= {"jax_default_device"}  # The key holds the card instead.
+_SETTINGS -= {"jax_default_device"}  # The key describes the GPU instead.
 _GAP = "pallas_ops_gap_"
 
 
@@ -39,7 +39,7 @@ class Gaps(NamedTuple):
 
 
 def folder() -> str | None:
-    """That of JAX's compilation cache, if it is on."""
+    """Returns the folder of JAX's compilation cache, or None if the cache is off."""
     is_on = config.enable_compilation_cache.value and config.compilation_cache_max_size.value
     return (is_on and config.compilation_cache_dir.value) or None
 
@@ -58,7 +58,7 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, value: bytes) -> None:
-    """JAX's own `put` is not atomic, and would never replace a damaged file."""
+    """Writes an entry atomically. JAX's `put` is not atomic, and never replaces a damaged file."""
     files = _files()
     if files.eviction_enabled and len(value) > files.max_size:
         return
@@ -74,13 +74,13 @@ def write(name: str, value: bytes) -> None:
 
 
 def settings() -> dict[str, Any]:
-    """Those on which tracing and lowering depend."""
+    """Returns the JAX settings on which tracing and lowering depend."""
     pairs = zip(config.trace_context_names(), config.trace_context(), strict=True)
     return {name: value for name, value in sorted(pairs, key=lambda it: it[0]) if name in _SETTINGS}
 
 
 def fields_of(value: Any) -> Any:
-    """All that there is to an object of JAX's that it knows, or else None."""
+    """Returns the fields that fully describe a JAX object, or None for an unknown type."""
     if isinstance(value, core.ShapedArray | core.JaxprEqnContext | core.ManualAxisType):
         names = (it for it in type(value).__slots__ if not it.startswith("_"))
         return {name: getattr(value, name, None) for name in names}
@@ -104,12 +104,12 @@ def fields_of(value: Any) -> Any:
 
 
 def physical(array: jax.Array) -> jax.Array:
-    """The array, or the bits of an array of keys."""
+    """Returns the underlying bits of an array of PRNG keys, and any other array unchanged."""
     return getattr(array, "_base_array", array)
 
 
 def expanded(eqn: Any) -> Any:
-    """The jaxpr that JAX makes of a high-level primitive, or None for any other."""
+    """Returns the jaxpr that a high-level primitive expands to, or None for other equations."""
     if eqn.primitive.name != "call_hi_primitive":
         return None
     function = functools.partial(compat_math.expand_high_level, **eqn.params)
@@ -117,13 +117,13 @@ def expanded(eqn: Any) -> Any:
 
 
 def is_built_in(primitive: Any) -> bool:
-    """Whether it is JAX's or this package's, and not another's that has a like name."""
+    """Whether the primitive belongs to JAX or this package, judged by identity and not by name."""
     return primitive in _primitives(0) or primitive in _primitives(len(sys.modules))
 
 
 @functools.lru_cache(maxsize=4)
 def _primitives(modules: int) -> set[Any]:
-    """`modules` is how many were imported, since each may define more."""
+    """Collects the built-in primitives. `modules` keys the cache, as imports may define more."""
     own = [it for name, it in list(sys.modules.items()) if name.startswith(("jax.", "pallas_ops."))]
     return {it for each in own for it in list(vars(each).values()) if type(it) in _kinds()}
 
@@ -137,7 +137,7 @@ def _kinds() -> set[type]:
 
 
 def lowering_setting(ctx: mlir.LoweringRuleContext) -> Any:
-    """What a rule can read of the program around it, or None if that is too much to tell."""
+    """Returns what a lowering rule can read of its program, or None if a key cannot hold that."""
     module, axes = ctx.module_context, ctx.module_context.axis_context
     asked = module.lowering_parameters
     if asked.for_export or asked.override_lowering_rules or ctx.dim_var_values:
@@ -152,9 +152,10 @@ def lowering_setting(ctx: mlir.LoweringRuleContext) -> Any:
 
 
 def lowered_apart(rule: Lowering, ctx: mlir.LoweringRuleContext, gaps: Gaps) -> tuple[bytes, bool]:
-    """MLIR bytecode for `call_lowered`, and whether it would mean the same in another program.
+    """Lowers `rule` in a module of its own, for `call_lowered`.
 
-    In the place of each gap, it calls a function that it only declares.
+    Returns the MLIR bytecode, and whether another program could reuse it. Each gap becomes a call
+    to a function that is only declared.
     """
     outer, ties = ctx.module_context, list[Any]()
 
@@ -203,12 +204,12 @@ def call_lowered(
                 with eqn.ctx.manager:
                     _define(inner.symbol_table[f"{_GAP}{number}"], rule, own)
         name = mlir.merge_mlir_modules(outer.module, "loop", inner.module, outer.symbol_table)
-        outer.cached_primitive_lowerings[place] = name, gaps  # so that none takes their ids
+        outer.cached_primitive_lowerings[place] = name, gaps  # keeps the ids from being reused
     return _call(outer.cached_primitive_lowerings[place][0], ctx, operands)
 
 
 def _module_beside(ctx: mlir.LoweringRuleContext, **changes: Any) -> mlir.ModuleContext:
-    """A context that shares what must be unique in the program, but none of its functions."""
+    """Returns a context for a new module, which shares what must be unique in the program."""
     shared = (
         *("backend", "axis_context", "keepalives", "channel_iterator", "host_callbacks"),
         *("lowering_parameters", "context", "traceback_caches", "all_default_mem_kind"),

@@ -1,4 +1,4 @@
-"""The decompositions that JAX already has, which are private and differ by version."""
+"""JAX's own decompositions of primitives, which are private and differ by version."""
 
 import contextlib
 import functools
@@ -43,13 +43,13 @@ def erf_inv(x: Array) -> Array:
 
 
 def expand_high_level(*operands: Array, **params: Any) -> Sequence[Array]:
-    """What JAX turns a high-level primitive into, such as `frexp` or `searchsorted` in 0.12."""
+    """Expands a high-level primitive, such as JAX 0.12's `frexp`, into ordinary ones."""
     return hijax.call_hi_primitive_p.to_lojax(*operands, **params)
 
 
 @functools.cache
 def sampler_on_one_device(primitive: Any) -> Callable[..., Array] | None:
-    """What JAX 0.12 lowers a rejection sampler by. Its rule wraps that, to shard it by hand."""
+    """Returns the function behind a rejection sampler in JAX 0.12, without its manual sharding."""
     samplers = {
         "random_gamma_p": ("_gamma_impl_local", {"use_vmap": True}),
         "_gamma_grad_p": ("_gamma_grad_one_shard", {"use_map": False}),
@@ -69,6 +69,6 @@ def sampler_on_one_device(primitive: Any) -> Callable[..., Array] | None:
 
 
 def is_threefry_partitionable(eqn: Any) -> bool:
-    """The setting under which the equation was traced, which is the one that JAX lowers it by."""
+    """Returns the setting as it was when the equation was traced, since JAX lowers it by that."""
     with eqn.ctx.manager if eqn.ctx else contextlib.nullcontext():
         return jax.config.jax_threefry_partitionable

@@ -1,4 +1,4 @@
-"""JAX's private machinery of traces, for code that sees every primitive that a function binds."""
+"""JAX's private tracing machinery, for intercepting every primitive that a function binds."""
 
 import contextlib
 import functools
@@ -12,17 +12,19 @@ import jax
 from jax._src import config, core, linear_util, sharding_impls, source_info_util, util
 from jax._src.interpreters import partial_eval
 
-# In the key of jit's fast path, which would otherwise skip a relay that passes for no trace at all.
+# This is part of jit's cache key. The fast path would otherwise take a relay for eager mode, and
+# skip it.
 _is_relaying = config.config_ext.Config[bool]("pallas_ops_relaying", False, include_in_jit_key=True)
 
-# Keyed on a jaxpr and on JAX's settings, and emptied by `jax.clear_caches`.
+# This decorator keys on a jaxpr and on JAX's settings, and `jax.clear_caches` empties it.
 cached_by_jaxpr = util.weakref_lru_cache
 
 
 class Relay(core.Trace):
-    """Hands what is bound to the trace that was current before it, and has no tracers of its own.
+    """A trace with no tracers of its own, which forwards each primitive to its parent trace.
 
-    Flax and Haiku allow updates only in the trace that made a variable, so it passes for that one.
+    It poses as the parent, since Flax and Haiku allow updates only in the trace that made a
+    variable.
     """
 
     def __init__(self) -> None:
@@ -34,16 +36,16 @@ class Relay(core.Trace):
         )
 
     def successor(self) -> Callable[[], "Relay"]:
-        """Makes one for a function of a custom derivative or of `shard_map`, once that is run."""
+        """Returns a factory of relays for the body of a custom derivative or a `shard_map`."""
         raise NotImplementedError
 
     def is_watched(self, equation: Any) -> bool:
-        """Whether it might do more with an equation than hand it on."""
+        """Whether this relay might do more with an equation than forward it."""
         raise NotImplementedError
 
     @property
     def is_staging(self) -> bool:
-        """Whether it adds to a jaxpr directly, so that what nothing uses will never run."""
+        """Whether the parent trace builds a jaxpr, so that unused results are never computed."""
         return isinstance(self.parent_trace, partial_eval.DynamicJaxprTrace)
 
     @property
@@ -59,7 +61,10 @@ class Relay(core.Trace):
             _is_relaying.set_local(before)
 
     def stage(self, jaxpr: Any, *operands: Any) -> list[Any]:
-        """As `eval_jaxpr`, while staging. It copies what is not watched, which is far quicker."""
+        """Inlines a jaxpr into the one being built, as `eval_jaxpr` would.
+
+        Equations that are not watched are copied without `bind`, which is far quicker.
+        """
         trace, known = self.parent_trace, dict[Any, Any]()
         known.update(
             zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *operands], strict=True)
@@ -125,7 +130,7 @@ def _relayed(function: Callable[..., Any], relay: Callable[[], Relay], *args: An
 
 
 def is_building_a_jaxpr() -> bool:
-    """Whether any trace around the caller is that of `jit` or its like."""
+    """Whether any enclosing trace builds a jaxpr, as that of `jit` does."""
     trace = core.trace_ctx.trace
     while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
         trace = getattr(trace, "parent_trace", None)
@@ -133,7 +138,7 @@ def is_building_a_jaxpr() -> bool:
 
 
 def retraced(jaxpr: Any, relay: Callable[[], Relay]) -> Any:
-    """The jaxpr as a relay would bind it, with the same inputs, results and consts."""
+    """Traces a jaxpr again under a relay, keeping its inputs, results and consts."""
 
     def trace(function: Callable[..., Any], like: Any) -> tuple[Any, list[Any]]:
         wrapped = linear_util.wrap_init(function, debug_info=like.debug_info)
@@ -142,14 +147,14 @@ def retraced(jaxpr: Any, relay: Callable[[], Relay]) -> Any:
 
     whole = jaxpr.with_consts([])
     found, captured = trace(lambda *args: relay().stage(whole, *args), whole)
-    if captured:  # a call can hold them, where the caller's equation has no place for more
+    if captured:  # The caller's equation cannot take new consts, so an inner call holds them.
         closed = found.with_consts(captured)
         found, _ = trace(lambda *args: core.eval_jaxpr_p.bind(*args, call_jaxpr=closed), whole)
     return found.with_consts(jaxpr.consts)
 
 
 def is_plain_jit(params: dict[str, Any]) -> bool:
-    """Whether the call means no more than its equations."""
+    """Whether a `jit` sets no shardings, layouts or compiler options, and so can be inlined."""
     shardings = *params["in_shardings"], *params["out_shardings"]
     is_placed = not all(isinstance(each, sharding_impls.UnspecifiedValue) for each in shardings)
     has_layouts = any((*params["in_layouts"], *params["out_layouts"]))
@@ -157,7 +162,7 @@ def is_plain_jit(params: dict[str, Any]) -> bool:
 
 
 def scopes_and_transforms() -> tuple[set[str], set[str]]:
-    """The names of those around the caller, within the jaxpr that is being built."""
+    """Returns the names of the enclosing scopes and transforms, within the jaxpr being built."""
     stack = source_info_util.current_name_stack().stack
     kinds = source_info_util.Scope, source_info_util.Transform
     scopes, transforms = ({it.name for it in stack if isinstance(it, kind)} for kind in kinds)
@@ -178,7 +183,7 @@ class Frame(NamedTuple):
 
     @property
     def is_outside_jax(self) -> bool:
-        """And outside this package and the standard library."""
+        """Whether the code is outside JAX, this package and the standard library."""
         return source_info_util.is_user_filename(self.file)
 
     @property
@@ -188,7 +193,7 @@ class Frame(NamedTuple):
 
 
 def recorded_frames(source_info: Any) -> Iterator[Frame]:
-    """The stack as an equation was bound, innermost first, as far as the nearest `jit`."""
+    """Returns the stack that bound an equation, innermost first, up to the nearest `jit`."""
     traceback = source_info and source_info.traceback
     return map(Frame, *traceback.raw_frames()) if traceback else iter(())
 
@@ -198,7 +203,7 @@ def running_frames() -> Iterator[Frame]:
 
 
 def frames_raising(error: BaseException) -> Iterator[Frame]:
-    """The stack where an error was raised, innermost first, and then the one that is running."""
+    """Returns an error's traceback, innermost first, followed by the current stack."""
     entries, entry = list[Frame](), error.__traceback__
     while entry:
         entries.append(Frame(entry.tb_frame.f_code, entry.tb_lasti))
@@ -215,7 +220,7 @@ def is_tangent(source_info: Any) -> bool:
 
 
 def lines_calling(source_info: Any) -> Sequence[tuple[str, int]]:
-    """The files and lines outside JAX that ran as an equation was bound, innermost first."""
+    """Returns the files and lines outside JAX that bound an equation, innermost first."""
     return _lines_of(source_info.traceback) if source_info else ()
 
 

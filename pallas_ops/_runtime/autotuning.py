@@ -1,4 +1,4 @@
-"""Times a call's candidates, and recalls the winner."""
+"""Autotuning: times the backends and tactics that can run a call, and recalls the fastest."""
 
 import contextlib
 import json
@@ -21,15 +21,15 @@ from .backends import Choice, label_of, logger
 
 _MARGIN = 0.98  # a candidate must beat the best so far by more than the noise
 _ROUNDS, _BURST_SECONDS = 3, 0.02
-# In the norm. Rounding flips a few of a ReLU's slopes, so gradients differ by more than values.
+# These bound `relative_error`. Rounding flips a few of a ReLU's slopes, so gradients differ more.
 _TOLERANCE, _GRADIENT_TOLERANCE = 2e-2, 1e-1
 
 _enabled = ContextVar("autotune", default=False)
 
-# In a stored key, it stands for every measured choice that a call might find.
+# A marker for the compiler's cache keys, where it is replaced by `measurements()`.
 MEASUREMENTS = object()
 
-# The choices that can run a call: those with this label, or all. None is the reference.
+# Lists the choices that can run a call, with one label or any. A None choice is the reference.
 type Candidates = Callable[[str | None], list[Choice | None]]
 
 
@@ -63,13 +63,13 @@ class Trial:
 
 
 def measurements() -> list[bytes] | None:
-    """Returns None where a call may also find choices that are not in the cache's files yet."""
+    """Returns the tuning cache's contents, or None if a call might find choices outside it."""
     is_shared = jax.distributed.is_initialized() and jax.process_count() > 1
     return None if is_shared or _enabled.get() else cache.contents()
 
 
 def winner(key: cache.Key, trial: Trial, may_time: bool) -> tuple[Choice | None, str] | None:
-    """The measured choice for a call and where it comes from, if there is one."""
+    """Returns the measured choice for a call and where it comes from, if there is one."""
     may_time = may_time and _enabled.get()
     own = _own_winner(key, trial, may_time)
     if not (jax.distributed.is_initialized() and jax.process_count() > 1):
@@ -85,7 +85,7 @@ def _own_winner(key: cache.Key, trial: Trial, may_time: bool) -> tuple[Choice | 
     if found := _recall(trial, cache.load(key)):
         return found[0], "the fastest in the tuning cache"
     if may_time and all(each.size for each in jax.tree.leaves(trial.operands)):
-        # A new thread is outside every trace and mesh, so it runs what it calls.
+        # A new thread is outside every trace and mesh, so its calls really execute.
         with ThreadPoolExecutor(1) as pool:
             timed = pool.submit(_tune, key["operator"], trial, jax.enable_x64.value).result()
         if timed:
@@ -106,7 +106,7 @@ def _record(choice: Choice | None, taken: float) -> cache.Winner:
 
 
 def _recall(trial: Trial, record: cache.Winner | None) -> list[Choice | None]:
-    """The recorded choice, if it is one that tuning could make here. A file can name no other."""
+    """Returns the recorded choice in a list, which is empty unless tuning could choose it here."""
     if record is None:
         return []
     label = str(record["backend"])
@@ -164,7 +164,7 @@ def _fastest(
             correct[choice] = compiled
         except Exception as failure:
             logger.debug("%s: tuning skips %s: %s", name, _record(choice, 0), failure)
-    # In turns, since a GPU slows down as it warms up.
+    # Candidates are timed in alternation, since a GPU slows down as it warms up.
     rounds = [[microseconds(each, samples) for each in correct.values()] for _ in range(_ROUNDS)]
     best = None
     for choice, times in zip(correct, zip(*rounds, strict=True), strict=True):
@@ -189,7 +189,10 @@ def microseconds(compiled: Callable[..., Any], samples: Sequence[Any]) -> float:
 
 @jax.jit
 def relative_error(actual: Any, expected: Any) -> Array:
-    """In the norm, of the worst array. It is infinite or NaN where only one side is."""
+    """Returns the largest relative L2 error among the arrays.
+
+    It is not finite if only one side has an infinity or a NaN.
+    """
     errors = []
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         if jnp.issubdtype(want.dtype, jax.dtypes.prng_key):
@@ -207,7 +210,11 @@ def _is_float(array: Any) -> bool:
 
 
 def _sample(seed: int, like: Any) -> Array:
-    """Floats small enough to keep a recurrence stable, and integers that are long as lengths."""
+    """Makes a random operand.
+
+    Floats are small, to keep a recurrence stable. Integers are large, so that as sequence lengths
+    they skip no step.
+    """
     key = jax.random.key(seed)
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jax.random.split(jax.random.key(seed, dtype=like.dtype), like.shape)

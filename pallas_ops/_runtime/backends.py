@@ -1,4 +1,4 @@
-"""Backend records, and what is chosen among them."""
+"""The records of an operator's backends, and of the choice among them for one call."""
 
 import importlib
 import logging
@@ -16,10 +16,10 @@ from .tuning import NO_TACTIC, Tactic
 logger = logging.getLogger("pallas_ops")
 
 SYMBOLIC_SHAPES = "kernels need static shapes, got symbolic ones"
-# Names what an operator has left to XLA, so that `fuse` leaves it too.
+# This scope marks code that an operator has left to XLA, so that `fuse` leaves it too.
 REFERENCE_SCOPE = "pallas_ops_reference"
 
-_unbuildable: set[str] = set()  # the backends that have been warned of
+_unbuildable: set[str] = set()  # the backends already named in a warning
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,17 @@ class Backend[Call]:
 
     name: str
     run: Callable[..., Any]
-    # Why it cannot run the call, or None if it can. With no call: why it can run none at all.
+    # Says why the backend cannot run the call, or returns None if it can. Given no call, it says
+    # why the backend can run none at all.
     unsupported: Callable[[Call | None, Device], str | None]
-    # Why "auto" should pass over a call that it supports.
+    # Says why "auto" should skip the backend for a call that it supports, or returns None.
     too_slow: Callable[[Call, Device], str | None] = lambda call, device: None
     # Tells apart records of one name, such as a specialisation and the kernel that it overrides.
     variant: str = ""
     exportable: bool = False
-    # Its launch asks `too_slow` again, at the sizes that vmap and sharding leave.
+    # If true, `too_slow` is asked again at launch, with the sizes after vmap and sharding.
     decides_late: bool = False
-    # "auto" takes it only by a measurement, and asks it nothing otherwise.
+    # If true, "auto" considers the backend only through autotuning.
     only_when_timed: bool = False
 
     @property
@@ -49,10 +50,10 @@ class Backend[Call]:
 class Choice:
     operator: str
     backend: Backend[Any]
-    named: bool  # by the caller, so it must not fall back
+    named: bool  # the caller named the backend, so there is no fallback
     tactic: Tactic = NO_TACTIC
     backward_tactic: Tactic = NO_TACTIC
-    provisional: bool = False  # neither named nor measured, so the launch may still go by cost
+    provisional: bool = False  # neither named nor measured, so the launch may decide by cost
 
     def refusal(self, reason: str) -> UnsupportedError:
         return refusal(self.operator, self.backend.name, reason)
@@ -76,7 +77,7 @@ class Choice:
 
 
 def lazy_run(package: str, module: str) -> Callable[..., Any]:
-    """The `run` of a kernel's module, which is imported only when it is needed."""
+    """Returns a function that imports a kernel's module on demand, and calls its `run`."""
     return lambda *args: importlib.import_module(f".{module}", package).run(*args)
 
 

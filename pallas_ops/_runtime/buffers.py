@@ -8,10 +8,10 @@ from jax import Array, lax
 
 
 def aligned(launch: Callable[..., Any], *args: Any, in_place: Container[int] = ()) -> Any:
-    """`launch(*args)`, on arrays and into results that each have a buffer of their own.
+    """Calls `launch(*args)`, with a buffer of its own for each array and result.
 
-    XLA would pass a slice in place if its size is a multiple of 256 bytes, wherever it starts.
-    It still may for the arguments numbered in `in_place`, which are known to start well.
+    XLA would otherwise pass a slice in place if its size is a multiple of 256 bytes, wherever it
+    starts. It still may for the arguments numbered in `in_place`, which are known to be aligned.
     """
     return _apart(launch(*(it if i in in_place else _apart(it) for i, it in enumerate(args))))
 

@@ -1,6 +1,6 @@
-"""Measured choices: the user's cache on disk, then the table that ships with the package.
+"""Stores autotuning's results: in the user's cache on disk, and in a table that is shipped.
 
-Each entry of the cache is a file of its own, so no process can lose another's.
+Each entry of the cache is a file of its own, so no process can overwrite another's entries.
 """
 
 import functools
@@ -34,9 +34,9 @@ _MIGRATIONS = [
     ({"triton": {"warps": 4}}, {"warps": 4}),
 ]
 
-# What this process has read or measured, by folder and name. It stands in for an unwritten file.
+# What this process has read or measured, by folder and name, even if a file could not be written.
 _known: dict[tuple[Path | None, str], Winner | None] = {}
-_unreadable: set[Path] = set()  # the folders that have been warned of
+_unreadable: set[Path] = set()  # the folders already named in a warning
 
 
 def key_for(operator: str, name: str, operands: Any, options: dict[str, Any], gpu: Device) -> Key:
@@ -57,7 +57,7 @@ def load(key: Key) -> Winner | None:
 
 
 def contents() -> list[bytes] | None:
-    """Every entry's bytes, or None if they cannot be read."""
+    """Returns every entry's bytes, or None if they cannot be read."""
     folder = _folder()
     try:
         return [each.read_bytes() for each in sorted(folder.glob("*.json"))] if folder else []
@@ -109,7 +109,7 @@ def _read(path: Path, key: Key) -> Winner | None:
 
 
 def _exists(path: Path) -> bool:
-    """Warns once if its folder cannot be searched."""
+    """Whether the file exists. Warns once if its folder cannot be searched."""
     try:
         return bool(path.stat())
     except (FileNotFoundError, NotADirectoryError):
@@ -134,7 +134,7 @@ def _header(key: Key) -> dict[str, Any]:
 
 
 def _folder() -> Path | None:
-    """None for a user with no home, as in some containers."""
+    """Returns the cache's folder, or None for a user with no home, as in some containers."""
     try:
         named = os.environ.get("PALLAS_OPS_CACHE_DIR") or platformdirs.user_cache_dir("pallas_ops")
         return Path(named).expanduser()
@@ -153,7 +153,7 @@ def _text(value: Any) -> str:
 
 @functools.cache
 def libraries() -> dict[str, str]:
-    """The versions of those that are installed."""
+    """Returns the versions of the installed libraries that can affect timings."""
     cudnn = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
     found = {
         name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES + cudnn

@@ -1,4 +1,4 @@
-"""The GPU that kernels are chosen and built for."""
+"""Describes the GPU that kernels are chosen and built for."""
 
 import contextlib
 import functools
@@ -20,15 +20,15 @@ SWIZZLE_BYTES = 128  # of a row in shared memory
 
 
 class Card(NamedTuple):
-    """What estimates know of a GPU. The times were measured on an H100."""
+    """A GPU's rates and limits, for the cost models. The times were measured on an H100."""
 
     bytes_per_second: float
     instructions_per_second: float  # on float32, by all threads
     multiplied_bytes_per_second: float  # of one operand, in a product on tensor cores
-    float64_slowness: int  # how many times as long its arithmetic takes as float32's
-    shared_bytes: int  # that one block may have
-    launch_seconds: float = 0.9e-6  # for one of XLA's kernels, in a recorded graph
-    host_launch_seconds: float = 2e-6  # the same where the host launches each
+    float64_slowness: int  # the time of float64 arithmetic, as a multiple of float32's
+    shared_bytes: int  # the most that one block may have
+    launch_seconds: float = 0.9e-6  # to launch one of XLA's kernels from a CUDA graph
+    host_launch_seconds: float = 2e-6  # to launch one from the host
     predicate_seconds: float = 8e-6  # for the host to learn which way a `while` or a `cond` goes
     kernel_seconds: float = 8e-6  # for a loop's kernel and the launches around it
 
@@ -37,12 +37,12 @@ class Card(NamedTuple):
         return 2 * self.bytes_per_second
 
     def times(self, devices: int) -> "Card":
-        """For work that this many devices share."""
+        """Returns the combined rates of this many devices."""
         rates = (name for name in self._fields if name.endswith("_per_second"))
         return self._replace(**{name: devices * getattr(self, name) for name in rates})
 
 
-# By compute capability: a multiprocessor's memory and tensor cores, as a share of an H100's.
+# By compute capability: a multiprocessor's memory and tensor core rates, relative to an H100's.
 _DATACENTRE = {80: 0.7, 90: 1.0, 100: 2.2, 103: 2.2}
 _SHARED_BYTES = {80: 166_912, 90: 230_400, 100: 230_400, 103: 230_400}
 _FAST_FLOAT64 = (
@@ -79,16 +79,16 @@ def _is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
-# Set while `explain` traces. JAX's caches tell its values apart, so jitted code is traced anew.
+# The GPU that `explain` is tracing for, if any. JAX's caches key on it, so jitted code is retraced.
 explained = jax.make_user_context(None)
 
 
-# Set while a program is lowered for another GPU than the default one.
+# The GPU that a program is being lowered for, if that is not the default one.
 _built_for = jax.make_user_context(None)
 
 
 def local_gpu() -> Device | None:
-    """JAX's default GPU. A program may yet be placed on another."""
+    """Returns JAX's default GPU, if any. A program may still be placed on another."""
     default = jax.config.jax_default_device
     is_gpu = getattr(default, "platform", None) == "gpu"
     return explained.value or (_described(default) if is_gpu else _installed_gpu())
@@ -108,12 +108,12 @@ def _described(gpu: Any) -> Device:
 
 
 def target() -> Device:
-    """The GPU to build for. With none, a kernel can still be lowered, and Hopper is assumed."""
+    """Returns the GPU to build for. With none present it assumes Hopper, so kernels still lower."""
     return _built_for.value or local_gpu() or Device(90)
 
 
 def of_program(assigned: Iterable[Any]) -> Device:
-    """The GPU to build for, given a program's devices. Raises an ObstacleError if they differ."""
+    """Returns the smallest of a program's GPUs. Mixed architectures raise an `ObstacleError`."""
     gpus = [_described(each) for each in assigned if hasattr(each, "compute_capability")]
     if len({each.cc for each in gpus}) > 1:
         kinds = " and ".join(sorted({each.kind for each in gpus}))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import jax
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_reported: set[tuple[type, str]] = set()  # each bug warned of, by its place and by its message
+_reported: set[tuple[type, str]] = set()  # bugs already reported, by location and by message
 abridged = reprlib.Repr(maxstring=600).repr  # A compiler's error may quote its whole source.
 
 
@@ -22,10 +22,10 @@ class UnsupportedError(NotImplementedError):
 
 
 class Reason(str):
-    """A text for users that knows its cause, so that many of one cause can be told as one."""
+    """A message for users, tagged with its cause so that duplicates can be merged."""
 
     cause: str
-    weight: float  # The heavier of two matters more.
+    weight: float  # A higher weight is more important.
 
     def __new__(cls, text: str, cause: str = "", weight: float = math.inf) -> "Reason":
         reason = super().__new__(cls, text)
@@ -34,7 +34,7 @@ class Reason(str):
 
 
 def distinct(reasons: Iterable[str]) -> list[str]:
-    """The heaviest reason of each cause, with the heaviest first. Ties keep their order."""
+    """Keeps the heaviest reason of each cause, sorted heaviest first. Ties keep their order."""
     known = (each if isinstance(each, Reason) else Reason(each) for each in reasons)
     kept: dict[str, str] = {}
     for reason in sorted(known, key=lambda each: -each.weight):
@@ -60,7 +60,7 @@ class CompilerBugWarning(RuntimeWarning):
     """A bug in this package made "auto" run a call without a kernel."""
 
 
-# These are raised on purpose. A warning is among them where a filter turns it into an error.
+# These exceptions are not bugs. A `Warning` is raised when a filter turns it into an error.
 DELIBERATE = (ObstacleError, UnsupportedError, Warning)
 
 
@@ -68,7 +68,7 @@ DELIBERATE = (ObstacleError, UnsupportedError, Warning)
 def bugs_as_obstacles(is_named: bool) -> Iterator[None]:
     """Reports any accidental exception as a bug, and raises an `ObstacleError` in its place.
 
-    The code inside must not run the user's own, whose errors would be taken for bugs.
+    The code inside must not call the user's code, whose errors would be taken for bugs.
     """
     try:
         yield

@@ -1,4 +1,4 @@
-"""A kernel launch under any number of `vmap`s, on one device."""
+"""Launches a kernel once on one device, under any number of `vmap`s."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ type BatchAxes = tuple[int | None, ...]
 
 
 class Vmap(NamedTuple):
-    operands: tuple[bool, ...]  # which ones it maps
-    summed: tuple[bool, ...]  # which results are wanted only as their sum over it
+    operands: tuple[bool, ...]  # which operands are mapped
+    summed: tuple[bool, ...]  # which results are summed over the mapped axis
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Launch:
     operand_batch: BatchAxes
     result_batch: BatchAxes
     positioned: bool = False  # the kernel also takes its first row's index in the whole batch
-    folds: bool = False  # a vmap over rows alone may become more rows
+    folds: bool = False  # a vmap over batched arrays alone may be merged into the batch axis
     backward: bool = False
     residuals: int = 0  # how many of the last results are only for the backward kernel
     vmaps: tuple[Vmap, ...] = ()  # outermost first
@@ -44,14 +44,14 @@ class Launch:
         return replace(self, vmaps=(vmap, *self.vmaps))
 
     def operand_vmaps(self, operand: int) -> list[int]:
-        """The vmaps that the operand's leading axes belong to."""
+        """Returns the indices of the vmaps that the operand's leading axes belong to."""
         return [level for level, vmap in enumerate(self.vmaps) if vmap.operands[operand]]
 
     def result_vmaps(self, result: int) -> list[int]:
         return [level for level, vmap in enumerate(self.vmaps) if not vmap.summed[result]]
 
     def run(self, operands: Sequence[Array], first_row: Array | None) -> list[Array]:
-        """One launch: each vmap joins the batch axis, or else the group axis that kernels know."""
+        """Launches once. Each vmap is merged into the batch axis or the leading group axis."""
         sizes = [1] * len(self.vmaps)
         for i, operand in enumerate(operands):
             for level, size in zip(self.operand_vmaps(i), operand.shape, strict=False):
@@ -79,7 +79,7 @@ class Launch:
 
 
 class _Merger:
-    """Moves between a leading axis for each vmap, and the group and batch axes of a kernel."""
+    """Reshapes between a leading axis for each vmap, and a kernel's group and batch axes."""
 
     def __init__(self, sizes: list[int], folded: list[int]) -> None:
         self.sizes, self.folded = sizes, folded
@@ -101,7 +101,7 @@ class _Merger:
         return array.reshape(math.prod(self._sizes(grouped)), *shape)
 
     def separate(self, array: Array, levels: list[int], batch_axis: int | None) -> Array:
-        """Sums over the vmaps that are not among `levels`."""
+        """Undoes `merge` on a result, and sums over the vmaps that are not in `levels`."""
         shape, present = list(array.shape[1:]), self.grouped
         if batch_axis is not None:
             shape[batch_axis : batch_axis + 1] = *self._sizes(self.folded), -1

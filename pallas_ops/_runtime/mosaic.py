@@ -23,34 +23,34 @@ COMPILER_PARAMS = plgpu.CompilerParams(
     reduction_scratch_bytes=0,
 )
 
-# A scalar, or a ref with its type for an address.
+# An operand of inline PTX: a scalar, or a (ref, type) pair, which passes the ref's address.
 type Operand = Array | tuple[Any, Any]
 
 
 def divide(value: Array, divisor: int) -> tuple[Array, Array]:
-    """`divmod` of an int32 that is not negative, which spares the corrections for its sign."""
+    """Computes `divmod` of a non-negative int32, without the corrections for its sign."""
     return lax.div(value, jnp.int32(divisor)), lax.rem(value, jnp.int32(divisor))
 
 
 def swizzled(tile_columns: int | None = None) -> tuple[Any, ...]:
-    """Transforms for shared memory in swizzled rows, and in tiles of 8 rows if given a width."""
-    transforms: Any = plgpu  # its annotations call them abstract
+    """Returns transforms that swizzle shared memory, and tile it by 8 rows if given a width."""
+    transforms: Any = plgpu  # Pallas's annotations make these classes abstract
     tiling = [transforms.TilingTransform((8, tile_columns))] if tile_columns else []
     return *tiling, transforms.SwizzleTransform(SWIZZLE_BYTES)
 
 
 def exp2(tile: Array) -> Array:
-    """Within 2 ulp, and 0 in place of a subnormal."""
+    """Computes 2**x within 2 ulp, flushing subnormals to 0."""
     return elementwise("ex2.approx.ftz.f32", tile, plgpu.Layout.WGMMA)
 
 
 def reciprocal(tile: Array) -> Array:
-    """Within 1 ulp, and 0 in place of a subnormal."""
+    """Computes 1 / x within 1 ulp, flushing subnormals to 0."""
     return elementwise("rcp.approx.ftz.f32", tile, plgpu.Layout.WGMMA)
 
 
 def await_previous_kernel() -> None:
-    """For programmatic dependent launch. The next kernel may then start its own prologue."""
+    """Waits for the previous kernel, and lets the next start (programmatic dependent launch)."""
     plgpu.griddepcontrol_wait()
     plgpu.griddepcontrol_launch_dependents()
 
@@ -89,12 +89,12 @@ def run_ptx(lines: Iterable[str], *args: Operand) -> None:
 
 
 def words(array: Any) -> list[Any]:
-    """One thread's share of a tile, 32 bits at a time."""
+    """Returns one thread's share of a tile, as 32-bit words."""
     return [each for register in array.registers.flat for each in compat.mosaic_words(register)]
 
 
 def like(array: Any, words: Sequence[Any]) -> Any:
-    """The inverse of `words`."""
+    """Rebuilds a tile like `array` from 32-bit words. It is the inverse of `words`."""
     old = array.registers
     count = len(words) // old.size
     registers = [

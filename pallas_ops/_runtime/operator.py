@@ -1,4 +1,4 @@
-"""An operator: its backends, and the choice among them."""
+"""Defines `Operator`, which chooses among an operator's backends and runs the call."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ class Public[**Arguments, Result](Protocol):
 class Operator[Call]:
     name: str
     backends: Sequence[Backend[Call]]  # fastest first; the reference follows them
-    package: str  # that holds its tuning.toml
+    package: str  # the package that holds the operator's tuning.toml
     why_not_reference: Callable[[Call], str | None] = lambda call: None
 
     def run[Result](
@@ -50,11 +50,11 @@ class Operator[Call]:
         keyed: Any = None,
         **options: Any,
     ) -> Result:
-        """Chooses a backend, and returns `function(choice, *operands)`. None is the reference.
+        """Chooses a backend, and returns `function(choice, *operands)`.
 
-        `call` may be None where shapes are symbolic. `options` are the static arguments that tell
-        calls apart in the tuning cache, so their names and JSON values are a stored format. So are
-        the types of the operands, or of the arrays `keyed` if those are given.
+        A choice of None is the reference. `call` may be None where shapes are symbolic. The tuning
+        cache is keyed on the static `options` and the types of the operands, or of `keyed` if
+        given. So those types, and the options' names and JSON values, are a stored format.
         """
         check_name(name)
         provisional = None
@@ -80,7 +80,7 @@ class Operator[Call]:
         return function(provisional or choice, *operands)
 
     def _unmeasured(self, name: str, call: Call) -> tuple[Choice | None, str, Choice | None]:
-        """Returns the rules' choice, its reason, and what to bind if a launch may decide again."""
+        """Returns the heuristic choice, its reason, and any provisional choice to bind instead."""
         gpu = devices.local_gpu() if name == "auto" else None
         try:
             with bugs_as_obstacles(is_named=name != "auto"):
@@ -90,7 +90,7 @@ class Operator[Call]:
             return None, _BUG, None
 
     def without_kernels(self, name: str, reason: str) -> None:
-        """For a call that no kernel can run: logs why, or raises if a kernel was named."""
+        """Logs why no kernel can run a call, or raises if a kernel was named."""
         if name not in ("auto", "reference"):
             raise refusal(self.name, name, reason)
         log_choice(self.name, "reference", reason)
@@ -139,7 +139,10 @@ class Operator[Call]:
         return None, "; ".join(passed_over.values())
 
     def _provisional(self, choice: Choice | None, call: Call, gpu: Device) -> Choice | None:
-        """Keeps a rule's choice open, even that of the reference, if a backend decides late."""
+        """Returns a choice that the launch may revise.
+
+        If the rules chose the reference, this is the first supported backend that decides late.
+        """
         if choice:
             return replace(choice, provisional=True)
         for each in self.backends:

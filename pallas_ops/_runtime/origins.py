@@ -1,4 +1,4 @@
-"""Where an operation comes from, as a user would say it: their own line, and the library."""
+"""Describes where an operation comes from: the user's source line, and the library it called."""
 
 import re
 from collections.abc import Iterable
@@ -14,13 +14,13 @@ _EQUINOX_OWN = re.compile(r"equinox[/\\](internal|_errors)")
 
 
 class Origin(NamedTuple):
-    line: str = ""  # the user's own, as file:line:column
+    line: str = ""  # in the user's code, as file:line:column
     libraries: tuple[str, ...] = ()  # between that line and the operation, innermost first
-    jax_function: str = ""  # the one that was called, such as `poisson`
+    jax_function: str = ""  # the JAX function that was called, such as `poisson`
 
     @classmethod
     def of(cls, frames: Iterable[Frame]) -> "Origin":
-        """From a stack, innermost first. JAX cuts a recorded one short at each `jit`."""
+        """Reads a stack, innermost frame first. JAX cuts a recorded stack short at each `jit`."""
         line, libraries, function = "", list[str](), ""
         for frame in frames:
             installed = _INSTALLED.search(frame.file)
@@ -35,7 +35,7 @@ class Origin(NamedTuple):
         return cls(line, tuple(dict.fromkeys(libraries)), function)
 
     def within(self, caller: "Origin") -> "Origin":
-        """Completes one whose stack was cut short before it reached the user's code."""
+        """Completes this origin from `caller`, if its stack ended before the user's code."""
         if self.line:
             return self
         libraries = tuple(dict.fromkeys([*self.libraries, *caller.libraries]))

@@ -1,7 +1,7 @@
-"""The one primitive behind every kernel call.
+"""The JAX primitive behind every operator's kernel call, with its rules for each transform.
 
-It carries the reference, which gives its types and runs wherever the kernel does not.
-`custom_vjp` has no forward mode, and partial evaluation inlines a `custom_jvp`, so neither serves.
+It carries the reference, which gives its types and runs wherever the kernel does not. A primitive
+is needed since `custom_vjp` has no forward mode, and partial evaluation inlines a `custom_jvp`.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from .launch import Function, Launch, Vmap
 type Sparse = Sequence[Array | None]  # None is a zero, or a value that is not known yet
 # (operands, their tangents) -> (results, their tangents)
 type Jvp = Callable[[Sequence[Array], Sparse], tuple[Sequence[Array], Sparse]]
-# For each vmap that is about to map a call, innermost first: which values it only sums.
+# For each vmap that is about to map a call, innermost first: which values are summed over it.
 type SummedAxes = tuple[tuple[bool, ...], ...]
 # (operands, with None for each linear one; the results' cotangents; sums) -> their own cotangents
 type Transpose = Callable[[Sparse, Sparse, SummedAxes], Sparse]
@@ -41,9 +41,10 @@ def bind(
     sums: SummedAxes = (),
     like: Function | None = None,
 ) -> list[Array]:
-    """`like` returns arrays of the results' types. Given that, `reference` is traced only to run.
+    """Binds the primitive, with the result types of `like` if given, or else of `reference`.
 
-    Most derivatives of a reference never run, and a `custom_vjp` in one forbids some of them.
+    With `like`, the reference is traced only if it runs. Most derivatives of a reference never run,
+    and a `custom_vjp` in one forbids some of them.
     """
     jaxpr = jax.make_jaxpr(like or reference)(*operands)
     return launch_p.bind(
@@ -95,7 +96,7 @@ def _transpose(
 
 
 def transposed(function: Function, known: Sparse, types: Sequence[Any]) -> Callable[..., Any]:
-    """From the results' cotangents to those of the unknown operands, which have these types."""
+    """Returns the transpose of `function` in its unknown operands, which have these `types`."""
 
     def linear(*unknown: Array) -> list[Array]:
         given = iter(unknown)
@@ -154,7 +155,10 @@ def _batch(
 
 
 def _checked(*operands: Array, reference: Function, launch: Launch | None, **_: Any) -> Any:
-    """The reference, less residuals and trial steps: a NaN there is not the caller's."""
+    """Returns the reference's jaxpr for `checkify`.
+
+    Residuals and trial steps are removed, since a NaN there is not the caller's.
+    """
     jaxpr = jax.make_jaxpr(reference)(*operands)
     residuals = launch.residuals if launch else 0
     wanted = [True] * (len(jaxpr.outvars) - residuals) + [False] * residuals
@@ -200,7 +204,7 @@ def lower_kernel(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -
             compat.with_dtypes_of(it.dtype for it in types),
         ):
             return mlir.lower_fun(run)(ctx, *operands)
-    except (ObstacleError, UnsupportedError) as error:  # for what vmap, sharding or grad made
+    except (ObstacleError, UnsupportedError) as error:  # vmap, sharding or grad changed the call
         reason = str(error)
     except Exception as error:
         reason = launch.choice.failed_to_build(launch.choice.backend.name, error)

@@ -1,7 +1,6 @@
-"""Decides whether work may run where, or as often as, the caller's program would not run it.
+"""Effect analysis: decides whether an operation is safe to speculate, batch or repeat.
 
-Every transformation that speculates, batches or repeats an operation asks here. An operation is
-assumed to be unsafe unless it is known to be safe.
+Every transformation that does so asks here. An operation is unsafe unless it is known to be safe.
 """
 
 import functools
@@ -14,7 +13,7 @@ from jax.extend.core import primitives
 
 from pallas_ops._compat import compat
 
-# A generator's state is hidden from the first, and the second draws other bits under `vmap`.
+# `rng_uniform` has hidden state, and `rng_bit_generator` draws other bits under `vmap`.
 _DRAWS_BY_CALL = frozenset({"rng_uniform", "rng_bit_generator"})
 _PUBLIC = frozenset(
     each.name
@@ -40,7 +39,7 @@ def nested(equations: Iterable[Any]) -> Iterator[Any]:
 
 
 def why_impure(equation: Any) -> str | None:
-    """Why an equation must run in JAX's own loop, as a phrase to follow its name."""
+    """Says why an equation must run in JAX's own loop, as a phrase to follow its name, if so."""
     if compat.has_side_effects(equation):
         return "has an effect"
     has_rbg_key = any(_is_rbg_key(getattr(var.aval, "dtype", "")) for var in equation.invars)
@@ -55,7 +54,7 @@ def _is_rbg_key(dtype: Any) -> bool:
 
 
 def is_harmless(equation: Any) -> bool:
-    """Whether it ends on any operands, does nothing else, and means the same under `vmap`.
+    """Whether an equation always terminates, has no effect, and means the same under `vmap`.
 
     A `while` may never end. A callback, or a primitive of another library, may do anything.
     """

@@ -28,20 +28,20 @@ def mesh_of(arrays: Sequence[Any]) -> AbstractMesh:
 
 
 def has_hidden_split(mesh: AbstractMesh) -> bool:
-    """Whether Auto axes stand beside other kinds, where `custom_partitioning` cannot see them."""
+    """Whether the mesh mixes Auto axes with others, hiding them from `custom_partitioning`."""
     mixed = mesh.explicit_axes or mesh.manual_axes
     return bool(mixed) and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def without_explicit_axes() -> AbstractContextManager[Any]:
-    """For tracing on types that have no sharding."""
+    """Returns a context with no explicit mesh axes, for tracing on types that have no sharding."""
     mesh = jax.sharding.get_abstract_mesh()
     is_dropped = mesh.explicit_axes and not mesh.manual_axes
     return jax.sharding.use_abstract_mesh(AbstractMesh((), ()) if is_dropped else mesh)
 
 
 def ignoring_types(function: Callable[..., Array], result: Any) -> Callable[..., Array]:
-    """Lets XLA shard the work of a function, whose result still gets the type `result`."""
+    """Wraps a function so that XLA shards its work, and its result gets `result`'s sharding."""
     mesh = result.sharding.mesh
     if not mesh.explicit_axes or jax.sharding.get_abstract_mesh().empty:
         return function
@@ -78,7 +78,7 @@ def run(
 
 @dataclass(frozen=True)
 class Partition:
-    """Work that is independent along each labelled axis."""
+    """A computation that can be split among devices along each labelled axis."""
 
     operand_labels: list[Labels]
     result_labels: list[Labels]
@@ -97,7 +97,7 @@ class Partition:
     def by_types(
         self, mesh: AbstractMesh, operands: Sequence[Array], result_types: Sequence[Any]
     ) -> list[Array]:
-        """For explicit axes, where each array's type says how it is split."""
+        """Runs under `shard_map`, for explicit axes, where each array's type gives its sharding."""
         split = self._split([jax.typeof(operand).sharding.spec for operand in operands])
         operand_specs = _specs(self.operand_labels, split)
         with jax.sharding.use_abstract_mesh(mesh):
@@ -111,7 +111,7 @@ class Partition:
             return jax.reshard(results, [each.sharding.spec for each in result_types])
 
     def by_compiler(self, operands: Sequence[Array]) -> list[Array]:
-        """For automatic axes, where the split is known only while XLA compiles."""
+        """Runs under `custom_partitioning`, for Auto axes, which XLA splits as it compiles."""
 
         def partition(mesh: Any, operand_types: Sequence[Any], result_types: Any) -> tuple:
             split = self._split([getattr(each.sharding, "spec", ()) for each in operand_types])
@@ -146,7 +146,7 @@ class Partition:
             return partitioned(*operands)
 
     def _split(self, specs: Sequence[Sequence[Any]]) -> dict[str, Any]:
-        """The mesh axes that split each label: those of the first operand that is split there."""
+        """Maps each label to the mesh axes of the first operand that is sharded along it."""
         split: dict[str, Any] = {}
         taken: set[str] = set()
         for labels, spec in zip(self.operand_labels, specs, strict=True):

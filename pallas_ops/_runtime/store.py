@@ -1,6 +1,6 @@
-"""Keeps bytes among the files of JAX's compilation cache, whose limit on size then covers them.
+"""Stores bytes in the folder of JAX's compilation cache, whose size limit then covers them.
 
-An entry begins with a checksum of its name and the rest. One that fails it is as good as absent.
+An entry begins with a checksum of its name and contents, and counts as absent if that is wrong.
 """
 
 import hashlib
@@ -10,13 +10,13 @@ import zlib
 from pallas_ops._compat import compat_cache
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_failed: set[str | None] = set()  # the folders that have been warned of
+_failed: set[str | None] = set()  # the folders already named in a warning
 
 
 def load(key: str) -> bytes | None:
     try:
         entry = compat_cache.read(_name(key)) or b""
-    except Exception as error:  # A remote folder has errors of its own kinds.
+    except Exception as error:  # A remote file system raises its own kinds of error.
         _warn(error)
         return None
     checksum, packed = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]

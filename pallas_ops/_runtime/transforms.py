@@ -1,4 +1,4 @@
-"""The wrapper that makes kernels behave like a JAX operation under every transform."""
+"""Wraps kernels so that they behave like a JAX operation under every transform."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class Residuals:
 
 
 class Pullback(NamedTuple):
-    """What a backward kernel is given."""
+    """The inputs of a backward kernel."""
 
     operands: Sequence[Array]
     saved: Sequence[Array]  # the results, then the residuals
@@ -67,7 +67,7 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
         return saved[:count], saved_tangents[:count]
 
     def transpose(known: Sparse, cotangents: Sparse, sums: SummedAxes) -> Sparse:
-        """A linear map is its own derivative anywhere, so this is the gradient at 0."""
+        """Takes the gradient at 0, which for a linear map is its transpose."""
         linear = [i for i, each in enumerate(known) if each is None]
         point = [
             ad.zeros_like_aval(like) if each is None else each
@@ -85,7 +85,7 @@ def apply(choice: Choice, kernels: Kernels, *operands: Array) -> list[Array]:
 
 
 def _saving(kernels: Kernels, plain: Launch) -> tuple[Launch, Callable[..., list[Array]], Jvp]:
-    """The launch that returns the residuals after its results, a call of it, and its rule."""
+    """Returns the launch that also saves residuals, a function that binds it, and its JVP rule."""
     saving, residuals = plain, kernels.residuals
     if residuals:
         saving = replace(
@@ -119,9 +119,10 @@ def apply_self_adjoint(
     x: Array,
     *fixed: Array,
 ) -> Array:
-    """For a map that is linear in `x` and its own transpose, so derivatives save only `fixed`.
+    """Runs a map that is linear in `x` and its own transpose, so derivatives save only `fixed`.
 
-    `kernel(x, *fixed, first_row)` is told where its share of the batch begins: None if it has all.
+    In `kernel(x, *fixed, first_row)`, `first_row` is where this device's share of the batch begins,
+    or None if it has the whole batch.
     """
     launch = Launch(
         choice, kernel, (batch_axis, *[None] * len(fixed)), (batch_axis,), positioned=True
@@ -148,7 +149,7 @@ def _push_forward(
     saved: list[Array],
     tangents: Sparse,
 ) -> Sparse:
-    """The results' tangents, as a linear map whose transpose is the backward kernel."""
+    """Returns the results' tangents, by a linear map whose transpose is the backward kernel."""
     active = [i for i, tangent in enumerate(tangents) if tangent is not None]
     moving = [i for i in range(len(kernels.result_batch)) if _is_inexact(saved[i])]
     saved_start, linear_start = len(operands), len(operands) + len(saved)
@@ -193,7 +194,7 @@ def _pull_back(
     active: Sequence[int],
     sums: SummedAxes,
 ) -> list[Array]:
-    """The gradients of the active operands, by the backward kernel."""
+    """Returns the gradients of the active operands, computed by the backward kernel."""
     floating = [i for i, each in enumerate(operands) if _is_inexact(each)]
     saved_start, linear_start = len(operands), len(operands) + len(saved)
     # A result that the loss does not use is left out, since 0 times its slope may be NaN.
@@ -234,7 +235,7 @@ def _is_inexact(array: Array) -> bool:
 def _restrict(
     function: Function, operands: Sequence[Array], active: Sequence[int]
 ) -> tuple[Function, tuple[Array, ...]]:
-    """`function` of the active operands alone, and their values."""
+    """Returns `function` as a function of the active operands alone, and their values."""
 
     def restricted(*values: Array) -> list[Array]:
         given = dict(zip(active, values, strict=True))
@@ -252,7 +253,7 @@ def jvp_of(function: Function) -> Jvp:
 
 
 def _vary_alike(operands: Sequence[Array]) -> list[Array]:
-    """Inside `shard_map`, makes all operands vary alike. The cast's transpose sums gradients."""
+    """Casts operands to vary over the same `shard_map` axes. The transpose sums gradients."""
     varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
     every = frozenset().union(*varying)
     return [

@@ -1,4 +1,4 @@
-"""Version shims and private imports, for Triton and jax-triton."""
+"""Launches Triton kernels through a private, patched copy of jax-triton."""
 
 import dataclasses
 import functools
@@ -22,26 +22,29 @@ from pallas_ops._compat import compat_cache, compat_cuda
 
 from . import buffers, device, store, versions
 
-# The name of a Triton kernel that has no tensors, and how it asks for bytes of shared memory.
+# The name of the loop compiler's kernels, which hold only scalars, and the PTX line by which one
+# asks for shared memory.
 PLAIN_KERNEL = "pallas_ops_loop"
 SHARED_MEMORY = "mov.u32 $0, pallas_ops_shared; // {} bytes"
-_CONVERGENT = "llvm.nvvm.activemask"  # any intrinsic would do that LLVM knows to be so
-# Up to Hopper, that of CUDA 12.6, the oldest that JAX takes. Then of the first that knows the GPU.
+_CONVERGENT = "llvm.nvvm.activemask"  # any convergent LLVM intrinsic would do
+# PTX versions by compute capability. Up to Hopper it is that of CUDA 12.6, the oldest that JAX
+# takes. Later GPUs get that of the first CUDA that supports them.
 _OLDEST_PTX = {90: 85, 100: 87, 101: 87, 103: 88, 110: 90, 120: 87, 121: 88}
 
 
 @functools.cache
 def _jax_triton() -> Any:
-    """A copy of jax-triton's module, with its own primitive, so that no change reaches others."""
+    """Loads a copy of jax-triton, with its own primitive, so that patches reach no other user."""
     from triton.backends.nvidia import compiler
 
     package = importlib.util.find_spec("jax_triton")
     assert package is not None and package.origin is not None
     library = _load_copy(Path(package.origin).with_name("triton_lib.py"))
-    # Its rule has the wrong signature for JAX 0.12, and our kernels have no side effects.
+    # Its DCE rule has the wrong signature for JAX 0.12, and our kernels have no side effects.
     partial_eval.dce_rules.pop(library.triton_kernel_call_p, None)
     if _is_triton_36():
-        library.cb = compiler  # it drops this backend in silence, for want of a newer constant
+        # jax-triton silently drops this backend, since Triton 3.6 lacks a newer constant.
+        library.cb = compiler
         # Triton's own function spends seconds importing PyTorch, to say how an array is aligned.
         library._triton = SimpleNamespace(ir=library._triton.ir, native_specialize_impl=_alignment)
     compile_ttir = library.compile_ttir_to_ptx_inplace
@@ -54,7 +57,7 @@ def _jax_triton() -> Any:
         return _with_shared_memory(compiled)
 
     def compile_once(module: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
-        """jax-triton keeps its PTX only in memory, and never uses Triton's own cache."""
+        """Caches PTX on disk. jax-triton keeps it only in memory, and skips Triton's cache."""
         if not (software := compat_cache.folder() and versions.digest()):
             return compile_safely(module, backend, *args, **kwargs)
         key = hashlib.sha256(repr((str(module), args, kwargs, software)).encode()).hexdigest()
@@ -70,7 +73,7 @@ def _jax_triton() -> Any:
 
 @functools.cache
 def _check_assembler(version: str, target: str) -> None:
-    """JAX assembles a kernel only as it runs, which is too late to take another backend."""
+    """Raises if ptxas rejects this PTX header. JAX would find out too late to fall back."""
     if not (ptxas := compat_cuda.ptxas()):
         return
     command = [ptxas, "-arch", target.split()[1], "-o", os.devnull, "-"]
@@ -102,7 +105,10 @@ def _alignment(backend: Any, arg: Any, is_const: bool, specialize: bool, align: 
 
 
 def _with_shared_memory(compiled: Any) -> Any:
-    """Inline PTX can declare only 48 KB, and Triton has no way to ask for more."""
+    """Declares the dynamic shared memory that a kernel asks for with `SHARED_MEMORY`.
+
+    Inline PTX can declare only 48 KB, and Triton has no way to ask for more.
+    """
     asked = re.search(r"pallas_ops_shared; // (\d+) bytes", compiled.binary)
     if not asked:
         return compiled
@@ -113,7 +119,7 @@ def _with_shared_memory(compiled: Any) -> Any:
 
 
 class _PlainBackend:
-    """Triton's compiler without its passes over layouts, which take time and have no work here."""
+    """Triton's compiler without its layout passes, which are slow and useless on scalar code."""
 
     def __init__(self, backend: Any) -> None:
         self.make_ttir, self.make_ptx = backend.make_ttir, backend.make_ptx
@@ -132,15 +138,16 @@ class _PlainBackend:
         return module
 
     def make_llir(self, *args: Any) -> str:
-        """Once that is optimised, the marks of `convergent_mark` have done their work."""
+        """Makes optimised LLVM IR, then removes the calls of `convergent_mark`."""
         mark = rf"(tail )?call [\w ]*@{_CONVERGENT}\(\).*"
         return re.sub(mark, "add i32 0, 0", self._make_llir(*args))
 
 
 def convergent_mark() -> Any:
-    """A function for kernels. LLVM copies neither a block nor a loop that calls it into branches.
+    """Returns a Triton function that marks its caller as convergent.
 
-    Triton cannot say so of inline PTX. A barrier that a warp's threads reach apart would hang.
+    LLVM then copies neither that block nor its loop into branches, where a barrier that a warp's
+    threads reach apart would hang. Triton cannot mark inline PTX in this way.
     """
     import triton.language as tl
 
@@ -178,12 +185,12 @@ def without_paired_adds(ptx: str) -> str:
 
 
 def _ptx_version(cc: int) -> int | None:
-    """The oldest that serves, since JAX's ptxas assembles it. None leaves it to Triton."""
+    """Returns the oldest PTX version for the GPU, to suit JAX's ptxas. None lets Triton choose."""
     return None if _is_triton_36() else _OLDEST_PTX.get(max(cc, 90))
 
 
 def _math_library() -> dict[str, str]:
-    """XLA's, in place of the old one in Triton 3.6, whose `pow` misses results that are exact."""
+    """Picks XLA's libdevice over Triton 3.6's old one, whose `pow` misses exact results."""
     path = _is_triton_36() and compat_cuda.math_library()
     return {"libdevice": str(path)} if path else {}
 
@@ -196,7 +203,7 @@ def triton_call(
     registers: int | None = None,
     **options: Any,
 ) -> Any:
-    """`jax_triton.triton_call`, which also lowers with no GPU present.
+    """Wraps `jax_triton.triton_call`, so that it also lowers with no GPU present.
 
     `aliases` maps the position of an array among `args` to the result that overwrites it.
     """
@@ -206,7 +213,7 @@ def triton_call(
         if name.isupper() and isinstance(value, tuple):
             # Triton marks a tuple as static, but not its elements.
             options[name] = tuple(map(constexpr, value))
-    # Triton 3.9 warns unless the first is stated, since its default is about to change.
+    # Triton 3.9 warns unless `enable_fp_fusion` is set, since its default is about to change.
     compiler: dict[str, Any] = {
         "enable_fp_fusion": True,
         "maxnreg": registers,

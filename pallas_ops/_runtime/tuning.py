@@ -11,14 +11,14 @@ from typing import Any
 
 from . import device
 
-# Settings that replace the table's, by section. Held as JSON text, so that it can be hashed.
+# A tactic overrides the table's settings, by section. It is JSON text, so that it can be hashed.
 type Tactic = str
 NO_TACTIC = "{}"
 _tactic = ContextVar[Tactic]("tactic", default=NO_TACTIC)
 
 
 def lookup(package: str, section: str, **facts: Any) -> dict[str, Any]:
-    """The settings for a call, from `[[section]]` in the package's tuning.toml.
+    """Returns the settings for a call, from `[[section]]` in the package's tuning.toml.
 
     Every row whose `when` matches applies, later rows over earlier ones. `when` compares the
     facts given here, and `cc`: `x = 1` for equality, `min_x` and `max_x` for inclusive bounds.
@@ -33,7 +33,7 @@ def lookup(package: str, section: str, **facts: Any) -> dict[str, Any]:
 
 
 def tactics(package: str, label: str, backward: bool = False) -> list[Tactic]:
-    """What autotuning tries on a backend. The first is the table as it stands."""
+    """Returns the tactics that autotuning tries on a backend. The first overrides nothing."""
     listed = _table(package).get("backward_tactics" if backward else "tactics", {}).get(label, [])
     return [NO_TACTIC, *map(as_tactic, listed)]
 

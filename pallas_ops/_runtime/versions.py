@@ -1,4 +1,4 @@
-"""A digest of the software that turns a loop into code."""
+"""Hashes the software that turns a loop into code, for the keys of the cache on disk."""
 
 import functools
 import hashlib
@@ -25,7 +25,7 @@ _IMPORTED = time.time()
 
 @functools.cache
 def digest() -> str | None:
-    """Returns None if this package's files may not be the code that is running."""
+    """Returns the hash, or None if this package's files may differ from the running code."""
     files = [
         it for folder in _FOLDERS for kind in ("py", "toml") for it in folder.rglob(f"*.{kind}")
     ]

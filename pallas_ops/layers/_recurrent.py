@@ -1,4 +1,4 @@
-"""What the recurrent layers of both frameworks share: their settings, first weights and call."""
+"""What the recurrent layers of both frameworks share: settings, initial weights and the call."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ _ARGUMENTS = {
 
 
 def documented[Layer: type](own_arguments: dict[str, str]) -> Callable[[Layer], Layer]:
-    """For a class that hands `*args` and `**kwargs` on: spells them out for `help`."""
+    """Returns a class decorator that spells out `*args` and `**kwargs` for `help` and the docs."""
 
     def decorate(layer: Layer) -> Layer:
         own, shared = (inspect.signature(vars(each)["__init__"]) for each in layer.__mro__[:2])
@@ -88,7 +88,7 @@ class Settings:
         return self.dropout > 0 and self.num_layers > 1
 
     def initial_params(self, key: Array, dtype: DTypeLike) -> list[Array]:
-        """As in PyTorch, all are uniform within 1 / sqrt(H) of 0."""
+        """Draws every weight and bias uniformly within 1 / sqrt(H) of 0, as PyTorch does."""
         hidden, directions = self.hidden_size, 1 + self.bidirectional
         size, shapes = _GATES.get(self.cell, 1) * hidden, list[tuple[int, ...]]()
         outputs, biases = self.proj_size or hidden, [(size,)] * 2 * self.bias

@@ -24,7 +24,7 @@ _documented = documented(
 
 
 class _Recurrent(eqx.Module):
-    """`params` is the flat list that the operator takes."""
+    """The base of the recurrent layers. `params` is the flat list that the operator takes."""
 
     params: list[Array]
     inference: bool

@@ -43,7 +43,7 @@ class _Dropping(nnx.Module):
 
 
 class _Recurrent(_Dropping):
-    """`params` is the flat list that the operator takes."""
+    """The base of the recurrent layers. `params` is the flat list that the operator takes."""
 
     def __init__(
         self,

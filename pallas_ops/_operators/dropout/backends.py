@@ -1,4 +1,4 @@
-"""The kernels of `feature_dropout`: three specialisations, ahead of the generic one."""
+"""The backends of `feature_dropout`: three specialised kernels, then a generic one."""
 
 from collections.abc import Callable
 

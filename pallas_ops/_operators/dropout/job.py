@@ -1,4 +1,4 @@
-"""What a dropout kernel is given."""
+"""The arguments of a dropout kernel."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,13 @@ from .layout import Layout
 
 @dataclass(frozen=True)
 class Job:
-    """One device's share of a call. Both arrays have a leading group axis."""
+    """One device's share of a call. `x` and `words` have a leading group axis, for `vmap`."""
 
     dropout: Dropout
     x: Array
-    words: Array  # the key's
-    first_sample: Array | None  # this share's place in the whole batch; None if it is the whole
-    whole_size: int  # of one group on all devices together, which bounds the number of any draw
+    words: Array  # the PRNG key's data
+    first_sample: Array | None  # where this share starts in the batch; None if it is the whole
+    whole_size: int  # the elements of one group on all devices, which bounds any draw's index
     in_place: bool
 
     @property

@@ -1,4 +1,4 @@
-"""Where an input keeps its samples and channels."""
+"""Describes where the samples and channels of dropout's input lie in memory."""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Layout:
         size = math.prod(shape)
 
         def extent(axis: int | None) -> tuple[int, int]:
-            """An axis of one element could stand anywhere, so it counts as the outermost."""
+            """Returns an axis's size and stride. An axis of size 1 counts as the outermost."""
             if axis is None or shape[axis] == 1:
                 return 1, size
             return shape[axis], math.prod(shape[axis + 1 :])
@@ -33,11 +33,11 @@ class Layout:
 
     @property
     def vector(self) -> int:
-        """The elements in a 16-byte access."""
+        """The number of elements in a 16-byte access."""
         return 16 // self.itemsize
 
     @property
     def is_in_draw_order(self) -> bool:
-        """Whether each draw has one plane, and the planes follow one another as their draws do."""
+        """Whether each (sample, channel) has one plane, stored in the order of the random draws."""
         by_channel = self.channels == 1 or self.channel_stride == self.plane
         return by_channel and self.size == self.samples * self.channels * self.plane

@@ -1,6 +1,6 @@
-"""What the Triton variants share: their launch, the generator, and the scaling.
+"""What the Triton dropout kernels share: their launch, the Philox generator, and the scaling.
 
-Every kernel starts `(x, words, first_sample, out, CALL)`, and hands those to `begin`.
+Every kernel's arguments start `(x, words, first_sample, out, CALL)`, which it passes to `begin`.
 """
 
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class DropoutCall:
     bits: int
     threshold: int
     scale: float
-    index: Any  # the dtype of offsets and of draws' numbers
+    index: Any  # the dtype of offsets and draw indices
 
 
 def launch(job: Job, kernel: Any, tiles: int, warps: int, **settings: Any) -> Array:
@@ -90,7 +90,7 @@ def begin(
     out: tl.tensor,
     CALL: tl.constexpr,
 ) -> tl.tuple:
-    """This program's group of `x` and `out`, its key, its first draw's number, and its tile."""
+    """Returns this program's input and output pointers, key, first draw index and tile index."""
     group = (tl.program_id(0) // CALL.tiles).to(tl.int64)
     out += group * CALL.out_group_stride
     source = out if x is None else x + group * CALL.x_group_stride
@@ -124,7 +124,7 @@ def philox(call: tl.tensor, key: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def is_kept(block: tl.tuple, field: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
-    """Reads draw number `field` of one call's four words."""
+    """Whether draw `field` of a Philox block, which is four words, keeps its channel."""
     bit = field.to(tl.uint32) * CALL.bits
     word = tl.where(
         bit < 64, tl.where(bit < 32, block[0], block[1]), tl.where(bit < 96, block[2], block[3])
@@ -134,7 +134,7 @@ def is_kept(block: tl.tuple, field: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def keeps(draw: tl.tensor, key: tl.tuple, CALL: tl.constexpr) -> tl.tensor:
-    """One call of the generator for each draw."""
+    """Whether each draw keeps its channel, at the cost of one Philox call per draw."""
     return is_kept(philox(draw // (128 // CALL.bits), key), draw % (128 // CALL.bits), CALL)
 
 
@@ -161,7 +161,7 @@ def load_run(
     BLOCK: tl.constexpr,
     CALL: tl.constexpr,
 ) -> tl.tensor:
-    """Only the last tile is masked: a ragged bound would make every tile's accesses scalar."""
+    """Loads a tile. Only the last is bounds-checked, since that makes the accesses scalar."""
     if tile < CALL.size // BLOCK:
         values = tl.load(source + offsets, needed, other=0)
     else:

@@ -1,4 +1,4 @@
-"""One element for each channel: every draw of a generator call is used."""
+"""The dropout kernel for channels of one element, which uses every draw of a Philox call."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ from .triton_common import begin, is_kept, launch, load_run, philox, scaled, sto
 def run(job: Job) -> Array:
     layout, per_call = job.layout, 128 // job.dropout.bits
     if job.first_sample is not None and layout.size % per_call:
-        # This device's share may begin in the middle of a call.
+        # This device's share may begin in the middle of a Philox block.
         return triton_straddling.run(job)
     settings = tuning.lookup(__package__, "elementwise", bits=job.dropout.bits)
     block = settings["tile_bytes"] // layout.itemsize

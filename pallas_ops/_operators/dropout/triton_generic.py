@@ -1,6 +1,7 @@
-"""Any layout. A program draws for a run of elements, then follows the axis where the mask repeats.
+"""The dropout kernel for any layout.
 
-With channels last that axis is the image, so the generator costs little beside the memory.
+A program draws the mask for a run of elements, and reuses it along the axis where it repeats. With
+channels last that axis is the image, so the generator costs little beside the memory traffic.
 """
 
 import triton
@@ -19,7 +20,7 @@ def run(job: Job) -> Array:
     layout = job.layout
     repeats, period = _longest_repeat(layout)
     settings = tuning.lookup(__package__, "generic", aligned=period % layout.vector == 0)
-    # A row is whole periods: enough to be read in long runs, and aligned as the section is.
+    # A row is a whole number of the mask's periods: enough for long reads that stay aligned.
     periods = next_power_of_2(ceil_div(settings["row_bytes"], period * layout.itemsize))
     while periods * period % layout.vector:
         periods *= 2
@@ -45,7 +46,7 @@ def run(job: Job) -> Array:
 
 
 def _longest_repeat(layout: Layout) -> tuple[int, int]:
-    """The size and stride of the longest run of axes that are neither batch nor channels."""
+    """Returns the size and stride of the longest run of axes other than batch and channels."""
     axes = (layout.sample_stride, layout.samples), (layout.channel_stride, layout.channels)
     (inner_stride, inner), (outer_stride, outer) = sorted(axes)
     between = max(outer_stride // (inner * inner_stride), 1), inner * inner_stride
@@ -60,7 +61,7 @@ def dropout_generic(
     first_sample: tl.tensor,
     out: tl.tensor,
     CALL: tl.constexpr,
-    SECTION: tl.constexpr,  # elements along which the mask has one period
+    SECTION: tl.constexpr,  # the length of a stretch in which one mask pattern repeats
     ROW: tl.constexpr,
     COLUMNS: tl.constexpr,  # the first rows of all sections, end to end
     ROW_BLOCK: tl.constexpr,

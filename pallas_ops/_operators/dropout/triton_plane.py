@@ -1,4 +1,4 @@
-"""A tile inside one channel: one draw decides it, and a dropped one is not read."""
+"""The dropout kernel for tiles inside one channel. A tile has one draw, and is read if kept."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""A tile that straddles channels: it makes a bit table of its draws, which each vector consults."""
+"""The dropout kernel for tiles that span channels. Each looks its draws up in a bit table."""
 
 import triton
 import triton.language as tl
@@ -22,7 +22,7 @@ def run(job: Job) -> Array:
         settings["warps"],
         BLOCK=block,
         VECTOR=layout.vector,
-        # A tile starts anywhere in an octet, and its last vector looks one octet ahead.
+        # An octet is 8 draws. A tile starts anywhere in one, and its last vector reads one ahead.
         OCTETS=next_power_of_2(ceil_div(block, 8 * layout.plane) + 2),
         SKIP_DROPPED=settings["skip_dropped"],
     )

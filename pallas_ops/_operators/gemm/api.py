@@ -1,4 +1,4 @@
-"""`mm_bf16` and `bmm_bf16`."""
+"""`mm_bf16` and `bmm_bf16`: matrix products with a fused bias and activation."""
 
 import functools
 

@@ -24,7 +24,7 @@ class GemmCall(NamedTuple):
     has_bias: bool
     epilogue: Epilogue
     needs_pdl: bool
-    on_mesh: bool  # XLA can then split any axis, and a kernel only the first
+    on_mesh: bool  # on a mesh, XLA can shard any axis, and a kernel only the first
 
     @classmethod
     def of(cls, epilogue: Epilogue, operands: Sequence[Array], needs_pdl: bool) -> "GemmCall":

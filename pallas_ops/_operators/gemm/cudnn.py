@@ -35,7 +35,7 @@ class _Matrix(NamedTuple):
 class _Problem(NamedTuple):
     operands: tuple[_Matrix, ...]  # a, b and the bias if there is one
     epilogue: Epilogue
-    plan: int  # the first to try, in cuDNN's ranking
+    plan: int  # the index of the first execution plan to try, in cuDNN's ranking
 
 
 class _BuiltGraph(NamedTuple):
@@ -47,7 +47,7 @@ class _BuiltGraph(NamedTuple):
 
 @functools.cache
 def why_not_loaded() -> str | None:
-    """The frontend may find that libcudnn is missing as it is imported, or at its first handle."""
+    """Says why cuDNN does not load, if so. That may show at import, or only at the first handle."""
     try:
         _handle(_TRACING)
     except (ImportError, OSError, RuntimeError) as error:
@@ -83,7 +83,7 @@ def run(product: Gemm) -> Array:
         _graph(problem, _TRACING).workspace_bytes if devices.local_gpu() else _MOST_WORKSPACE
     )
 
-    # A buffer has no bfloat16, so every array goes as its bits.
+    # A callback's buffers cannot be bfloat16, so every array is bitcast to unsigned integers.
     bits = f"uint{8 * product.result.dtype.itemsize}"
     types = [
         jax.ShapeDtypeStruct(product.result.shape, bits),
@@ -110,7 +110,8 @@ def _execute(problem: _Problem, context: Any, results: list[Any], *operands: Any
         graph.graph.execute_plan_at_index(buffers, workspace, graph.plan, handle)
 
 
-# A handle belongs to the device that is current where it is made. While tracing, that is unknown.
+# A handle belongs to the device that is current when it is made. This key stands for the device
+# while tracing, when it is unknown.
 _TRACING = None
 
 
@@ -130,7 +131,7 @@ def _graph(problem: _Problem, device: int | None) -> _BuiltGraph:
 
 @functools.lru_cache(maxsize=1024)
 def _build(problem: _Problem, device: int | None) -> _BuiltGraph | str:
-    """The graph with one plan built, or why cuDNN has none."""
+    """Returns the graph with one execution plan built, or the reason why cuDNN has none."""
     import cudnn
 
     def dtype(name: str) -> Any:

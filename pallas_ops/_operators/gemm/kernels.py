@@ -1,4 +1,4 @@
-"""A product and its gradients, as calls of one backend's GEMM."""
+"""Expresses a matrix product and its gradients as calls of one backend's GEMM."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def kernels_for(
     def gemm(
         epilogue: Epilogue, a: GemmOperand, b: GemmOperand, bias: Array | None = None
     ) -> Array:
-        """Takes matrices under any leading axes, each either whole or of size 1."""
+        """Multiplies stacks of matrices, and broadcasts their leading axes."""
         lead = jnp.broadcast_shapes(a.stored.shape[:-2], b.stored.shape[:-2])
         if bias is not None:
             bias = jnp.expand_dims(bias, range(1, len(lead)))

@@ -1,8 +1,8 @@
 """A persistent, warp-specialised GEMM for Hopper.
 
-One warpgroup keeps a ring of operand tiles filled by TMA, and runs ahead into the next output tile
-while the others finish this one. Those either share each output tile, or take tiles in turn, so
-that one's epilogue hides behind the other's products.
+A producer warpgroup keeps a ring of operand tiles filled by TMA, and runs ahead into the next
+output tile while the consumers finish this one. The consumers either share each output tile, or
+take tiles in turn (ping-pong), so that one's epilogue overlaps the other's products.
 """
 
 from dataclasses import dataclass
@@ -83,7 +83,7 @@ class _Block:
     a_ring: Any
     b_ring: Any
     staged: Any
-    filled: Any  # a set for each turn, since a warpgroup must see every phase of what it awaits
+    filled: Any  # a set of barriers for each turn, since a waiter must see every phase
     freed: Any
 
     def run(self) -> None:
@@ -134,7 +134,7 @@ class _Block:
         def _(own: Array) -> None:
             index = own * plan.turns + turn
             group, row, column = self._origin(index)
-            # Loaded now, so that the products hide the wait.
+            # The bias is loaded first, so that the products hide its latency.
             bias = [self._load_bias(ref, group, column) for ref in self.bias]
 
             def accumulate(total: Any) -> Array:
@@ -203,7 +203,10 @@ class _Block:
             plgpu.copy_smem_to_gmem(staged, self.out.at[window])
 
     def _origin(self, index: Array) -> tuple[Array, Array, Array]:
-        """Tiles go down a band of rows before they go across, so that operands stay in L2."""
+        """Returns the group, row and column where this block's tile `index` starts.
+
+        Tiles go down a band of rows before they go across, so that operands stay in L2.
+        """
         plan = self.plan
         tile, per_group = self.first + index * plan.clusters, plan.down * plan.across
         group, tile = divide(tile, per_group)

@@ -1,4 +1,4 @@
-"""How the Mosaic GEMM tiles a product."""
+"""Chooses the Mosaic GEMM's tiles, pipeline depth and grid."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from pallas_ops._runtime.sizes import ceil_div, round_up
 from .product import Gemm
 
 DEPTH = SWIZZLE_BYTES // 2
-STAGED_ROWS = 64  # the result leaves in pieces of this many swizzled rows
+STAGED_ROWS = 64  # the result passes through shared memory this many rows at a time
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class GemmPlan:
     rows: int  # of one warpgroup's accumulator
     columns: int
     consumers: int  # warpgroups that multiply
-    turns: int  # 1 if they share each tile, or else their number
+    turns: int  # 1 if the consumers share each tile, or their number if they alternate
     block_rows: int
     cluster: int  # blocks, one above the other, that share each load of b
     stages: int
-    down: int  # a cluster's tiles in one matrix
+    down: int  # cluster-sized tiles down one matrix
     across: int
     tiles: int  # in all matrices
     band: int

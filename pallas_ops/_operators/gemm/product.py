@@ -1,4 +1,4 @@
-"""What a GEMM backend is given."""
+"""The arguments of a GEMM backend."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class GemmOperand(NamedTuple):
         return (columns, rows) if self.transposed else (rows, columns)
 
     def padded(self, rows: int, columns: int) -> "GemmOperand":
-        """With zeros, until what is stored has multiples of these sizes."""
+        """Pads the stored matrices with zeros, to multiples of these sizes."""
         sizes = zip(self.stored.shape, (1, rows, columns), strict=True)
         widths = [(0, round_up(size, multiple) - size) for size, multiple in sizes]
         return self._replace(stored=jnp.pad(self.stored, widths))
@@ -50,6 +50,6 @@ class Gemm:
 
     @property
     def waves(self) -> float:
-        """The tiles of 128 x 256 for each multiprocessor."""
+        """The number of 128 x 256 output tiles per multiprocessor."""
         groups, m, n = self.result.shape
         return groups * ceil_div(m, 128) * ceil_div(n, 256) / devices.target().cores

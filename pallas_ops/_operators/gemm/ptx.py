@@ -14,7 +14,10 @@ _WARP_ROWS = 16
 def store_unaligned(
     tile: Array, staged: Any, out: Any, group: Array, row: Array, column: Array
 ) -> None:
-    """Writes what lies inside `out`. Each warp turns its own rows in `staged` into whole runs."""
+    """Stores the part of `tile` that lies inside `out`.
+
+    Each warp passes its rows through `staged`, in shared memory, so that its stores coalesce.
+    """
     _, rows, columns = out.shape
     size = out.dtype.itemsize
     runs = range(SWIZZLE_BYTES // (32 * size))

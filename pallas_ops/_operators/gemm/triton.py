@@ -17,7 +17,7 @@ def run(product: Gemm) -> Array:
     settings = tuning.lookup(__package__, "triton", m=m, waves=product.waves)
     sides = zip((m, n, k), settings["blocks"], strict=True)
     blocks = tuple(min(max(next_power_of_2(side), 16), most) for side, most in sides)
-    # Loads run ahead only from aligned rows, which is worth a copy.
+    # Triton pipelines loads only from aligned rows, so a padded copy pays off.
     a, b = (
         each.padded(1, 64) if each.stored.shape[2] % 8 else each for each in (product.a, product.b)
     )
@@ -46,7 +46,7 @@ def run(product: Gemm) -> Array:
 
 
 def _layout(operand: GemmOperand) -> tuple[int, ...]:
-    """Its two sides, their strides, and the stride of a group."""
+    """Returns an operand's two sides, their strides, and the stride of a group."""
     groups, rows, columns = operand.stored.shape
     strides = (1, columns) if operand.transposed else (columns, 1)
     return *operand.sides, *strides, rows * columns * (groups > 1)

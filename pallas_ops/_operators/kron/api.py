@@ -1,4 +1,4 @@
-"""`kron`."""
+"""`kron`, the Kronecker product, and its backend."""
 
 import functools
 from collections.abc import Sequence
@@ -72,5 +72,5 @@ def _run(choice: Choice | None, a: Array, b: Array) -> Array:
 
 
 def _reference(a: Array, b: Array) -> Sequence[Array]:
-    """With axes interleaved, the result's first axis is `a`'s, and can be sharded like it."""
+    """Leaves the axes interleaved, so that the result's first is `a`'s and is sharded like it."""
     return [definition.blocks(a, b)]

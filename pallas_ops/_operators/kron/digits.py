@@ -1,4 +1,4 @@
-"""A flat index as a mixed-radix number, whose digits step through other arrays."""
+"""Mixed-radix indexing: splits a flat index into digits, each with a stride in every array."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,13 +10,13 @@ import triton.language as tl
 
 class Digit(NamedTuple):
     size: int
-    a: int  # its stride in each array; 0 where the array does not have it
+    a: int  # the digit's stride in each array, or 0 if the array lacks that axis
     b: int
     out: int
 
 
 def interleave(a_shape: Sequence[int], b_shape: Sequence[int]) -> list[Digit]:
-    """The result's axes (a0, b0, a1, b1, ...) as digits, the slowest first."""
+    """Returns the result's axes (a0, b0, a1, b1, ...) as digits, the most significant first."""
     digits = []
     for axis, (m, n) in enumerate(zip(a_shape, b_shape, strict=True)):
         a, b = math.prod(a_shape[axis + 1 :]), math.prod(b_shape[axis + 1 :])
@@ -41,7 +41,7 @@ def count(digits: Iterable[Digit]) -> int:
 
 
 def steps(digits: Sequence[Digit], array: str) -> tuple[int, ...]:
-    """For `offset`: the place value, size and stride of each digit that moves in `array`."""
+    """Lists the place value, size and stride of each digit that `array` has, for `offset`."""
     return tuple(
         number
         for i, digit in enumerate(digits)
@@ -52,7 +52,7 @@ def steps(digits: Sequence[Digit], array: str) -> tuple[int, ...]:
 
 @triton.jit
 def offset(index: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
-    """Every digit wraps, so that the offset is in bounds even where the index is not."""
+    """Maps an index to an array offset. Every digit wraps, so the offset is always in bounds."""
     total = tl.zeros_like(index)
     for i in tl.static_range(0, len(STEPS), 3):
         total += index // STEPS[i] % STEPS[i + 1] * STEPS[i + 2]

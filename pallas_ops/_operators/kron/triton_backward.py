@@ -1,8 +1,8 @@
-"""Both gradients of the Kronecker product, from one pass over the cotangent.
+"""Computes both gradients of the Kronecker product, in one pass over the cotangent.
 
-The operand that owns the cotangent's last digit is the inner one. A program holds a run of it, and
-loops over a run of the outer one. Each writes its own partial sums, which are then added in a fixed
-order: there are no atomics, so results are deterministic.
+The inner operand is the one that owns the cotangent's last digit (see `digits.py`). A program holds
+a run of it, and loops over a run of the outer one. Each program writes its own partial sums, which
+are added in a fixed order: there are no atomics, so results are deterministic.
 """
 
 import jax

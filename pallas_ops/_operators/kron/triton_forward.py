@@ -28,7 +28,7 @@ class _RowDigit(NamedTuple):
     size: int
     stride: int
     out_stride: int
-    apart: int  # the distance between rows that are aligned alike
+    apart: int  # the distance between rows with the same alignment
     block: int
 
     @property
@@ -99,7 +99,10 @@ def run(a: Array, b: Array) -> list[Array]:
 
 
 def _prefetch(a: Array, b: Array, programs: int, settings: dict[str, int]) -> tuple[int, ...]:
-    """Which operand, its size, the programs in a round, and the elements that a round reads."""
+    """Plans the prefetch of the larger operand, or returns zeros for none.
+
+    Returns whether that is `b`, its size, the programs in a round, and the elements a round reads.
+    """
     large = max(a, b, key=lambda each: each.size)
     rounds = large.nbytes // settings["burst_bytes"]
     if rounds < 2 or programs < 4 * rounds * _FETCHERS.value:
@@ -109,7 +112,7 @@ def _prefetch(a: Array, b: Array, programs: int, settings: dict[str, int]) -> tu
 
 @triton.jit
 def _fetch_ahead(a: tl.tensor, b: tl.tensor, PREFETCH: tl.constexpr) -> None:
-    """Memory loses time whenever it turns from writing to reading, so reads go in bursts."""
+    """Prefetches into L2 in bursts, since DRAM loses time on each switch from writes to reads."""
     operand = b if PREFETCH[0] else a
     LINE: tl.constexpr = 512 // max(operand.dtype.element_ty.primitive_bitwidth, 8)
     SHARE: tl.constexpr = (PREFETCH[3] + _FETCHERS - 1) // _FETCHERS
@@ -188,7 +191,7 @@ def kron_forward(
 
 @triton.jit
 def _rows(program: tl.tensor, ROWS: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
-    """ROWS is a `_RowDigit` and its number of programs. Takes that digit off `program`."""
+    """Takes one digit off `program`, to locate its rows. ROWS is a `_RowDigit` and `programs`."""
     mine = (program % ROWS[5]).to(INDEX)
     first = mine // ROWS[3] * (ROWS[3] * ROWS[4]) + mine % ROWS[3]
     rows = first + tl.arange(0, ROWS[4]) * ROWS[3]

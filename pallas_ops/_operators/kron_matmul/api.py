@@ -1,4 +1,4 @@
-"""`kron_matmul`."""
+"""`kron_matmul`, which multiplies by a Kronecker product without building it, and its backend."""
 
 import functools
 from collections.abc import Sequence
@@ -104,6 +104,6 @@ def _run(call: _KronMatmulCall, choice: Choice | None, factors: list[Array], x: 
         multiplier.backward,
         operand_batch=(columns, *[None] * len(factors)),
         result_batch=(columns,),
-        folds=False,  # columns come last, so that would transpose
+        folds=False,  # the batch axis is last, so folding a vmap into it would transpose
     )
     return transforms.apply(choice, kernels, x.astype(call.dtype), *factors)[0]

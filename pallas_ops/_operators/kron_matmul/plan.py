@@ -1,4 +1,4 @@
-"""Which factors share a trip through memory."""
+"""Groups the factors into trips. A trip is one kernel, and so one pass through memory."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ LEAST_SIDE = 16  # of a tl.dot
 
 class Trip(NamedTuple):
     axes: list[int]  # neighbouring factors
-    on_chip: bool  # otherwise it is one factor, too large to hold whole
+    on_chip: bool  # if false, the trip is one factor that is too large to hold whole
 
 
 def settings(itemsize: int, true_float32: bool) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def padded(side: int) -> int:
 
 
 def tile_rows(shapes: Sequence[Shape]) -> int:
-    """The most rows that a column has on chip while these factors are applied in turn."""
+    """Returns the most rows that a column has on chip while these factors are applied in turn."""
     return max(
         math.prod(padded(shape[i >= done]) for i, shape in enumerate(shapes))
         for done in range(len(shapes) + 1)
@@ -34,7 +34,7 @@ def tile_rows(shapes: Sequence[Shape]) -> int:
 
 
 def merge_small(shapes: Sequence[Shape], limits: dict[str, Any]) -> list[list[int]]:
-    """Runs of factors whose own product is no larger than a tile, and is better built."""
+    """Groups neighbouring factors whose Kronecker product is small enough to build outright."""
     runs: list[list[int]] = []
     for axis in range(len(shapes)):
         run = [*runs[-1], axis] if runs else []
@@ -46,7 +46,7 @@ def merge_small(shapes: Sequence[Shape], limits: dict[str, Any]) -> list[list[in
 
 
 def trips(shapes: Sequence[Shape], axes: Sequence[int], limits: dict[str, Any]) -> list[Trip]:
-    """Covers the factors at `axes`, in the order that keeps intermediates smallest."""
+    """Groups the factors at `axes` into trips, in the order that keeps intermediates smallest."""
 
     def fits(run: list[int]) -> bool:
         members = [shapes[axis] for axis in run]

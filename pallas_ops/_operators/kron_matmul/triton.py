@@ -32,7 +32,7 @@ class FactorMultiplier:
         return [grid.reshape(len(grid), -1, *x.shape[2:])]
 
     def backward(self, pullback: Pullback) -> list[Array]:
-        """Takes the cotangent back one factor at a time. What each factor saw is recomputed."""
+        """Pulls the cotangent back one factor at a time, recomputing each factor's input."""
         operands, cotangents = pullback.operands, pullback.cotangents
         x, *factors = operands
         grid, cotangent = _as_grid(x, factors, side=2), _as_grid(cotangents[0], factors, side=1)
@@ -134,7 +134,7 @@ class FactorMultiplier:
         return partial_sums.sum(1)
 
     def _describe(self, factors: list[Array], axis: int, grid: Array) -> tuple[Any, dict[str, Any]]:
-        """The type of a trip's result, and the settings that its kernels share."""
+        """Returns the type of a trip's result, and the settings that its kernels share."""
         axes = range(axis, axis + len(factors))
         groups = max(len(each) for each in (grid, *factors))
         rows = [factor.shape[1] for factor in factors]
@@ -170,7 +170,7 @@ def _group_strides(arrays: Sequence[Array]) -> tuple[int, ...]:
 
 
 def _padded(factor: Array) -> Array:
-    """Every program loads it, so those loads should be aligned and need no mask."""
+    """Pads a factor with zeros, so that every program's load of it is aligned and unmasked."""
     return jnp.pad(factor, [(0, 0), *((0, plan.padded(side) - side) for side in factor.shape[1:])])
 
 

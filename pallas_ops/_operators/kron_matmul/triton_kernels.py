@@ -34,7 +34,7 @@ def kron_matmul_fused(
 
 @triton.jit
 def _contract_first_axis(matrix: tl.tensor, tile: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """(q, others, columns) to (others, p, columns), so that the next factor's axis comes first."""
+    """Contracts (q, others, columns) into (others, p, columns), so the next axis comes first."""
     P: tl.constexpr = matrix.shape[0]
     Q: tl.constexpr = matrix.shape[1]
     OTHERS: tl.constexpr = tile.shape[0] // Q
@@ -61,7 +61,7 @@ def _for_rounding(x: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _product(sides: tuple[int, ...], side: int, first: int) -> int:
-    """Of one side of every factor from `first` on."""
+    """Multiplies the row counts (`side` 0) or column counts (1) of the factors from `first` on."""
     total = 1
     for i in range(2 * first + side, len(sides), 2):
         total *= int(getattr(sides[i], "value", sides[i]))
@@ -77,7 +77,7 @@ def _whole_axes(
     COLUMNS: tl.constexpr,
     AFTER: tl.constexpr,
 ) -> tl.tuple:
-    """The offsets and mask of a tile whose rows run over one padded side of every factor."""
+    """Returns the offsets and mask of a tile whose rows span one padded side of every factor."""
     padded_row = tl.arange(0, _product(PADDED, SIDE, 0))[:, None]
     row, inside = tl.zeros_like(padded_row), padded_row >= 0
     for i in tl.static_range(len(SIDES) // 2):
@@ -134,7 +134,7 @@ def kron_matmul_gradient(
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One run of columns' share of a factor's gradient."""
+    """Computes a partial sum of a factor's gradient, over one run of columns."""
     q, program = _next_block(tl.program_id(0).to(INDEX), DEPTH, BLOCKS[1])
     p, program = _next_block(program, ROWS, BLOCKS[0])
     p, q = p[:, None], q[None, :]
@@ -164,13 +164,13 @@ def _next_block(program: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> 
 def _offsets(
     row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, AFTER: tl.constexpr
 ) -> tl.tensor:
-    if AFTER == 1:  # written apart, so that Triton sees that rows are then contiguous
+    if AFTER == 1:  # a separate case, so that Triton sees that the rows are contiguous
         offsets = column * ROWS + row
     else:
         start = column // AFTER * (ROWS * AFTER) + column % AFTER
         if AFTER % 2 == 1:
-            # Triton sees no adjacent pair here, and would lay a warp down the rows. The hint moves
-            # no data in pairs, since it leaves their alignment unknown.
+            # Triton cannot prove any columns adjacent, and would lay a warp down the rows. The
+            # hint is safe: alignment stays unknown, so no access is vectorised.
             if column.shape[0] > 1:
                 start = tl.max_contiguous(start, [2, 1])
             elif column.shape[1] > 1:

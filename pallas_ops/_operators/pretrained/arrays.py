@@ -12,13 +12,13 @@ from pallas_ops.reference import _checks as checks
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:
-    """It imports nothing: an object can exist only if its library is already imported."""
+    """Checks a type without importing its library, which must be loaded if an instance exists."""
     library = sys.modules.get(module)
     return any(isinstance(value, getattr(library, name, ())) for name in classes)
 
 
 def rank_of(value: Any) -> int | None:
-    """Returns None for what is not an array of numbers, such as a hyperparameter."""
+    """Returns the rank, or None for what is not an array of numbers, such as a hyperparameter."""
     if is_instance(value, "flax.core.meta", "AxisMetadata"):
         return rank_of(value.value)
     if is_instance(value, "onnx", "TensorProto"):
@@ -31,7 +31,7 @@ def rank_of(value: Any) -> int | None:
 
 
 def _rank_of_list(values: list | tuple) -> int | None:
-    """A list of integers is taken for sizes or indices."""
+    """Returns the rank of nested lists, or None for integers, which are sizes or indices."""
     if any(isinstance(each, float | np.floating) for each in values):
         return 1
     return next((rank + 1 for rank in map(rank_of, values) if rank is not None), None)

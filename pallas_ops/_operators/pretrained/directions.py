@@ -1,4 +1,4 @@
-"""What every reader returns: directions of layers, in our layout and gate order."""
+"""Defines what every reader returns: one direction of a layer, in PyTorch's layout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,14 +20,14 @@ class Direction:
     b_ih: Array | None = None
     b_hh: Array | None = None
     w_hr: Array | None = None
-    reset_after: bool | None = None  # of a GRU, if the source shows it
+    reset_after: bool | None = None  # a GRU's variant, if the source shows it
 
     @property
     def gates(self) -> int:
         return len(self.w_hh) // (self.w_hh if self.w_hr is None else self.w_hr).shape[1]
 
     def with_gates(self, ours: str, theirs: str) -> "Direction":
-        """Reorders the gates. Each has a letter."""
+        """Reorders the gates from `theirs` to `ours`, which have one letter for each gate."""
 
         def reordered(array: Array) -> Array:
             gates = dict(zip(theirs, jnp.split(array, len(theirs)), strict=True))
@@ -39,7 +39,7 @@ class Direction:
 
 
 def from_kernels(name: str, inputs: Array, hidden: Array, **others: Any) -> Direction:
-    """From matrices that multiply on the right, as in Keras, Flax and Haiku."""
+    """Builds a direction from matrices that multiply on the right, as in Keras, Flax and Haiku."""
     for kernel in inputs, hidden:
         if kernel.ndim > 3:
             raise variant(name, f"a convolution's kernel of shape {kernel.shape}")
@@ -64,7 +64,7 @@ def variant(name: str, feature: str) -> ValueError:
 
 
 def refuse_overrides(name: str, layer: Any, library: str, *methods: str) -> None:
-    """A subclass may change how a layer is made, but not what it computes."""
+    """Raises if a class outside `library` overrides one of the methods that compute the layer."""
     for method in methods:
         owner = next((each for each in type(layer).__mro__ if method in vars(each)), None)
         if owner and owner.__module__.partition(".")[0] != library:
@@ -72,7 +72,10 @@ def refuse_overrides(name: str, layer: Any, library: str, *methods: str) -> None
 
 
 def check_stack(directions: list[Direction], *allowed_sides: int) -> list[Direction]:
-    """Returns them if one call can run them, with one of these numbers of directions a layer."""
+    """Returns the directions, or raises if one call cannot run them as a stack.
+
+    `allowed_sides` lists how many directions a layer may have.
+    """
     first = directions[0]
     for each in directions:
         if each.w_hh.shape != first.w_hh.shape or each.gates != first.gates:
@@ -99,7 +102,7 @@ def _summary(direction: Direction) -> str:
 
 
 def flat_params(directions: Sequence[Direction], reset_after: bool) -> list[Array]:
-    """If there is any bias, those that the source lacks are zeros."""
+    """Returns the flat `params` list. If any bias is present, the missing ones become zeros."""
     has_biases = any(each.b_ih is not None or each.b_hh is not None for each in directions)
     params: list[Array] = []
     for each in directions:

@@ -1,4 +1,4 @@
-"""A nested mapping as flat names, and the choice among the layers that those names show."""
+"""Flattens a nested mapping of weights, and chooses among its layers by a prefix of their names."""
 
 import re
 import shelve
@@ -15,7 +15,7 @@ SCOPE = r"((?:.*[./])?)"  # a pattern for all that comes before the last part of
 
 
 class Entries:
-    """Nested names are joined by dots, or by slashes in an HDF5 file."""
+    """A flat, lazy view of a mapping. Nested names are joined by dots, or by slashes in HDF5."""
 
     def __init__(self, source: Mapping) -> None:
         self._places: dict[str, list[tuple[Mapping, Any]]] = {}
@@ -67,7 +67,7 @@ class Entries:
         return as_weight(repr(name), self[name])
 
     def rank(self, name: str) -> int | None:
-        """Returns None for an entry that is not an array."""
+        """Returns an entry's rank, or None if it is not an array."""
         try:
             return rank_of(self[name])
         except ValueError:
@@ -76,19 +76,19 @@ class Entries:
             return None if isinstance(self._places[name][0][0], NpzFile) else 2
 
     def matches(self, pattern: str) -> list[re.Match[str]]:
-        """Only arrays match, since a checkpoint's hyperparameters may have any names."""
+        """Matches the names of arrays only, since hyperparameters may have any names."""
         return [
             match for name in self if (match := re.fullmatch(pattern, name)) and self.rank(name)
         ]
 
     def under(self, scope: str) -> dict[str, str]:
-        """Each full name, by what follows the scope, with dots for slashes."""
+        """Maps each name relative to `scope`, with dots for slashes, to its full name."""
         inside = (name for name in self if _dotted(name).startswith(_dotted(scope)))
         return {_dotted(name[len(scope) :]): name for name in inside}
 
 
 def _is_flat(mapping: Mapping) -> bool:
-    """Whether to leave its values alone until they are needed, since a read may be costly."""
+    """Whether to assume that a mapping has no nesting, to avoid reads that may be costly."""
     if isinstance(mapping, NpzFile | shelve.Shelf):
         return True
     library = type(mapping).__module__.partition(".")[0]
@@ -111,7 +111,10 @@ def is_named(name: str, prefix: str) -> bool:
 
 
 def matching(found: Collection[str], prefix: str, roots: Sequence[str] = ()) -> list[str]:
-    """Those that `prefix` names exactly, or else begins. It may leave out one of `roots`."""
+    """Returns the names that equal `prefix`, or else start with it.
+
+    The prefix may leave out one of `roots`.
+    """
     for start in prefix, *(root + prefix for root in roots):
         # "rnn1" begins "rnn1_a" but not "rnn10".
         begins = re.compile(re.escape(_dotted(start)) + r"(?!\d)" * start[-1:].isdigit())
@@ -130,7 +133,7 @@ def choose(found: Collection[str], prefix: str, roots: Sequence[str] = ()) -> st
 
 
 def choose_directions(found: Collection[str], prefix: str, roots: Sequence[str]) -> list[str]:
-    """One, or a pair whose names part at "forward" and "backward"."""
+    """Returns one scope, or two whose names first differ at "forward" and "backward"."""
     options = sorted(matching(found, prefix, roots), reverse=True)
     if len(options) == 2:
         parts = zip(*(_dotted(each).split(".") for each in options), strict=False)

@@ -1,4 +1,4 @@
-"""Equinox's cells. Their layout is ours, with one bias, and a GRU's second for its new gate."""
+"""Reads Equinox's cells. They have our layout, with one bias, and another for a GRU's new gate."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The parameters of Flax's cells: linen's, or the state of NNX's."""
+"""Reads Flax's cells from linen's parameters or NNX's state."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from .directions import Direction, check_stack, from_kernels, variant
 from .entries import SCOPE, Entries, choose_directions, refuse_strays
 
 ROOTS = ("params.",)
-# A cell's dense layers on the input, those on the state, and those that must have a bias.
+# For each cell: its dense layers on the input, those on the state, and those that need a bias.
 _CELLS = [
     ("ii if ig io", "hi hf hg ho", "hi hf hg ho"),
     ("ir iz in", "hr hz hn", "ir iz in hn"),
@@ -24,7 +24,7 @@ _KERNEL = SCOPE + r"((?:dense_)?[ih][ifgorznh]?)_?[./]kernel(?:[./]value)?"
 
 
 def find(entries: Entries, prefix: str) -> set[str]:
-    """Scopes with a dense layer on the input and one on the state."""
+    """Returns the scopes that have a dense layer on the input and one on the state."""
     sides: dict[str, set[str]] = {}
     for match in entries.matches(_KERNEL):
         sides.setdefault(match[1], set()).add(match[2].removeprefix("dense_")[0])
@@ -62,7 +62,7 @@ def _read_cell(entries: Entries, scope: str) -> Direction:
 
 
 def direction(label: str, *sides: dict[str, tuple[Array, Array | None]]) -> Direction:
-    """From the kernel and bias of each dense layer, by name: on the input, then on the state."""
+    """Builds a direction from the named (kernel, bias) pairs on the input, then on the state."""
     (w_ih, b_ih), (w_hh, b_hh) = (_joined(label, side) for side in sides)
     return from_kernels(label, w_ih, w_hh, b_ih=b_ih, b_hh=b_hh, reset_after=True)
 

@@ -1,4 +1,4 @@
-"""The parameters of Haiku's LSTM, GRU and VanillaRNN."""
+"""Reads the parameters of Haiku's LSTM, GRU and VanillaRNN."""
 
 import re
 from collections.abc import Callable
@@ -14,12 +14,12 @@ ROOTS = ()
 
 
 def find(entries: Entries, prefix: str) -> set[str]:
-    """LSTM and VanillaRNN hold only `hk.Linear`s, as any module might, so go by their names."""
+    """Returns the cells' scopes. LSTM and VanillaRNN hold only `hk.Linear`s, so go by name."""
     found = {match[1] for match in entries.matches(SCOPE + r"(?:w_h|hidden_to_hidden[./]w)")}
     linear = unnamed(entries)
     found |= {each for each in linear if _is_called("lstm|vanilla_?rnn", each)}
     found |= {each for each in linear if is_named(each, prefix)}
-    # A module around a cell is not one, whatever its name.
+    # A module that contains a cell is not itself a cell, whatever its name.
     return {
         scope
         for scope in found
@@ -28,7 +28,7 @@ def find(entries: Entries, prefix: str) -> set[str]:
 
 
 def unnamed(entries: Entries) -> set[str]:
-    """Modules that could be an LSTM or a VanillaRNN under another name."""
+    """Returns the modules that could be an LSTM or a VanillaRNN under another name."""
     return {match[1] for match in entries.matches(r"(.+/)linear[./]w")}
 
 
@@ -61,7 +61,7 @@ def _gru(label: str, w_i: Array, w_h: Array, b: Array) -> Direction:
         raise ValueError(f"w_h of {label} must have a GRU's shape, (H, 3H), got {w_h.shape}")
 
     def with_z_negated(array: Array) -> Array:
-        """Haiku's z weighs the new state and ours the old, and 1 - sigmoid(a) is sigmoid(-a)."""
+        """Flips z, which weighs Haiku's new state but our old: 1 - sigmoid(a) = sigmoid(-a)."""
         return jnp.concatenate([-array[: len(w_h)], array[len(w_h) :]])
 
     w_ih, w_hh, b_ih = map(with_z_negated, (found.w_ih, found.w_hh, b))
@@ -74,7 +74,7 @@ def _lstm(label: str, w: Array, b: Array) -> Direction:
             f"linear/w of {label} must have an LSTM's shape, (inputs + H, 4H), got {w.shape}"
         )
     hidden = w.shape[1] // 4
-    # Haiku adds 1 to the forget gate. As a bias of its own, it rounds nothing in 16 bits.
+    # Haiku adds 1 to the forget gate. Keeping that as a separate bias avoids rounding in 16 bits.
     one = jnp.repeat(jnp.array([0, 0, 1, 0], b.dtype), hidden)
     found = from_kernels(label, w[:-hidden], w[-hidden:], b_ih=b, b_hh=one)
     return found.with_gates("ifgo", "igfo")

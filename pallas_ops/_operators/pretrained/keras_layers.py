@@ -1,4 +1,4 @@
-"""Keras's layers, cells and models, which show their settings."""
+"""Reads live Keras layers, cells and models, and checks their settings."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -62,7 +62,7 @@ def _both_cells(layer: Any) -> list[tuple[Any, Any]]:
 
 
 def _cells(layer: Any, owner: Any = None) -> list[tuple[Any, Any]]:
-    """From the input up, each with the layer that an error should name."""
+    """Returns (owner, cell) pairs from the input up. The owner is the layer that errors name."""
     owner = layer if owner is None else owner
     refuse_overrides(_label(owner), layer, "keras", "call", "__call__", "inner_loop")
     if isinstance(layer, keras.layers.RNN):
@@ -87,7 +87,10 @@ def _read_cell(cell: Any, name: str) -> Direction:
 
 
 def _name_of(activation: Any) -> str:
-    """With its module, so that a function of the user's cannot pass for one of ours."""
+    """Names an activation.
+
+    An unknown one gets its module too, so it cannot pass for a known one.
+    """
     known = (name for function, name in _ACTIVATIONS if function is activation)
     name = getattr(activation, "__name__", type(activation).__name__)
     return next(known, f"{getattr(activation, '__module__', '')}.{name}")

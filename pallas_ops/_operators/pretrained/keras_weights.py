@@ -1,4 +1,4 @@
-"""Keras's weights with no layer at hand: a list, or the entries of an HDF5 file."""
+"""Reads Keras's weights without their layer, from a list or the entries of an HDF5 file."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ def direction(name: str, kernel: Array, recurrent: Array, bias: Array | None = N
 
 
 def check_settings(name: str, settings: Mapping[str, Any]) -> None:
-    """Those of a layer or a cell, as in its config."""
+    """Raises if the config of a layer or a cell has a setting that we do not compute."""
     is_gated = "recurrent_activation" in settings
     allowed: dict[str, Sequence[str | None]] = {
         "activation": ["tanh"] if is_gated else ["tanh", "relu"],
@@ -57,7 +57,7 @@ def check_settings(name: str, settings: Mapping[str, Any]) -> None:
 
 
 def read_list(arrays: Sequence[Array]) -> list[Direction]:
-    """As from `get_weights()`. A stack and a pair of directions are in our order already."""
+    """Reads the result of `get_weights()`, whose layers and directions are in our order."""
     size = 3 if _has_biases(arrays) else 2
     if size == 3 and len(arrays) > 3 and arrays[3].ndim == 1:
         raise variant("source", "vectors after its bias, such as peepholes or a layer norm's")
@@ -74,7 +74,10 @@ def read_list(arrays: Sequence[Array]) -> list[Direction]:
 
 
 def _has_biases(arrays: Sequence[Array]) -> bool:
-    """A GRU's two rows of biases have the shape of a kernel for two inputs, so the count helps."""
+    """Whether the list includes biases.
+
+    A GRU's two rows of biases look like a kernel for two inputs, so the list's length decides.
+    """
     if len(arrays) < 3:
         return False
     recurrent, third = arrays[1:3]
@@ -107,7 +110,7 @@ def _read_cell(entries: Entries, scope: str) -> Direction:
 
 
 def _saved_configs(weight: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The class and settings of the layers that hold a weight, if a whole model was saved."""
+    """Yields the class and settings of each layer around a weight, if a whole model was saved."""
     if not is_instance(weight, "h5py", "Dataset") or "model_config" not in weight.file.attrs:
         return
     path = weight.name.split("/")

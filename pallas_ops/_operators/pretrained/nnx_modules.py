@@ -1,4 +1,4 @@
-"""The cells of Flax NNX, alone or in `nnx.RNN` and `nnx.Bidirectional`."""
+"""Reads the cells of Flax NNX, alone or in `nnx.RNN` and `nnx.Bidirectional`."""
 
 import inspect
 from typing import Any

@@ -1,4 +1,4 @@
-"""Evaluates what an ONNX graph computes from its stored tensors, within a budget."""
+"""Constant folding for ONNX: evaluates what depends only on stored tensors, within a budget."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _MAX_SHAPE_OPERAND = 64  # A longer operand is data, which shape inference need 
 
 
 class NotConstantError(ValueError):
-    """Its text says what the value depends on."""
+    """A value cannot be folded. The message says what it depends on."""
 
 
 class Constants:
@@ -36,7 +36,7 @@ class Constants:
             if each not in self._results:
                 try:
                     self._results[each] = self._compute(each)
-                except ValueError as error:  # It does no harm in a branch that is not taken.
+                except ValueError as error:  # It is raised later, unless its branch is not taken.
                     self._results[each] = error
         return self._result(value)
 
@@ -81,7 +81,7 @@ class Constants:
             raise NotConstantError(str(node))
         for attribute in node.proto.attribute:
             if attribute.HasField("t"):
-                self._load(str(node), attribute.t)  # This refuses external data, unopened.
+                self._load(str(node), attribute.t)  # This raises for external data.
         try:
             model = self._model_of(node.proto, operands)
             inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.output
@@ -98,7 +98,7 @@ class Constants:
         return {each.name: output for each, output in zip(inferred, outputs, strict=True)}
 
     def _model_of(self, node: onnx.NodeProto, operands: Mapping[str, Any]) -> onnx.ModelProto:
-        """Given a bare node, the evaluator would take the newest version of its operator."""
+        """Wraps a node in a model, or the evaluator would use its operator's newest version."""
         inputs = [helper.make_value_info(name, _type_of(each)) for name, each in operands.items()]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         shapes = [
@@ -116,14 +116,14 @@ class Constants:
 
 
 def guessed_shape(declared: onnx.TypeProto) -> list[int]:
-    """An unknown size is 1, which broadcasts. An unknown rank is that of a recurrent node's X."""
+    """Guesses a shape. An unknown size is 1, and an unknown rank is 3, as a recurrent node's X."""
     if not declared.tensor_type.HasField("shape"):
         return [1, 1, 1]
     return [max(each.dim_value, 1) for each in declared.tensor_type.shape.dim]
 
 
 def size_of(result: Any) -> int:
-    """ONNX's sequences are lists, and their tensors are counted together."""
+    """Counts the elements of a tensor, or of all tensors in an ONNX sequence, which is a list."""
     return sum(map(size_of, result)) if isinstance(result, list) else np.size(result)
 
 

@@ -11,7 +11,7 @@ _MAX_CALLS = 20_000  # Calls that nest can multiply without limit, even in a sma
 
 
 def inlined(original: onnx.ModelProto) -> onnx.ModelProto:
-    """The inliner of onnx ignores defaults, so each call first gets a body with them filled in."""
+    """Inlines all calls. onnx's inliner ignores default attributes, so they are filled in first."""
     if not original.functions:
         return original
     model = onnx.ModelProto()
@@ -49,14 +49,17 @@ def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def _move_opsets(function: onnx.FunctionProto, model: onnx.ModelProto) -> None:
-    """The inliner skips a function of other versions, though ONNX requires that they agree."""
+    """Moves a function's opsets to the model.
+
+    The inliner skips a function whose versions differ, though ONNX requires that they agree.
+    """
     imported = {each.domain for each in model.opset_import}
     model.opset_import.extend(each for each in function.opset_import if each.domain not in imported)
     del function.opset_import[:]
 
 
 def _resolve_references(node: onnx.NodeProto, arguments: Mapping[str, onnx.AttributeProto]) -> None:
-    """An unset reference is removed, so that the default of the node's own operator applies."""
+    """Fills in attribute references. An unset one is removed, so the operator's default applies."""
     for attribute in [each for each in node.attribute if each.ref_attr_name]:
         if attribute.ref_attr_name in arguments:
             name = attribute.name

@@ -11,7 +11,7 @@ STANDARD_DOMAINS = "", "ai.onnx"
 
 
 class OnnxGraph:
-    """A graph can read the values of those around it."""
+    """A graph or subgraph. A subgraph can also read the values of the graphs around it."""
 
     def __init__(self, proto: onnx.GraphProto, holder: "OnnxNode | None" = None) -> None:
         self.proto, self.holder = proto, holder
@@ -58,12 +58,12 @@ class OnnxValue(NamedTuple):
 
     @property
     def is_input(self) -> bool:
-        """An input that has a stored default counts as stored."""
+        """Whether the value is an input of its graph, with no stored default."""
         return self.name in self.graph.inputs and self.name not in self.graph.initializers
 
 
 def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
-    """Returns them by the names of their attributes."""
+    """Returns a node's subgraphs, by the names of their attributes."""
     single = {each.name: each.g for each in node.attribute if each.HasField("g")}
     return single | {
         f"{each.name}[{number}]": graph

@@ -1,4 +1,4 @@
-"""One recurrent node of an `onnx.ModelProto`."""
+"""Reads one recurrent node of an `onnx.ModelProto`."""
 
 import collections
 import re
@@ -56,7 +56,7 @@ def read(model: onnx.ModelProto, prefix: str) -> list[Direction]:
 
 
 def _recurrent_nodes(model: onnx.ModelProto) -> dict[str, OnnxNode]:
-    """By name, or by first output for a node with none. Equal names are numbered."""
+    """Returns the recurrent nodes by name, or else by first output. Equal names are numbered."""
     by_name = collections.defaultdict(list)
     for node in OnnxGraph(model.graph).nodes():
         if re.search("LSTM|GRU|RNN", node.proto.op_type):

@@ -12,7 +12,7 @@ from .onnx_constants import Constants, NotConstantError, guessed_shape, size_of
 from .onnx_graphs import OnnxGraph, OnnxNode, OnnxValue, ancestry, sources_first
 
 _BUDGET = 2**24
-# Of what the inputs' values decide, only the small values nearest the state are computed.
+# Among values that depend on the inputs, only small ones near the state are computed.
 _MAX_TRACED_VALUES, _MAX_TRACED_SIZE = 256, 2**16
 _INPUT_SCALES = 0, 1, -1, 1000, -1000  # The large ones cross thresholds, and 0 saturates nothing.
 # These operators read only the shape or the dtype of their last operand.
@@ -38,7 +38,7 @@ def is_stored(model: onnx.ModelProto, state: OnnxValue) -> bool:
 
 
 class _Probe(Constants):
-    """It makes up the inputs, and whatever depends on them and is too costly to compute."""
+    """An evaluator that makes up the inputs, and any value that depends on them and is costly."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class _Probe(Constants):
         self._traced = set(nearest[:_MAX_TRACED_VALUES])
 
     def varies(self, value: OnnxValue) -> bool:
-        """Returns whether the values of the model's inputs reach it, and not just their shapes."""
+        """Whether a value depends on the contents of the model's inputs, not just their shapes."""
         if value not in self._varying:
             ancestors = ancestry(value, lambda it: [] if it in self._varying else _influences(it))
             for each in sources_first(ancestors):
@@ -81,13 +81,13 @@ class _Probe(Constants):
         return self._made_up(value)
 
     def _first_value(self, value: OnnxValue) -> Any:
-        """A state that a loop carries is judged by its value in the first iteration."""
+        """Computes a value. One that a loop carries takes its value in the first iteration."""
         if value.is_input and _is_carried(value) and (sources := _influences(value)):
             return self._result(sources[0])
         return super()._compute(value)
 
     def _unread_operand(self, node: OnnxNode) -> OnnxValue | None:
-        """Shape inference gives its type, so the network before it need not be run."""
+        """Returns a varying operand of which only the type is read, so it need not be computed."""
         read = _read_operands(node)
         return next((it for it in node.operands if it not in read and self.varies(it)), None)
 

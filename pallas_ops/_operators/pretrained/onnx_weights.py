@@ -1,4 +1,4 @@
-"""The inputs and attributes of ONNX's LSTM, GRU and RNN, from a mapping, a list or a node."""
+"""Reads the weights and attributes of ONNX's LSTM, GRU and RNN, from a mapping, list or node."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -69,7 +69,7 @@ def directions(
 
 
 def _plain(attribute: Any) -> Any:
-    """As Python's numbers and strings. ONNX gives bytes, and an `.npz` arrays."""
+    """Converts to Python's numbers and strings, from ONNX's bytes or an `.npz`'s arrays."""
     array = np.asarray(attribute)
     is_text = array.dtype.kind in "SO"
     return (array.astype(bytes).astype(str) if is_text else array).tolist()

@@ -30,13 +30,13 @@ def refuse_named(entries: Entries, prefix: str) -> None:
 
 
 def hint(entries: Entries) -> str:
-    """A cell that was given another name looks like a dense layer, so this is only advice."""
+    """Returns a guess for an error message, since a renamed cell looks like a dense layer."""
     kernels = entries.matches(rf"(?i){SCOPE}{_KERNEL}")
     return f". If {kernels[0][0]!r} is a fused kernel, it is of one of {_FORMAT}" if kernels else ""
 
 
 def refuse_list(arrays: Sequence[Array]) -> None:
-    """Every other format has two matrices for each bias, and these cells have one."""
+    """Raises if a list has one matrix for each bias, as these cells do. Other formats have two."""
     shapes = [each.shape for each in arrays]
     first_bias = next((i for i, shape in enumerate(shapes) if len(shape) == 1), None)
     if first_bias is None:

@@ -16,11 +16,11 @@ _RELATED = re.compile(
 )
 _RAW_SCOPE = re.compile(SCOPE + r"_?raw(?:_[a-z]+)?[_./]")
 
-type Layer = dict[str, str]  # It gives the full name of each entry by the layer's name for it.
+type Layer = dict[str, str]  # from an entry's name within the layer to its full name
 
 
 def layers(entries: Entries) -> dict[str, Layer]:
-    """Returns them by scope. What a wrapper keeps for a layer inside it counts as that layer's."""
+    """Returns the layers by scope. A wrapper's entries count as those of the layer inside it."""
     found = _by_scope(entries)
     wrappers = [scope for scope, names in found.items() if _has_only_stand_ins(names)]
     holders = [scope for scope in found if scope not in wrappers]
@@ -40,7 +40,10 @@ def layers(entries: Entries) -> dict[str, Layer]:
 
 
 def without_dropout(entries: Entries, found: dict[str, Layer], scope: str) -> Layer:
-    """Weight dropout trains `name_raw`, and leaves the last step's dropped copy in `name`."""
+    """Returns a layer's entries, with each `name_raw` in place of `name`.
+
+    Weight dropout trains `name_raw`, and leaves the last step's dropped copy in `name`.
+    """
     names = found[scope]
     if not any(map(is_raw, names)):
         # A model may hold the same module twice, once by itself and once in its wrapper.
@@ -82,7 +85,7 @@ def _has_only_stand_ins(names: Layer) -> bool:
 
 
 def _is_layer(entries: Entries, names: Layer) -> bool:
-    """A hyperparameter may have any name, but it is not a matrix."""
+    """Whether the entries include real weights, and not just hyperparameters with such names."""
     return any(
         re.search(PACKED, name)
         or (entries.rank(full) or 0) >= (1 if re.fullmatch(r"weight_..(_l\d+)?", name) else 2)

@@ -1,4 +1,4 @@
-"""PyTorch's layers and cells, from a state dict or a list. Their layout is already ours."""
+"""Reads PyTorch's layers and cells, from a state dict or a list. Their layout is already ours."""
 
 import re
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ def read(entries: Entries, prefix: str) -> list[Direction]:
 
 
 def read_list(arrays: Sequence[Array]) -> list[Direction]:
-    """As from `module.parameters()`."""
+    """Reads arrays in the order of `module.parameters()`."""
     fields = ["w_ih", "w_hh"]
     if len(arrays) > 2 and arrays[2].ndim == 1:
         fields += "b_ih", "b_hh"
@@ -78,7 +78,7 @@ def read_list(arrays: Sequence[Array]) -> list[Direction]:
 
 
 def _without_settings(entries: Entries, names: Layer) -> Layer:
-    """A bias may be None, and an `.npz` turns a stack's hyperparameters into small arrays."""
+    """Drops biases that are None, and hyperparameters that an `.npz` made into small arrays."""
     is_stack = any(re.search(r"_l\d", name) for name in names)
 
     def is_setting(name: str, full: str) -> bool:
@@ -108,7 +108,7 @@ def _direction(
     first: Sequence[Direction] = (),
     sides_below: int | None = None,
 ) -> Direction:
-    """From labelled arrays by field. Their shapes must agree with the stack's `first`, if any."""
+    """Builds a direction from (label, array) pairs, whose shapes must agree with any `first`."""
     for field, (label, array) in arrays.items():
         if field[0] == "w" and (array.ndim != 2 or not array.shape[0]):
             raise ValueError(f"{label} must be a matrix, got shape {array.shape}")

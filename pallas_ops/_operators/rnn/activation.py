@@ -1,4 +1,4 @@
-"""An activation as it is at this call, which equals an earlier one only if nothing has changed."""
+"""Traces `leaky_rnn`'s activation, so that calls share a compilation only if it is unchanged."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ _CUSTOM_CALLS = "custom_jvp_call", "custom_vjp_call"
 
 @dataclass(frozen=True)
 class Activation:
-    """A function of the arrays that the activation captured, and of its own argument."""
+    """A traced activation, which takes its captured arrays explicitly and compares by structure."""
 
     structure: Hashable
     function: Callable[[Sequence[Array], Array], Array] = field(compare=False)
-    source: Any = field(compare=False)  # keeps alive what `structure` knows by its id
+    source: Any = field(compare=False)  # keeps alive the objects whose ids are in `structure`
     is_reusable: bool = True
 
     def __call__(self, captured: Sequence[Array], x: Array) -> Array:
@@ -28,8 +28,8 @@ class Activation:
 def trace_activation(
     activation: Callable[[Array], Array], x: Array, others: Sequence[Array]
 ) -> tuple[Activation, list[Array]]:
-    """Also returns the arrays that it captured. `others` are the rest of the loop's operands."""
-    # JAX would remember the trace of a function that it has seen.
+    """Returns the traced activation and its captures. `others` are the loop's other operands."""
+    # A fresh lambda keeps JAX from reusing an earlier trace.
     jaxpr = jax.make_jaxpr(lambda x: activation(x))(x)
     if jaxpr.effects:
         return Activation(object(), lambda _, x: activation(x), None, is_reusable=False), []
@@ -45,7 +45,7 @@ def trace_activation(
     is_traced = any(isinstance(each, jax.core.Tracer) for each in (x, *others, *captured))
     if not _has_rule(opened):
         return Activation(tuple(structure), function, activation), captured
-    # A rule has state of its own, and JAX reads it once, at the first derivative.
+    # A custom derivative may capture state too, which JAX reads once, at the first derivative.
     rule = _derivative(activation, x) if is_traced else None
     if is_traced and rule is None:
         return Activation(object(), function, None, is_reusable=False), captured
@@ -54,7 +54,7 @@ def trace_activation(
 
 
 def _derivative(activation: Callable[[Array], Array], x: Array) -> Any:
-    """Its jaxpr, for an eager call. None inside `jit`, which has its own cache, or if it fails."""
+    """Returns the VJP's jaxpr, or None on failure or inside `jit`, which has its own cache."""
     if isinstance(jax.lax.iota("int32", 1), jax.core.Tracer):
         return None
 
@@ -78,7 +78,7 @@ def _has_rule(jaxpr: Any) -> bool:
 
 
 def _structure(jaxpr: Any) -> Hashable:
-    """Equal for jaxprs that compute the same values."""
+    """Returns a key that is equal only for jaxprs that compute the same values."""
     numbers: dict[Any, int] = {}
 
     def atoms(items: Sequence[Any]) -> tuple[Hashable, ...]:
@@ -114,5 +114,5 @@ def _parameter(value: Any) -> Hashable:
 
 
 def _value(value: Any) -> Hashable:
-    """JAX's arrays never change, and NumPy's may."""
+    """Returns a key for a constant: a JAX array's id, or the bytes of a mutable NumPy array."""
     return id(value) if isinstance(value, jax.Array) else np.asarray(value).tobytes()

@@ -1,4 +1,4 @@
-"""`rnn_relu`, `rnn_tanh`, `gru` and `lstm`."""
+"""The recurrent operators: `rnn_relu`, `rnn_tanh`, `gru` and `lstm`."""
 
 import functools
 import inspect
@@ -24,7 +24,7 @@ from .layer import Recurrence
 
 
 def _for_layers(backend: Backend[Analysis]) -> Backend[Recurrence]:
-    """A layer's step is traced only if a GPU might run it."""
+    """Adapts a backend of `scan` to layers. The step is traced only if a GPU might run it."""
 
     def unsupported(loop: Recurrence | None, device: Device) -> str | None:
         if (reason := backend.unsupported(None, device)) or loop is None:

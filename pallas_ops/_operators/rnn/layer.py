@@ -1,4 +1,4 @@
-"""The reference's stack of layers, with their loops over time given to the loop compiler."""
+"""Runs the reference's stack of layers, and gives their loops over time to the loop compiler."""
 
 import functools
 from collections.abc import Sequence
@@ -71,7 +71,7 @@ class Recurrence:
         return self.dtype == jnp.float32 and self.precision == lax.Precision.HIGHEST
 
     def traced(self, matrices: Any, biases: Any, state: Any, xs: Any) -> tuple[Analysis, list[Any]]:
-        """And the loop's operands. `xs` are the projected inputs, and the flags of each row."""
+        """Returns the loop's analysis and operands. `xs` are the projected inputs and the flags."""
         step = functools.partial(self.step, matrices, biases)
         call, operands = ScanCall.of(
             self.operator,
@@ -96,7 +96,7 @@ class Recurrence:
 
 @functools.lru_cache(maxsize=64)
 def analysis_of(loop: Recurrence) -> Analysis:
-    """With no arrays at hand, and no empty axis."""
+    """Analyses the loop from its types alone. An empty axis counts as size 1."""
     length, batch, *sizes = (max(size, 1) for size in (loop.length, loop.batch, *loop.state_sizes))
     outputs, hidden = sizes[0], sizes[-1]
     like, width, found = jax.ShapeDtypeStruct, loop.cell.gates * hidden, []
@@ -124,7 +124,7 @@ def run_stack(loop: Recurrence, choice: Choice | None, stack: Stack) -> tuple[Ar
 
 
 def _overlap(loop: Recurrence, choice: Choice, stack: Stack) -> int | None:
-    """The steps of a chunk, if the layers are to run side by side."""
+    """Returns the chunk length if the layers should run as a wavefront, or else None."""
     if len(stack.layers) == 1 or len(stack.layers[0]) > 1:
         return None
     if not sharding.mesh_of(list(map(jax.typeof, jax.tree.leaves(stack)))).empty:
@@ -147,7 +147,7 @@ def _overlap(loop: Recurrence, choice: Choice, stack: Stack) -> int | None:
 
 @dataclass(frozen=True)
 class _Runner:
-    """Equal runners share a compilation."""
+    """Runs a stack's layers on a chosen backend. Equal runners share a compilation."""
 
     choice: Choice
     loop: Recurrence
@@ -166,7 +166,7 @@ class _Runner:
     def _directions(
         self, weights: Sequence[Weights], states: Sequence[State], streams: Sequence[Any]
     ) -> list[tuple[Array, State]]:
-        """It is jitted so that equal layers are traced, differentiated and lowered once."""
+        """Runs one layer. It is jitted, so equal layers are traced and lowered only once."""
         if len(weights) == 1:
             return [self._direction(weights[0], states[0], streams)]
         # The reverse direction runs forward over reversed streams, so one launch takes both.

@@ -1,4 +1,4 @@
-"""`leaky_rnn`."""
+"""`leaky_rnn`, a layer of leaky integrators, run by the loop compiler."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -52,7 +52,7 @@ def leaky_rnn(
         `carry2` at every step, and the last (carry1, carry2).
     """
     layer = definition.prepare(x, w_ih, w_hh, decay, activation, init, reverse, lengths)
-    # Arrays ride in the carry, so that equal activations share a compilation.
+    # Captured arrays are passed in the carry, so that equal activations share a compilation.
     others = layer.projected, layer.w_hh, layer.decay
     traced, captured = trace_activation(activation, layer.state[0], others)
     carry = captured, layer.state, layer.w_hh, layer.decay

@@ -1,4 +1,4 @@
-"""`rnn_params`: weights from other libraries, as the flat list that the layers take."""
+"""`rnn_params`, which converts other libraries' weights to the flat list that the layers take."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from pallas_ops._operators.pretrained.directions import Direction, flat_params
 from pallas_ops._operators.pretrained.entries import Entries, matching
 from pallas_ops.reference import _checks as checks
 
-# Each has `find` and `read` for a mapping. Some have `read_list`.
+# Each reader has `find` and `read` for a mapping. Some have `read_list`.
 _READERS: dict[str, Any] = {
     "torch": torch_names,
     "keras": keras_weights,
@@ -73,7 +73,7 @@ def _read_mapping(entries: Entries, prefix: str, framework: str | None) -> list[
         and len(modules) == 1
         and len(entries.under(modules[0])) == len(entries)
     ):
-        prefix = prefix or modules[0]  # with nothing else there, its name need not show its kind
+        prefix = prefix or modules[0]  # a lone module is taken for a cell, whatever its name
     found = {name: reader.find(entries, prefix) for name, reader in _READERS.items()}
     present = [name for name, scopes in found.items() if scopes]
     considered = [name for name in present if framework in (None, name)]

@@ -1,4 +1,4 @@
-"""Runs stacked layers side by side, each a chunk of time behind the one below it."""
+"""Wavefront scheduling: runs stacked layers at once, each a chunk of time behind the one below."""
 
 import functools
 import math
@@ -25,7 +25,10 @@ _by_layer = functools.partial(jnp.einsum, "ltbi,lgi->ltbg")
 
 
 def chunk_length(plan: TilePlan, length: int, layers: int, copies: int) -> int | None:
-    """The fastest, if it clearly beats one layer after another. `plan` is that of one layer."""
+    """Returns the fastest chunk length, or None unless it clearly beats one layer after another.
+
+    `plan` is that of one layer.
+    """
     if layers * copies * plan.occupancy > 1:
         return None
     settings = tuning.lookup(__package__, "wavefront")
@@ -39,12 +42,12 @@ def chunk_length(plan: TilePlan, length: int, layers: int, copies: int) -> int |
 
 
 def run(recur: Recur, steps: int, layers: Sequence[Layer], x: Array) -> tuple[Array, list[State]]:
-    """As `one_by_one`, for layers of one direction. Each launch takes `steps` of every layer."""
+    """Replaces `one_by_one`, for layers of one direction. A launch takes `steps` of each layer."""
     first, depth, length = layers[0], len(layers), len(x)
     turns = ceil_div(length, steps) + depth - 1
 
     def delayed(stream: Array, lag: int) -> Array:
-        """In chunks, which start `lag` turns late. All others are zeros, and so not valid."""
+        """Cuts a stream into chunks that start `lag` turns late. Zero padding masks the rest."""
         stream = stream[::-1] if first.reverse else stream
         ends = lag * steps, (turns - lag) * steps - length
         stream = jnp.pad(stream, [ends, *[(0, 0)] * (stream.ndim - 1)])
