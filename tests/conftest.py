@@ -25,6 +25,7 @@ _hasty = (
 if os.path.exists("/dev/nvidiactl"):
     _hasty = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
+import pallas_ops as po
 from pallas_ops._compiler.lowering import choice, once
 from pallas_ops._runtime import device
 from pallas_ops.reference import _leaky, _rnn
@@ -103,6 +104,12 @@ def any_gpu(pretend_gpu):
     """So that "auto" chooses kernels."""
     if not ON_GPU:
         pretend_gpu(90)
+
+
+@pytest.fixture
+def auto_has_kernels(any_gpu):
+    if not po.scan.is_backend_supported("mosaic"):
+        pytest.skip("needs Hopper")
 
 
 @pytest.fixture

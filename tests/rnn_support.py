@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import pallas_ops as po
 
-from .support import FLOATS
+from .support import FLOATS, run
 
 GATES = {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}
 
@@ -91,6 +91,26 @@ class Call:
             )
 
         return layer
+
+
+def unit(x, w_hh=1.0, state=None, *, backend, bidirectional=False, **options):
+    """A ReLU layer with one input, one unit and weights of 1.
+
+    `x` is (T,) or (T, B). The results have no axes of size 1.
+    """
+    x, directions = x.reshape(len(x), -1, 1), 1 + bidirectional
+    params = [jnp.ones((1, 1)), jnp.full((1, 1), w_hh)] * directions
+    hx = None if state is None else jnp.full((directions, x.shape[1], 1), state)
+    output, h_n = po.rnn_relu(
+        x, hx, params, False, bidirectional=bidirectional, backend=backend, **options
+    )
+    return output.squeeze().T, h_n.squeeze()
+
+
+def run_unit(x, backend, **options):
+    return run(
+        lambda x, backend: unit(x, backend=backend, **options), np.float32(x), backend=backend
+    )
 
 
 @st.composite

@@ -15,10 +15,13 @@ from pallas_ops._compiler.lowering import kernel, once, primitive
 from pallas_ops._runtime import tuning
 from pallas_ops.reference._rnn import run_stack
 
-from .support import assert_same_types, assert_within, launches
+from .support import assert_same_types, assert_within, launches, normal
 
 LANES = {"thread": 1, "warp": 8, "block": 64}
+T, B, H = 12, 3, 6
+H0, XS = normal(0, (B, H)), normal(1, (T, B, H))
 on_triton = functools.partial(po.scan, backend="triton")
+fuse_on_triton = functools.partial(po.fuse, backend="triton")
 
 
 def like(*shape, dtype="float32"):
@@ -35,6 +38,14 @@ def with_rule(rule):
 clip_gradient = with_rule(lambda _, g: jnp.clip(g, -0.1, 0.1))
 
 
+def looped(step):
+    return lambda scan, init, xs: scan(step, init, xs)
+
+
+def smooth(h, xs):
+    return lax.scan(lambda h, x: (jnp.tanh(h * x + 1), h * h), h, xs)[1].sum(0)
+
+
 def strategies(report):
     return [part for record in report for part in record.strategy.split(" + ")]
 
@@ -47,6 +58,10 @@ def compiled(function, scan, *args):
 
 def by_lax(function, *args):
     return compiled(function, lax.scan, *args)(*args)
+
+
+def under_auto(function, *args):
+    return jax.block_until_ready(compiled(function, po.scan, *args)(*args))
 
 
 @contextlib.contextmanager

@@ -1,11 +1,19 @@
-"""Steps as users write them. Each maker returns (step(params, carry, x), params, init, xs)."""
+"""Steps as users write them, and helpers that run steps with weights on tiles.
+
+Each maker in `CELLS` returns (step(params, carry, x), params, init, xs).
+"""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .support import normal
+import pallas_ops as po
+
+from .rows_support import plans
+from .support import assert_close, normal, run
 
 T, B, H, I = 4, 3, 40, 5  # noqa: E741
 CELLS = {}
@@ -22,6 +30,11 @@ def weights(seed, *shape, dtype="float32"):
 
 def rows(seed, *shape, dtype="float32"):
     return normal(seed, shape or (B, H), dtype)
+
+
+def drawn(*shape):
+    """Normal values, seeded by their rank."""
+    return jnp.asarray(normal(len(shape), shape))
 
 
 @jax.custom_jvp
@@ -181,3 +194,37 @@ def weights_in_the_carry():
         return (lax.tanh(h @ w + x - before), w, x), h
 
     return step, (), (rows(0), weights(1, H, H), rows(2)), rows(3, T, B, H)
+
+
+# For tests of the tiles
+
+W, H0, XS = weights(0, H, H), rows(1), rows(2, T, B, H)
+
+
+def scanned(step):
+    return lambda p, init, xs, backend: po.scan(
+        functools.partial(step, p), init, xs, backend=backend
+    )
+
+
+def through_weights(rule):
+    return scanned(lambda w, h, x: (jnp.tanh(h @ rule(w) + x), h))
+
+
+def select_step(w, h, x):
+    z = h @ w + x
+    return jnp.select([x > 1, x > 0, h > 9], [jnp.tanh(z), z / 2, -z], 0.25), h
+
+
+def lstm_layer(w, h, xs, backend):
+    params = [jnp.tile(w, (4, 1)), jnp.tile(w.T, (4, 1))]
+    lengths = np.arange(B) + T - 2
+    return po.lstm(xs, (h[None],) * 2, params, False, lengths=lengths, backend=backend)
+
+
+def check_tiles(function, *args, backend, kernels=2, tolerance=5e-3):
+    with plans(rows=8) as launched:
+        actual = run(function, *args, backend=backend, kernels=kernels)
+    assert "tiles" in [plan.strategy for plan in launched]
+    assert_close(actual, run(function, *args, backend="reference"), tolerance)
+    return actual

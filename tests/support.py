@@ -38,6 +38,8 @@ CUDNN = pytest.param(
     ),
 )
 RECURRENT_KERNELS = [MOSAIC, "triton"]
+each_kernel = pytest.mark.parametrize("backend", RECURRENT_KERNELS)
+every_backend = pytest.mark.parametrize("backend", [*RECURRENT_KERNELS, "reference"])
 
 
 def output_of(*command, cwd=ROOT, **variables):

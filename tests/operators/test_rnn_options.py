@@ -11,7 +11,7 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops._runtime import cache
-from tests.rnn_support import Call
+from tests.rnn_support import Call, run_unit
 from tests.rows_support import plans
 from tests.support import (
     MOSAIC,
@@ -19,6 +19,7 @@ from tests.support import (
     assert_close,
     assert_equal,
     assert_same_types,
+    every_backend,
     lower_for_cuda,
     lowered_kernels,
     normal,
@@ -27,9 +28,8 @@ from tests.support import (
     with_gradients,
 )
 
-from .test_rnn_cases import NAN, every_backend, run_unit
-
 T, B, I = 6, 11, 5  # noqa: E741
+NAN = np.nan
 
 
 def weights(gates, hidden, projection=0, layers=1, directions=1, biases=True, dtype="float32"):

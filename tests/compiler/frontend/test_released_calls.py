@@ -14,7 +14,7 @@ from perf.corpus.support import Draw
 from tests.scan_cells import CELLS, T
 from tests.support import MOSAIC, with_gradients
 
-from .test_scan_edges import FUSING
+from .test_scan_steps import FUSING
 
 BOTH, TRITON = ("mosaic", "triton"), ("triton",)
 
