@@ -5,9 +5,12 @@ It needs the `cuda` extra and `JAX_PLATFORMS=cpu`. The programs can be inspected
 
 import functools
 import importlib.util
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
+from jax.extend.backend import get_backend
+from jax.interpreters import mlir
 
 IS_AVAILABLE = (
     jax.config.jax_platforms == "cpu" and importlib.util.find_spec("jax_plugins") is not None
@@ -40,4 +43,6 @@ def _sharding():
 
 def compiled(function, args, options):
     placed = lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=_sharding())
-    return jax.jit(function).lower(*jax.tree.map(placed, args)).compile(_OPTIONS | options)
+    # A callback asks for the backend that will run it, and there is none for CUDA.
+    with mock.patch.object(mlir.ModuleContext, "get_backend", lambda *_, **__: get_backend()):
+        return jax.jit(function).lower(*jax.tree.map(placed, args)).compile(_OPTIONS | options)

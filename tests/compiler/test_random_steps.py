@@ -18,6 +18,7 @@ from pallas_ops._compiler.loop_ir import loop
 from pallas_ops._compiler.lowering import kernel, once, pipeline, strategy
 from pallas_ops._compiler.row_ir import build
 from pallas_ops._compiler.row_ir.evaluate import evaluate
+from pallas_ops._compiler.schedule.teams import branches
 from pallas_ops._runtime import device
 from tests.accuracy import assert_accurate, run_in_float64
 from tests.random_steps import REPORTS, random_step
@@ -180,6 +181,28 @@ def test_any_step_may_be_in_an_inner_loop(seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(build, "_MOST_UNROLLED", 0)
     check_kernels(program, nested(on_triton))
+
+
+def in_branches(scan):
+    """The same loop, whose even and odd steps are taken by the two branches of a `cond`."""
+
+    def nested(step, init, xs, **options):
+        def either(state, x):
+            carry, y = lax.cond(state[0], step, lambda *args: step(*args), state[1], x)
+            return (~state[0], carry), y
+
+        (_, last), ys = scan(either, (jnp.bool(True), init), xs, **options)
+        return last, ys
+
+    return nested
+
+
+@pytest.mark.parametrize("seed", range(FIRST + 6000, FIRST + 6000 + 2 * KERNELS))
+@skipped_if_too_large()
+def test_any_step_may_be_in_a_branch(seed, monkeypatch):
+    monkeypatch.setattr(branches, "LEAST_SKIPPED", 1)
+    lanes = (1, 4, 32, 64)[seed // 2 % 4]
+    check_kernels(random_step(seed, wide=lanes > 4, kinds=()), in_branches(on_triton), lanes=lanes)
 
 
 @pytest.mark.parametrize("seed", range(FIRST + 3000, FIRST + 3000 + 2 * KERNELS))

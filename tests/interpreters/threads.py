@@ -22,7 +22,7 @@ def launch(kernel, operands, results, run=None):
     clusters = np.arange(kernel.clusters)
     is_in_step = all(bound.op == "constant" for bound in bounds)
     # Blocks that run together here also vote together, which would hide what a vote may not show.
-    has_votes = any(value.op == "repeat" for value in values)
+    has_votes = any(value.op in ("repeat", "branch") for value in values)
     is_in_step &= not (has_votes and kernel.clusters <= _MOST_APART)
 
     def job(*arrays):
@@ -81,6 +81,9 @@ class _Threads:
                 for turn in range(start, stop):
                     values = self.run(value.detail, [np.int32([turn]), *values])
                 return values
+            case "branch":
+                count = 1 + len(value.detail.parameters)
+                return self.run(value.detail, args[1:count]) if args[0].item() else args[count:]
             case "repeat":
                 while args[0].item():
                     args = self.run(value.detail, args)

@@ -243,5 +243,5 @@ def test_packed_bidirectional_stack_matches_pytorch(cell):
 
     backend = "mosaic" if po.lstm.is_backend_supported("mosaic") else "triton"
     actual = run(ours, x, hx, po.rnn_params(module.state_dict()), backend=backend, kernels=4)
-    assert_close(actual[0], expected[0], 3e-3)
+    assert_close(actual[0], expected[0], 2 * 3e-3)  # Each of the two layers rounds to TF32.
     assert relative_error(actual[1], expected[1]) < (3e-2 if cell == "rnn_relu" else 3e-3)

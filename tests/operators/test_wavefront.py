@@ -65,7 +65,8 @@ def test_reversed_masked_and_dropped(chunks_of_three, backend, rate):
     call = Call(8, 5, hidden=24, layers=3, cell="gru", lengths=True, resets=True)
     mask, key = normal(1, (8, 5)) > -0.5, jax.random.key(2)
     options = {"reverse": True, "mask": mask, "dropout": rate, "key": key, "reset_after": False}
-    check(call.function(**options), *call.arrays(), backend=backend)
+    with jax.default_matmul_precision("highest"):  # On a GPU, the reference would round to TF32.
+        check(call.function(**options), *call.arrays(), backend=backend)
 
 
 @on_mosaic

@@ -10,6 +10,8 @@
     carried    a parameter of a `Body`
     loop       a `Body` for each number from its first argument up to its second. The rest start it
     repeat     a `Body`, from its arguments and for as long as the first of its values holds
+    branch     a `Body` if its first argument holds. The rest are its parameters' values, and then
+               the results if it does not
     call       a `Body`, once
     result     number `detail` among the results of an assembly or of a `Body`
 
@@ -97,6 +99,15 @@ class Code(Scalars):
     def repeat(self, init: Sequence[int], turn: Callable[..., Sequence[int]]) -> list[int]:
         body = self.body(map(self.dtype, init), turn)
         return self._results(self._in_order("repeat", init, body), map(self.dtype, init))
+
+    def branch(
+        self, flag: int, operands: Sequence[int], taken: Callable[..., Sequence[int]]
+    ) -> list[int]:
+        """The results of `taken(*operands)`, or zeros. All threads of a warp must have one flag."""
+        body = self.body(map(self.dtype, operands), taken)
+        dtypes = list(map(self.dtype, body.results))
+        zeros = [self.constant(0, dtype) for dtype in dtypes]
+        return self._results(self._in_order("branch", (flag, *operands, *zeros), body), dtypes)
 
     def _in_order(self, op: str, args: Sequence[int], detail: Assembly | Body) -> int:
         self._effects.append(self.add(op, args, INT32, detail, len(self.blocks) - 1))

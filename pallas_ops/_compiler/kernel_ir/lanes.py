@@ -49,6 +49,14 @@ def lanes_of(codes: Codes) -> np.ndarray:
     return codes & _PLACE
 
 
+def with_scalars(codes: Codes, replace: Callable[[int], int]) -> Codes:
+    """The same arrangement of elements, in other scalars. Those in memory stay there."""
+    owners, is_held = owners_of(codes).ravel(), lanes_of(codes).ravel() <= EVERY_LANE
+    old, which = np.unique(owners[is_held], return_inverse=True)
+    owners[is_held] = np.array(list(map(replace, old.tolist())), np.int64)[which]
+    return np.asarray(in_lanes(owners.reshape(codes.shape), lanes_of(codes)))
+
+
 def in_lanes(scalars: np.ndarray, lanes: np.ndarray) -> Codes:
     return np.asarray(scalars, np.int64) << 32 | lanes
 

@@ -99,9 +99,9 @@ class Scalariser[Kind: Lanes](abc.ABC):
         layouts = list(map(self._layout, carries))
         init = self._fetch_all(carries, layouts)
         carried = self._carry(carries, layouts)
-        self._follow(program.nodes)
-        nexts = self._fetch_all(program.nexts, layouts)
         ys = [each.node for each in program.ys]
+        self._body(program.nodes, [*program.nexts, *ys])
+        nexts = self._fetch_all(program.nexts, layouts)
         stores = self._stores(count, ys, list(map(self._stored_positions, ys)))
         last = self._stores(0, carries, layouts)
         loop = ScalarLoop(carried, tuple(self.scalars.blocks[STEP]), nexts, 0)
@@ -125,6 +125,12 @@ class Scalariser[Kind: Lanes](abc.ABC):
             self.codes[node] = self._held(node, scalars, at)
             carried += scalars
         return tuple(carried)
+
+    def _body(
+        self, nodes: Sequence[Node], roots: Sequence[Node], going: Node | None = None
+    ) -> None:
+        """Unrolls a step that computes `roots`. In an open loop, `going` is its first carry."""
+        self._follow(nodes)
 
     def _follow(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -207,7 +213,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         init = self._fetch_all(node.args[: len(layouts)], layouts)
         with s.inner_block() as body:
             carried = self._carry(inner.carries, layouts)
-            self._follow(inner.nodes)
+            self._body(inner.nodes, inner.nexts, inner.carries[0] if inner.is_open else None)
             nexts = self._fetch_all(inner.nexts, layouts)
         loop = ScalarLoop(carried, tuple(body), nexts, inner.length, inner.is_open)
         number = s.add("loop", init, INT32, loop, len(s.blocks) - 1)

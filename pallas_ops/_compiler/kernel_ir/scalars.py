@@ -6,11 +6,12 @@ Besides the maps, its operations are these, and those that a strategy adds for i
     lane       which of its row's lanes this is
     table      `detail[lane]`
     load       from port `detail[0]`, at `detail[1]` plus its argument past the row's start
-    carried    a carry of a loop
+    carried    a carry of a loop, or a parameter of a branch
     butterfly  a word of the lane whose number differs by the bits of `detail`, in one warp
     shuffle    a word of the lane that its second argument names, in one warp
     lone_add   an addition that is never fused with a product
     loop       a `ScalarLoop` from its arguments
+    branch     a `ScalarBranch`, from a flag and its parameters' values. If skipped, it gives zeros
     result     number `detail` among the results of its argument
 """
 
@@ -38,6 +39,14 @@ class ScalarLoop(NamedTuple):
     nexts: tuple[int, ...]
     length: int
     is_open: bool = False  # see `Inner`
+
+
+class ScalarBranch(NamedTuple):
+    """It runs if the flag holds for any row that shares a warp or a barrier with this one."""
+
+    parameters: tuple[int, ...]
+    body: tuple[int, ...]
+    results: tuple[int, ...]
 
 
 class Scalars:
@@ -77,8 +86,9 @@ class Scalars:
     def dtype(self, number: int) -> np.dtype:
         return self.values[number].dtype
 
-    def carried(self, dtype: np.dtype) -> int:
-        return self.add("carried", (), dtype, len(self.values), len(self.blocks) - 1)
+    def carried(self, dtype: np.dtype, depth: int = 0) -> int:
+        """A new parameter of the block at that depth, or by default of the innermost."""
+        return self.add("carried", (), dtype, len(self.values), depth or len(self.blocks) - 1)
 
     @contextlib.contextmanager
     def inner_block(self) -> Iterator[list[int]]:
@@ -129,6 +139,8 @@ class Scalars:
                 pending += value.args
                 if isinstance(value.detail, ScalarLoop):
                     pending += [*value.detail.carries, *value.detail.nexts]
+                elif isinstance(value.detail, ScalarBranch):
+                    pending += [*value.detail.parameters, *value.detail.results]
         return found
 
 

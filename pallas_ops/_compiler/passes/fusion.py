@@ -4,7 +4,7 @@ A value is assumed to be stored unless it is known to fuse into what reads it.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -41,24 +41,36 @@ type Workspace = Callable[[Op], int | None]
 
 
 def fuses(op: Op) -> bool:
-    """Whether XLA can compute its result element by element, inside whatever reads it."""
+    """Whether XLA can compute `op`'s result element by element, inside whatever reads it."""
     is_barrier = op.name.startswith(("dot_general", *_REDUCTIONS, *_IN_PLACE))
     return (op.name in RULES and not is_barrier) or op.name in _FREE
 
 
 def stored_values(ops: Sequence[Op], results: Iterable[Var]) -> set[Var]:
-    """Those that XLA writes to memory, among the operations' results."""
-    work: dict[Var, float] = {}
+    """The results of `ops` that XLA writes to memory."""
+    results = list(results)
+    costly = _costly(ops, ())
+    # A value that is cheap to compute from stored ones is computed again by each of its readers.
+    return _stored(ops, results, _costly(ops, _stored(ops, results, costly)))
+
+
+def _costly(ops: Sequence[Op], shared: Container[Var]) -> set[Var]:
+    """The values that are too much work to repeat, counted from the last costly `shared` one."""
+    work, costly = dict[Var, float](), set[Var]()
     for op in filter(fuses, ops):
-        work |= dict.fromkeys(
-            op.outvars, instructions(op) + sum(work.get(it, 0) for it in op.invars)
-        )
+        total = instructions(op) + sum(work.get(it, 0) for it in op.invars)
+        costly.update(op.outvars if total > _MOST_REPEATED else ())
+        work |= {it: total for it in op.outvars if not (it in costly and it in shared)}
+    return costly
+
+
+def _stored(ops: Sequence[Op], results: Iterable[Var], costly: Container[Var]) -> set[Var]:
     stored = set(results)
     readers: dict[Var, set[Op]] = {}  # two of the launches that need each value, if it has several
     for op in reversed(ops):
         for var in op.outvars:
             is_shared = len(readers.get(var, ())) > 1 and op.name not in ALIASES
-            if not fuses(op) or (is_shared and work[var] > _MOST_REPEATED):
+            if not fuses(op) or (is_shared and var in costly):
                 stored.add(var)
         launches = {op} if not stored.isdisjoint(op.outvars) else set()
         launches = launches.union(*(readers.get(it, ()) for it in op.outvars if it not in stored))

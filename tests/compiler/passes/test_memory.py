@@ -183,6 +183,8 @@ def test_a_generated_program(seed):
     length = 1_000_003 if seed % 4 == 0 else 10**6
     program = random_step(seed, wide=seed % 2 == 0, length=length)
     print(program)
+    if offline.IS_AVAILABLE and "guarded_callback" in program.features:
+        pytest.skip("a program with a callback cannot be compiled without its GPU")
     wrap = ("forward", "outside", "inside")[seed % 3]
     if wrap == "inside" and "buffer" in program.features:
         wrap = "outside"  # JAX's own backward loop would carry the whole buffer.

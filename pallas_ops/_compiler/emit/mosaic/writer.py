@@ -67,6 +67,14 @@ class _Writer:
                 with ir.InsertionPoint(loop.body):
                     scf.yield_(self.run(value.detail, list(loop.body.arguments)))
                 return loop.results
+            case "branch":
+                count = 1 + len(value.detail.parameters)
+                branch = scf.IfOp(args[0], [each.type for each in args[count:]], has_else=True)
+                with ir.InsertionPoint(branch.then_block):
+                    scf.yield_(self.run(value.detail, args[1:count]))
+                with ir.InsertionPoint(branch.else_block):
+                    scf.yield_(args[count:])
+                return branch.results
             case "repeat":
                 types = [each.type for each in args]
                 loop = scf.WhileOp(types, args)

@@ -33,9 +33,24 @@ class _Writer:
         is_effect = value.op == "assembly" and value.detail.effect is not None
         if is_effect and value.detail.is_collective:
             yield "together()"
-        if value.op not in ("loop", "repeat"):
+        if value.op == "branch":
+            yield from self._branch(number)
+        elif value.op in ("loop", "repeat"):
+            yield from self._loop(number)
+        else:
             yield f"v{number} = {self._expression(number)}"
-            return
+
+    def _branch(self, number: int) -> Iterator[str]:
+        (flag, *args), body = self.values[number].args, self.values[number].detail
+        operands, otherwise = args[: len(body.parameters)], args[len(body.parameters) :]
+        results = f"({''.join(f'v{number}_{i}, ' for i in range(len(otherwise)))})"
+        yield from (f"{results} = {_names(otherwise)}", f"if v{flag}:")
+        yield f"    {_names(body.parameters)} = {_names(operands)}"
+        yield from _indented(self.lines(body))
+        yield from (f"    {results} = {_names(body.results)}", f"v{number} = {results}")
+
+    def _loop(self, number: int) -> Iterator[str]:
+        value = self.values[number]
         if value.op == "loop":
             (turn, *carried), (start, stop, *init) = value.detail.parameters, value.args
             head = f"for v{turn} in tl.range(v{start}, v{stop}):"

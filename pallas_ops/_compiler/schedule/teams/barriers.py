@@ -31,6 +31,9 @@ class Barriers:
     def has_writes(self) -> bool:
         return bool(self._open[True])
 
+    def has_accesses(self) -> bool:
+        return any(self._open.values())
+
     def mark(self) -> int:
         return len(self._events)
 

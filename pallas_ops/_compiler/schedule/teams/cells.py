@@ -4,7 +4,8 @@ What a step publishes goes round a ring, and is published again if it is needed 
 overwritten. What must outlive a step, or an inner loop's step, lies below cell 0 for good.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pallas_ops._compiler.kernel_ir.scalars import STEP, Scalars
@@ -32,13 +33,14 @@ class Cells:
         self.below = self.above = 0  # how many are used on each side of 0
         self._most, self._ring = most // rows_in_block, _RING_CELLS // rows_in_block
         self._next = 0
+        self._ring_depth = STEP  # of the block whose words go round the ring
         self._writes: dict[int, int] = {}  # by cell, the publication that it holds
         self._reads: dict[int, int] = {}  # by cell, its last read
 
     def publish(self, words: Sequence[int]) -> list[int]:
         """Each word takes a cell for each lane, after those of the word before."""
         s, size = self.scalars, len(words) * self.lanes
-        is_brief = len(s.blocks) == STEP + 1 and all(s.depths[word] == STEP for word in words)
+        is_brief = {len(s.blocks) - 1, *(s.depths[word] for word in words)} == {self._ring_depth}
         if is_brief and size <= self._ring:
             first = self._next if self._next + size <= self._ring else 0
             self._next = first + size
@@ -63,6 +65,32 @@ class Cells:
     def read(self, address: int, first: int, writes: Sequence[int]) -> int:
         """Cell `first + address`, which one of these publications wrote."""
         number = self.scalars.add("read", (address, *writes), INT32, first)
+        # A read that is hoisted out of a branch ends before the barrier at which that starts.
         for cell in map(self.cell_of, writes):
-            self._reads[cell] = max(self._reads.get(cell, -1), number)
+            is_hoisted = self.scalars.depths[number] < self._ring_depth > STEP
+            self._reads[cell] = max(self._reads.get(cell, -1), -1 if is_hoisted else number)
         return number
+
+    @contextlib.contextmanager
+    def in_branch(self) -> Iterator[set[int]]:
+        """Lends the ring to a branch, which starts and ends with a barrier.
+
+        By its end, the set that this yields has the cells that the branch used.
+        """
+        depth, reads, writes, touched = (
+            self._ring_depth,
+            self._reads,
+            dict(self._writes),
+            set[int](),
+        )
+        if len(self.scalars.blocks) - 1 > depth + 1:  # In an inner loop, nothing uses the ring.
+            yield touched
+            return
+        self._ring_depth, self._reads = depth + 1, {}
+        yield touched
+        touched.update(self._reads, (cell for cell, _ in self._writes.items() - writes.items()))
+        self._ring_depth, self._reads = depth, reads
+
+    def free_after(self, cells: Iterable[int], branch: int) -> None:
+        """Keeps later words from being written to these cells until the branch has ended."""
+        self._reads.update(dict.fromkeys(cells, branch))

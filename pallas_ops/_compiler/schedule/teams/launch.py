@@ -135,7 +135,7 @@ def _steps_ahead(step: TeamStep, plan: TeamPlan, length: int) -> int:
     registers = sum(ceil_div(step.values[each].dtype.itemsize, 4) for each in step.fetched)
     if 2 * registers > plan.free_registers:
         return 0
-    code = len(step.live.intersection(step.unrolled.loop.body)) + len(step.unrolled.stores)
+    code = len(step.inside(step.unrolled.loop.body, ["branch"])) + len(step.unrolled.stores)
     most = min(
         math.ceil(settings["latency_cycles"] / max(plan.latency, 1)),
         min(plan.free_registers, FETCHED_REGISTERS) // max(2 * registers, 1),

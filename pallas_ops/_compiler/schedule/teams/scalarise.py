@@ -14,11 +14,27 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from pallas_ops._compiler.kernel_ir.lanes import Codes, Team, filled, owners_of, uniform
+from pallas_ops._compiler.kernel_ir.lanes import (
+    EVERY_LANE,
+    Codes,
+    Team,
+    distinct,
+    filled,
+    in_every_lane,
+    lanes_of,
+    owners_of,
+    uniform,
+    with_scalars,
+)
 from pallas_ops._compiler.kernel_ir.scalarise import Scalariser, Unrolled
+from pallas_ops._compiler.kernel_ir.scalars import STEP, ScalarBranch
 from pallas_ops._compiler.row_ir.ir import Node, Program
 from pallas_ops._compiler.row_ir.maps import BOOL, INT32
+from pallas_ops._runtime import device
 
+from .branches import Branch, Guard, Item, with_branches
+from .cells import TooManyCellsError
+from .costs import Costs
 from .distribution import avoided_axes, best_axis, is_in_one_lane
 from .lanes import TeamLanes, dealt_axis
 
@@ -33,6 +49,13 @@ def scalarised(
 ) -> tuple["TeamScalariser", Unrolled]:
     """The planner unrolls a step to see that it fits, and its launch then finds it here."""
     scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
+    try:
+        return scalariser, scalariser.run()
+    except TooManyCellsError:
+        if not scalariser.branches:
+            raise
+    # What a branch reads from outside takes cells of its own, which a straight step would reuse.
+    scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, may_branch=False)
     return scalariser, scalariser.run()
 
 
@@ -44,10 +67,76 @@ class TeamScalariser(Scalariser[TeamLanes]):
         strides: Sequence[Sequence[int]],
         reloaded: Collection[int],
         most_cells: int,
+        may_branch: bool = True,
     ) -> None:
         lanes = functools.partial(TeamLanes, most_cells=most_cells)
         super().__init__(program, team, lanes, strides, reloaded)
         self.avoided = avoided_axes(program)
+        self.branches = 0
+        self._issued = Costs(program, team, device.target()).issued_by if may_branch else {}
+        self._settled = frozenset[Guard]()  # the guards that hold for some row here
+        # The innermost branch's depth, and its parameter for each scalar from outside.
+        self._branch_depth, self._parameters = STEP, dict[int, int]()
+
+    def _body(
+        self, nodes: Sequence[Node], roots: Sequence[Node], going: Node | None = None
+    ) -> None:
+        outer = self._settled
+        self._settled |= {Guard(going, 1, True)} if going else set()
+        self._follow_items(with_branches(nodes, roots, self._issued, self._settled))
+        self._settled = outer
+
+    def _follow_items(self, items: Sequence[Item]) -> None:
+        for item in items:
+            if isinstance(item, Branch):
+                self._branch(item)
+            else:
+                self._follow([item])
+
+    def _branch(self, branch: Branch) -> None:
+        s, flag = self.scalars, self._flag(branch.guard)
+        outer = self._branch_depth, self._parameters, self._settled
+        self.branches += 1
+        with s.inner_block() as body, self.lanes.cells.in_branch() as touched:
+            depth, parameters = len(s.blocks) - 1, dict[int, int]()
+            self._branch_depth, self._parameters = depth, parameters
+            self._settled |= {branch.guard}
+            self._follow_items(branch.items)
+        self._branch_depth, self._parameters, self._settled = outer
+
+        # A loop's node stands for its results, which hold all that is read of it.
+        leaving = [it for node in branch.results for it in self._results_of(node)]
+        held = (owners_of(it)[lanes_of(it) <= EVERY_LANE] for it in leaving)
+        results = [it for it in distinct(np.concatenate(list(held))) if s.depths[it] == depth]
+        detail = ScalarBranch(tuple(parameters.values()), tuple(body), tuple(results))
+        number = s.add("branch", (flag, *parameters), INT32, detail, len(s.blocks) - 1)
+        self.lanes.cells.free_after(touched, number)
+        outside = {it: s.add("result", (number,), s.dtype(it), i) for i, it in enumerate(results)}
+        for node in branch.results:
+            codes = [with_scalars(it, lambda n: outside.get(n, n)) for it in self._results_of(node)]
+            if node.op == "loop":
+                self.results[node] = codes
+            else:
+                (self.codes[node],) = codes
+
+    def _results_of(self, node: Node) -> list[Codes]:
+        return self.results[node] if node.op == "loop" else [self.codes[node]]
+
+    def _flag(self, guard: Guard) -> int:
+        s, (source, least, holds) = self.scalars, guard
+        (flag,) = self.lanes.fetch(self.codes[source], in_every_lane(1))
+        if source.dtype != BOOL:
+            flag = s.map("ge", flag, s.constant(least, source.dtype))
+        return flag if holds else s.map("xor", flag, s.constant(True, BOOL))
+
+    def _in_branch(self, operands: Sequence[int]) -> Sequence[int]:
+        """Passes an operand through a parameter, or the work on it would be hoisted out again."""
+        s, latest = self.scalars, max(operands, key=self.scalars.depths.__getitem__)
+        if not STEP <= s.depths[latest] < self._branch_depth:
+            return operands
+        if latest not in self._parameters:
+            self._parameters[latest] = s.carried(s.dtype(latest), self._branch_depth)
+        return [self._parameters[latest] if each == latest else each for each in operands]
 
     def _axis(self, node: Node, *operands: Codes) -> int | None:
         """An array stays spread as its operands are."""
@@ -66,7 +155,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
     def _map(self, node: Node, *operands: int) -> int:
         if node.detail == "vote":
             return self.scalars.add("vote", operands, node.dtype)
-        return super()._map(node, *operands)
+        return super()._map(node, *self._in_branch(operands))
 
     def _value(self, node: Node) -> Codes:
         s = self.scalars

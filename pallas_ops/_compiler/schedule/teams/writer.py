@@ -8,7 +8,7 @@ from pallas_ops._compiler.kernel_ir import arrays, ptx
 from pallas_ops._compiler.kernel_ir.arrays import TIME, Storage
 from pallas_ops._compiler.kernel_ir.code import Code, Kernel
 from pallas_ops._compiler.kernel_ir.scalarise import Store
-from pallas_ops._compiler.kernel_ir.scalars import BEFORE, Scalar, ScalarLoop
+from pallas_ops._compiler.kernel_ir.scalars import BEFORE, Scalar, ScalarBranch, ScalarLoop
 from pallas_ops._compiler.row_ir.ir import Program
 from pallas_ops._compiler.row_ir.maps import BOOL, INT32, INT64
 from pallas_ops._runtime.device import WARP
@@ -17,6 +17,8 @@ from pallas_ops._runtime.sizes import ceil_div
 from .barriers import Barriers
 from .plan import TeamPlan
 from .windows import OPERANDS, Window, shuffled_piece, slots_of
+
+_SHARED = frozenset({"publish", "read", "fetch", "claim"})  # They reach what other lanes do too.
 
 
 class Pace(NamedTuple):
@@ -56,6 +58,12 @@ class TeamStep:
         # Otherwise a thread past the last row takes the same turns as that row does.
         self.has_votes = bool(program.global_arrays) or any(it.op == "vote" for it in self.values)
 
+    def inside(self, body: Sequence[int], kinds: Container[str] = ("loop", "branch")) -> list[int]:
+        """A body's live scalars, with those of the bodies of these kinds in it."""
+        own = [number for number in body if number in self.live]
+        holders = (self.values[number] for number in own if self.values[number].op in kinds)
+        return own + [it for holder in holders for it in self.inside(holder.detail.body, kinds)]
+
 
 def write(step: TeamStep, pace: Pace) -> Kernel:
     writer = _Writer(step, pace)
@@ -71,6 +79,7 @@ class _Writer:
         self.step, self.pace, self.values = step, pace, step.values
         self.code, self.barriers = Code(), Barriers()
         self.known: dict[int, int] = {}  # the code's value for each scalar
+        self.results: dict[int, list[int]] = {}  # of each loop and branch
         # The time of a turn's first step, and how many steps later the current one is.
         self.time, self.later = self.code.constant(0), self.code.constant(0, INT64)
         # By the scalar that they follow: their word, or the last read of their cell.
@@ -279,6 +288,23 @@ class _Writer:
         self._barrier(bool(exchanges))  # it may take no turn, and so pass no other
         return self.code.repeat(voted(init), lambda _, *it: voted(self._body(loop, it)))[1:]
 
+    def _branch(self, branch: ScalarBranch, flag: int, *operands: int) -> list[int]:
+        """Its accesses are fenced off by barriers of its own, since it may be skipped."""
+        outer, self.barriers = self.barriers, Barriers()
+
+        def taken(*values: int) -> list[int]:
+            self.known.update(zip(branch.parameters, values, strict=True))
+            used = (self.values[it].op for it in self.step.inside(branch.body))
+            # A block's vote is a barrier already, and a warp's is not.
+            self._barrier(1 < self.step.lanes <= WARP and not _SHARED.isdisjoint(used))
+            self._block(branch.body)
+            self._barrier(self.barriers.has_accesses())
+            return [self.known[each] for each in branch.results]
+
+        results = self.code.branch(self._vote(flag), operands, taken)
+        self.barriers = outer
+        return results
+
     def _vote(self, flag: int) -> int:
         flag = self.code.both(flag, self.exists) if self.step.has_votes else flag
         return (ptx.any_in_warp if self.step.lanes <= WARP else ptx.any_in_block)(self.code, flag)
@@ -333,9 +359,12 @@ class _Writer:
             case "shuffle":
                 return ptx.shuffle(code, args[0], code.map("add", self.first_lane, args[1]))
             case "loop":
-                last = (self._open_loop if value.detail.is_open else self._loop)(value.detail, args)
-                self.known.update(zip(value.detail.carries, last, strict=True))
+                write = self._open_loop if value.detail.is_open else self._loop
+                self.results[number] = write(value.detail, args)
+                return number
+            case "branch":
+                self.results[number] = self._branch(value.detail, *args)
                 return number
             case "result":
-                return self.known[self.values[value.args[0]].detail.carries[value.detail]]
+                return self.results[value.args[0]][value.detail]
         return code.add(value.op, args, value.dtype, value.detail)

@@ -1,0 +1,179 @@
+"""Reverse if-conversion: finds the costly work that only one side of a select reads.
+
+A `cond` has become selects by now, and so has a row's own `cond` under `vmap`. Such work is
+gathered into a `Branch`, which runs only if some row of the warp or block selects that side. The
+selects stay, so a row's result never depends on whether the branch ran for its neighbours.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pallas_ops._compiler.row_ir.ir import Node
+
+# A branch costs a vote, and nothing else can overlap it. This many instructions in each lane
+# make that a small loss even if it is always taken.
+LEAST_SKIPPED = 500
+
+
+class Guard(NamedTuple):
+    """A condition on one number of a row: `(source >= least) == holds`. True counts as 1."""
+
+    source: Node
+    least: int
+    holds: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    guard: Guard
+    items: Sequence["Item"]
+    args: Sequence[Node]  # all that it reads from outside
+    results: Sequence[Node]  # those of its nodes that are read outside
+
+
+type Item = Node | Branch
+
+
+def with_branches(
+    items: Sequence[Item],
+    roots: Iterable[Node],
+    issued: Mapping[Node, float],
+    settled: Set[Guard] = frozenset(),
+) -> Sequence[Item]:
+    """Reorders the items that compute `roots`, with the costliest guarded work in branches.
+
+    `issued` has each node's instructions. No branch is made for a `settled` guard.
+    """
+    roots = list(roots)
+    while _cost(items, issued) >= LEAST_SKIPPED:
+        guards, guarded = _guarded(items, roots, settled)
+        costs = Counter[int]()
+        for item, mask in guarded.items():
+            costs.update(dict.fromkeys(_bits(mask), _cost([item], issued)))
+        bit, cost = next(iter(costs.most_common(1)), (0, 0))
+        if cost < LEAST_SKIPPED:
+            break
+        members = {item for item, mask in guarded.items() if mask >> bit & 1}
+        settled = settled | {guards[bit]}
+        items = _gathered(items, roots, members, guards[bit], issued, settled)
+    return items
+
+
+def _cost(items: Iterable[Item], issued: Mapping[Node, float]) -> float:
+    costs = (
+        _cost(it.items, issued) if isinstance(it, Branch) else issued.get(it, 0) for it in items
+    )
+    return sum(costs)
+
+
+def _bits(mask: int) -> Iterator[int]:
+    while mask:
+        yield (bit := mask.bit_length() - 1)
+        mask ^= 1 << bit
+
+
+def _made_by(item: Item) -> Sequence[Node]:
+    return item.results if isinstance(item, Branch) else [item]
+
+
+def _updated_by(item: Item) -> list[Node]:
+    """The global arrays that an item replaces with their next versions."""
+    if isinstance(item, Branch):
+        return []
+    count = len(item.detail.carries) if item.op == "loop" else item.op == "put"
+    return [each for each in item.args[:count] if each.home is not None]
+
+
+def _unbroadcast(node: Node) -> Node:
+    """The single number that all of a node's elements are copies of, or else the node."""
+    source = _unbroadcast(node.args[0]) if node.op == "move" and len(node.args) == 1 else node
+    return source if source.size == 1 else node
+
+
+def _guard_of(item: Item) -> Guard | None:
+    """When a select takes its first case, if that is the same for all of a row's elements."""
+    if isinstance(item, Branch) or item.op != "map" or item.detail != "select":
+        return None
+    flag = _unbroadcast(item.args[0])
+    if flag.op == "map" and flag.detail == "ge" and flag.args[0].dtype.kind == "i":
+        # Each result of a `cond` compares the index for itself, and all must find one guard.
+        index, bound = _unbroadcast(flag.args[0]), flag.args[1]
+        if index.size == 1 and bound.op == "constant" and bound.detail.min() == bound.detail.max():
+            return Guard(index, int(bound.detail.min()), True)
+    return Guard(flag, 1, True) if flag.size == 1 else None
+
+
+def _guarded(
+    items: Sequence[Item], roots: Iterable[Node], settled: Set[Guard]
+) -> tuple[list[Guard], dict[Item, int]]:
+    """Finds the guards that hold wherever each item is needed, as the bits of a mask."""
+    bits: dict[Guard, int] = {}
+    masks, found = dict.fromkeys(roots, 0), dict[Item, int]()
+    for item in reversed(items):
+        mask = -1
+        for node in _made_by(item):
+            mask &= masks.get(node, -1)
+        is_array = isinstance(item, Node) and item.home is not None
+        found[item] = mask = 0 if mask < 0 or is_array or _updated_by(item) else mask
+        uses = [mask] * len(item.args)
+        if guard := _guard_of(item):
+            for position, side in enumerate([guard, guard._replace(holds=False)], 1):
+                uses[position] |= 0 if side in settled else 1 << bits.setdefault(side, len(bits))
+        for arg, use in zip(item.args, uses, strict=True):
+            masks[arg] = masks.get(arg, -1) & use
+    return list(bits), found
+
+
+def _gathered(
+    items: Sequence[Item],
+    roots: Sequence[Node],
+    members: Set[Item],
+    guard: Guard,
+    issued: Mapping[Node, float],
+    settled: Set[Guard],
+) -> list[Item]:
+    """Puts the `members` in branches: several, if other work must come between them."""
+    levels = _levels(items, members)
+    if any(level and guard.source in _made_by(item) for item, level in levels.items()):
+        return list(items)  # The guard depends on a write that must follow the members' reads.
+    readers = defaultdict[Node, set[Item | None]](set, {each: {None} for each in roots})
+    for item in items:
+        for arg in item.args:
+            readers[arg].add(item)
+    arranged: list[Item] = []
+    may_be_skipped = False
+    for _, run in itertools.groupby(sorted(items, key=levels.__getitem__), levels.get):
+        group = list(run)
+        is_guarded = group[0] in members
+        # A skipped branch gives zeros. Later members must not run on those, or a loop might hang.
+        may_be_skipped |= is_guarded and _cost(group, issued) >= LEAST_SKIPPED
+        if not (is_guarded and may_be_skipped):
+            arranged += group
+            continue
+        made = dict.fromkeys(node for item in group for node in _made_by(item))
+        inside = set(group)
+        results = [node for node in made if not readers[node] <= inside]
+        args = dict.fromkeys(
+            [guard.source, *(it for each in group for it in each.args if it not in made)]
+        )
+        body = with_branches(group, results, issued, settled)
+        arranged.append(Branch(guard, body, list(args), results))
+    return arranged
+
+
+def _levels(items: Sequence[Item], members: Set[Item]) -> dict[Item, int]:
+    """Numbers the items so that none precedes what it needs. Members get odd numbers."""
+    levels: dict[Item, int] = {}
+    ready, last_read = defaultdict[Node, int](int), defaultdict[Node, int](int)
+    for item in items:
+        needs = [ready[each] for each in item.args]
+        # A global array is updated in place, so all reads of its old version must come first.
+        level = max([0, *needs, *(last_read[each] for each in _updated_by(item))])
+        levels[item] = level = level + (level % 2 != (item in members))
+        ready.update(dict.fromkeys(_made_by(item), level))
+        for arg in item.args:
+            last_read[arg] = max(last_read[arg], level)
+    return levels

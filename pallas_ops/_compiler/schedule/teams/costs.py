@@ -1,0 +1,160 @@
+"""A team's cost model: the instructions and the latency of each operation of a row program."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT, Team
+from pallas_ops._compiler.kernel_ir.scalarise import MOST_SELECTED
+from pallas_ops._compiler.row_ir.builder import is_in_order
+from pallas_ops._compiler.row_ir.ir import Node, Program, nested
+from pallas_ops._compiler.row_ir.maps import BRANCHING, MAPS
+from pallas_ops._runtime.device import WARP, Device
+from pallas_ops._runtime.sizes import ceil_div
+
+from .distribution import avoided_axes, best_axis, is_in_one_lane
+
+ACCESS, MEMORY = 3, 600  # cycles to issue a load or a store, and for a load to return
+_DEPENDENT = 4  # cycles from an instruction to one that uses its result
+_SHUFFLE, _WARP_EXCHANGE, _BLOCK_EXCHANGE = 30, 45, 90  # cycles
+_CACHED_MEMORY = 150  # cycles for a global array's element, which half of all reads do not need
+
+
+class _Cost(NamedTuple):
+    issued: float  # instructions
+    latency: float  # cycles until the result
+
+
+@functools.lru_cache(maxsize=1)
+def _uses(program: Program) -> tuple[set[Node], set[Node]]:
+    """The tables that a program looks things up in, and all nodes that it reads."""
+    nodes, results = list(nested(program.nodes)), [port.node for port in program.ys]
+    tables = {node.args[0] for node in nodes if node.op == "take"}
+    return tables, {arg for node in nodes for arg in node.args}.union(program.nexts, results)
+
+
+class Costs:
+    """What one step takes in each lane, if every branch in it is taken."""
+
+    def __init__(self, program: Program, team: Team, device: Device) -> None:
+        self.program, self.team, self.lanes, self.device = program, team, team.lanes, device
+        self.avoided = avoided_axes(program)
+        self.exchange = _WARP_EXCHANGE if self.lanes <= WARP else _BLOCK_EXCHANGE
+        self.scalars = 0
+        self.unoverlapped = 0.0  # cycles
+        self.stored = {port.node for port in (*program.consts, *program.xs)}
+        self.tables, self.read = _uses(program)
+        # The cycle at which each value that depends on a carry is ready.
+        self.ready = {port.node: 0.0 for port in program.carries}
+        self.issued_by: dict[Node, float] = {}
+        self.issued = self._follow(program.nodes)
+
+    def _is_read_in_place(self, node: Node) -> bool:
+        return node in self.tables and node.size > MOST_SELECTED * self.lanes
+
+    def _axis(self, node: Node) -> int | None:
+        return best_axis(node.shape, self.lanes, self.avoided[node])
+
+    def _count(self, node: Node) -> int:
+        """The scalars that it takes in each lane."""
+        if node.home is not None:
+            return 0
+        axis = self._axis(node)
+        if axis is None or not node.size:
+            return node.size
+        return node.size // node.shape[axis] * self.team.scalars(node.shape[axis])
+
+    def _registers(self, node: Node) -> int:
+        return self._count(node) * ceil_div(node.dtype.itemsize, 4)
+
+    def _is_dealt(self, node: Node) -> bool:
+        return node not in self.stored and self._axis(node) is not None
+
+    def _follow(self, nodes: Sequence[Node]) -> float:
+        total = 0.0
+        for node in nodes:
+            if node.op == "constant" or (node.op == "move" and self.stored.issuperset(node.args)):
+                self.stored.add(node)
+                continue
+            issued, latency = self._cost(node)
+            total += issued
+            self.issued_by[node] = issued
+            if waits := [self.ready[arg] for arg in node.args if arg in self.ready]:
+                self.ready[node] = max(waits) + latency
+        return total
+
+    def _cost(self, node: Node) -> _Cost:
+        count = self._count(node)
+        match node.op:
+            case "map":
+                self.scalars += count
+                each = MAPS[node.detail].instructions * ceil_div(node.args[-1].dtype.itemsize, 4)
+                self.unoverlapped += count * each * _DEPENDENT * (node.detail in BRANCHING)
+                is_slow = node.args[-1].dtype == np.float64
+                turns = self.device.card.float64_slowness // 2 if is_slow else 1
+                return _Cost(count * each * turns, each * max(_DEPENDENT, 2 * turns))
+            case "move" if any(map(self._is_dealt, node.args)) and not is_in_order(node.detail):
+                share = self._share_exchanged(node) if self.team.stripe > 1 else 1
+                count = math.ceil(share * min(count, sum(arg.size for arg in node.args)))
+                self.scalars += 2 * count
+                return _Cost((3 if self.team.stripe == 1 else 8) * count, self.exchange)
+            case "reduce":
+                return self._reduction(node, count)
+            case "put":
+                count = self._count(node.args[1])
+                self.scalars += 3 * count
+                return _Cost(ACCESS * count, 0)
+            case "take" if node.args[0].home is not None:
+                self.scalars += 2 * count
+                return _Cost(ACCESS * count, _CACHED_MEMORY)
+            case "take" if node.args[0] in self.stored and self._is_read_in_place(node.args[0]):
+                self.scalars += 4 * count
+                return _Cost(4 * count, MEMORY)
+            case "take":
+                is_selected = self.lanes == 1
+                count *= 2 * len(node.detail.offsets) if is_selected else 4
+                self.scalars += count
+                return _Cost(count, self.exchange)
+            case "loop":
+                return self._inner_loop(node)
+        return _Cost(0, 0)
+
+    def _share_exchanged(self, move: Node) -> float:
+        """The share of its elements that leave their stripe, if it shifts along the last axis."""
+        if any(self._axis(node) != len(node.shape) - 1 for node in move.args if node.size > 4):
+            return 1
+        if self._axis(move) != len(move.shape) - 1:
+            return 1
+        places = [np.arange(arg.size) % max(arg.shape[-1:], default=1) for arg in move.args]
+        moved = np.abs(np.concatenate(places)[move.detail] - np.arange(move.shape[-1]))
+        return float(np.minimum(np.median(moved) / self.team.stripe, 1))
+
+    def _reduction(self, node: Node, count: int) -> _Cost:
+        (source,) = node.args
+        terms = self._count(source)
+        self.scalars += terms
+        latency = _DEPENDENT * (terms / max(count, 1) / 4 + 2)
+        if self._axis(source) not in node.detail.axes:
+            return _Cost(terms / 2, latency)
+        if is_in_one_lane(self.program, node):
+            terms = count * source.size // node.size
+            self.scalars += 2 * terms
+            return _Cost(3 * terms, self.exchange + _DEPENDENT * terms / count / 4)
+        turns = math.log2(min(self.lanes, WARP))
+        shuffles = node.size * (turns if node.size < LEAST_DEALT else 2)
+        shuffles += count * (self.lanes // WARP)
+        self.scalars += int(2 * shuffles)
+        latency += turns * _SHUFFLE + self.exchange * (self.lanes > WARP)
+        return _Cost(terms / 2 + 3 * shuffles, latency)
+
+    def _inner_loop(self, node: Node) -> _Cost:
+        inner = node.detail
+        self.ready |= dict.fromkeys(inner.carries, 0)
+        outer = {arg: self.ready.pop(arg) for arg in node.args if arg in self.ready}
+        issued = self._follow(inner.nodes)
+        self.ready |= outer
+        latency = max(self.ready.get(after, 0) for after in inner.nexts)
+        return _Cost(inner.length * issued, inner.length * latency)
