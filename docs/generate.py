@@ -134,7 +134,7 @@ def _operations() -> Iterator[str]:
         ),
         "Control and calls": (
             [*control.RULES, *CUSTOM_CALLS, *_CONTROL],
-            "`cond` runs every branch. No `while` beside products on tensor cores",
+            "[Branches](scan.md#branches) are real only if they are costly",
         ),
         "Elementwise": (remaining, ""),
     }

@@ -66,6 +66,8 @@ class Machine:
             len(clusters), kernel.blocks, kernel.threads, kernel.shared_bytes
         )
         self.threads = np.arange(len(clusters) * size)
+        self.cluster_threads = size
+        self.is_unanimous = True  # Each cluster's warps agreed in their last vote.
         self.mailbox = None
         self.arrays = (
             GlobalArrays(memory, self.shared) if kernel.updated > kernel.is_spread else None
@@ -197,11 +199,14 @@ class Machine:
         self.mailbox.await_count(threads, sum(address), *count, *looks)
 
     def _bar(self, name, threads, _):
+        assert name != "bar.sync" or self.is_unanimous, "some warps would never reach this barrier"
         self.shared.sync({"bar.sync": "block", "bar.warp.sync": "warp"}[name])
 
     def _vote(self, name, threads, flag, _):
         """All threads are in step here, so each takes the most turns that any warp would."""
-        return [flag[0].any()]
+        warps = flag[0].reshape(-1, self.cluster_threads // WARP, WARP).any(2)
+        self.is_unanimous = (warps == warps[:, :1]).all()
+        return [warps.any()]
 
     def _barrier(self, name, threads, *operands):
         if ".red" in name:

@@ -17,7 +17,7 @@ from .ops import Op, shape_of
 
 READS = ("gather", "dynamic_slice")
 # An array leaves the registers if a write to it may choose among more positions than this.
-LONG_SPAN, _LONG_SPAN_IF_READ_BACK = 16, 1024
+LONG_SPAN, LONG_SPAN_IF_READ_BACK = 16, 1024
 
 
 class GlobalArrays(NamedTuple):
@@ -123,7 +123,7 @@ def _is_worth_it(loop: Loop, carry: Var) -> bool:
     )
     is_open = any(each.is_open for each, *_ in uses)
     is_hot = is_read_back or not any(op and op.name in READS for _, op, _ in uses)
-    return span > (LONG_SPAN if is_open or not is_hot else _LONG_SPAN_IF_READ_BACK)
+    return span > (LONG_SPAN if is_open or not is_hot else LONG_SPAN_IF_READ_BACK)
 
 
 def _uses(loop: Loop, first: Var) -> Iterator[tuple[Loop, Op | None, Var]]:

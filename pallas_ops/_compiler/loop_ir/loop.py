@@ -67,6 +67,9 @@ class Loop:
     def inputs(self) -> list[Var]:
         return [*self.consts, *self.carries, *self.xs]
 
+    def is_fixed(self, var: Var) -> bool:
+        return self.kinds[var] == Kind.FIXED
+
     @property
     def parts(self) -> tuple[Sequence[Var], ...]:
         return self.consts, list(self.carries), self.xs

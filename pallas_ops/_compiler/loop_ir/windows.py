@@ -35,22 +35,29 @@ def updates_position(write: Op) -> int:
     return 1 if write.name == "dynamic_update_slice" else 2
 
 
+def count(write: Op) -> int:
+    """The number of windows that a write has in each batch of the array."""
+    if write.name == "dynamic_update_slice":
+        return 1
+    batching = write.params["dimension_numbers"].scatter_indices_batching_dims
+    sizes = enumerate(shape_of(write.invars[1])[:-1])
+    return math.prod(size for axis, size in sizes if axis not in batching)
+
+
 def is_single(write: Op) -> bool:
     """Whether the write has one window in each batch of the array, so that no updates collide."""
-    if write.name == "dynamic_update_slice":
-        return True
-    batching = write.params["dimension_numbers"].scatter_indices_batching_dims
-    counts = (
-        size for axis, size in enumerate(shape_of(write.invars[1])[:-1]) if axis not in batching
-    )
-    return math.prod(counts) == 1 and span(write) > 0
+    return count(write) == 1 and span(write) > 0
 
 
 def overwritten(write: Op, array: Array, *others: Array) -> Array:
     """Reads the windows that a write of these operands would change."""
     if write.name == "dynamic_update_slice":
         return lax.dynamic_slice(array, others[1:], others[0].shape, allow_negative_indices=False)
-    (indices, updates), numbers = others, write.params["dimension_numbers"]
+    return gathered(write.params["dimension_numbers"], array, *others)
+
+
+def gathered(numbers: Any, array: Array, indices: Array, updates: Array) -> Array:
+    """Reads the windows of a scatter that has these dimension numbers and operands."""
     closed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     sizes = (updates.shape[axis] for axis in numbers.update_window_dims)
     window = [1 if axis in closed else next(sizes) for axis in range(array.ndim)]

@@ -37,7 +37,8 @@ def choose(target: Target, loop: Loop) -> Loop:
     Raises an ObstacleError if no strategy fits.
     """
     found = products.by_weights(loop)
-    if not found:
+    has_while = not set(loop.open_loops).isdisjoint(loop.core)
+    if not found or (has_while and not products.outgrow_teams(loop, found)):
         return _on_teams(loop, target).loop
     try:
         on_tiles = rows_of(inside_of(replace(loop, products=found)), target)
@@ -46,7 +47,9 @@ def choose(target: Target, loop: Loop) -> Loop:
             return _on_teams(loop, target).loop
         raise
     weights = {product.args[1] for product in on_tiles.program.products}
-    if target.wishes.is_for_tiles or sum(each.size for each in weights) > _TEAM_WEIGHTS:
+    # A tile's rows all wait for the last to finish, and it keeps its buffers in registers.
+    is_clear = not has_while and sum(each.size for each in weights) > _TEAM_WEIGHTS
+    if target.wishes.is_for_tiles or is_clear:
         return on_tiles.loop
 
     def beats_tiles(plan: Plan) -> bool:

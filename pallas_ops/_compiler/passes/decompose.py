@@ -222,12 +222,14 @@ class _Walker:
         `while_loop`'s invariant lookup, such as `xs[t]`, which may then become a stream. So does
         what has no kernel, such as a complex constant, which would keep the whole loop out of one.
         """
+        found, wanted = products.by_weights(inner), []
         if inner.is_open:
             lookups = (op for op in inner.ops if op.name in ("gather", "dynamic_slice"))
-            wanted = [op.outvars[0] for op in lookups if inner.kind_of(op) == Kind.FIXED]
-        else:
-            weights = (op.invars[side] for op, side in products.by_weights(inner).items())
-            wanted = [each for each in weights if each in inner.kinds]
+            wanted += [op.outvars[0] for op in lookups if inner.kind_of(op) == Kind.FIXED]
+        if not inner.is_open or products.outgrow_teams(inner, found):
+            wanted += map(
+                functools.partial(products.weights_of, replace(inner, products=found)), found
+            )
         fixed = (op for op in inner.ops if inner.kind_of(op) == Kind.FIXED)
         wanted += [op.outvars[0] for op in fixed if obstacles(op)]
         making = needed(inner.ops, wanted)

@@ -33,20 +33,6 @@ def why_too_large(
     return list(_Sizes(loop, axes, elements).reasons())
 
 
-def why_not_together(
-    loop: Loop, axes: Axes, elements: Callable[[Loop, Op, Axes], int]
-) -> list[Reason]:
-    """Explains that products by weights cannot run beside `while_loop`s, as in a tree search."""
-    op, product = loop.open_loops[0], next(iter(loop.products))
-    text = (
-        f"the while_loop{op.where} cannot run beside products on tensor cores, which is how a "
-        f"kernel would multiply by the weights{product.where}"
-    )
-    if tables := _Sizes(loop, axes, elements).tables():
-        return [tables, Reason(text, "while", 1)]
-    return [Reason(f"{text}. Give it a fixed number of turns, with fori_loop", "while")]
-
-
 class _Sizes:
     def __init__(self, loop: Loop, axes: Axes, elements: Callable[[Loop, Op, Axes], int]) -> None:
         self.loop, self.axes = loop, axes

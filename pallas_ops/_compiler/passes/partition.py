@@ -26,7 +26,7 @@ from pallas_ops._runtime.failures import ObstacleError
 
 from .cut import cheapest_cut
 from .outside import Outside, terms_of
-from .oversize import why_not_together, why_too_large
+from .oversize import why_too_large
 from .products import is_gemm, weights_of
 
 _BYTES_PER_SECOND, _LAUNCH_SECONDS, _THREADS = 2.5e12, 2e-6, 132 * 128
@@ -65,8 +65,6 @@ def inside_of(loop: Loop, is_lean: bool = False) -> Loop:
     loop = _with_weights_given(loop)
     core = _part(loop, loop.core, (), ())
     base = Axes(core)
-    if core.products and core.open_loops:
-        raise ObstacleError(*why_not_together(core, base, elements_in_row))
     _check_size(core, base)
     sizes = (elements_in_row(loop, op, base) for op in loop.core)
     largest = 2 * max(map(base.local_size, loop.carries) if is_lean else sizes, default=0)

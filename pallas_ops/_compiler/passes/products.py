@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from pallas_ops._compiler.loop_ir.ops import (
 from pallas_ops._compiler.row_ir.maps import BFLOAT16, FLOAT32, HALVES
 
 SMALL_WEIGHTS, _SHORT_SIDE = 256, 8
+_HELD_BY_A_TEAM = 32 * 1024  # weights, which take half of a multiprocessor's registers
 _TABLE_ROWS = 4096  # A longer table's product with the weights might not stay in L2.
 
 
@@ -50,19 +51,37 @@ def is_gemm(loop: Loop, op: Op) -> bool:
 
 def by_weights(loop: Loop) -> dict[Op, int]:
     """Maps each GEMM on the recurrent path, at any depth, to the operand index of its weights."""
-    return dict(_by_weights(loop, loop.core, lambda var: loop.kinds[var] == Kind.FIXED))
+    found = dict(_by_weights(loop, loop.core, loop.is_fixed, enters_while=True))
+    if not loop.open_loops or outgrow_teams(loop, found):
+        return found
+    return dict(_by_weights(loop, loop.core, loop.is_fixed))
+
+
+def outgrow_teams(loop: Loop, found: Mapping[Op, int]) -> bool:
+    """Whether these products of a loop with a `while_loop` should be offered to tensor cores.
+
+    A team holds smaller weights in its registers. And only teams vote, and add in a fixed order.
+    """
+    weights = {op.invars[side] for op, side in found.items()}
+    is_large = sum(aval_of(each).size for each in weights) > _HELD_BY_A_TEAM
+    return is_large and not (loop.is_reproducible or _has_votes(loop))
+
+
+def _has_votes(loop: Loop) -> bool:
+    inner = (op.params["loop"] for op in loop.ops if op.name == "inner_loop")
+    return any(op.name == "vote" for op in loop.ops) or any(map(_has_votes, inner))
 
 
 def _by_weights(
-    loop: Loop, ops: Sequence[Op], is_fixed: Callable[[Var], bool]
+    loop: Loop, ops: Sequence[Op], is_fixed: Callable[[Var], bool], enters_while: bool = False
 ) -> Iterator[tuple[Op, int]]:
     for op in ops:
-        if op.name == "inner_loop" and not op.params["loop"].is_open:
+        if op.name == "inner_loop" and (enters_while or not op.params["loop"].is_open):
             inner = op.params["loop"]
             fixed = {
                 name for name, var in zip(inner.consts, op.invars, strict=False) if is_fixed(var)
             }
-            yield from _by_weights(inner, inner.ops, fixed.__contains__)
+            yield from _by_weights(inner, inner.ops, fixed.__contains__, enters_while)
         elif is_gemm(loop, op) and sum(map(is_fixed, op.invars)) == 1:
             dtypes = {dtype_of(var) for var in (*op.invars, *op.outvars)}
             if dtypes <= {FLOAT32, *HALVES}:
@@ -86,7 +105,7 @@ def weights_of(loop: Loop, product: Op) -> Var:
 def _reshapeable(loop: Loop) -> dict[Op, int]:
     """The products that feed a carry, and whose weights may be cut or joined."""
     feeding = needed(loop.ops, loop.carries.values())
-    found = _by_weights(loop, feeding, lambda var: loop.kinds[var] == Kind.FIXED)
+    found = _by_weights(loop, feeding, loop.is_fixed)
     return {
         op: side
         for op, side in found

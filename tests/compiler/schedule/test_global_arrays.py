@@ -180,3 +180,32 @@ def test_the_evaluator_agrees(monkeypatch):
     args = STOPS, normal(0, (5, 3))
     actual = compiled(function, functools.partial(po.fuse, backend="triton"), *args)(*args)
     assert_matches(actual, function(untouched, *args))
+
+
+@pytest.mark.parametrize("mode", ["drop", "clip"])
+@pytest.mark.parametrize("name", ["set", "add", "subtract", "multiply", "max"])
+def test_many_writes_to_a_long_table_may_collide_or_miss_it(name, mode):
+    def row(table, h, spots):
+        def step(carry, spots):
+            table, h = carry
+            table = getattr(table.at[spots], name)(h, mode=mode)
+            return (table, jnp.sin(h + table[spots[::-1] % 3])), h
+
+        return lax.scan(step, (table, h), spots)
+
+    spots = np.random.default_rng(0).choice(np.int32([0, 1, 2, 19_999, 20_000, -1]), (2, 3, 4))
+    function = lambda fuse, *args: fuse(jax.vmap(row))(*args)
+    check(function, normal(0, (2, 20_000, 2)), normal(1, (2, 4, 2)), spots)
+
+
+def test_a_board_whose_moves_may_be_refused():
+    def row(board, moves):
+        def step(board, move):
+            i, j = move
+            is_taken = board[i - 1, j] + board[i, (j + 1) % 40] > 0
+            return jnp.where(is_taken, board.at[i, j].multiply(-1), board), is_taken
+
+        return lax.scan(step, board, moves)
+
+    moves = np.random.default_rng(0).choice(np.int32([0, 1, 39]), (3, 12, 2))
+    check(lambda fuse, *args: fuse(jax.vmap(row))(*args), normal(0, (3, 40, 40)), moves)

@@ -145,12 +145,8 @@ def test_tensor_cores_keep_a_while_that_is_off_their_path_outside():
 
         return po.scan(step, h, keys)
 
-    def on_the_path(w, h):
-        return po.scan(lambda h, _: (jax.vmap(relaxed)(h @ w), h), h, length=99)
-
     w, h, keys = like(512, 512), like(8, 512), like(99, 8, dtype=jax.random.key(0).dtype)
     assert po.explain(function, cc=90)(w, h, keys)[0].strategy == "tiles"
-    assert "beside products on tensor cores" in po.explain(on_the_path)(w, h)[-1].reasons[0]
 
 
 def test_a_solver_of_jax_scipy_joins_the_loop_around_it():

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from . import bits, control, elementwise, linalg, ordering, qr, reductions, special, windows
+from . import bits, control, elementwise, linalg, ordering, qr, reductions, special, tables, windows
 from .decomposition import Decomposition, result_type
 
 RULES: dict[str, Decomposition] = {
@@ -17,6 +17,7 @@ RULES: dict[str, Decomposition] = {
     **qr.RULES,
     **reductions.RULES,
     **special.RULES,
+    **tables.RULES,
     **windows.RULES,
 }
 

@@ -1,5 +1,6 @@
 """Writes the thread program of a tile. A thread computes each scalar for every one of its rows."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from .weights import FRAGMENT_BYTES
 
 _LANE_THREADS = 4
 
+type _Rows = list[Sequence[int]]  # by scalar, its value for each of a thread's rows
 type _Packed = Sequence[Sequence[Sequence[int]]]  # by access and by row, its words or its value
 
 
@@ -93,6 +95,11 @@ class Writer:
             span = ptx.advanced(code, spans[0], code.special("cluster"), 8)
             self.first, self.end = ptx.load(code, span, 0, 8)
         self.before = _Turn(None, self.step.before, self.zero, self.zero)
+        # By open loop, its turns since the kernel began. Its buffers alternate by that count.
+        self.turns_taken = {it: self.zero for it in self.step.inner if self._is_open(it)}
+
+    def _is_open(self, loop: int) -> bool:
+        return self.step.values[loop].detail.is_open
 
     def _own_weights(self, pointers: Sequence[int]) -> list[int]:
         ports = {port.node: port for port in self.step.program.consts}
@@ -172,12 +179,21 @@ class Writer:
     def _loop[Tree](
         self, start: int, stop: int, init: Tree, turn: Callable[[int, Tree], Tree]
     ) -> Tree:
-        values, tree = jax.tree.flatten(init)
+        return self._carrying(functools.partial(self.code.loop, start, stop), init, turn)
 
-        def flat_turn(number: int, *values: int) -> list[int]:
-            return jax.tree.leaves(turn(number, jax.tree.unflatten(tree, values)))
+    def _carrying[Tree](
+        self, write: Callable[..., list[int]], init: Tree, turn: Callable[..., Tree]
+    ) -> Tree:
+        """Writes a loop that carries a tree of values, and the open loops' counts of turns."""
+        values, tree = jax.tree.flatten((init, self.turns_taken))
 
-        return jax.tree.unflatten(tree, self.code.loop(start, stop, values, flat_turn))
+        def flat_turn(*args: int) -> list[int]:
+            count = len(args) - len(values)
+            state, self.turns_taken = jax.tree.unflatten(tree, args[count:])
+            return jax.tree.leaves((turn(*args[:count], state), self.turns_taken))
+
+        last, self.turns_taken = jax.tree.unflatten(tree, write(values, flat_turn))
+        return last
 
     def _resumed(self, number: int, time: int, state: _State) -> _Turn:
         main = self.step.main
@@ -287,7 +303,8 @@ class Writer:
             case "multiply":
                 frame.results[scalar] = self.multiplier.multiply(*self._product(frame, scalar))
             case "loop":
-                frame.results[scalar] = self._inner_loop(frame, scalar)
+                write = self._open_loop if self._is_open(scalar) else self._inner_loop
+                frame.results[scalar] = write(frame, scalar)
             case "result":
                 frame.known[scalar] = frame.results[value.args[0]][value.detail]
             case "read":
@@ -334,17 +351,41 @@ class Writer:
                 return ptx.shuffle(code, args[0], code.map("add", first, self.sync.pair))
         return code.add(value.op, args, value.dtype, value.detail)
 
-    def _inner_loop(self, frame: _Turn, scalar: int) -> list[Sequence[int]]:
+    def _inner_turn(self, outer: _Turn, loop: int, total: int, values: _Rows) -> _Rows:
+        carries, _, nexts, *_ = self.step.values[loop].detail
+        inner = _Turn(outer, self.step.inner[loop], total, outer.time)
+        inner.known.update(zip(carries, values, strict=True))
+        self._follow(inner)
+        return list(map(inner.value, nexts))
+
+    def _inner_loop(self, frame: _Turn, scalar: int) -> _Rows:
         code, value = self.code, self.step.values[scalar]
-        carries, _, nexts, length, _ = value.detail
 
-        def turn(number: int, values: list[Sequence[int]]) -> list[Sequence[int]]:
-            total = code.map("add", code.op("mul", frame.turn, by=length), number)
-            inner = _Turn(frame, self.step.inner[scalar], total, frame.time)
-            inner.known.update(zip(carries, values, strict=True))
-            self._follow(inner)
-            return list(map(inner.value, nexts))
+        def turn(number: int, values: _Rows) -> _Rows:
+            total = code.map("add", code.op("mul", frame.turn, by=value.detail.length), number)
+            return self._inner_turn(frame, scalar, total, values)
 
-        return self._loop(
-            self.zero, code.constant(length), list(map(frame.value, value.args)), turn
-        )
+        stop = code.constant(value.detail.length)
+        return self._loop(self.zero, stop, list(map(frame.value, value.args)), turn)
+
+    def _open_loop(self, frame: _Turn, scalar: int) -> _Rows:
+        """All rows of the tile go on together, until every one of them is done.
+
+        Each warp holds all rows, and computes their flags by the same instructions from the same
+        words. So a vote within a warp gives one answer in the whole cluster.
+        """
+        code = self.code
+
+        def voted(values: _Rows) -> tuple[int, _Rows]:
+            flags = map(code.both, values[0], (row.exists for row in self.streams.rows))
+            return ptx.any_in_warp(
+                code, functools.reduce(functools.partial(code.map, "or"), flags)
+            ), values
+
+        def turn(state: tuple[int, _Rows]) -> tuple[int, _Rows]:
+            total = self.turns_taken[scalar]
+            self.turns_taken[scalar] = code.op("add", total, by=1)
+            return voted(self._inner_turn(frame, scalar, total, state[1]))
+
+        init = list(map(frame.value, self.step.values[scalar].args))
+        return self._carrying(code.repeat, voted(init), turn)[1]
