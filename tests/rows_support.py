@@ -11,6 +11,7 @@ from jax import lax
 
 import pallas_ops as po
 from pallas_ops._compiler.frontend.scan import backends
+from pallas_ops._compiler.kernel_ir.instructions import Barrier, Scope
 from pallas_ops._compiler.lowering import kernel, once, primitive
 from pallas_ops._runtime import tuning
 from pallas_ops.reference._rnn import run_stack
@@ -163,3 +164,9 @@ def check_auto(function, *args, kernels=1, tolerance=2e-5):
     actual = run_fused(function, *args, kernels=kernels)
     assert_matches(actual, compiled(function, untouched, *args)(*args), tolerance)
     return actual
+
+
+def without_block_barriers(code, scope):
+    """Stands in for `ptx.barrier`, to break a kernel."""
+    if scope != Scope.BLOCK:
+        code.effect(Barrier(scope))

@@ -14,6 +14,7 @@ from pallas_ops._compiler.row_ir.ir import Port, Program
 from pallas_ops._compiler.row_ir.maps import INT32
 
 from . import ptx
+from .checks import check
 from .code import Code, Emitter, Kernel
 
 TIME = -1  # among the factors of a stream
@@ -192,6 +193,7 @@ def launch(
         jax.ShapeDtypeStruct(each.shape, each.port.node.dtype)
         for each in itertools.compress(results, is_made)
     ]
+    check(kernel)
     found = emit(kernel, [*operands[False], *extras, *operands[True]], types)
     made, updated = iter(found[: len(types)]), iter(found[len(types) :])
     ordered = [

@@ -1,4 +1,7 @@
-"""The thread program's operations. Besides constants and the maps, they are these.
+"""The thread program: a whole kernel, in SSA form with structured control flow.
+
+Teams and tiles both write one, `checks.py` verifies it, and either emitter translates it. Besides
+constants and the maps, these are its operations.
 
     thread     its number in the block
     cluster    the number of its cluster, or of its spread tile. It may be one block
@@ -6,7 +9,7 @@
     pointer    the address of array `detail`, among the operands and then the results
     shared     the address of the block's shared memory
     lone_add   an addition that is never fused with a product
-    assembly   an `Assembly`, which is how all memory is reached
+    assembly   one of `instructions.py`: a load, a store, a barrier, a vote and the like
     carried    a parameter of a `Body`
     loop       a `Body` for each number from its first argument up to its second. The rest start it
     repeat     a `Body`, from its arguments and for as long as the first of its values holds
@@ -15,7 +18,7 @@
     call       a `Body`, once
     result     number `detail` among the results of an assembly or of a `Body`
 
-All threads of a block take the same turns of a loop, and those of a warp the same of a repeat.
+All threads of a block take the same turns of a loop. A repeat or a branch follows a vote.
 """
 
 import functools
@@ -29,13 +32,18 @@ from jax import Array
 
 from pallas_ops._compiler.row_ir.maps import INT32, INT64
 
+from .instructions import Instruction, Ptx
 from .scalars import Scalars
 
 
 class Assembly(NamedTuple):
-    text: str  # PTX, in which $0, $1... are the results and then the arguments
+    instruction: Instruction
     results: tuple[np.dtype, ...]
     effect: int | None  # tells it from an equal one. None if it may be moved, merged or dropped
+
+    @property
+    def text(self) -> str:
+        return self.instruction.text
 
     @property
     def is_collective(self) -> bool:
@@ -73,11 +81,13 @@ class Code(Scalars):
 
     def pure(self, text: str, *args: int, results: Sequence[np.dtype] = (INT32,)) -> list[int]:
         return self._results(
-            self.add("assembly", args, INT32, Assembly(text, tuple(results), None)), results
+            self.add("assembly", args, INT32, Assembly(Ptx(text), tuple(results), None)), results
         )
 
-    def effect(self, text: str, *args: int, results: Sequence[np.dtype] = ()) -> list[int]:
-        detail = Assembly(text, tuple(results), len(self._effects))
+    def effect(
+        self, instruction: Instruction, *args: int, results: Sequence[np.dtype] = ()
+    ) -> list[int]:
+        detail = Assembly(instruction, tuple(results), len(self._effects))
         return self._results(self._in_order("assembly", args, detail), results)
 
     def body(self, dtypes: Iterable[np.dtype], run: Callable[..., Sequence[int]]) -> Body:

@@ -1,5 +1,6 @@
 """The PTX that thread programs use. It moves words: integers of 32 bits, or of 64."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,19 @@ import numpy as np
 from pallas_ops._compiler.row_ir.maps import BOOL, FLOAT32, INT32, INT64
 
 from .code import Code
+from .instructions import (
+    Barrier,
+    Copy,
+    Load,
+    Ptx,
+    Scope,
+    Shuffle,
+    Space,
+    Store,
+    Vote,
+    registers,
+    width,
+)
 
 _LARGEST_OFFSET = 2**31 - 1
 _MANY_STORES = 8
@@ -72,16 +86,15 @@ def copied(code: Code, word: int) -> int:
     """In another register. No compiler knows that an address has no sign, so none drops it."""
     dtype = code.dtype(word)
     zero = code.cast("convert", code.op("shift_right", code.pointer(0), by=63), dtype)
-    return code.effect(f"or.b{8 * dtype.itemsize} $0, $1, $2;", word, zero, results=[dtype])[0]
+    return code.effect(Ptx(f"or.b{8 * dtype.itemsize} $0, $1, $2;"), word, zero, results=[dtype])[0]
 
 
 def load(code: Code, address: int, offset: int, size: int, word: np.dtype = INT32) -> list[int]:
     """The words of `size` bytes. An address of 32 bits is in shared memory."""
     address, offset = _near(code, address, offset)
     count = max(size // word.itemsize, 1)
-    kind, data = _kind(size, count), _registers(0, count)
-    text = f"ld.{_space(code, address)}.{kind} {data}, [${count}+{offset}];"
-    return code.effect(text, address, results=[word] * count)
+    loading = Load(_space(code, address), offset, size, count)
+    return code.effect(loading, address, results=[word] * count)
 
 
 def load_value(code: Code, address: int, offset: int, dtype: np.dtype) -> int:
@@ -95,16 +108,14 @@ def load_word(code: Code, address: int, offset: int, dtype: np.dtype) -> int:
 def load_if(code: Code, address: int, offset: int, dtype: np.dtype, mask: int) -> int:
     """A value from global memory, or else 0."""
     (address, offset), word = _near(code, address, offset), INT64 if dtype.itemsize == 8 else INT32
-    loading = f"ld.global.{_kind(dtype.itemsize, 1)} $0, [$1+{offset}];"
-    text = f"mov.b{8 * word.itemsize} $0, 0; @$2 {loading}"
-    return from_word(code, code.effect(text, address, mask, results=[word])[0], dtype)
+    loading = Load("global", offset, dtype.itemsize, is_masked=True)
+    return from_word(code, code.effect(loading, address, mask, results=[word])[0], dtype)
 
 
 def store(code: Code, address: int, offset: int, values: Sequence[int], mask: int | None) -> None:
     (address, offset), words = _near(code, address, offset), to_words(code, values)
-    kind = _kind(len(values) * code.dtype(values[0]).itemsize, len(words))
-    text = f"st.{_space(code, address)}.{kind} [$0+{offset}], {_registers(1, len(words))};"
-    _masked(code, mask, text, address, *words)
+    size = len(values) * code.dtype(values[0]).itemsize
+    _masked(code, mask, Store(_space(code, address), offset, size, len(words)), address, *words)
 
 
 def store_together(code: Code, stores: Sequence[tuple[int, int, int]], mask: int) -> None:
@@ -115,10 +126,10 @@ def store_together(code: Code, stores: Sequence[tuple[int, int, int]], mask: int
         return
     args, lines = [mask], []
     for address, offset, value in stores:
-        (address, offset), kind = _near(code, address, offset), _kind(code.dtype(value).itemsize, 1)
+        (address, offset), kind = _near(code, address, offset), width(code.dtype(value).itemsize, 1)
         lines.append(f"st.global.{kind} [${len(args)}+{offset}], ${len(args) + 1};")
         args += [address, to_word(code, value)]
-    code.effect(f"{{ @!$0 bra skip; {' '.join(lines)} skip: }}", *args)
+    code.effect(Ptx(f"{{ @!$0 bra skip; {' '.join(lines)} skip: }}"), *args)
 
 
 def _near(code: Code, address: int, offset: int) -> tuple[int, int]:
@@ -127,24 +138,18 @@ def _near(code: Code, address: int, offset: int) -> tuple[int, int]:
     return address, offset
 
 
-def _space(code: Code, address: int) -> str:
+def _space(code: Code, address: int) -> Space:
     return "global" if code.dtype(address) == INT64 else "shared"
 
 
-def _kind(size: int, words: int) -> str:
-    return f"{f'v{words}.' * (words > 1)}u{8 * size // words}"
-
-
-def _registers(first: int, count: int) -> str:
-    names = ", ".join(f"${first + i}" for i in range(count))
-    return f"{{{names}}}" if count > 1 else names
-
-
-def _masked(code: Code, mask: int | None, text: str, *args: int) -> None:
+def _masked(code: Code, mask: int | None, instruction: Store | Copy | Ptx, *args: int) -> None:
     if mask is None or code.known(mask):
-        code.effect(text, *args)
+        code.effect(instruction, *args)
     elif code.known(mask) is None:
-        code.effect(f"@${len(args)} {text}", *args, mask)
+        if isinstance(instruction, Ptx):
+            code.effect(Ptx(f"@${len(args)} {instruction.text}"), *args, mask)
+        else:
+            code.effect(dataclasses.replace(instruction, is_masked=True), *args, mask)
 
 
 def start_copy(
@@ -157,46 +162,33 @@ def start_copy(
     mask: int | None = None,
 ) -> None:
     """From global to shared memory. It joins the group that `end_copies` next closes."""
-    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
-    _masked(code, mask, f"{instruction} [$0+{to_offset}], [$1+{offset}], {size};", to, source)
+    _masked(code, mask, Copy(to_offset, offset, size), to, source)
 
 
 def end_copies(code: Code) -> None:
-    code.effect("cp.async.commit_group;")
+    code.effect(Ptx("cp.async.commit_group;"))
 
 
 def await_copies(code: Code, pending_groups: int) -> None:
-    code.effect(f"cp.async.wait_group {pending_groups};")
+    code.effect(Ptx(f"cp.async.wait_group {pending_groups};"))
 
 
 def butterfly(code: Code, word: int, bits: int) -> int:
-    return code.effect(f"shfl.sync.bfly.b32 $0, $1, {bits}, 31, -1;", word, results=[INT32])[0]
+    return code.effect(Shuffle(bits), word, results=[INT32])[0]
 
 
 def shuffle(code: Code, word: int, lane: int) -> int:
-    return code.effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", word, lane, results=[INT32])[0]
+    return code.effect(Shuffle(), word, lane, results=[INT32])[0]
 
 
-def any_in_warp(code: Code, flag: int) -> int:
-    (bits,) = code.effect("vote.sync.ballot.b32 $0, $1, -1;", flag, results=[INT32])
-    return code.op("ne", bits, by=0)
+def vote(code: Code, flag: int, scope: Scope, agreed: Scope | None = None) -> int:
+    """Whether any thread of a warp or a block has the flag set. See `Vote` for `agreed`."""
+    (word,) = code.effect(Vote(scope, agreed or scope), flag, results=[INT32])
+    return code.op("ne", word, by=0)
 
 
-def any_in_block(code: Code, flag: int) -> int:
-    (count,) = code.effect("barrier.red.popc.aligned.u32 $0, 0, $1;", flag, results=[INT32])
-    return code.op("ne", count, by=0)
-
-
-def sync_warp(code: Code) -> None:
-    code.effect("bar.warp.sync -1;")
-
-
-def sync_block(code: Code) -> None:
-    code.effect("bar.sync 0;")
-
-
-def sync_cluster(code: Code) -> None:
-    code.effect("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
+def barrier(code: Code, scope: Scope) -> None:
+    code.effect(Barrier(scope))
 
 
 def in_block(code: Code, address: int, rank: int) -> int:
@@ -207,13 +199,15 @@ def in_block(code: Code, address: int, rank: int) -> int:
 def open_barriers(code: Code, addresses: Sequence[int], is_first: int) -> None:
     """Each phase of one ends when its block has said how many bytes to expect, and has them."""
     for address in addresses:
-        _masked(code, is_first, "mbarrier.init.shared::cta.b64 [$0], 1;", address)
-    code.effect("fence.mbarrier_init.release.cluster;")
-    sync_cluster(code)
+        _masked(code, is_first, Ptx("mbarrier.init.shared::cta.b64 [$0], 1;"), address)
+    code.effect(Ptx("fence.mbarrier_init.release.cluster;"))
+    barrier(code, Scope.CLUSTER)
 
 
 def expect(code: Code, barrier: int, size: int, is_first: int) -> None:
-    _masked(code, is_first, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, size)
+    _masked(
+        code, is_first, Ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"), barrier, size
+    )
 
 
 def send(
@@ -222,8 +216,8 @@ def send(
     """To another block, whose barrier counts the bytes."""
     kind = f"{f'v{len(words)}.' * (len(words) > 1)}b32"
     instruction = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind}"
-    text = f"{instruction} [$0+{offset}], {_registers(2, len(words))}, [$1];"
-    _masked(code, mask, text, address, barrier, *words)
+    text = f"{instruction} [$0+{offset}], {registers(2, len(words))}, [$1];"
+    _masked(code, mask, Ptx(text), address, barrier, *words)
 
 
 def receive(code: Code, barrier: int, parity: int, version: int) -> None:
@@ -236,22 +230,27 @@ def receive(code: Code, barrier: int, parity: int, version: int) -> None:
     if version >= _RESTRICTED_FENCES:
         order, fence = "relaxed", " fence.acquire.sync_restrict::shared::cluster.cluster;"
     wait = f"mbarrier.try_wait.parity.{order}.cluster.shared::cta.b64 done, [$0], $1;"
-    code.effect(f"{{ .reg .pred done; retry: {wait} @!done bra retry; }}{fence}", barrier, parity)
+    code.effect(
+        Ptx(f"{{ .reg .pred done; retry: {wait} @!done bra retry; }}{fence}"), barrier, parity
+    )
 
 
 def count_in(code: Code, address: int, offset: int, mask: int) -> None:
     """Adds 1 to a global counter, once all writes that this thread knows of have landed."""
-    _masked(code, mask, f"red.release.gpu.global.add.u64 [$0+{offset}], 1;", address)
+    _masked(code, mask, Ptx(f"red.release.gpu.global.add.u64 [$0+{offset}], 1;"), address)
 
 
 def await_count(code: Code, address: int, offset: int, count: int, looks: int, mask: int) -> None:
     """After that many looks it sets GIVEN_UP, with which a counter is past any count."""
     counter = f"[$0+{offset}]"
     code.effect(
-        "{ .reg .pred p; .reg .u32 left; .reg .u64 seen; @!$2 bra done; "
-        f"mov.u32 left, {looks}; look: setp.eq.u32 p, left, 0; @p bra quit; sub.u32 left, left, 1; "
-        f"ld.acquire.gpu.global.u64 seen, {counter}; setp.lt.u64 p, seen, $1; @p bra look; "
-        f"bra done; quit: red.relaxed.gpu.global.or.b64 {counter}, {GIVEN_UP}; done: }}",
+        Ptx(
+            "{ .reg .pred p; .reg .u32 left; .reg .u64 seen; @!$2 bra done; "
+            f"mov.u32 left, {looks}; look: setp.eq.u32 p, left, 0; @p bra quit; "
+            "sub.u32 left, left, 1; "
+            f"ld.acquire.gpu.global.u64 seen, {counter}; setp.lt.u64 p, seen, $1; @p bra look; "
+            f"bra done; quit: red.relaxed.gpu.global.or.b64 {counter}, {GIVEN_UP}; done: }}"
+        ),
         address,
         count,
         mask,
@@ -261,8 +260,8 @@ def await_count(code: Code, address: int, offset: int, count: int, looks: int, m
 def load_matrices(code: Code, address: int, offset: int, is_transposed: bool) -> list[int]:
     """Four of 8 by 16 bytes. Each thread of the warp points to one of their rows."""
     instruction = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_transposed}.shared.b16"
-    text = f"{instruction} {_registers(0, 4)}, [$4+{offset}];"
-    return code.effect(text, address, results=[INT32] * 4)
+    text = f"{instruction} {registers(0, 4)}, [$4+{offset}];"
+    return code.effect(Ptx(text), address, results=[INT32] * 4)
 
 
 def multiply_add(
@@ -271,7 +270,7 @@ def multiply_add(
     """A warp's (16, 32 bytes) @ (32 bytes, 8) + (16, 8) on tensor cores. The sums are floats."""
     kind = {"float32": "tf32", "float16": "f16", "bfloat16": "bf16"}[dtype.name]
     instruction = f"mma.sync.aligned.m16n8k{32 // dtype.itemsize}.row.col.f32.{kind}.{kind}.f32"
-    operands = ", ".join(_registers(*run) for run in ((0, 4), (4, 4), (8, 2), (10, 4)))
+    operands = ", ".join(registers(*run) for run in ((0, 4), (4, 4), (8, 2), (10, 4)))
     return code.pure(f"{instruction} {operands};", *left, *right, *sums, results=[FLOAT32] * 4)
 
 

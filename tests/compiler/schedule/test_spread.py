@@ -19,7 +19,7 @@ from pallas_ops._compiler.schedule.tiles import launch, mail, plan, search
 from pallas_ops._runtime.autotuning import relative_error
 from tests.operators.test_rnn_wide import check, shapes
 from tests.rnn_support import Call
-from tests.rows_support import assert_matches, by_lax, plans, trained
+from tests.rows_support import assert_matches, by_lax, plans, trained, without_block_barriers
 from tests.support import (
     GPU,
     ON_GPU,
@@ -215,7 +215,7 @@ def _one_short(await_count):
         (ptx, "await_count", _nothing, "a read races with a write"),
         (ptx, "await_count", _one_short(ptx.await_count), "the wrong count"),
         (ptx, "count_in", _nothing, "the wrong count"),
-        (ptx, "sync_block", _nothing, "races"),
+        (ptx, "barrier", without_block_barriers, "races"),
         (
             mail.Mail,
             "_in_half",

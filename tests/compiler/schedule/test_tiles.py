@@ -23,7 +23,7 @@ from perf.corpus import CASES
 from tests import exchanges
 from tests.compiler.test_corpus import full_size
 from tests.rnn_support import Call
-from tests.rows_support import assert_matches, by_lax, like, plans, trained
+from tests.rows_support import assert_matches, by_lax, like, plans, trained, without_block_barriers
 from tests.support import (
     MOSAIC,
     ON_GPU,
@@ -292,7 +292,7 @@ def _in_the_other_order(offsets):
     ("owner", "name", "broken", "symptom"),
     [
         (ptx, "receive", _nothing, "has not been awaited"),
-        (ptx, "sync_block", _nothing, "races"),
+        (ptx, "barrier", without_block_barriers, "races"),
         (ptx, "await_copies", _nothing, "has not been awaited"),
         (ptx, "expect", _nothing, "would never end"),
         (sync.Sync, "half", lambda self, *_: self.code.constant(0), "races"),

@@ -99,12 +99,15 @@ def test_it_nests_in_fixed_loops_and_around_them(narrow, monkeypatch, backend, b
 
 @pytest.mark.skipif(ON_GPU, reason="on a GPU this would hang")
 def test_the_interpreter_sees_warps_that_disagree(narrow):
-    def vote(code, flag):
+    def vote_in_one_warp(code, flag, *scopes, **more):
         is_first_warp = code.op("lt", code.special("thread"), by=32)
-        return any_in_warp(code, code.map("and", flag, is_first_warp))
+        return vote(code, code.map("and", flag, is_first_warp), *scopes, **more)
 
-    any_in_warp, function = ptx.any_in_warp, lambda fuse, *args: fuse(in_a_step)(*args)
-    with mock.patch.object(ptx, "any_in_warp", vote), pytest.raises(Exception, match="never reach"):
+    vote, function = ptx.vote, lambda fuse, *args: fuse(in_a_step)(*args)
+    with (
+        mock.patch.object(ptx, "vote", vote_in_one_warp),
+        pytest.raises(Exception, match="never reach"),
+    ):
         check(function, W, normal(1, (8, H)), counts(2, 8), backend="triton", blocks=1)
 
 

@@ -50,9 +50,9 @@ class _Writer:
             case "constant":
                 return constant(self.kernel.code.known(number), value.dtype)
             case "assembly":
-                text, results, effect = value.detail
+                _, results, effect = value.detail
                 return utils.inline_ptx(
-                    text,
+                    value.detail.text,
                     *args,
                     result_types=list(map(type_of, results)),
                     has_side_effects=effect is not None,

@@ -77,12 +77,12 @@ class _Writer:
             case "pointer":
                 return f"P{value.detail}.to(tl.int64, bitcast=True)"
             case "assembly":
-                text, results, effect = value.detail
+                _, results, effect = value.detail
                 typed = [
                     (name, self.values[each].dtype)
                     for name, each in zip(args, value.args, strict=True)
                 ]
-                return assembly(text, results, typed, is_pure=effect is None)
+                return assembly(value.detail.text, results, typed, is_pure=effect is None)
             case "result":
                 return f"{args[0]}[{value.detail}]"
             case "call":

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from pallas_ops._compiler.kernel_ir import ptx
 from pallas_ops._compiler.kernel_ir.code import Code
+from pallas_ops._compiler.kernel_ir.instructions import Scope
 from pallas_ops._compiler.row_ir.ir import Shape
 from pallas_ops._compiler.row_ir.maps import INT32, INT64
 from pallas_ops._runtime.sizes import ceil_div
@@ -59,4 +60,4 @@ class Window:
 
     def _if_any(self, flag: int, value: int, otherwise: int) -> int:
         """All threads of a block must take the same turns."""
-        return self._code.map("select", ptx.any_in_block(self._code, flag), value, otherwise)
+        return self._code.map("select", ptx.vote(self._code, flag, Scope.BLOCK), value, otherwise)

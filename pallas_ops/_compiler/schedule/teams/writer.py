@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pallas_ops._compiler.kernel_ir import arrays, ptx
 from pallas_ops._compiler.kernel_ir.arrays import TIME, Storage
 from pallas_ops._compiler.kernel_ir.code import Code, Kernel
+from pallas_ops._compiler.kernel_ir.instructions import Scope
 from pallas_ops._compiler.kernel_ir.scalarise import Store
 from pallas_ops._compiler.kernel_ir.scalars import BEFORE, Scalar, ScalarBranch, ScalarLoop
 from pallas_ops._compiler.row_ir.ir import Program
@@ -78,6 +79,7 @@ class _Writer:
     def __init__(self, step: TeamStep, pace: Pace) -> None:
         self.step, self.pace, self.values = step, pace, step.values
         self.code, self.barriers = Code(), Barriers()
+        self.scope = Scope.WARP if step.lanes <= WARP else Scope.BLOCK  # that holds a whole row
         self.known: dict[int, int] = {}  # the code's value for each scalar
         self.results: dict[int, list[int]] = {}  # of each loop and branch
         # The time of a turn's first step, and how many steps later the current one is.
@@ -271,7 +273,7 @@ class _Writer:
     def _barrier(self, is_needed: bool) -> None:
         if is_needed:
             self.barriers.add()
-            (ptx.sync_warp if self.step.lanes <= WARP else ptx.sync_block)(self.code)
+            ptx.barrier(self.code, self.scope)
 
     def _loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
         self._barrier(self.barriers.has_writes())
@@ -307,7 +309,7 @@ class _Writer:
 
     def _vote(self, flag: int) -> int:
         flag = self.code.both(flag, self.exists) if self.step.has_votes else flag
-        return (ptx.any_in_warp if self.step.lanes <= WARP else ptx.any_in_block)(self.code, flag)
+        return ptx.vote(self.code, flag, self.scope)
 
     def _await_array(self, port: int, is_write: bool) -> None:
         """Orders the lanes' accesses to a global array, as if it were one more cell."""

@@ -12,6 +12,7 @@ import numpy as np
 from pallas_ops._compat import compat
 from pallas_ops._compiler.kernel_ir import ptx
 from pallas_ops._compiler.kernel_ir.code import Code
+from pallas_ops._compiler.kernel_ir.instructions import Scope
 from pallas_ops._runtime.device import WARP
 
 from .buffers import OTHER_ROW, WORDS, Buffer, Format, Write
@@ -48,7 +49,7 @@ class Sync:
     def close(self) -> None:
         """A block's memory must outlive what others send to it."""
         if self.is_cluster:
-            ptx.sync_cluster(self.code)
+            ptx.barrier(self.code, Scope.CLUSTER)
 
     def half(self, exchange: Exchange, turn: int) -> int:
         """The offset of the half of its region that it uses in this turn."""
@@ -194,7 +195,7 @@ class Sync:
 
     def wait(self, exchange: Exchange, turn: int) -> None:
         code = self.code
-        ptx.sync_block(code)
+        ptx.barrier(code, Scope.BLOCK)
         if exchange.is_remote:
             phase = code.op("and", code.op("shift_right", turn, by=1), by=1)
             barrier = self._barrier(exchange, turn, self.shared)

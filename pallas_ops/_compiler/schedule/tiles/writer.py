@@ -11,6 +11,7 @@ import jax
 from pallas_ops._compiler.kernel_ir import ptx
 from pallas_ops._compiler.kernel_ir.arrays import Storage
 from pallas_ops._compiler.kernel_ir.code import Code
+from pallas_ops._compiler.kernel_ir.instructions import Scope
 
 from .mail import Mail
 from .multiplier import Multiplier
@@ -118,7 +119,7 @@ class Writer:
         self._follow(self.before)
         if self.plan.memory.stages:
             self._await_inputs()
-            ptx.sync_block(code)
+            ptx.barrier(code, Scope.BLOCK)
         start = _Turn(
             self.before, main, self.zero, self._time(self.zero), self._stage(self.zero, 0)
         )
@@ -213,7 +214,7 @@ class Writer:
         )
         self._follow(now, ahead)
         if now.stage is not None and not main.exchanges:
-            ptx.sync_block(self.code)
+            ptx.barrier(self.code, Scope.BLOCK)
         values = [*map(now.value, self.step.unrolled.loop.nexts), *map(ahead.value, main.kept)]
         half = self.sync.half(main.exchanges[0], following) if main.head else self.zero
         return _State(
@@ -378,9 +379,8 @@ class Writer:
 
         def voted(values: _Rows) -> tuple[int, _Rows]:
             flags = map(code.both, values[0], (row.exists for row in self.streams.rows))
-            return ptx.any_in_warp(
-                code, functools.reduce(functools.partial(code.map, "or"), flags)
-            ), values
+            flag = functools.reduce(functools.partial(code.map, "or"), flags)
+            return ptx.vote(code, flag, Scope.WARP, agreed=Scope.CLUSTER), values
 
         def turn(state: tuple[int, _Rows]) -> tuple[int, _Rows]:
             total = self.turns_taken[scalar]
