@@ -1,1 +1,1 @@
-"""The two representations below a row program: a lane's scalars, and a thread's program."""
+"""The two representations below a row program: the scalar program and the thread program."""

@@ -1,4 +1,4 @@
-"""A kernel's arrays: in which order their axes are stored, and where a row's elements are."""
+"""The memory layout of a kernel's arrays, and the order in which a launch passes them."""
 
 import itertools
 import math
@@ -17,19 +17,19 @@ from . import ptx
 from .checks import check
 from .code import Code, Emitter, Kernel
 
-TIME = -1  # among the factors of a stream
+TIME = -1  # stands for a stream's time axis in `Storage.order`
 
 
 @dataclass(frozen=True)
 class Storage:
     port: Port
     length: int
-    order: Sequence[int]  # of the port's factors, and TIME if it is a stream
+    order: Sequence[int]  # the port's factors, outermost first, with TIME if it is a stream
     padding: int = 0  # elements after each run of local axes that ends the order
 
     @property
     def shape(self) -> list[int]:
-        """Without the padding."""
+        """The shape in the stored order, without the padding."""
         return [self.length if factor == TIME else self.port.shape[factor] for factor in self.order]
 
     @property
@@ -42,7 +42,7 @@ class Storage:
 
     @property
     def row_alignment(self) -> int:
-        """In elements. Every row starts at a multiple of it."""
+        """A number of elements that divides the offset of every row's start."""
         return math.prod(self.shape[self.leading :]) + self.padding
 
     @property
@@ -58,7 +58,7 @@ class Storage:
         return self.port.node.dtype.itemsize
 
     def stride(self, factor: int) -> int:
-        """In elements."""
+        """A factor's stride, in elements."""
         after = self.order.index(factor) + 1
         if after > self.leading:
             return math.prod(self.shape[after:])
@@ -70,17 +70,17 @@ class Storage:
 
     @property
     def axes(self) -> list[int]:
-        """Those of the port's own array, in the stored order."""
+        """The axes of the port's own array, in the stored order."""
         return [factor + self.is_stream for factor in self.order]
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The array's size in bytes, with the padding."""
         return math.prod(self.shape[: self.leading]) * self.row_alignment * self.itemsize
 
     @property
     def is_copy(self) -> bool:
-        """Whether its elements lie otherwise than in the port's own array."""
+        """Whether this layout differs from that of the port's own array, and so needs a copy."""
         axes = [axis for axis, size in zip(self.axes, self.shape, strict=True) if size > 1]
         return bool(self.padding) or axes != sorted(axes)
 
@@ -92,7 +92,7 @@ class Storage:
         return jnp.pad(runs, [*[(0, 0)] * self.leading, (0, self.padding)])
 
     def row_address(self, code: Code, pointer: int, indices: Mapping[int, int]) -> int:
-        """For the row that has these indices along the parallel axes."""
+        """The address of the row that has these indices along the parallel axes."""
         for axis, stride in zip(self.port.axes, self.strides, strict=True):
             if axis is not None:
                 pointer = ptx.advanced(code, pointer, indices[axis], stride * self.itemsize)
@@ -103,7 +103,7 @@ class Storage:
         return ptx.advanced(code, address, time, stride)
 
     def is_written_by(self, code: Code, exists: int, indices: Mapping[int, int]) -> int:
-        """Rows that hold the same value store it once."""
+        """Whether this row stores the array. Of rows that share a value, only the first does."""
         for axis in indices.keys() - set(self.port.axes):
             exists = code.both(exists, code.op("eq", indices[axis], by=0))
         return exists
@@ -112,7 +112,7 @@ class Storage:
 def storages(
     program: Program, length: int, stream_order: Callable[[Port], Sequence[int]]
 ) -> list[Storage]:
-    """For each input, and then each result."""
+    """The layouts of the program's inputs, followed by those of its results."""
 
     def plain(ports: Sequence[Port]) -> list[Storage]:
         return [Storage(port, length, range(len(port.factors))) for port in ports]
@@ -125,7 +125,7 @@ def storages(
 
 
 def unravelled(code: Code, number: int, sizes: Mapping[int, int]) -> dict[int, int]:
-    """Its index along each of these parallel axes, of which the last varies fastest."""
+    """Splits a flat index into one for each of these parallel axes. The last varies fastest."""
     indices = {}
     for position, (axis, size) in reversed(list(enumerate(sizes.items()))):
         indices[axis] = code.op("rem", number, by=size) if position else number
@@ -134,7 +134,7 @@ def unravelled(code: Code, number: int, sizes: Mapping[int, int]) -> dict[int, i
 
 
 class Tables:
-    """Rows of integers that a kernel reads from one array."""
+    """Constant tables of integers, which a kernel reads from one concatenated array."""
 
     def __init__(self, tables: Iterable[tuple[int, ...]]) -> None:
         distinct = list(dict.fromkeys(tables))
@@ -151,7 +151,10 @@ class Tables:
         return len(self._starts)
 
     def arrays(self) -> list[Array]:
-        """One or none. A function makes it, since what XLA partitions may capture no array."""
+        """A list that holds the concatenated tables, or is empty if there are none.
+
+        A jitted function makes the array, since a computation that XLA partitions may capture none.
+        """
         return (
             [jax.jit(lambda: np.concatenate(list(self._starts), dtype=np.int32))()] if self else []
         )
@@ -160,7 +163,7 @@ class Tables:
 def passed_ports[Extra](
     program: Program, extras: Sequence[Extra], updates_ys: bool = False
 ) -> list[int | Extra]:
-    """The numbers of the ports in the order of a kernel's pointers, with its further operands."""
+    """Lists the ports' numbers and the `extras` in the order of the kernel's pointers."""
     count = len(program.inputs)
     results = range(count, count + len(program.results))
     updated = results[len(program.carries) :] if updates_ys else program.global_arrays
@@ -177,9 +180,10 @@ def launch(
     extras: Sequence[Array],
     ys: Sequence[Array] = (),
 ) -> list[Array]:
-    """The kernel takes the inputs' arrays, less those that are None, `extras`, and global arrays.
+    """Verifies and launches a kernel. Returns its results, and then any extras that it updates.
 
-    An extra follows the results, if the kernel updates it. Any `ys` are updated in place.
+    Its operands are the inputs that are not None, the `extras`, the global arrays and the `ys`. It
+    updates the global arrays and the `ys` in place.
     """
     inputs, results = stored[: len(arrays)], stored[len(arrays) :]
     operands: dict[bool, list[Array]] = {False: [], True: []}

@@ -24,7 +24,7 @@ class _Checker:
         self.defined, self.checked = set[int](), set[Body]()
 
     def run(self, body: Body | None, together: Scope) -> None:
-        """All threads of the group `together` enter this body, or none does."""
+        """Checks a body that all threads of the scope `together` enter, or none does."""
         own = self.kernel.statements(body)
         self.defined.update(body.parameters if body else ())
         for number in own:
@@ -65,7 +65,7 @@ class _Checker:
             self.run(body, min([together, *(self._agreed(flag, number) for flag in flags)]))
 
     def _agreed(self, flag: int, user: int) -> Scope:
-        """The threads that are sure to have one value of a flag, which must come from a vote."""
+        """The scope whose threads surely agree on a flag. The flag must come from a vote."""
         value = self.values[flag]
         while value.op in ("ne", "result"):
             value = self.values[value.args[0]]

@@ -3,22 +3,23 @@
 Teams and tiles both write one, `checks.py` verifies it, and either emitter translates it. Besides
 constants and the maps, these are its operations.
 
-    thread     its number in the block
-    cluster    the number of its cluster, or of its spread tile. It may be one block
+    thread     the thread's number in its block
+    cluster    the number of its cluster or spread tile, which may be a single block
     rank       its block's number in the cluster
     pointer    the address of array `detail`, among the operands and then the results
     shared     the address of the block's shared memory
     lone_add   an addition that is never fused with a product
     assembly   one of `instructions.py`: a load, a store, a barrier, a vote and the like
     carried    a parameter of a `Body`
-    loop       a `Body` for each number from its first argument up to its second. The rest start it
-    repeat     a `Body`, from its arguments and for as long as the first of its values holds
-    branch     a `Body` if its first argument holds. The rest are its parameters' values, and then
-               the results if it does not
-    call       a `Body`, once
+    loop       a counted loop over a `Body`. Its arguments are start, stop and the initial values
+    repeat     a while loop over a `Body`, from its arguments and until its first value is false
+    branch     runs a `Body` if its first argument is true. The other arguments are the body's
+               operands, and then the results to give if it is skipped
+    call       runs a `Body` once
     result     number `detail` among the results of an assembly or of a `Body`
 
-All threads of a block take the same turns of a loop. A repeat or a branch follows a vote.
+All threads of a block take the same turns of a loop. The condition of a repeat or a branch must
+come from a vote, so that a warp never diverges.
 """
 
 import functools
@@ -39,7 +40,8 @@ from .scalars import Scalars
 class Assembly(NamedTuple):
     instruction: Instruction
     results: tuple[np.dtype, ...]
-    effect: int | None  # tells it from an equal one. None if it may be moved, merged or dropped
+    # A serial number keeps equal effects apart. None means pure: free to move, merge or drop.
+    effect: int | None
 
     @property
     def text(self) -> str:
@@ -47,7 +49,7 @@ class Assembly(NamedTuple):
 
     @property
     def is_collective(self) -> bool:
-        """Whether a warp's threads must come to it together, and so not by separate branches."""
+        """Whether the instruction is convergent: a warp's threads must all reach it together."""
         return ".sync" in self.text or ".aligned" in self.text
 
 
@@ -65,7 +67,7 @@ class Code(Scalars):
         self._effects: list[int] = []
 
     def op(self, name: str, *args: int, by: int) -> int:
-        """A map whose last argument is the number `by`."""
+        """Applies a map to `args` and the constant `by`."""
         return self.map(name, *args, self.constant(by, self.dtype(args[-1])))
 
     def both(self, first: int, second: int) -> int:
@@ -101,7 +103,7 @@ class Code(Scalars):
     def loop(
         self, start: int, stop: int, init: Sequence[int], turn: Callable[..., Sequence[int]]
     ) -> list[int]:
-        """`turn(number, *values)` gives the next values."""
+        """Adds a counted loop, in which `turn(number, *values)` returns the next values."""
         body = self.body(map(self.dtype, [start, *init]), turn)
         loop = self._in_order("loop", (start, stop, *init), body)
         return self._results(loop, map(self.dtype, init))
@@ -113,7 +115,7 @@ class Code(Scalars):
     def branch(
         self, flag: int, operands: Sequence[int], taken: Callable[..., Sequence[int]]
     ) -> list[int]:
-        """The results of `taken(*operands)`, or zeros. All threads of a warp must have one flag."""
+        """Returns `taken(*operands)` if `flag` is set, else zeros. A warp must agree on `flag`."""
         body = self.body(map(self.dtype, operands), taken)
         dtypes = list(map(self.dtype, body.results))
         zeros = [self.constant(0, dtype) for dtype in dtypes]
@@ -139,25 +141,25 @@ class Kernel:
     blocks: int  # in a cluster
     threads: int  # in a block
     shared_bytes: int
-    is_spread: bool = False  # Then its clusters are only numbers.
-    updated: int = 0  # It updates this many of its last operands, and returns them last.
+    is_spread: bool = False  # If set, a "cluster" is just a group of independent blocks.
+    updated: int = 0  # This many of the last operands are updated in place, and returned last.
     in_place: frozenset[int] = frozenset()  # operands that, if they are slices, need no copy
-    registers: int | None = None  # that a thread may take. By default ptxas leaves room for others
+    registers: int | None = None  # a thread's limit. With None, ptxas leaves room for other blocks
 
     @functools.cached_property
     def _live(self) -> set[int]:
         return self.code.live()
 
     def split[T](self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
-        """Those that it only reads, and those that it updates."""
+        """Splits the operands into those that the kernel only reads and those that it updates."""
         return operands[: len(operands) - self.updated], operands[len(operands) - self.updated :]
 
     def statements(self, body: Body | None = None) -> list[int]:
-        """What a thread must compute in a body, or outside of all."""
+        """The live statements of a body, or by default of the kernel's top level."""
         numbers = body.statements if body else self.code.blocks[0]
         given = body.parameters if body else ()
         return [number for number in numbers if number in self._live and number not in given]
 
 
-# Launches a kernel on its operands, for results of these types.
+# An emitter launches a kernel on its operands, given the types of its results.
 type Emitter = Callable[[Kernel, Sequence[Array], Sequence[jax.ShapeDtypeStruct]], Sequence[Array]]

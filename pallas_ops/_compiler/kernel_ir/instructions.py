@@ -23,7 +23,7 @@ class Scope(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Load:
-    """Takes an address, and a mask if it has one. Where the mask is false it gives 0."""
+    """Loads from an address. It may also take a mask, and gives 0 where that is false."""
 
     space: Space
     offset: int  # in bytes, as is the size
@@ -40,7 +40,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Store:
-    """Takes an address, its words, and a mask if it has one."""
+    """Stores words. It takes an address, the words, and optionally a mask."""
 
     space: Space
     offset: int
@@ -56,7 +56,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Copy:
-    """Starts to copy to a shared address from a global one. A mask comes last if it has one."""
+    """Starts an asynchronous copy to a shared address from a global one. A mask may follow."""
 
     to_offset: int
     offset: int
@@ -90,7 +90,8 @@ class Vote:
     """Takes a flag, and gives a word that is 0 only if no thread of its scope has that flag set."""
 
     scope: Scope
-    agreed: Scope  # All threads of this group get one answer. It may be wider, if they hold alike.
+    # The threads that get the same answer. It exceeds `scope` if each group votes on equal flags.
+    agreed: Scope
 
     @property
     def text(self) -> str:
@@ -103,7 +104,7 @@ class Vote:
 class Shuffle:
     """Takes a word, and gives that of another thread of the warp.
 
-    That thread's number differs by `bits`, or with no `bits` it is the second argument.
+    The source is this thread's number XOR `bits`, or with no `bits` the second argument.
     """
 
     bits: int | None = None

@@ -1,8 +1,11 @@
-"""Holds a row's arrays across the lanes that share the row, and moves elements among them.
+"""Tracks which lane holds each element of a row's arrays, and moves elements between lanes.
 
-An array is a NumPy array of codes, each of which says where one element is: in a scalar that all
-lanes hold alike, in one lane of a scalar, or still in memory. So a move costs nothing until its
-result is used. With one lane, every element is a scalar of its own, and nothing is exchanged.
+An array is represented by a NumPy array of codes. A code says where one element is: in a scalar
+that is uniform across lanes, in one lane of a scalar, or still in memory. So a move only permutes
+codes, and costs nothing until its result is used. With one lane, nothing is ever exchanged.
+
+A layout is an array of `positions`: `positions[scalar, lane]` is the flat index of the element held
+there, or NOWHERE. A layout with a single column gives every lane every element.
 """
 
 import abc
@@ -18,7 +21,7 @@ from pallas_ops._compiler.row_ir.maps import BOOL, FLOAT32, HALVES, INT32, INT64
 
 from .scalars import Scalars
 
-LEAST_DEALT = 5  # all lanes repeat the work on fewer elements, and need no exchange
+LEAST_DEALT = 5  # A shorter axis is replicated in every lane, and so needs no exchange.
 NOWHERE = -1  # the code of a padding lane, whose value nothing may depend on
 EVERY_LANE, _IN_MEMORY, _PLACE = 2**31 - 1, 2**31, 2**32 - 1
 
@@ -31,7 +34,7 @@ def uniform(scalars: Sequence[int] | int) -> Codes:
 
 @functools.lru_cache(maxsize=256)
 def in_every_lane(size: int) -> np.ndarray:
-    """The positions of an array that takes a scalar for each element."""
+    """The positions that replicate an array in every lane, with a scalar for each element."""
     return np.arange(size)[:, None]
 
 
@@ -50,7 +53,7 @@ def lanes_of(codes: Codes) -> np.ndarray:
 
 
 def with_scalars(codes: Codes, replace: Callable[[int], int]) -> Codes:
-    """The same arrangement of elements, in other scalars. Those in memory stay there."""
+    """Renames the scalars in `codes` by `replace`. Elements in memory are unchanged."""
     owners, is_held = owners_of(codes).ravel(), lanes_of(codes).ravel() <= EVERY_LANE
     old, which = np.unique(owners[is_held], return_inverse=True)
     owners[is_held] = np.array(list(map(replace, old.tolist())), np.int64)[which]
@@ -62,7 +65,7 @@ def in_lanes(scalars: np.ndarray, lanes: np.ndarray) -> Codes:
 
 
 def whole_port(codes: Codes) -> int | None:
-    """The port whose first elements these are, in order and all still in memory."""
+    """The port in memory whose leading elements `codes` lists in order, or None."""
     port = int(codes.flat[0] >> 32)
     return port if np.array_equal(codes, in_memory(port, codes.shape)) else None
 
@@ -74,12 +77,12 @@ class Team(NamedTuple):
     stripe: int = 1  # neighbouring elements that go to one lane, so that a shift stays within it
 
     def scalars(self, size: int) -> int:
-        """How many an axis takes in each lane."""
+        """The number of scalars that an axis of this size takes in each lane."""
         turns, rest = divmod(size, self.lanes * self.stripe)
         return turns * self.stripe + min(rest, self.stripe)
 
     def deal(self, size: int) -> np.ndarray:
-        """For each scalar that an axis takes, which of its elements is in each lane."""
+        """The positions of an axis of this size, dealt block-cyclically to the lanes."""
         turn = self.lanes * self.stripe
         elements = np.pad(np.arange(size), (0, -size % turn), constant_values=NOWHERE)
         dealt = elements.reshape(-1, self.lanes, self.stripe).swapaxes(1, 2).reshape(-1, self.lanes)
@@ -87,9 +90,9 @@ class Team(NamedTuple):
 
 
 class _Made(NamedTuple):
-    """An array as it was computed, which is how it is most often wanted again."""
+    """The layout in which an array was computed, cached since most readers want the same one."""
 
-    codes: Codes  # While they are kept, no other array can have their id.
+    codes: Codes  # The cache is keyed by `id(codes)`, which this reference keeps unique.
     positions: np.ndarray
     scalars: Sequence[int]
 
@@ -107,13 +110,14 @@ class Lanes(abc.ABC):
 
     @abc.abstractmethod
     def _exchange(self, codes: Codes, wanted: np.ndarray) -> int:
-        """A scalar with these elements in its lanes, which other lanes may hold now."""
+        """Returns a scalar that has element `codes[i]` in each wanted lane i, from any lane."""
 
     @abc.abstractmethod
     def lookup(self, table: Codes) -> Callable[[int], int]:
         """Puts a table in shared memory. Returns a function from an index to its element."""
 
     def fetch(self, codes: Codes, positions: np.ndarray, padding: int = NOWHERE) -> list[int]:
+        """Returns scalars that hold an array at `positions`, loading or exchanging as needed."""
         made = self._made.get(id(codes))
         if made and made.positions is positions and padding == NOWHERE:
             return list(made.scalars)
@@ -123,7 +127,7 @@ class Lanes(abc.ABC):
             return [
                 it >> 32 if it & _PLACE == EVERY_LANE else self._gather(rows[i]) for i, it in listed
             ]
-        # Most rows are one scalar as it stands, with its elements in place or alike in all lanes.
+        # Usually an existing scalar serves: it is uniform, or has each element in the right lane.
         last, is_padding = rows.max(1, keepdims=True), rows < 0
         in_place = in_lanes(owners_of(last), np.arange(rows.shape[1]))
         expected = np.where(lanes_of(last) == EVERY_LANE, last, in_place)
@@ -132,7 +136,7 @@ class Lanes(abc.ABC):
         return [scalar if is_whole else self._gather(row) for row, scalar, is_whole in found]
 
     def held(self, scalars: Sequence[int], positions: np.ndarray, shape: Shape) -> Codes:
-        """The inverse of `fetch`."""
+        """The codes of an array that `scalars` hold at `positions`. The inverse of `fetch`."""
         if positions.shape[1] == 1:
             codes = uniform(scalars)
         else:
@@ -174,14 +178,14 @@ class Lanes(abc.ABC):
         return self._gathered[key]
 
     def merged(self, sources: Sequence[tuple[np.ndarray, int]]) -> int:
-        """From scalars, each with the lanes in which it counts."""
+        """Merges (lanes, scalar) pairs into one scalar, by selecting on the lane."""
         result = sources[0][1]
         for lanes, scalar in sources[1:]:
             result = self.scalars.map("select", self.per_lane(lanes), scalar, result)
         return result
 
     def _sources(self, codes: Codes) -> list[tuple[np.ndarray, int]]:
-        """Scalars that between them have every element in its lane, and which lanes each has."""
+        """Returns (lanes, scalar) pairs that together put each element in its wanted lane."""
         s, owners, places, wanted = self.scalars, codes >> 32, codes & _PLACE, codes >= 0
         stored, alike = wanted & (places >= _IN_MEMORY), wanted & (places == EVERY_LANE)
         spread, sources = wanted & (places < EVERY_LANE), []
@@ -200,7 +204,7 @@ class Lanes(abc.ABC):
         return sources + [(alike & (owners == each), each) for each in scalars]
 
     def combine(self, combiner: str, scalars: Sequence[int]) -> int:
-        """In a few chains, which overlap, and in which an addition fuses with a product."""
+        """Reduces scalars in a few chains, whose latencies overlap and whose adds can be FMAs."""
         chains = list(scalars[: 4 if len(scalars) > 8 else 1])
         for i, each in enumerate(scalars[len(chains) :]):
             chains[i % len(chains)] = self.scalars.map(combiner, chains[i % len(chains)], each)
@@ -248,7 +252,7 @@ class Lanes(abc.ABC):
 
 
 def distinct(numbers: np.ndarray) -> list[int]:
-    """Sorts them without repeats. Most often all are one, which is far quicker to check."""
+    """The sorted unique numbers, with a fast path for the common case that all are equal."""
     if len(numbers) and not np.count_nonzero(numbers != numbers[0]):
         return [int(numbers[0])]
     return sorted(set(numbers.tolist()))
@@ -259,7 +263,7 @@ def word_count(dtype: np.dtype) -> int:
 
 
 def filled(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The other lanes repeat a wanted one, so that every address is valid."""
+    """Gives each unwanted lane the value of a wanted one, so that every address is valid."""
     if np.count_nonzero(wanted) == len(wanted):
         return values
     nearest = np.maximum.accumulate(np.where(wanted, np.arange(len(wanted)), np.argmax(wanted)))

@@ -1,4 +1,4 @@
-"""Prints a thread program for people to read. Value n is `%n`, and constants stand in place."""
+"""Prints a thread program for people to read. Value n is `%n`, and constants are inlined."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator

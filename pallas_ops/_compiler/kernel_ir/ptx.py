@@ -1,4 +1,4 @@
-"""The PTX that thread programs use. It moves words: integers of 32 bits, or of 64."""
+"""Adds PTX instructions to a thread program. They move words: integers of 32 or 64 bits."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from .instructions import (
 _LARGEST_OFFSET = 2**31 - 1
 _MANY_STORES = 8
 _RESTRICTED_FENCES = 86  # the first version of PTX that has them
-GIVEN_UP = 2**62  # in a counter
+GIVEN_UP = 2**62  # the bit that a wait sets in its counter when it times out
 
 
 def to_word(code: Code, value: int) -> int:
@@ -45,7 +45,7 @@ def from_word(code: Code, word: int, dtype: np.dtype) -> int:
 
 
 def to_words(code: Code, values: Sequence[int]) -> list[int]:
-    """For neighbours in memory: one value, or as many as fill their words."""
+    """Packs values that are adjacent in memory. Several 16-bit values go two to a word."""
     if len(values) == 1 or code.dtype(values[0]).itemsize >= 4:
         return [to_word(code, value) for value in values]
     return [_pair(code, *values[i : i + 2]) for i in range(0, len(values), 2)]
@@ -72,7 +72,7 @@ def _unsigned(dtype: np.dtype) -> np.dtype:
 
 
 def advanced(code: Code, address: int, count: int, stride: int) -> int:
-    """A global address, plus `count` times a number of bytes."""
+    """Returns the global address `address + count * stride`, with the stride in bytes."""
     if not stride or code.known(count) == 0:
         return address
     if stride > _LARGEST_OFFSET:
@@ -83,14 +83,14 @@ def advanced(code: Code, address: int, count: int, stride: int) -> int:
 
 
 def copied(code: Code, word: int) -> int:
-    """In another register. No compiler knows that an address has no sign, so none drops it."""
+    """Forces a register copy, by an OR with a zero that ptxas cannot fold: a pointer's sign."""
     dtype = code.dtype(word)
     zero = code.cast("convert", code.op("shift_right", code.pointer(0), by=63), dtype)
     return code.effect(Ptx(f"or.b{8 * dtype.itemsize} $0, $1, $2;"), word, zero, results=[dtype])[0]
 
 
 def load(code: Code, address: int, offset: int, size: int, word: np.dtype = INT32) -> list[int]:
-    """The words of `size` bytes. An address of 32 bits is in shared memory."""
+    """Loads `size` bytes as words. A 32-bit address is in shared memory, a 64-bit one global."""
     address, offset = _near(code, address, offset)
     count = max(size // word.itemsize, 1)
     loading = Load(_space(code, address), offset, size, count)
@@ -106,7 +106,7 @@ def load_word(code: Code, address: int, offset: int, dtype: np.dtype) -> int:
 
 
 def load_if(code: Code, address: int, offset: int, dtype: np.dtype, mask: int) -> int:
-    """A value from global memory, or else 0."""
+    """Loads a value from global memory where `mask` is set, and gives 0 elsewhere."""
     (address, offset), word = _near(code, address, offset), INT64 if dtype.itemsize == 8 else INT32
     loading = Load("global", offset, dtype.itemsize, is_masked=True)
     return from_word(code, code.effect(loading, address, mask, results=[word])[0], dtype)
@@ -119,7 +119,10 @@ def store(code: Code, address: int, offset: int, values: Sequence[int], mask: in
 
 
 def store_together(code: Code, stores: Sequence[tuple[int, int, int]], mask: int) -> None:
-    """Addresses, offsets and values, behind one branch. ptxas would give many a branch each."""
+    """Stores (address, offset, value) triples under one mask.
+
+    Many stores share a single branch, since ptxas would give each its own.
+    """
     if len(stores) < _MANY_STORES or code.known(mask) is not None:
         for address, offset, value in stores:
             store(code, address, offset, [value], mask)
@@ -161,7 +164,7 @@ def start_copy(
     size: int,
     mask: int | None = None,
 ) -> None:
-    """From global to shared memory. It joins the group that `end_copies` next closes."""
+    """Starts a copy from global to shared memory, in the group that `end_copies` next commits."""
     _masked(code, mask, Copy(to_offset, offset, size), to, source)
 
 
@@ -192,12 +195,12 @@ def barrier(code: Code, scope: Scope) -> None:
 
 
 def in_block(code: Code, address: int, rank: int) -> int:
-    """The same place in the shared memory of another block of the cluster."""
+    """Maps a shared address to the same offset in block `rank` of the cluster."""
     return code.pure("mapa.shared::cluster.u32 $0, $1, $2;", address, rank)[0]
 
 
 def open_barriers(code: Code, addresses: Sequence[int], is_first: int) -> None:
-    """Each phase of one ends when its block has said how many bytes to expect, and has them."""
+    """Initialises mbarriers. A phase ends once the bytes announced by `expect` have arrived."""
     for address in addresses:
         _masked(code, is_first, Ptx("mbarrier.init.shared::cta.b64 [$0], 1;"), address)
     code.effect(Ptx("fence.mbarrier_init.release.cluster;"))
@@ -213,7 +216,7 @@ def expect(code: Code, barrier: int, size: int, is_first: int) -> None:
 def send(
     code: Code, address: int, offset: int, words: Sequence[int], barrier: int, mask: int | None
 ) -> None:
-    """To another block, whose barrier counts the bytes."""
+    """Stores words asynchronously in another block, whose mbarrier counts the bytes."""
     kind = f"{f'v{len(words)}.' * (len(words) > 1)}b32"
     instruction = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind}"
     text = f"{instruction} [$0+{offset}], {registers(2, len(words))}, [$1];"
@@ -241,7 +244,10 @@ def count_in(code: Code, address: int, offset: int, mask: int) -> None:
 
 
 def await_count(code: Code, address: int, offset: int, count: int, looks: int, mask: int) -> None:
-    """After that many looks it sets GIVEN_UP, with which a counter is past any count."""
+    """Spins until a global counter reaches `count`.
+
+    After `looks` polls it gives up and sets GIVEN_UP in the counter, which ends every wait on it.
+    """
     counter = f"[$0+{offset}]"
     code.effect(
         Ptx(
@@ -258,7 +264,7 @@ def await_count(code: Code, address: int, offset: int, count: int, looks: int, m
 
 
 def load_matrices(code: Code, address: int, offset: int, is_transposed: bool) -> list[int]:
-    """Four of 8 by 16 bytes. Each thread of the warp points to one of their rows."""
+    """Loads four matrices of 8 rows by 16 bytes. Each thread of the warp addresses one row."""
     instruction = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_transposed}.shared.b16"
     text = f"{instruction} {registers(0, 4)}, [$4+{offset}];"
     return code.effect(Ptx(text), address, results=[INT32] * 4)

@@ -1,4 +1,4 @@
-"""Unrolls a row program into scalars, for a row that some number of lanes share."""
+"""Scalar replacement: unrolls a row program's arrays into scalars, for each lane of a row."""
 
 import abc
 import math
@@ -15,20 +15,20 @@ from pallas_ops._compiler.row_ir.maps import INT32
 from .lanes import Codes, Lanes, Team, in_memory, uniform, whole_port
 from .scalars import BEFORE, STEP, ScalarLoop, Scalars
 
-MOST_SELECTED = 32  # elements of a table in each lane. A larger one is read where it is stored
+MOST_SELECTED = 32  # A table with more elements than this for each lane is indexed in memory.
 
 
 class Store(NamedTuple):
     port: int  # among the program's results
     offset: int
-    lane_offset: int  # this and the others are scalars
+    lane_offset: int  # This field and those below are scalars.
     value: int
     mask: int
 
 
 @dataclass(frozen=True)
 class Unrolled:
-    """What each lane of a row does."""
+    """The scalar program of a loop, with the carries' initial values and the stores."""
 
     scalars: Scalars
     loop: ScalarLoop
@@ -43,7 +43,7 @@ class Unrolled:
 
 
 class Scalariser[Kind: Lanes](abc.ABC):
-    """A strategy says where each array's elements go, and how they are reduced."""
+    """Unrolls a program. A subclass chooses each array's layout, and implements reductions."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
     ) -> None:
         """`strides` are those of each input's factors, then each result's.
 
-        The consts in `reloaded` are read from memory at each step, so as to take no registers.
+        The consts in `reloaded` are read from memory at each step, to save registers.
         """
         self.program, self.strides, self.reloaded = program, strides, reloaded
         self.ports = [*program.inputs, *program.results]
@@ -70,11 +70,11 @@ class Scalariser[Kind: Lanes](abc.ABC):
 
     @abc.abstractmethod
     def _positions(self, node: Node, *operands: Codes) -> np.ndarray:
-        """For each scalar that a node takes, which element is in each lane, or in all."""
+        """A node's layout: for each of its scalars, which element is in each lane, or in all."""
 
     @abc.abstractmethod
     def _stored_positions(self, node: Node) -> np.ndarray:
-        """The same for a node that is only to be written to memory."""
+        """The layout in which a node is written to memory."""
 
     @abc.abstractmethod
     def _reduce(self, node: Node, codes: Codes) -> Codes: ...
@@ -108,7 +108,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         return Unrolled(self.scalars, loop, init, stores, last)
 
     def _layout(self, carry: Node) -> np.ndarray:
-        """A global array is carried as one scalar, its version."""
+        """A carry's layout. A global array is carried as one scalar, its version."""
         return self._positions(carry) if carry.home is None else np.zeros((1, 1), int)
 
     def _held(self, carry: Node, scalars: Sequence[int], layout: np.ndarray) -> Codes:
@@ -238,7 +238,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         return [each for each in runs if each[0] > 1]
 
     def _offsets(self, port: int, elements: np.ndarray) -> tuple[int, int]:
-        """As a number, and a scalar for what each lane adds to it."""
+        """Splits the elements' offsets in a port into a constant and a per-lane scalar."""
         offsets = np.zeros_like(elements)
         for size, stride in self._local_runs(port):
             elements, position = np.divmod(elements, size)

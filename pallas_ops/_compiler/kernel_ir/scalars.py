@@ -10,8 +10,8 @@ Besides the maps, its operations are these, and those that a strategy adds for i
     butterfly  a word of the lane whose number differs by the bits of `detail`, in one warp
     shuffle    a word of the lane that its second argument names, in one warp
     lone_add   an addition that is never fused with a product
-    loop       a `ScalarLoop` from its arguments
-    branch     a `ScalarBranch`, from a flag and its parameters' values. If skipped, it gives zeros
+    loop       a `ScalarLoop`, whose carries start as its arguments
+    branch     a `ScalarBranch`, which takes a flag and its operands. If skipped, it gives zeros
     result     number `detail` among the results of its argument
 """
 
@@ -42,7 +42,7 @@ class ScalarLoop(NamedTuple):
 
 
 class ScalarBranch(NamedTuple):
-    """It runs if the flag holds for any row that shares a warp or a barrier with this one."""
+    """A body that runs if the flag is set for any row that shares a warp or a barrier."""
 
     parameters: tuple[int, ...]
     body: tuple[int, ...]
@@ -50,7 +50,10 @@ class ScalarBranch(NamedTuple):
 
 
 class Scalars:
-    """Merges equal values, and puts each in the outermost loop that has its arguments."""
+    """Builds a program with value numbering, constant folding and loop-invariant code motion.
+
+    Each value goes into the outermost block in which all of its arguments are defined.
+    """
 
     def __init__(self) -> None:
         self.values: list[Scalar] = []
@@ -80,14 +83,14 @@ class Scalars:
         return self.add("constant", (), dtype, np.asarray(value, dtype).tobytes())
 
     def known(self, number: int) -> Any:
-        """Its value if it is a constant, else None."""
+        """The value of a constant, or None for any other scalar."""
         return self._known.get(number)
 
     def dtype(self, number: int) -> np.dtype:
         return self.values[number].dtype
 
     def carried(self, dtype: np.dtype, depth: int = 0) -> int:
-        """A new parameter of the block at that depth, or by default of the innermost."""
+        """Adds a parameter to the block at that depth, or by default to the innermost."""
         return self.add("carried", (), dtype, len(self.values), depth or len(self.blocks) - 1)
 
     @contextlib.contextmanager
@@ -106,7 +109,7 @@ class Scalars:
             with np.errstate(all="ignore"):
                 more = [dtype] * (function.kind == "cast")
                 return self.constant(function.fold(*map(np.asarray, known), *more), dtype)
-        # XLA too takes x + 0 for x, which for -0 it is not.
+        # Like XLA, this folds x + 0 to x, although that is inexact for -0.
         neutral = _NEUTRAL.get(name, np.nan)
         if known[-1] is not None and known[-1] == neutral:
             return args[0]
@@ -124,7 +127,7 @@ class Scalars:
         return self.add(name, args, dtype)
 
     def cast(self, name: str, number: int, dtype: np.dtype) -> int:
-        """By "convert" or "bitcast"."""
+        """Changes a scalar's dtype. `name` is "convert" or "bitcast"."""
         source = self.values[number]
         if source.op == name == "bitcast" and self.dtype(source.args[0]) == dtype:
             return source.args[0]

@@ -1,4 +1,4 @@
-"""An emitter on a GPU, and what a plan must know of the two."""
+"""The compilation target: an emitter on a GPU, and the limits that they set for a plan."""
 
 import importlib
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Target:
     backend: str  # "mosaic" or "triton"
     device: Device
     wishes: Wishes
-    may_decline: bool = False  # a launch that turns out slower than XLA's loop
+    may_decline: bool = False  # whether to refuse a launch that turns out slower than XLA's loop
 
     @property
     def is_mosaic(self) -> bool:
@@ -33,7 +33,10 @@ class Target:
 
     @property
     def largest_cluster(self) -> int:
-        """Sixteen need as many multiprocessors in one group, which only a whole chip surely has."""
+        """The most blocks in a cluster.
+
+        Sixteen need as many multiprocessors in one group, which only a whole chip surely has.
+        """
         if not self.is_mosaic:
             return 1
         return 2 * PORTABLE_CLUSTER if self.device.cores >= _WHOLE_CHIP else PORTABLE_CLUSTER
@@ -44,6 +47,6 @@ class Target:
     def emit(
         self, kernel: Kernel, operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
     ) -> Sequence[Array]:
-        """The emitter is imported only when it is needed."""
+        """Launches a kernel through this target's emitter, which is imported on first use."""
         launch = importlib.import_module(f"pallas_ops._compiler.emit.{self.backend}.launch")
         return launch.run(kernel, operands, results)

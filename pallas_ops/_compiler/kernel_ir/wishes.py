@@ -1,4 +1,4 @@
-"""What a plan is asked for, beside being the fastest."""
+"""What a tactic may ask of a plan, besides speed."""
 
 from typing import NamedTuple
 
@@ -6,16 +6,16 @@ MOST_SCALARS = 30_000  # in a step. Beyond it, even a named backend would compil
 
 
 class Wishes(NamedTuple):
-    """A tactic may set any of them, and 0 leaves one to the costs."""
+    """A tactic may set any of these fields. A 0 leaves the choice to the cost model."""
 
-    quick_scalars: int  # in a step, up to which it compiles soon enough for "auto"
+    quick_scalars: int  # the most scalars in a step that compiles soon enough for "auto"
     lanes: int = 0  # for each row of a team
     stripe: int = 0
     pieces: int = 0  # of time, for teams. 1 takes the steps in sequence
     blocks: int = 0  # for each tile
-    warps: int = 0  # in each of them
+    warps: int = 0  # in each block
     rows: int = 0  # in a tile
-    spread: bool | None = None  # whether its blocks meet in global memory
+    spread: bool | None = None  # whether a tile's blocks exchange through global memory
 
     @property
     def is_for_tiles(self) -> bool:
