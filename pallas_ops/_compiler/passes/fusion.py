@@ -22,7 +22,7 @@ from pallas_ops._compiler.loop_ir.ops import (
 )
 from pallas_ops._compiler.row_ir.rules import RULES, instructions
 
-# Each of these computes its operands as it reads them, and stores its result.
+# Prefixes of the primitives that fuse their operands' computation, but store their result.
 _REDUCTIONS = (
     "reduce_sum",
     "reduce_prod",
@@ -55,7 +55,10 @@ def stored_values(ops: Sequence[Op], results: Iterable[Var]) -> set[Var]:
 
 
 def _costly(ops: Sequence[Op], shared: Container[Var]) -> set[Var]:
-    """The values that are too much work to repeat, counted from the last costly `shared` one."""
+    """The values that are too costly to recompute in each reader.
+
+    The work is summed along chains of fused operations, and restarts at a costly `shared` value.
+    """
     work, costly = dict[Var, float](), set[Var]()
     for op in filter(fuses, ops):
         total = instructions(op) + sum(work.get(it, 0) for it in op.invars)
@@ -66,7 +69,7 @@ def _costly(ops: Sequence[Op], shared: Container[Var]) -> set[Var]:
 
 def _stored(ops: Sequence[Op], results: Iterable[Var], costly: Container[Var]) -> set[Var]:
     stored = set(results)
-    readers: dict[Var, set[Op]] = {}  # two of the launches that need each value, if it has several
+    readers: dict[Var, set[Op]] = {}  # for each value, up to two of the launches that need it
     for op in reversed(ops):
         for var in op.outvars:
             is_shared = len(readers.get(var, ())) > 1 and op.name not in ALIASES
@@ -86,7 +89,7 @@ def _stored(ops: Sequence[Op], results: Iterable[Var], costly: Container[Var]) -
 def peak_bytes(
     ops: Sequence[Op], results: Sequence[Var], workspace: Workspace = lambda op: None
 ) -> int:
-    """The most that the temporaries take at once."""
+    """The most bytes that temporaries take at once, by a liveness analysis."""
     stored, buffers = stored_values(ops, results), dict[Var, Var]()
     for op in ops:
         for operand, result in _shared_buffers(op):
@@ -94,10 +97,10 @@ def peak_bytes(
             if op.name in ALIASES or source in stored:
                 buffers[result] = source
     kept = {buffers.get(var, var) for var in results}
-    ends: dict[Var, int] = {}  # the place of the last launch that reads each value
+    ends: dict[Var, int] = {}  # the position of the last launch that reads each value
     changes = [0] * (len(ops) + 1)
     for position, op in reversed(list(enumerate(ops))):
-        # A value is live for as long as what shares its buffer, or what fuses it in.
+        # A value stays live while anything that shares its buffer, or is fused from it, is live.
         for var in op.invars:
             later = op.outvars if stored.isdisjoint(op.outvars) else ()
             ends[var] = max(ends.get(var, 0), position, *(ends.get(it, 0) for it in later))
@@ -130,7 +133,10 @@ def peak_of(jaxpr: Any, workspace: Workspace) -> int:
 
 
 def _workspace(op: Op, workspace: Workspace) -> int:
-    """A loop copies each step's arrays. A library's routine is assumed to copy its results."""
+    """The bytes that an operation needs while it runs.
+
+    A loop copies each step's arrays. A library's routine is assumed to copy its results.
+    """
     if (
         op.name in RULES
         or op.name.startswith((*_REDUCTIONS, "optimization_barrier", "sort"))

@@ -40,7 +40,7 @@ def run(
 def _launch(
     kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], updated: Sequence[Any], *inputs: Array
 ) -> Sequence[Array]:
-    """Every array is flat, and `updated` are refs."""
+    """Launches the kernel on flat arrays. Those in `updated` are refs."""
     is_clustered, count = kernel.blocks > 1 and not kernel.is_spread, len(inputs)
 
     def inline(_: Any, cluster: Any, rank: Any, *refs: Any) -> None:

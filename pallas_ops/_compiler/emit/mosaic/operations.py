@@ -1,4 +1,4 @@
-"""Each map as MLIR. Mosaic turns those of its `math` dialect into libdevice's, which XLA calls."""
+"""Translates each map to MLIR. Mosaic lowers the `math` dialect to libdevice, as XLA does."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from pallas_ops._runtime.mosaic import utils
 
 
 def _libdevice(name: str, *args: ir.Value) -> ir.Value:
-    """For a function that Mosaic does not reach by itself."""
+    """Declares and calls a libdevice function that Mosaic has no lowering to."""
     kind, module = args[0].type, ir.InsertionPoint.current.block.owner
     name = f"__nv_{name}{'f' * (kind == type_of(FLOAT32))}"
     while module.parent:
@@ -51,7 +51,7 @@ _ON_INTEGERS = {
     "clz": lambda x: llvm.intr_ctlz(x, False),
     "population_count": llvm.intr_ctpop,
 }
-# Signed, then unsigned.
+# Each pair has the signed operation and then the unsigned one.
 _BY_SIGN = {
     "div": (arith.divsi, arith.divui),
     "rem": (arith.remsi, arith.remui),
@@ -73,7 +73,7 @@ def constant(value: Any, dtype: np.dtype) -> ir.Value:
 
 
 def operation(name: str, args: Sequence[ir.Value], given: np.dtype, dtype: np.dtype) -> ir.Value:
-    """`given` is the dtype of the last argument."""
+    """Emits the map `name`. `given` is its last argument's dtype, and `dtype` its result's."""
     if name == "select":
         return arith.select(*args)
     if name == "bitcast":

@@ -14,7 +14,7 @@ from .operations import constant, operation, type_of
 
 
 class Specials(NamedTuple):
-    """What the launch tells a thread."""
+    """The values that a thread gets from its launch."""
 
     cluster: ir.Value
     rank: ir.Value

@@ -1,4 +1,4 @@
-"""Each scalar operation as Triton source, from fixed templates and numbers alone."""
+"""Translates each scalar operation to Triton source, from fixed templates and numbers alone."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _OPERATORS = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
     **{"shift_left": "<<", "shift_right": ">>"},
 }
-# The others are libdevice's functions of the same name, which XLA also calls.
+# By default a map is the libdevice function of the same name, which XLA also calls.
 _TEMPLATES = {name: f"libdevice.{name}({{all}})" for name in MAPS} | {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()},
     "rem": "libdevice.fmod({all})",
@@ -64,8 +64,8 @@ def assembly(
     args: Sequence[tuple[str, np.dtype]] = (),
     is_pure: bool = True,
 ) -> str:
-    """It gives a tuple."""
-    if not results:  # Triton insists on one
+    """The source of an inline PTX expression, whose value is a tuple of its results."""
+    if not results:  # Triton requires at least one result.
         text, results = re.sub(r"\$(\d+)", lambda found: f"${int(found[1]) + 1}", text), [INT32]
     constraints = [f"={_CONSTRAINTS[dtype]}" for dtype in results]
     constraints += [_CONSTRAINTS[dtype] for _, dtype in args]

@@ -1,7 +1,7 @@
 """Writes a thread program as Triton source. Value n is `v{n}`.
 
-Each is a scalar to Triton, though it differs from thread to thread. That is safe since Triton
-itself is never asked to reach memory, and it leaves Triton no layouts to work out.
+Triton takes every value for a scalar, though it differs from thread to thread. That is safe since
+all memory accesses are inline PTX, and it leaves Triton no layouts to infer.
 """
 
 from collections.abc import Iterable, Iterator
@@ -91,7 +91,7 @@ class _Writer:
         return expression(value, args)
 
     def _function_of(self, body: Body) -> tuple[str, list[int]]:
-        """Triton reads it once, however often it is called."""
+        """Outlines a body, so that Triton parses it once. Returns its name and its captures."""
         if body not in self._functions:
             name, captured = f"f{len(self._functions)}", sorted(self._captured(body))
             self._functions[body] = name, captured
