@@ -1,1 +1,1 @@
-"""The strategies that give each row a thread, a warp or a block."""
+"""The strategies that give each row a team: a thread, a warp or a block."""

@@ -1,4 +1,4 @@
-"""Finds where a row's lanes must wait for each other, as a kernel is written from top to bottom."""
+"""Barrier insertion: tracks hazards among a row's lanes, as a kernel is written in order."""
 
 import itertools
 from collections.abc import Iterable, Set
@@ -11,11 +11,11 @@ class _Access(NamedTuple):
 
 
 class Barriers:
-    """A cell's write and its reads, in either order, need a barrier between them."""
+    """Records accesses to cells. A write and a read, in either order, need a barrier between."""
 
     def __init__(self) -> None:
         self._events: list[_Access | None] = []  # None is a barrier
-        self._open: dict[bool, set[int]] = {False: set(), True: set()}  # since the last one
+        self._open: dict[bool, set[int]] = {False: set(), True: set()}  # since the last barrier
 
     def add(self) -> None:
         self._events.append(None)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from pallas_ops._compiler.row_ir.ir import Node
 
-# A branch costs a vote, and nothing else can overlap it. This many instructions in each lane
-# make that a small loss even if it is always taken.
+# A branch costs a vote, and no other work can overlap it. With this many instructions per lane
+# inside, the loss is small even if the branch is always taken.
 LEAST_SKIPPED = 500
 
 
@@ -30,7 +30,7 @@ class Guard(NamedTuple):
 class Branch:
     guard: Guard
     items: Sequence["Item"]
-    args: Sequence[Node]  # all that it reads from outside
+    args: Sequence[Node]  # the nodes that its items read from outside, and the guard's source
     results: Sequence[Node]  # those of its nodes that are read outside
 
 
@@ -45,7 +45,7 @@ def with_branches(
 ) -> Sequence[Item]:
     """Reorders the items that compute `roots`, with the costliest guarded work in branches.
 
-    `issued` has each node's instructions. No branch is made for a `settled` guard.
+    `issued` has each node's instruction count. No branch is made for a `settled` guard.
     """
     roots = list(roots)
     while _cost(items, issued) >= LEAST_SKIPPED:
@@ -94,12 +94,12 @@ def _unbroadcast(node: Node) -> Node:
 
 
 def _guard_of(item: Item) -> Guard | None:
-    """When a select takes its first case, if that is the same for all of a row's elements."""
+    """The guard under which a select takes its first case, if it is uniform over a row."""
     if isinstance(item, Branch) or item.op != "map" or item.detail != "select":
         return None
     flag = _unbroadcast(item.args[0])
     if flag.op == "map" and flag.detail == "ge" and flag.args[0].dtype.kind == "i":
-        # Each result of a `cond` compares the index for itself, and all must find one guard.
+        # Each result of a `cond` has its own comparison of the index. All must share one guard.
         index, bound = _unbroadcast(flag.args[0]), flag.args[1]
         if index.size == 1 and bound.op == "constant" and bound.detail.min() == bound.detail.max():
             return Guard(index, int(bound.detail.min()), True)
@@ -109,7 +109,10 @@ def _guard_of(item: Item) -> Guard | None:
 def _guarded(
     items: Sequence[Item], roots: Iterable[Node], settled: Set[Guard]
 ) -> tuple[list[Guard], dict[Item, int]]:
-    """Finds the guards that hold wherever each item is needed, as the bits of a mask."""
+    """Finds, by a backward dataflow pass, the guards that hold at every use of each item.
+
+    Returns the guards, and for each item a bit mask over them.
+    """
     bits: dict[Guard, int] = {}
     masks, found = dict.fromkeys(roots, 0), dict[Item, int]()
     for item in reversed(items):
@@ -135,7 +138,7 @@ def _gathered(
     issued: Mapping[Node, float],
     settled: Set[Guard],
 ) -> list[Item]:
-    """Puts the `members` in branches: several, if other work must come between them."""
+    """Puts the `members` in a branch, or in several if other work must come between them."""
     levels = _levels(items, members)
     if any(level and guard.source in _made_by(item) for item, level in levels.items()):
         return list(items)  # The guard depends on a write that must follow the members' reads.
@@ -165,7 +168,7 @@ def _gathered(
 
 
 def _levels(items: Sequence[Item], members: Set[Item]) -> dict[Item, int]:
-    """Numbers the items so that none precedes what it needs. Members get odd numbers."""
+    """Gives each item a level no lower than its dependencies'. Only members get odd levels."""
     levels: dict[Item, int] = {}
     ready, last_read = defaultdict[Node, int](int), defaultdict[Node, int](int)
     for item in items:

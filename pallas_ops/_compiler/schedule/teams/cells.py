@@ -1,7 +1,8 @@
-"""Gives out a row's cells of shared memory, through which its lanes exchange words.
+"""Allocates a row's cells of shared memory, through which its lanes exchange words.
 
-What a step publishes goes round a ring, and is published again if it is needed after it was
-overwritten. What must outlive a step, or an inner loop's step, lies below cell 0 for good.
+Short-lived words share a circular buffer, here called the ring, and are published again if they are
+needed after being overwritten. A word that must outlive a step, or an inner loop's step, gets
+permanent cells with negative numbers.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from pallas_ops._compiler.row_ir.maps import INT32
 
 BLOCK_CELLS = 12 * 1024  # 48 KB for a row or the rows of a warp, if blocks share multiprocessors
 _RING_CELLS = 10 * 1024
-_PADDING = 32  # that keeps the rows of one warp in different banks
+_PADDING = 32  # cells, which keep the rows of one warp in different banks
 
 
 class TooManyCellsError(Exception):
@@ -33,12 +34,12 @@ class Cells:
         self.below = self.above = 0  # how many are used on each side of 0
         self._most, self._ring = most // rows_in_block, _RING_CELLS // rows_in_block
         self._next = 0
-        self._ring_depth = STEP  # of the block whose words go round the ring
+        self._ring_depth = STEP  # the depth of the block of code that owns the ring
         self._writes: dict[int, int] = {}  # by cell, the publication that it holds
         self._reads: dict[int, int] = {}  # by cell, its last read
 
     def publish(self, words: Sequence[int]) -> list[int]:
-        """Each word takes a cell for each lane, after those of the word before."""
+        """Writes words to consecutive cells, one for each word and lane. Returns the writes."""
         s, size = self.scalars, len(words) * self.lanes
         is_brief = {len(s.blocks) - 1, *(s.depths[word] for word in words)} == {self._ring_depth}
         if is_brief and size <= self._ring:
@@ -63,9 +64,9 @@ class Cells:
         return bool(writes) and all(self._writes[self.cell_of(each)] == each for each in writes)
 
     def read(self, address: int, first: int, writes: Sequence[int]) -> int:
-        """Cell `first + address`, which one of these publications wrote."""
+        """Reads cell `first + address`, which one of the publications in `writes` filled."""
         number = self.scalars.add("read", (address, *writes), INT32, first)
-        # A read that is hoisted out of a branch ends before the barrier at which that starts.
+        # A read that is hoisted out of a branch ends before the branch's opening barrier.
         for cell in map(self.cell_of, writes):
             is_hoisted = self.scalars.depths[number] < self._ring_depth > STEP
             self._reads[cell] = max(self._reads.get(cell, -1), -1 if is_hoisted else number)
@@ -75,7 +76,7 @@ class Cells:
     def in_branch(self) -> Iterator[set[int]]:
         """Lends the ring to a branch, which starts and ends with a barrier.
 
-        By its end, the set that this yields has the cells that the branch used.
+        On exit, the yielded set holds the cells that the branch used.
         """
         depth, reads, writes, touched = (
             self._ring_depth,

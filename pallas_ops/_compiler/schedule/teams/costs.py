@@ -20,7 +20,7 @@ from .distribution import avoided_axes, best_axis, is_in_one_lane
 ACCESS, MEMORY = 3, 600  # cycles to issue a load or a store, and for a load to return
 _DEPENDENT = 4  # cycles from an instruction to one that uses its result
 _SHUFFLE, _WARP_EXCHANGE, _BLOCK_EXCHANGE = 30, 45, 90  # cycles
-_CACHED_MEMORY = 150  # cycles for a global array's element, which half of all reads do not need
+_CACHED_MEMORY = 150  # cycles to read a global array, on average: half of all reads are dropped
 
 
 class _Cost(NamedTuple):
@@ -37,7 +37,7 @@ def _uses(program: Program) -> tuple[set[Node], set[Node]]:
 
 
 class Costs:
-    """What one step takes in each lane, if every branch in it is taken."""
+    """The cost of one step in each lane, assuming that every branch is taken."""
 
     def __init__(self, program: Program, team: Team, device: Device) -> None:
         self.program, self.team, self.lanes, self.device = program, team, team.lanes, device
@@ -59,7 +59,7 @@ class Costs:
         return best_axis(node.shape, self.lanes, self.avoided[node])
 
     def _count(self, node: Node) -> int:
-        """The scalars that it takes in each lane."""
+        """The number of scalars that a node takes in each lane."""
         if node.home is not None:
             return 0
         axis = self._axis(node)
@@ -123,7 +123,7 @@ class Costs:
         return _Cost(0, 0)
 
     def _share_exchanged(self, move: Node) -> float:
-        """The share of its elements that leave their stripe, if it shifts along the last axis."""
+        """The share of a move's elements that leave their stripe, for shifts of the last axis."""
         if any(self._axis(node) != len(node.shape) - 1 for node in move.args if node.size > 4):
             return 1
         if self._axis(move) != len(move.shape) - 1:

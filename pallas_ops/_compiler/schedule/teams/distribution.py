@@ -1,4 +1,4 @@
-"""Chooses the axis along which each array is spread over a row's lanes."""
+"""Chooses the axis along which each array is dealt to a row's lanes."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ type _Axis = tuple[Node, int]
 
 @functools.lru_cache(maxsize=4096)
 def best_axis(shape: Shape, lanes: int, avoided: frozenset[int] = frozenset()) -> int | None:
-    """One that fills the lanes, and if possible one that is not avoided."""
+    """The axis that best fills the lanes, preferably not an avoided one. None means replicate."""
     filled = {axis: min(size, lanes) for axis, size in enumerate(shape) if size >= LEAST_DEALT}
     if lanes == 1 or not filled:
         return None
@@ -24,7 +24,7 @@ def best_axis(shape: Shape, lanes: int, avoided: frozenset[int] = frozenset()) -
 
 
 def is_in_one_lane(program: Program, reduction: Node) -> bool:
-    """Whether each result's terms must come to one lane, so that every team adds them alike."""
+    """Whether one lane must reduce all terms of each result, so that every team rounds alike."""
     return (
         program.is_reproducible
         and reduction.dtype.kind == "f"
@@ -34,9 +34,9 @@ def is_in_one_lane(program: Program, reduction: Node) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def avoided_axes(program: Program) -> dict[Node, frozenset[int]]:
-    """Those that are reduced most often, since spread over lanes they would need exchanges.
+    """For each node, the axes that are reduced most often. Dealing those would cost exchanges.
 
-    Axes that meet element by element are ranked as one, so that no array need be transposed.
+    Union-find joins the axes that meet element by element, so that no array need be transposed.
     """
     nodes, carries = list(nested(program.nodes)), [port.node for port in program.carries]
     carries += [carry for node in nodes if node.op == "loop" for carry in node.detail.carries]
@@ -65,7 +65,10 @@ def avoided_axes(program: Program) -> dict[Node, frozenset[int]]:
 
 
 def _meetings(program: Program, nodes: list[Node]) -> Iterator[tuple[_Axis, _Axis]]:
-    """What is in memory can be read along any axis, so it binds no others."""
+    """Yields the pairs of axes that meet element by element.
+
+    An array in memory can be read along any axis, so it constrains no other.
+    """
     stored = {port.node for port in (*program.consts, *program.xs)}
     alike = list(zip((port.node for port in program.carries), program.nexts, strict=True))
     for node in nodes:
@@ -82,7 +85,7 @@ def _meetings(program: Program, nodes: list[Node]) -> Iterator[tuple[_Axis, _Axi
 
 
 def _permuted_axes(move: Node) -> Iterator[tuple[_Axis, _Axis]]:
-    """For a move that keeps its size, the axes that keep their size and stride."""
+    """Pairs the axes of a transpose or a reshape with those of its source that they preserve."""
     source = move.args[0]
     if len(move.args) == 1 and source.size == move.size:
         runs = {(source.shape[i], math.prod(source.shape[i + 1 :])): i for i in _long_axes(source)}

@@ -1,9 +1,9 @@
-"""How a team's lanes exchange elements: by shuffles in a warp, and else through shared memory.
+"""Exchanges elements among a team's lanes, by warp shuffles or through shared memory.
 
-Its scalar programs have two more operations.
+This adds two operations to the scalar program.
 
     publish    writes a word to the row's shared cell `detail.cell + lane`
-    read       the shared cell `detail` plus its first argument. The others are what it awaits
+    read       reads cell `detail` plus its first argument. The others are the writes that it awaits
 """
 
 import math
@@ -37,7 +37,7 @@ _MOST_SHUFFLES = 4  # of one scalar. Shared memory serves more readers with fewe
 
 
 def dealt_axis(codes: Codes, stripe: int) -> int | None:
-    """The axis along which lanes hold its elements, if they hold most of them so already."""
+    """The axis along which most of an array's elements are already dealt to lanes, or None."""
     if max(codes.shape, default=0) < LEAST_DEALT:
         return None
     places = lanes_of(codes)
@@ -65,7 +65,7 @@ class TeamLanes(Lanes):
         self._positions: dict[tuple[Shape, int | None], np.ndarray] = {}
 
     def positions(self, shape: Shape, axis: int | None) -> np.ndarray:
-        """For each scalar that an array takes, which element is in each lane, or in all."""
+        """The layout of an array that is dealt along `axis`, or replicated if that is None."""
         if (shape, axis) not in self._positions:
             self._positions[shape, axis] = self._dealt(shape, axis)
         return self._positions[shape, axis]
@@ -96,7 +96,7 @@ class TeamLanes(Lanes):
         return self._read(self.per_lane(cells - first), first, awaited, s.dtype(scalars[0]))
 
     def _publish(self, scalars: Sequence[int]) -> dict[int, list[int]]:
-        """Has all of them in shared memory at once, though each may overwrite another."""
+        """Publishes the scalars until all are in shared memory, since one may evict another."""
         for _ in range(3):
             for each in scalars:
                 if not self.cells.holds(self._published.get(each, ())):
@@ -123,12 +123,12 @@ class TeamLanes(Lanes):
         return element
 
     def reduce(self, combiner: str, codes: Codes, dtype: np.dtype) -> Codes:
-        """From (results, terms, n), spread along n, to (results, warps): a value in each warp."""
+        """Reduces (results, terms, n), dealt along n, to (results, warps) by butterfly shuffles."""
         s, width = self.scalars, min(self.count, WARP)
         positions = self.positions(codes.shape[1:], 1)
         padding = int(uniform(s.constant(identity(combiner, dtype), dtype)))
         parts = [self.combine(combiner, self.fetch(each, positions, padding)) for each in codes]
-        # Many results take turns in the lanes, so that each exchange serves two of them.
+        # Many results use a reduce-scatter, in which each shuffle serves two. A few all-reduce.
         is_dealt = len(parts) >= LEAST_DEALT
         for bit in (1 << i for i in range(width.bit_length() - 1)):
             pairs = [parts[i : i + 2] for i in range(0, len(parts), 2)] if is_dealt else zip(parts)

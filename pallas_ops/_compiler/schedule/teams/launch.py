@@ -41,7 +41,7 @@ def run(
 class InWindows:
     """One kernel that is launched many times, each for other windows. See `windows.py`.
 
-    A step is always taken by the same instructions, so its bits do not depend on the windows.
+    Every step runs the same instructions, so its bits do not depend on the windows.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class InWindows:
         reverse: bool,
         dividing: int = 0,
     ) -> None:
-        """The steps of a turn divide `dividing`."""
+        """The number of steps in a turn will divide `dividing`, unless that is 0."""
         pieces = program.rows[-1]
         step = _unrolled(program, plan, length, len(program.rows) - 2, has_windows=True)
         ahead = min(_steps_ahead(step, plan, length), length // pieces)
@@ -98,7 +98,7 @@ def _threads(target: Target, step: TeamStep) -> int:
 
 def _written(step: TeamStep, pace: Pace) -> Kernel:
     kernel = write(step, pace)
-    # Where registers keep no block waiting, ptxas can spend them all on a better schedule.
+    # If registers do not limit occupancy, let ptxas spend them all on a better schedule.
     on_a_core = pace.threads * ceil_div(kernel.clusters, device.target().cores)
     if on_a_core * REGISTERS_PER_THREAD <= REGISTERS_PER_CORE:
         return dataclasses.replace(kernel, registers=REGISTERS_PER_THREAD)
@@ -106,7 +106,10 @@ def _written(step: TeamStep, pace: Pace) -> Kernel:
 
 
 def copied_bytes(program: Program, plan: TeamPlan, length: int) -> int:
-    """At most, since which axis of a matrix the lanes share is known only once it is unrolled."""
+    """An upper bound on the bytes of the arrays that are copied to another layout.
+
+    It is not exact, since only unrolling shows which axis of a matrix is dealt to the lanes.
+    """
     most_strided = tuning.lookup(__package__, "launch")["most_strided"]
 
     def may_turn(storage: Storage) -> bool:
@@ -118,7 +121,7 @@ def copied_bytes(program: Program, plan: TeamPlan, length: int) -> int:
 
 
 def _scattered_factors(step: TeamStep, plan: TeamPlan, most_strided: int) -> dict[int, int]:
-    """By port, the local factor that the lanes turned out to share, if it is far from last."""
+    """By port, the local factor that was dealt to the lanes, if its stride spoils coalescing."""
     found = {}
     for number, storage in enumerate(step.stored):
         if storage.is_stream or number in plan.reloaded:
@@ -130,7 +133,7 @@ def _scattered_factors(step: TeamStep, plan: TeamPlan, most_strided: int) -> dic
 
 
 def _steps_ahead(step: TeamStep, plan: TeamPlan, length: int) -> int:
-    """As many as hide the memory's latency, within the registers and a short compilation."""
+    """How many steps' inputs to prefetch: enough to hide latency, if registers and code allow."""
     settings = tuning.lookup(__package__, "launch")
     registers = sum(ceil_div(step.values[each].dtype.itemsize, 4) for each in step.fetched)
     if 2 * registers > plan.free_registers:
@@ -144,5 +147,5 @@ def _steps_ahead(step: TeamStep, plan: TeamPlan, length: int) -> int:
         settings["ahead"] if registers else settings["unroll"],
         length,
     )
-    # With no steps left over, the step is compiled once less.
+    # A divisor of the length needs no remainder loop, which would be one more copy of the step.
     return next((n for n in range(most, most // 2, -1) if length % n == 0), max(most, 1))

@@ -1,4 +1,4 @@
-"""Estimates what a row program takes with some number of lanes for each row, and picks one."""
+"""Estimates a row program's time for each number of lanes in a team, and picks the best."""
 
 import functools
 import math
@@ -38,12 +38,12 @@ _LONGEST_STRIPE = 32
 @dataclass(frozen=True)
 class TeamPlan:
     team: Team
-    reloaded: frozenset[int]  # consts that take no registers
+    reloaded: frozenset[int]  # consts that are read from memory at each step, to save registers
     scalars: int  # operations in the step's code
     latency: float  # cycles from one step to the next, in a warp that runs alone
     seconds: float  # for a step of all rows
     free_registers: int  # beside the carries and consts
-    idle_registers: int  # of those, how many it can take before some rows must wait for others
+    idle_registers: int  # how many of the free ones can be used without making rows queue
     most_cells: int  # of shared memory, for a block
     startup_seconds: float = 0
 
@@ -53,7 +53,7 @@ class TeamPlan:
 
     @property
     def slowness(self) -> float:
-        """What `seconds` leaves out: long code spills registers, and misses its cache."""
+        """A factor for what `seconds` omits: long code spills, and misses the code cache."""
         size = self.scalars / 10_000
         return 1 + size + 1.5 * size**4
 
@@ -69,14 +69,14 @@ class TeamPlan:
 
 
 def best_plan(program: Program, shards: int, target: Target) -> TeamPlan | None:
-    """The fastest that compiles soon enough, or the nearest to a tactic's team."""
+    """The fastest plan that compiles soon enough, or the nearest to a tactic's team."""
     ranked = candidates(program, shards, target.wishes, target.device)
     return next((plan for plan in ranked if _fits_shared_memory(program, plan)), None)
 
 
 @functools.lru_cache(maxsize=16)
 def candidates(program: Program, shards: int, wishes: Wishes, device: Device) -> list[TeamPlan]:
-    """The best come first. None has been unrolled, so their exchanges may not fit."""
+    """Lists the plans, best first. None has been unrolled, so their exchanges may not fit."""
 
     def rank(plan: TeamPlan) -> tuple[float, ...]:
         cost = plan.seconds * plan.slowness
@@ -132,7 +132,7 @@ class _Estimate(Costs):
         again = [program.consts[number].node for number in reloaded]
         is_cached = sum(node.size * node.dtype.itemsize for node in again) <= _CACHED_BYTES
         issued += (_CACHED_RELOAD if is_cached else _RELOAD) * sum(map(self._registers, again))
-        # A stripe's accesses are strided, so each takes several turns.
+        # A stripe's accesses are strided, so each takes several transactions.
         issued += ACCESS * (loads + stores) * (2 * self.team.stripe - 1)
         latency = max((self.ready.get(node, 0) for node in program.nexts), default=0)
         latency = max(latency, self.unoverlapped)
@@ -152,7 +152,7 @@ class _Estimate(Costs):
         return TeamPlan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free), cells)
 
     def _allocate_consts(self, free: int) -> tuple[frozenset[int], int]:
-        """The smallest get registers. Returns the others, and the registers left."""
+        """Gives registers to the smallest consts. Returns the others, and the registers left."""
         program, reloaded = self.program, set()
         for number, port in sorted(enumerate(program.consts), key=lambda it: it[1].node.size):
             size = (

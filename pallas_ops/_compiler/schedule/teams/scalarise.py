@@ -1,12 +1,12 @@
-"""Unrolls a row program for a team, with each array spread along one of its axes.
+"""Scalar replacement for a team, with each array dealt to the lanes along one of its axes.
 
-Its scalar programs have these operations for global arrays. A version is an empty scalar that
+This adds the operations below, for global arrays. A version is a token: a scalar with no value that
 stands for an array's contents, and so orders the accesses to it. `detail` is as for a `load`.
 
     blank      the first version
-    fetch      an element, from a version and a place
+    fetch      an element, from a version and an offset
     claim      the same version, once no lane still reads or writes it
-    store      the next version, from a version, a place, a value and a mask
+    store      the next version, from a version, an offset, a value and a mask
 """
 
 import functools
@@ -47,14 +47,14 @@ def scalarised(
     reloaded: frozenset[int],
     most_cells: int,
 ) -> tuple["TeamScalariser", Unrolled]:
-    """The planner unrolls a step to see that it fits, and its launch then finds it here."""
+    """Unrolls a step. It is cached, since the planner does so to check it, and the launch again."""
     scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
     try:
         return scalariser, scalariser.run()
     except TooManyCellsError:
         if not scalariser.branches:
             raise
-    # What a branch reads from outside takes cells of its own, which a straight step would reuse.
+    # Retry without branches. What a branch reads from outside takes cells that are never reused.
     scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, may_branch=False)
     return scalariser, scalariser.run()
 
@@ -74,7 +74,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
         self.avoided = avoided_axes(program)
         self.branches = 0
         self._issued = Costs(program, team, device.target()).issued_by if may_branch else {}
-        self._settled = frozenset[Guard]()  # the guards that hold for some row here
+        self._settled = frozenset[Guard]()  # guards already known to hold for some row
         # The innermost branch's depth, and its parameter for each scalar from outside.
         self._branch_depth, self._parameters = STEP, dict[int, int]()
 
@@ -104,7 +104,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
             self._follow_items(branch.items)
         self._branch_depth, self._parameters, self._settled = outer
 
-        # A loop's node stands for its results, which hold all that is read of it.
+        # A loop's node has no value of its own, so its results leave the branch instead.
         leaving = [it for node in branch.results for it in self._results_of(node)]
         held = (owners_of(it)[lanes_of(it) <= EVERY_LANE] for it in leaving)
         results = [it for it in distinct(np.concatenate(list(held))) if s.depths[it] == depth]
@@ -130,7 +130,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
         return flag if holds else s.map("xor", flag, s.constant(True, BOOL))
 
     def _in_branch(self, operands: Sequence[int]) -> Sequence[int]:
-        """Passes an operand through a parameter, or the work on it would be hoisted out again."""
+        """Routes an operand through a branch parameter, so code motion cannot hoist its user."""
         s, latest = self.scalars, max(operands, key=self.scalars.depths.__getitem__)
         if not STEP <= s.depths[latest] < self._branch_depth:
             return operands
@@ -139,7 +139,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
         return [self._parameters[latest] if each == latest else each for each in operands]
 
     def _axis(self, node: Node, *operands: Codes) -> int | None:
-        """An array stays spread as its operands are."""
+        """The axis along which to deal a node. It follows the operands where it can."""
         if self.lanes.count > 1:
             for each in operands:
                 if (axis := dealt_axis(each, self.lanes.team.stripe)) is not None:
@@ -178,7 +178,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
         return len(self.program.consts) + array.home, owners_of(self.codes[array]).item()
 
     def _element_offsets(self, access: Node, index: Node, at: np.ndarray) -> list[tuple[int, int]]:
-        """For each scalar, its offset as a number and a scalar that each lane adds to it."""
+        """For each scalar of an access, its offset as a constant and a per-lane scalar."""
         s, (base, offsets), (port, _) = self.scalars, access.detail, self._port_and_version(access)
         places = []
         for i, positions in zip(self.lanes.fetch(self.codes[index], at), at, strict=True):
@@ -210,7 +210,10 @@ class TeamScalariser(Scalariser[TeamLanes]):
         return uniform([version])
 
     def _changes(self, value: int, inside: int, old: int) -> tuple[int, int]:
-        """Returns a value and a mask, such that no lane loads an element only to store it again."""
+        """Turns selects of the `old` element into a store mask. Returns the value and the mask.
+
+        No lane then loads an element only to store it again.
+        """
         s, mask = self.scalars, inside
 
         def is_old(number: int) -> bool:

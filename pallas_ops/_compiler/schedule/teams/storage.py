@@ -1,4 +1,4 @@
-"""Chooses the order in which each of a team's arrays lies in memory."""
+"""Chooses the memory layout of a team's arrays, so that accesses coalesce."""
 
 import math
 from collections.abc import Sequence
@@ -11,15 +11,15 @@ from .distribution import best_axis
 
 
 def stored_arrays(program: Program, lanes: int, length: int, innermost: int) -> list[Storage]:
-    """`innermost` is the parallel axis along which neighbouring teams differ."""
+    """Lays out the arrays. Neighbouring teams differ along the parallel axis `innermost`."""
     most_strided = tuning.lookup(__package__, "launch")["most_strided"]
     return storages(program, length, lambda port: _order(port, innermost, lanes, most_strided))
 
 
 def _order(port: Port, innermost: int, lanes: int, most_strided: int) -> Sequence[int]:
-    """Puts last what neighbouring threads differ in, where their accesses would be far apart.
+    """Moves last the axes along which neighbouring threads differ, if their stride is large.
 
-    XLA transposes at full speed, and not at all between two kernels that agree.
+    XLA transposes at full speed, and not at all between two kernels whose layouts agree.
     """
     order = list(range(len(port.factors)))
     if lanes > most_strided and best_axis(port.node.shape, lanes) is not None:

@@ -20,13 +20,13 @@ OPERANDS = ("first", "stride", "turns")  # Each is an array of one integer.
 
 
 def slots_of(rows: Shape, piece_blocks: int, teams_in_block: int) -> int:
-    """The places for pieces in `piece_blocks` blocks or more. Some stay empty."""
+    """The number of slots for pieces, over `piece_blocks` blocks or more. Some stay empty."""
     *others, pieces = rows
     return piece_blocks * max(ceil_div(pieces, piece_blocks), teams_in_block // math.prod(others))
 
 
 def shuffled_piece(code: Code, slot: int, slots: int, piece_blocks: int) -> int:
-    """Deals the pieces out like cards, since those of one warp queue for their memory."""
+    """A slot's piece. Pieces go round-robin to blocks, since those of a warp queue for memory."""
     row, column = (code.op(name, slot, by=slots // piece_blocks) for name in ("rem", "div"))
     return code.map("add", code.op("mul", row, by=piece_blocks), column)
 
@@ -49,7 +49,7 @@ class Window:
         self.is_last = code.both(code.both(is_first, self._is_apart), reaches_the_end)
 
     def locate(self, turn: int) -> list[int]:
-        """A turn whose inputs may be read, whether the row takes it, and whether it stores ys."""
+        """Returns an in-range turn to read, whether the row takes it, and whether it stores ys."""
         code, own = self._code, self._code.map("add", self._start, turn)
         is_inside = code.op("lt", own, by=self._all_turns)
         readable = code.op("min", own, by=self._all_turns - 1)
@@ -59,5 +59,5 @@ class Window:
         return self._if_any(self.is_last, value, otherwise)
 
     def _if_any(self, flag: int, value: int, otherwise: int) -> int:
-        """All threads of a block must take the same turns."""
+        """Selects `value` if any thread of the block has the flag, so all take the same turns."""
         return self._code.map("select", ptx.vote(self._code, flag, Scope.BLOCK), value, otherwise)

@@ -1,4 +1,7 @@
-"""Writes the thread program of a team: several steps at a time, while later ones' inputs load."""
+"""Writes a team's thread program, as a software pipeline.
+
+The loop is unrolled to take several steps in a turn, while the next turn's inputs load.
+"""
 
 import math
 from collections.abc import Container, Sequence
@@ -19,7 +22,7 @@ from .barriers import Barriers
 from .plan import TeamPlan
 from .windows import OPERANDS, Window, shuffled_piece, slots_of
 
-_SHARED = frozenset({"publish", "read", "fetch", "claim"})  # They reach what other lanes do too.
+_SHARED = frozenset({"publish", "read", "fetch", "claim"})  # accesses to memory that lanes share
 
 
 class Pace(NamedTuple):
@@ -33,7 +36,7 @@ class Pace(NamedTuple):
 
 
 class TeamStep:
-    """A program, unrolled for a plan."""
+    """A row program's step, unrolled into scalars for a plan."""
 
     def __init__(
         self, program: Program, plan: TeamPlan, stored: Sequence[Storage], has_windows: bool = False
@@ -44,7 +47,7 @@ class TeamStep:
         self.cells = range(-scalariser.lanes.cells.below, scalariser.lanes.cells.above)
         self.values, depths = self.unrolled.scalars.values, self.unrolled.scalars.depths
         self.live = self.unrolled.live()
-        # The loads whose addresses are known beforehand.
+        # The loads of xs that can be prefetched, since no step computes their addresses.
         self.fetched = [
             number
             for number in self.unrolled.loop.body
@@ -56,11 +59,11 @@ class TeamStep:
         extras = [*[None] * bool(self.tables), *OPERANDS * has_windows]
         ports = arrays.passed_ports(program, extras, updates_ys=has_windows)
         self.pointers = {port: number for number, port in enumerate(ports)}
-        # Otherwise a thread past the last row takes the same turns as that row does.
+        # Without votes or global arrays, a thread past the last row mirrors that row, and may vote.
         self.has_votes = bool(program.global_arrays) or any(it.op == "vote" for it in self.values)
 
     def inside(self, body: Sequence[int], kinds: Container[str] = ("loop", "branch")) -> list[int]:
-        """A body's live scalars, with those of the bodies of these kinds in it."""
+        """The live scalars of a body, and of the nested bodies of these kinds."""
         own = [number for number in body if number in self.live]
         holders = (self.values[number] for number in own if self.values[number].op in kinds)
         return own + [it for holder in holders for it in self.inside(holder.detail.body, kinds)]
@@ -79,12 +82,12 @@ class _Writer:
     def __init__(self, step: TeamStep, pace: Pace) -> None:
         self.step, self.pace, self.values = step, pace, step.values
         self.code, self.barriers = Code(), Barriers()
-        self.scope = Scope.WARP if step.lanes <= WARP else Scope.BLOCK  # that holds a whole row
+        self.scope = Scope.WARP if step.lanes <= WARP else Scope.BLOCK  # holds a whole row
         self.known: dict[int, int] = {}  # the code's value for each scalar
         self.results: dict[int, list[int]] = {}  # of each loop and branch
         # The time of a turn's first step, and how many steps later the current one is.
         self.time, self.later = self.code.constant(0), self.code.constant(0, INT64)
-        # By the scalar that they follow: their word, or the last read of their cell.
+        # Publications, by the scalar that they follow: their word, or their cell's last read.
         self.publications: dict[int, list[int]] = {}
         for number in sorted(step.live):
             if (value := self.values[number]).op == "publish":
@@ -163,14 +166,14 @@ class _Writer:
             return [code.map("select", flags[0], *pair) for pair in pairs] if flags else carries
 
         def first_step(turn: int) -> list[int]:
-            """The turn's first step, and its flags."""
+            """The number of a turn's first step, followed by its window's flags."""
             turn, *flags = window.locate(turn) if window else [turn]
             return [code.op("mul", turn, by=count), *flags]
 
         def several(turn: int, *values: int) -> list[int]:
             first, *flags = first_step(turn)
-            # The loads then reuse those registers. Left to itself, ptxas gives them others, and
-            # copies from those in mid-turn, which waits for the memory.
+            # Copying the inputs aside lets the next loads reuse their registers. Otherwise ptxas
+            # loads into others and copies from those in mid-turn, which stalls on memory.
             words = [ptx.copied(code, each) for each in values[len(init) :]]
             coming = inputs(
                 code.op("min", code.op("add", first, by=count), by=length - count), count
@@ -210,7 +213,7 @@ class _Writer:
         own = ptx.advanced(code, row, self.known[lane_offset], storage.itemsize)
         if not storage.is_stream:
             return own
-        # A turn's steps then differ by a constant, which an access takes for nothing.
+        # The addresses of a turn's steps differ by a constant, which becomes an immediate offset.
         stride = storage.stride(TIME) * storage.itemsize * (-1 if self.pace.reverse else 1)
         past = code.op("mul", self.later, by=stride)
         return code.map("add", storage.at_time(code, own, self.time), past)
@@ -222,7 +225,7 @@ class _Writer:
         return ptx.load_word(self.code, address, offset * value.dtype.itemsize, value.dtype)
 
     def _stores(self, stores: Sequence[Store]) -> None:
-        shared: dict[int, list[tuple[int, int, int]]] = {}  # by mask, those that few rows make
+        shared: dict[int, list[tuple[int, int, int]]] = {}  # by mask, stores that few rows make
         for result, offset, lane_offset, value, mask in stores:
             port = len(self.step.program.inputs) + result
             storage, address = self.step.stored[port], self._address(port, lane_offset)
@@ -281,17 +284,17 @@ class _Writer:
         return self.code.loop(start, stop, init, lambda _, *values: self._body(loop, values))
 
     def _open_loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
-        """The rows that share a warp or a barrier go on together, until all of them are done."""
+        """Writes a while loop, which runs until all rows that share a warp or barrier are done."""
 
         def voted(values: Sequence[int]) -> list[int]:
             return [self._vote(values[0]), *values]
 
         exchanges = self.step.cells or (self.step.program.global_arrays and self.step.lanes > 1)
-        self._barrier(bool(exchanges))  # it may take no turn, and so pass no other
+        self._barrier(bool(exchanges))  # With no turns, the body's barriers would never run.
         return self.code.repeat(voted(init), lambda _, *it: voted(self._body(loop, it)))[1:]
 
     def _branch(self, branch: ScalarBranch, flag: int, *operands: int) -> list[int]:
-        """Its accesses are fenced off by barriers of its own, since it may be skipped."""
+        """Writes a branch. It may be skipped, so barriers of its own enclose its accesses."""
         outer, self.barriers = self.barriers, Barriers()
 
         def taken(*values: int) -> list[int]:
