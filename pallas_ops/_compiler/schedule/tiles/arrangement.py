@@ -1,4 +1,4 @@
-"""How a tile's work is shared out.
+"""A tile's arrangement: the blocks, warps and bands among which its work is divided.
 
 Tensor cores take features as the M of their instruction and rows as its N, so a tile needs only 8
 rows. Their layout gives a warp 8 lanes, each of four threads that hold two of those rows apiece.
@@ -17,8 +17,8 @@ class Arrangement(NamedTuple):
     blocks: int  # in the tile
     warps: int  # in a block
     bands: int = 1  # of 8 rows
-    is_spread: bool = False  # its blocks meet in global memory, and are no cluster
-    period: int = BAND_ROWS  # after which the rows of a band repeat, in a batch that small
+    is_spread: bool = False  # whether the blocks exchange through global memory, with no cluster
+    period: int = BAND_ROWS  # A small batch repeats with this period to fill a band.
 
     @property
     def lanes(self) -> int:
@@ -34,7 +34,7 @@ class Arrangement(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """The most that each thread can have."""
+        """The most registers that each thread can have."""
         return min(REGISTERS_PER_THREAD, REGISTERS_PER_CORE // self.threads)
 
     @property
@@ -43,7 +43,7 @@ class Arrangement(NamedTuple):
 
     @property
     def twins(self) -> int:
-        """The threads of a lane that hold the same rows."""
+        """How many threads of a lane hold the same rows."""
         return BAND_ROWS // max(self.period, 2)
 
     @property

@@ -1,8 +1,9 @@
 """The buffers of shared memory through which a tile's lanes exchange values.
 
-A buffer has a position for each element, and holds the 8 rows of a band. Most keep those together.
-But `ldmatrix` cannot transpose words, so a product's vectors are otherwise kept by rows, with 16
-bytes of one row side by side. That also lets a lane write several elements at once.
+A buffer has a position for each element, and holds the 8 rows of a band. Most buffers keep a
+position's rows together. But `ldmatrix` cannot transpose 32-bit words, so a product's float32
+vectors are stored "by rows", with 16 bytes of one row side by side. That format also lets a lane
+write several elements at once.
 """
 
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from pallas_ops._compiler.row_ir.maps import FLOAT32, INT32
 
 from .arrangement import BAND_ROWS
 
-NOBODY, EVERYBODY = -1, -2  # in place of the block that a lane writes to
-OTHER_ROW = 192  # by rows, the bits in which a thread's two addresses differ
+NOBODY, EVERYBODY = -1, -2  # special values for the block that a lane writes to
+OTHER_ROW = 192  # in a buffer by rows, the bits in which a thread's two addresses differ
 
 
 class Format(NamedTuple):
@@ -32,29 +33,29 @@ class Format(NamedTuple):
 
     @property
     def thread_bytes(self) -> int:
-        """Between the four threads of a lane."""
+        """The stride in bytes between the four threads of a lane."""
         return 16 if self.is_by_rows else 2 * self.dtype.itemsize
 
     def offsets(self, positions: np.ndarray) -> np.ndarray:
-        """In bytes, for a lane's first row. A warp's accesses never meet in a bank."""
+        """The byte offsets of positions in a lane's first row, free of bank conflicts."""
         if not self.is_by_rows:
             return positions * self.position_bytes
         lines, within = np.divmod(positions * self.dtype.itemsize, 16)
         return lines // 2 * 256 + lines % 2 * 64 + within
 
 
-WORDS = Format(INT32)  # which are read one at a time
+WORDS = Format(INT32)  # the format of words that are read one at a time
 
 
 class Write(NamedTuple):
-    """Its values and what differs by lane are scalars."""
+    """One store to a buffer. Its values, `lane_offset`, `mask` and `block` are scalars."""
 
     offset: int
     values: tuple[int, ...]
     lane_offset: int
     mask: int  # whether the lane stores it: in its own block, or in the mailbox if it has one
-    is_sent: bool  # by every lane, since a mask would cost a branch
-    block: int | None  # which it is sent to, or None for all others
+    is_sent: bool  # whether it goes to another block. All lanes send, as a mask would cost a branch
+    block: int | None  # the block that it is sent to, or None for all others
 
     @property
     def scalars(self) -> list[int]:
@@ -74,7 +75,7 @@ class Buffer:
     size: int  # bytes for each band
     writes: tuple[Write, ...]
     traffic: np.ndarray  # the bytes of a band that each warp of the tile sends to each block
-    # Only the distinct rows are sent, and twin threads send them to different blocks.
+    # If set, only the distinct rows are sent, and twin threads send them to different blocks.
     is_folded: bool = False
     copies: int = 1  # in a mailbox: one for all blocks, or one for each
 

@@ -1,14 +1,14 @@
-"""What the parts of a tile's step cost."""
+"""The cycle costs of the parts of a tile's step."""
 
 from typing import NamedTuple
 
 from pallas_ops._runtime import tuning
 
-SCHEDULERS = 4  # of a multiprocessor, each with its own tensor core
+SCHEDULERS = 4  # in a multiprocessor, each with its own tensor core
 
 
 class Cycles(NamedTuple):
-    """See tuning.toml."""
+    """Measured costs in cycles. `tuning.toml` explains each field."""
 
     barrier: float
     flight: float
@@ -30,7 +30,7 @@ class Cycles(NamedTuple):
         return self.flight + self.sent_byte * size
 
     def of_product(self, warps: int, instructions: float, loads: float) -> float:
-        """For each warp's matrix instructions, and its loads of 512 bytes from shared memory."""
+        """A product's cycles, from each warp's matrix instructions and 512-byte shared loads."""
         parts = self.multiply * instructions * warps / SCHEDULERS, self.shared_load * loads * warps
         return self.product + overlapped(*parts)
 

@@ -1,4 +1,4 @@
-"""The cycles and the registers that a tile's step takes."""
+"""A tile's cost model: estimates the cycles and the registers that a step takes."""
 
 from collections.abc import Iterable, Mapping
 
@@ -18,19 +18,19 @@ from .step import TileStep
 from .weights import FRAGMENT_BYTES, Weights
 
 _DEPENDENT = 5  # cycles from an instruction to one that uses its result
-# Cycles to issue for one row, and until the result.
+# For operations other than maps: the cycles to issue for one row, and the latency.
 _OTHERS: dict[str, tuple[float, float]] = {
     "hardware": (6, 22),
     "butterfly": (2, 26),
     "shuffle": (2, 26),
     "read": (2, 30),
 }
-_HIDDEN_LOADS = 40  # of fragments, behind the products of those in registers
+_HIDDEN_LOADS = 40  # shared loads of fragments that overlap the products of those in registers
 _LOOKUP = 150  # cycles for a load whose address the step computes
 
 
 def chains_of(product: Multiplication, bands: int) -> int:
-    """Independent sums for each task, which hide the latency of a matrix instruction.
+    """How many independent accumulators a task gets, to hide the matrix instruction's latency.
 
     Each takes registers and an addition, so only a deep product with few weights gets many.
     """
@@ -55,7 +55,7 @@ class Timer:
         return overlapped(self._of_turn(step.main), self.cycles.sector * sectors)
 
     def _of_turn(self, schedule: Schedule) -> float:
-        """A turn is a ring, so what ends it joins what begins it."""
+        """A turn's cycles. Turns repeat, so work after the last wait joins that at the start."""
         actions, total = schedule.actions, 0.0
         cut = max((i + 1 for i, each in enumerate(actions) if isinstance(each, Wait)), default=0)
         urgent: list[Compute] = []
@@ -72,7 +72,7 @@ class Timer:
                 meanwhile = self._of_work(schedule, spare)
                 total += self._of_work(schedule, urgent)
                 if action.exchange.is_remote and self.arrangement.is_spread:
-                    # The copy starts only once all have met.
+                    # The copy starts only once all blocks have arrived.
                     total += overlapped(self.cycles.flight, meanwhile)
                     total += self.cycles.sent_byte * size
                 elif action.exchange.is_remote:
@@ -119,7 +119,7 @@ class Timer:
 
 
 def least_registers(program: Program) -> int:
-    """The registers that all lanes together need at least, as far as is known before unrolling.
+    """A lower bound on the registers of all lanes together, found without unrolling.
 
     Each element of a const takes one throughout. The carries are all held at once, and so are the
     results of a map, with a register for each of a thread's two rows.
@@ -140,7 +140,7 @@ def least_registers(program: Program) -> int:
 
 
 def registers_of(step: TileStep, bands: int) -> int:
-    """The most that a thread needs at once, beside the weights'."""
+    """A thread's peak register pressure, by liveness analysis, not counting the weights."""
     main, values, rows = step.main, step.values, 2 * bands
     items = [each for each in main.actions if isinstance(each, Compute)]
     last_reads = {arg: i for i, item in enumerate(items) for arg in main.dependencies(item)}

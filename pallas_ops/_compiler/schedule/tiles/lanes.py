@@ -1,6 +1,6 @@
-"""How a tile's lanes exchange elements, within a warp, a block or the tile.
+"""Exchanges elements among a tile's lanes, within a warp, a block or the tile.
 
-Its scalar programs have two more operations.
+This adds two operations to the scalar program.
 
     publish    fills a `Buffer`
     read       the word of a buffer at `detail` plus its first argument, in bytes
@@ -43,8 +43,8 @@ class TooManyBuffersError(Exception):
 
 class Delivery(NamedTuple):
     scalars: tuple[int, ...]  # for neighbouring positions
-    positions: np.ndarray  # of the first in the buffer, by lane
-    blocks: np.ndarray  # by lane, the one that it goes to, or NOBODY or EVERYBODY
+    positions: np.ndarray  # by lane, the first scalar's position in the buffer
+    blocks: np.ndarray  # by lane, the destination block, or NOBODY or EVERYBODY
 
 
 class TileLanes(Lanes):
@@ -64,7 +64,7 @@ class TileLanes(Lanes):
         self._free_bytes, self._is_remote = most_bytes, False
 
     def as_held(self, codes: Codes) -> np.ndarray:
-        """Positions for all of its elements, in which the fewest change lanes."""
+        """The layout for an array in which the fewest of its elements change lanes."""
         codes = codes.ravel()
         lanes, owners = lanes_of(codes), owners_of(codes)
         is_held, parts = lanes < EVERY_LANE, []
@@ -76,12 +76,12 @@ class TileLanes(Lanes):
         return np.concatenate([np.where(at < 0, NOWHERE, which[at]) for which, at in parts])
 
     def split(self, offsets: np.ndarray) -> tuple[int, int]:
-        """As a number, and a scalar for what each lane adds to it."""
+        """Splits byte offsets into an aligned constant and a per-lane scalar."""
         first = int(offsets.min()) // _ALIGNMENT * _ALIGNMENT
         return first, self.per_lane(offsets - first)
 
     def publish(self, deliveries: Sequence[Delivery], size: int) -> int:
-        """Fills a buffer of `size` positions. Those that nothing is delivered to hold 0."""
+        """Fills a buffer of `size` positions. A position that gets no delivery holds 0."""
         key = (
             size,
             *((it.scalars, it.positions.tobytes(), it.blocks.tobytes()) for it in deliveries),
@@ -98,14 +98,14 @@ class TileLanes(Lanes):
         return self._published[key]
 
     def _reserve(self, size: int, is_remote: bool) -> None:
-        """Once any buffer leaves its block, no two of a step can share their memory."""
+        """Counts a buffer's bytes. Once any buffer is remote, no two can share their memory."""
         self._free_bytes -= size
         self._is_remote |= is_remote
         if self._is_remote and self._free_bytes < 0:
             raise TooManyBuffersError
 
     def _leaves(self, delivery: Delivery) -> bool:
-        """Whether any of it goes to another block."""
+        """Whether any part of a delivery goes to another block."""
         is_away = (delivery.blocks != NOBODY) & (delivery.blocks != self.blocks)
         return self.arrangement.blocks > 1 and bool(is_away.any())
 
@@ -127,7 +127,7 @@ class TileLanes(Lanes):
         return Buffer(form, round_up(size * width, _ALIGNMENT), tuple(writes), traffic, is_folded)
 
     def _mailed(self, deliveries: Sequence[Delivery], size: int, form: Format) -> Buffer:
-        """A mailbox starts as zeros, and each block copies all of its part."""
+        """Builds a buffer in the mailbox, which starts as zeros. Each block copies all its part."""
         size, writes = round_up(size * form.position_bytes, _ALIGNMENT), []
         is_for_all = any(EVERYBODY in each.blocks for each in deliveries)
         for scalars, positions, blocks in deliveries:
@@ -146,12 +146,12 @@ class TileLanes(Lanes):
         return self.blocks[:, None] == np.arange(self.arrangement.blocks)
 
     def _receivers(self, delivery: Delivery) -> np.ndarray:
-        """By lane and block."""
+        """Whether each lane delivers to each block, as a (lanes, blocks) mask."""
         blocks = delivery.blocks[:, None]
         return (blocks == EVERYBODY) | (blocks == np.arange(self.arrangement.blocks))
 
     def _for_every_lane(self, delivery: Delivery, size: int) -> tuple[Delivery, int]:
-        """Idle lanes write past the end of the buffer. Also returns its new size."""
+        """Makes idle lanes write past the buffer's end. Returns the delivery and the new size."""
         scalars, positions, blocks = delivery
         is_idle = blocks == NOBODY
         to = np.full(self.count, EVERYBODY) if EVERYBODY in blocks else self.blocks
@@ -245,9 +245,9 @@ class TileLanes(Lanes):
         return element
 
     def reduce(self, combiner: str, terms: Codes, dtype: np.dtype) -> Codes:
-        """From (results, terms) to (results, fewer terms): as far as it goes within each warp.
+        """Reduces (results, terms) to (results, fewer terms), as far as warp shuffles can.
 
-        A few results go all the way, to one term that every lane has.
+        If the results are few, it finishes with an all-reduce, which leaves one term in every lane.
         """
         padding = int(uniform(self.scalars.constant(identity(combiner, dtype), dtype)))
         positions, groups = self.as_held(terms), dict[bytes, tuple[np.ndarray, list[int]]]()
@@ -272,7 +272,11 @@ class TileLanes(Lanes):
     def _within_warps(
         self, combiner: str, scalar: int, results: np.ndarray
     ) -> tuple[np.ndarray, Codes]:
-        """`results` says which each lane has a term of. Returns those that remain, and where."""
+        """Combines the terms of neighbouring lanes by butterfly shuffles.
+
+        `results` says which result each lane's term belongs to. Returns the same for the terms that
+        remain, and their codes.
+        """
         joined = 0
         for bit in 1, 2, 4:
             partners = results[self.numbers ^ bit]
@@ -285,7 +289,7 @@ class TileLanes(Lanes):
         return results[lanes], in_lanes(np.array(scalar), lanes)
 
     def _in_every_lane(self, combiner: str, terms: Codes, padding: int) -> int:
-        """Every warp does the same, so that all of them round alike."""
+        """All-reduces the terms. Every warp uses the same order, so all of them round alike."""
         terms = terms[terms != padding]
         if len(terms) <= LANES_IN_WARP:
             return self.combine(combiner, self.fetch(terms, np.arange(len(terms))[:, None]))

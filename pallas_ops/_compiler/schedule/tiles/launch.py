@@ -38,7 +38,7 @@ def run(
     clusters, mailbox = tiling.tiles(arrangement.rows), plan.memory.mailbox
     if arrangement.is_spread:
         extras.mailboxes.append(jnp.zeros((clusters, mailbox.size // 4), jnp.int32))
-    # Only their packed form is read, and XLA need not compute any other.
+    # Weights that only products read are passed packed, so XLA need not compute their plain form.
     unread = given.keys() - program.read_by_element
     inputs = [None if node in unread else array for node, (_, array) in given.items()]
 
@@ -64,7 +64,7 @@ def run(
 
 
 def copied_bytes(program: Program, plan: TilePlan, length: int) -> int:
-    """Those of the packed weights, the mailboxes, and the streams that are padded or transposed."""
+    """The bytes of the packed weights, the mailboxes, and the padded or transposed streams."""
     tiling, arrangement = Tiling.of(program), plan.arrangement
     fragments = sum(each.fragments * each.rows.shape[1] for each in plan.step.weights)
     mail = tiling.tiles(arrangement.rows) * plan.memory.mailbox.size * arrangement.is_spread
@@ -81,7 +81,10 @@ def _redone(
     operands: Sequence[Array],
     results: list[Array],
 ) -> list[Array]:
-    """XLA's loop, of no steps unless a wait gave up. A `cond` would copy the results either way."""
+    """Reruns the loop in XLA if a wait gave up, and otherwise takes no steps.
+
+    A `cond` would copy the results either way.
+    """
     start, count = len(program.consts), len(program.carries)
     consts, init, xs = operands[:start], operands[start : start + count], operands[start + count :]
 
@@ -98,7 +101,7 @@ def _redone(
 
 
 def _spans(tiling: Tiling, height: int, port: Port, flags: Array) -> Array:
-    """For each tile, the first step at which any of its rows is active, and the end of the last."""
+    """For each tile, the half-open range of steps outside which none of its rows is active."""
     sizes, length = tiling.groups | tiling.batch, len(flags)
     flags = flags.reshape(length, *(size for size, axis in port.factors if axis is not None))
     places = [1 + list(sizes).index(axis) for axis in port.axes if axis is not None]

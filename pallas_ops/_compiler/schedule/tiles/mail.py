@@ -1,7 +1,7 @@
-"""Writes the exchanges of a tile that is spread beyond a cluster. They go through global memory.
+"""Writes the exchanges of a spread tile, which go through a mailbox in global memory.
 
-Nothing promises that its blocks run at once. So a wait gives up after a while, and marks its
-counter. That ends every other wait on it, and tells the launch to discard the results.
+Nothing guarantees that the tile's blocks run at the same time. So a wait times out, and marks its
+counter. That ends every other wait on the counter, and tells the launch to discard the results.
 """
 
 from collections import Counter
@@ -21,14 +21,14 @@ from .sync import Sync
 
 
 class Mail(Sync):
-    """A block counts itself in once it has written, and copies what it needs when all have.
+    """Each block increments a counter after writing, and copies what it needs once all have.
 
-    The mailbox has two halves, for even and odd turns. A block writes to one again only after the
-    turn between, which no other counts itself into before it has made its copy.
+    The mailbox is double-buffered, for even and odd turns. A block reuses a half only after the
+    turn between, which no other block counts itself into before it has made its copy.
     """
 
     def __init__(self, code: Code, plan: TilePlan, pointer: int, patience: int) -> None:
-        """`patience` is how often a wait looks at its counter."""
+        """`patience` is how many times a wait polls its counter before it gives up."""
         super().__init__(code, plan)
         self._box = ptx.advanced(code, pointer, code.special("cluster"), self.memory.mailbox.size)
         self._patience, self._published = patience, Counter[Exchange]()
@@ -60,12 +60,12 @@ class Mail(Sync):
         self._published[exchange] += 1
         if self._published[exchange] % len(self._letters(exchange)) == 0:
             ptx.barrier(code, Scope.BLOCK)
-            # It waits for the writes to land, so it is not the warp that will watch the counter.
+            # The increment waits for the writes to land, so the warp that polls does not make it.
             is_counting = code.op("eq", self.thread, by=self.arrangement.threads - WARP)
             ptx.count_in(code, self._box, self._counter(exchange), is_counting)
 
     def expect(self, exchange: Exchange, turn: int) -> None:
-        """The counter needs no warning."""
+        """Does nothing, since a counter need not be told how many bytes are coming."""
 
     def wait(self, exchange: Exchange, turn: int) -> None:
         code, blocks = self.code, self.arrangement.blocks

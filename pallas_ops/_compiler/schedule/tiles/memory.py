@@ -1,4 +1,4 @@
-"""Where a block keeps things: in which part of its shared memory, in registers, or in L2."""
+"""Allocates a block's shared memory, and divides the weights among registers, it and L2."""
 
 from typing import NamedTuple
 
@@ -14,19 +14,19 @@ _ALIGNMENT = 256
 
 
 class Region(NamedTuple):
-    """An exchange's part of shared memory. It has two halves, for even and odd turns."""
+    """An exchange's part of shared memory. It is double-buffered, for even and odd turns."""
 
     start: int
     half: int
-    barriers: int | None  # where its two are, if other blocks write to it
+    barriers: int | None  # the offset of its two mbarriers, if other blocks write to it
 
 
 class Home(NamedTuple):
-    """Of some weights' fragments. The first are in registers, and the last are left in L2."""
+    """Where a product's fragments live: the first in registers, then shared memory, then L2."""
 
     held: int
     shared: int
-    start: int  # of those in shared memory
+    start: int  # the offset of those in shared memory
 
 
 class Slot(NamedTuple):
@@ -74,7 +74,7 @@ class Memory:
         return Mailbox(exchanges, slots, half)
 
     def takes_turns(self, schedule: Schedule) -> bool:
-        """Whether its exchanges all use one region, which is safe while none leaves the block."""
+        """Whether a schedule's exchanges all share one region, which is safe if none is remote."""
         is_local = not any(exchange.is_remote for exchange in schedule.exchanges)
         return is_local and schedule is not self._step.before
 
@@ -100,11 +100,11 @@ class Memory:
         return self.size - size
 
     def allocate_ring(self, stages: int) -> None:
-        """It holds the inputs of that many steps. With none, they are loaded as they are needed."""
+        """Reserves the ring for that many steps' inputs. With none, they load on demand."""
         self.stages, self.ring = stages, self._take(stages * self.stage_bytes)
 
     def allocate_weights(self, registers: int, limit: int) -> None:
-        """Each product keeps the same share in each thread's free registers."""
+        """Gives each product's weights a proportional share of registers, then shared memory."""
         weights, size = self._step.weights, FRAGMENT_BYTES * self._arrangement.warps
         room, left = max(registers, 0) // 4, sum(each.fragments for each in weights)
         for each in weights:

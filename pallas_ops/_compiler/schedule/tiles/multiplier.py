@@ -16,13 +16,13 @@ from .scalarise import Multiplication
 from .sync import Sync
 from .weights import FRAGMENT_BYTES, THREAD_BYTES, Weights
 
-_STREAMED_FRAGMENTS = 16  # in a turn of the loop over those in L2, so that their loads overlap
+_STREAMED_FRAGMENTS = 16  # loaded from L2 in each turn of their loop, so that the loads overlap
 # Tensor cores round each sum towards zero. So in true float32 they add up only this many
 # instructions' terms, and ordinary additions, which have no such bias, do the rest.
 _LONGEST_PRECISE_CHAIN = 4
 
 type Accumulators = dict[tuple[int, int, int], list[int]]  # by task, band and chain
-type Read = Callable[[int, int], list[list[int]]]  # a span of the vectors, by start and offset
+type Read = Callable[[int, int], list[list[int]]]  # reads a span of vectors, by start and offset
 
 
 class Multiplier:
@@ -33,7 +33,8 @@ class Multiplier:
         warp = code.op("mul", sync.rank, by=self.arrangement.warps)
         warp = code.map("add", warp, code.op("div", thread, by=WARP))
         self.own = code.map("add", code.special("shared"), code.op("mul", thread, by=THREAD_BYTES))
-        # Read before other work. With more of that, ptxas would put it off until the very end.
+        # Spans to read before other work. Where there is more such work, ptxas would defer it to
+        # the very end.
         self._early_spans = 2 if plan.step.main.late_stores else 4
         self._preloaded: dict[Multiplication, dict[tuple[int, int], list[list[int]]]] = {}
         self.addresses, self.held = {}, dict[Weights, list[list[int]]]()
@@ -45,7 +46,7 @@ class Multiplier:
             self._load(weights)
 
     def _load(self, weights: Weights) -> None:
-        """No thread reads from shared memory what another put there."""
+        """Loads the weights kept on chip. A thread reads only its own, so needs no barrier."""
         code, address, (held, shared, _) = self.code, self.addresses[weights], self.homes[weights]
         for i in range(held, held + shared):
             ptx.start_copy(
@@ -85,7 +86,7 @@ class Multiplier:
     def multiply(
         self, product: Multiplication, buffer: int, turn: int, starts: Sequence[int]
     ) -> list[list[int]]:
-        """Two results for each task, each for every row."""
+        """Writes a product. Returns two results for each task, each with a value for every row."""
         code, weights, bands = self.code, product.weights, range(self.arrangement.bands)
         tasks, chains = range(len(product.tasks)), range(chains_of(product, len(bands)))
         sums: Accumulators = dict.fromkeys(itertools.product(tasks, bands, chains), self._zeros())
@@ -96,7 +97,7 @@ class Multiplier:
                 buffer, turn, start, offset
             )
 
-        # What is on chip is unrolled, and the rest is a loop over a few spans at a time.
+        # The weights on chip are unrolled. Those in L2 take a loop, a few spans at a time.
         spans, in_span = weights.depth // 2, 2 * weights.tasks
         stride = max(_STREAMED_FRAGMENTS // in_span, 1)
         turns = (spans - ceil_div(sum(self.homes[weights][:2]), in_span)) // stride
@@ -143,7 +144,7 @@ class Multiplier:
         starts: Sequence[int],
         address: int,
     ) -> None:
-        """Adds those spans' products to `sums`."""
+        """Adds the products of these spans to `sums`."""
         if not product.is_precise:
             self._accumulate(product, sums, spans, read, starts, address)
             return

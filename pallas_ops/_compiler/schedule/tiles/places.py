@@ -1,4 +1,4 @@
-"""Lines up the elements that meet, so that they are in one lane whatever an array's width.
+"""Layout assignment: puts elements that meet in the same lane, whatever their arrays' widths.
 
 A family is a set of arrays that meet element by element, such as a state and the slices of its
 gates. Each of their elements has a place in the family, and one lane holds all with the same place.
@@ -20,7 +20,7 @@ from pallas_ops._runtime.sizes import ceil_div
 from .arrangement import LANES_IN_WARP, Arrangement
 
 _MOST_STACKED = 64  # elements that a broadcast or a reduction may put in one place
-_FAMILY = 2**32  # times its number, plus the place in it
+_FAMILY = 2**32  # A place is encoded as `family * _FAMILY + index`.
 _TRIED_WIDTHS, _TYPICAL_LANES, _EXCHANGE = 4, 64, 100  # the last in instructions
 
 
@@ -34,7 +34,7 @@ class Places:
                 self.widths[family] = max(self.widths[family], width)
 
     def positions(self, node: Node, arrangement: Arrangement) -> np.ndarray:
-        """For each scalar that a node takes, which element is in each lane."""
+        """A node's layout: for each of its scalars, which element is in each lane."""
         if node not in self._by_node:
             return dealt(node.size, arrangement)
         key = id(self._by_node[node]), arrangement  # most nodes share their places with others
@@ -59,11 +59,11 @@ def dealt(size: int, arrangement: Arrangement) -> np.ndarray:
 
 
 def _deal(places: np.ndarray, width: int, arrangement: Arrangement) -> tuple[np.ndarray, ...]:
-    """Each place's scalar and lane. A lane takes neighbours where it can, to move them at once."""
+    """Each place's scalar and lane. A lane gets neighbours where it can, for vector accesses."""
     blocks, warps, *_ = arrangement
 
     def share(stripe: int) -> int:
-        """The warps' worth of places in each block. A very narrow family stays in one."""
+        """How many warps' worth of places each block gets. A very narrow family takes one block."""
         count = ceil_div(width, LANES_IN_WARP * stripe)
         return max(ceil_div(count, blocks), min(count, 2))
 
@@ -77,7 +77,7 @@ def _deal(places: np.ndarray, width: int, arrangement: Arrangement) -> tuple[np.
 
 
 def gathered(keys: np.ndarray, lanes: np.ndarray, count: int) -> np.ndarray:
-    """The positions that give a scalar to each distinct column of `keys`."""
+    """A layout with element i in `lanes[i]`, and a scalar for each distinct column of `keys`."""
     _, scalars = np.unique(np.ravel_multi_index(tuple(keys), keys.max(1) + 1), return_inverse=True)
     positions = np.full((scalars.max() + 1, count), NOWHERE)
     positions[scalars, lanes] = np.arange(len(lanes))
@@ -85,7 +85,7 @@ def gathered(keys: np.ndarray, lanes: np.ndarray, count: int) -> np.ndarray:
 
 
 def occurrences(keys: np.ndarray) -> np.ndarray:
-    """How many equal keys come before each."""
+    """For each key, how many equal keys come before it."""
     order, counts = np.argsort(keys, kind="stable"), np.empty(len(keys), int)
     counts[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
     return counts
@@ -105,7 +105,7 @@ class _Link(NamedTuple):
 def find_places(
     nodes: tuple[Node, ...], carries: tuple[Node, ...], nexts: tuple[Node, ...]
 ) -> Places:
-    """Tries the likeliest widths as the one that all others are lined up with."""
+    """Assigns places. It tries aligning all arrays to a few likely widths, and keeps the best."""
     graph = _Groups(nodes, carries, nexts)
     widths = Counter[int]()
     for group, work in graph.work.items():
@@ -120,7 +120,7 @@ def places_of(program: Program) -> Places:
 
 
 class _Groups:
-    """Arrays with the same places are a group, for which one of them stands."""
+    """Groups the arrays that must have the same places, by union-find, and links the groups."""
 
     def __init__(
         self, nodes: tuple[Node, ...], carries: tuple[Node, ...], nexts: tuple[Node, ...]
@@ -130,7 +130,7 @@ class _Groups:
         for loop in (node for node in body if node.op == "loop"):
             pairs += zip(loop.detail.carries, loop.detail.nexts, strict=True)
             pairs += zip(loop.detail.carries, loop.args, strict=False)
-        # What is in memory can be read in any order, so it binds nothing.
+        # An array in memory can be read in any order, so it constrains no other.
         held = dict.fromkeys(carry for carry, _ in pairs)
         for node in body:
             if node.op != "constant" and (
@@ -182,7 +182,7 @@ class _Groups:
         return places
 
     def _propagate(self, places: dict[Node, np.ndarray], changed: Node) -> None:
-        """Passes places on until nothing changes, by the links that stack the fewest elements."""
+        """Propagates places to a fixed point, first along the links that stack the fewest."""
         pending = set(self.touching[changed])  # No other link has anything new to pass on.
 
         def passes_on(number: int) -> bool:
@@ -209,7 +209,7 @@ class _Groups:
 
 
 def _pass_on(places: dict[Node, np.ndarray], link: _Link) -> list[Node]:
-    """Returns the groups in which it gave some element a place."""
+    """Propagates places along a link. Returns the groups in which some element gained one."""
     few, many = places[link.source][link.few], places[link.copy][link.many]
     back = (few == NOWHERE) & (many != NOWHERE)
     forth = (many == NOWHERE) & (few != NOWHERE) & (link.fan <= _MOST_STACKED)
@@ -235,7 +235,7 @@ def _is_reshape(node: Node) -> bool:
 
 
 def reduced_terms(reduction: Node) -> np.ndarray:
-    """For each result, the elements of its argument."""
+    """The indices of the argument's elements that each result combines, as (results, terms)."""
     (source,), axes = reduction.args, reduction.detail.axes
     elements = np.arange(source.size).reshape(source.shape)
     return np.moveaxis(elements, axes, range(-len(axes), 0)).reshape(reduction.size, -1)

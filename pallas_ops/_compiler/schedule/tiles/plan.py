@@ -1,4 +1,4 @@
-"""Fits an unrolled step to one arrangement, and costs it."""
+"""Allocates memory for an unrolled step in one arrangement, and estimates its time."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ from .step import TileStep
 from .weights import FRAGMENT_BYTES
 
 _MOST_AHEAD = 8  # steps whose inputs are on their way
-_BUSY_STAGES = 2  # beside those being read: a slower warp is on the one before, and the next is due
+# Stages in use besides those being read: a slower warp is on the one before, and the next is due.
+_BUSY_STAGES = 2
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,14 @@ class TilePlan:
     scalars: int  # operations in the step's code
     seconds: float  # for a step of all rows
     startup_seconds: float
-    occupancy: float  # its tiles, over those that the GPU runs at once
+    occupancy: float  # the number of tiles, divided by how many the GPU runs at once
 
     @property
     def strategy(self) -> str:
         return "spread tiles" if self.arrangement.is_spread else "tiles"
 
     def patience(self, length: int) -> int:
-        """How often a wait may look at its counter. A tile may have to wait for another to end."""
+        """How many times a wait may poll. It allows for tiles that queue behind others."""
         limits = tuning.lookup(__package__, "limits")
         looks = length * self.seconds / (CYCLE_SECONDS * limits["look_cycles"])
         return min(limits["patience"] + math.ceil(4 * looks) * (self.occupancy > 1), 2**31)
@@ -46,7 +47,7 @@ def free_registers(
     """Returns the registers that a thread has left for weights, and the cycles lost to spills."""
     spare = round(limits["spare_registers"] * needed)
     free = arrangement.registers - needed - spare
-    spilled = max(-free - spare // 2, 0)  # The more there are, the fewer stay in L1.
+    spilled = max(-free - spare // 2, 0)  # The more spills, the fewer stay in L1.
     return free, arrangement.warps * spilled * (2 + spilled / 10)
 
 

@@ -1,4 +1,4 @@
-"""Shares out a product among a tile's warps. There are two ways, and each takes the cheapest.
+"""Partitions a product among a tile's warps, by all-gather or reduce-scatter, whichever is cheaper.
 
 Gathered: every block receives the vectors, and each warp computes the results that its lanes hold.
 Scattered: each block multiplies the part of the vectors that it holds, by those columns of the
@@ -29,18 +29,18 @@ SPAN_BYTES = 512  # of a buffer, which one `ldmatrix` reads for two instructions
 
 
 class Segments(NamedTuple):
-    """The vectors in a buffer. Each segment is a part of one, padded to a common length."""
+    """The layout of vectors in a buffer, as segments: parts of a vector, padded to one length."""
 
     elements: np.ndarray  # by block, segment and position
     positions: np.ndarray  # in the buffer, by scalar and lane
-    blocks: np.ndarray  # that it goes to, likewise
+    blocks: np.ndarray  # the destination, by scalar and lane
     run: int  # scalars that go to neighbouring positions
 
 
 class Sharing(NamedTuple):
     segments: Segments
     segment: np.ndarray  # by task and warp of the cluster
-    results: np.ndarray  # likewise, and then 16 elements
+    results: np.ndarray  # by task and warp, 16 elements
     is_scattered: bool
 
 
@@ -50,15 +50,15 @@ class PartialSums(NamedTuple):
     positions: np.ndarray  # by scalar and lane
     blocks: np.ndarray
     terms: int  # for each result
-    stride: int  # positions from one to the next
-    firsts: np.ndarray  # the position of each result's first, by its scalar and lane
+    stride: int  # positions from one term to the next
+    firsts: np.ndarray  # the position of each result's first term, by its scalar and lane
 
 
 class Sharer:
     def __init__(
         self, product: Node, vectors: np.ndarray, results: np.ndarray, arrangement: Arrangement
     ) -> None:
-        """`vectors` and `results` are the positions of the two in the lanes."""
+        """`vectors` and `results` are the layouts of the product's operand and its result."""
         self.vectors, self.results, self.arrangement = vectors, results, arrangement
         self.depth, self.width = product.args[0].shape[-1], product.shape[-1]
         self.dtype = product.args[0].dtype
@@ -69,7 +69,7 @@ class Sharer:
         self._ordered_results = self._in_order(results)
 
     def _may_run(self, run: int) -> bool:
-        """Whether each lane's scalars come in such runs of one vector."""
+        """Whether each lane's scalars come in runs of this length from a single vector."""
         if len(self.vectors) % run:
             return False
         vectors = (self.vectors // self.depth).reshape(-1, run, self.arrangement.lanes)
@@ -107,7 +107,7 @@ class Sharer:
         return total
 
     def _in_order(self, positions: np.ndarray, run: int = 1) -> tuple[np.ndarray, ...]:
-        """Each element with its scalar and lane, a warp at a time."""
+        """Lists a layout's elements, with their scalars and lanes, a warp at a time."""
         runs = self._by_warp(positions).reshape(-1, run, self.warps, LANES_IN_WARP)
         warps, firsts, lanes, within = np.nonzero(runs.transpose(2, 0, 3, 1) >= 0)
         scalars, lanes = firsts * run + within, warps * LANES_IN_WARP + lanes
@@ -131,7 +131,7 @@ class Sharer:
         return Segments(table.reshape(len(table), -1, length), positions, blocks, self.run)
 
     def _gathered(self) -> Iterator[Sharing]:
-        """Unless some warp's scalar has results of two vectors."""
+        """Yields the all-gather sharing, unless some warp's scalar has results of two vectors."""
         results = self._by_warp(self.results)
         needed = results.max(-1) // self.width  # by scalar and warp
         if not ((results < 0) | (results // self.width == needed[..., None])).all():
@@ -159,7 +159,7 @@ class Sharer:
                 return
 
     def _scattered(self, cuts: int, is_local: bool) -> Sharing:
-        """Unless `is_local`, a block has the whole vectors, and only its warps share them out."""
+        """A reduce-scatter sharing. Unless `is_local`, each block first gets the whole vectors."""
         segments, (results, _, lanes) = self._segments(is_local, cuts), self._ordered_results
         (blocks, warps, *_), found = self.arrangement, []
         homes, vectors = self.arrangement.block_of_lane[lanes], results // self.width
@@ -205,6 +205,6 @@ def _in_tasks(results: np.ndarray) -> np.ndarray:
 
 
 def halves_of(way: Sharing) -> np.ndarray:
-    """The positions of what the tasks compute: two scalars for each."""
+    """The layout of the tasks' results, with two scalars for each task."""
     count, warps, _ = way.results.shape
     return way.results.reshape(count, warps, 2, -1).swapaxes(1, 2).reshape(2 * count, -1)

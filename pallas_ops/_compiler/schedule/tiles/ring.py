@@ -1,7 +1,7 @@
-"""The ring of shared memory that holds the inputs of the next few steps.
+"""The ring buffer in shared memory that holds the next few steps' inputs, one in each stage.
 
-A block's threads copy its part of each row together, in whole lines. If each loaded what it will
-read, the short pieces would keep the memory pipeline busy for a quarter of every step.
+A block's threads copy its part of each row cooperatively, in whole cache lines. If each loaded only
+its own elements, the short accesses would occupy the memory pipeline for a quarter of a step.
 """
 
 import math
@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
     port: int
     unit: int  # bytes in each copy
-    units: np.ndarray  # which of the row's, by block
+    units: np.ndarray  # by block, which of the row's units it copies
     pitch: int  # bytes from one row to the next. An odd multiple of 16 keeps them in other banks
     start: int  # in a stage, for each row of the tile
 
@@ -52,7 +52,7 @@ class Ring:
         self.parts: dict[int, Part] = {}
         self.places: dict[
             Neighbours, tuple[int, int]
-        ] = {}  # in a row's part: a scalar, and a number
+        ] = {}  # each run's offset in a row's part: a per-lane scalar, and a constant
         self.row_bytes = 0
         for port in dict.fromkeys(run.port for run in runs):
             storage, own = stored[port], [run for run in runs if run.port == port]

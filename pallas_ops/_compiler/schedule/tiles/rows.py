@@ -1,4 +1,4 @@
-"""Which rows a tile has. Those of one tile share their weights."""
+"""Assigns rows to tiles, and lays out their arrays. The rows of a tile share their weights."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from .ring import WIDEST_ACCESS
 class Tiling(NamedTuple):
     """The sizes of the parallel axes, by their numbers."""
 
-    groups: dict[int, int]  # those along which some weights differ, as heads or an ensemble do
+    groups: dict[int, int]  # axes along which some weights differ, such as heads or an ensemble
     batch: dict[int, int]
 
     @classmethod
@@ -40,7 +40,7 @@ def stored_arrays(program: Program, length: int) -> list[Storage]:
     groups = Tiling.of(program).groups
 
     def order(port: Port) -> Sequence[int]:
-        """Lanes are neighbours in the last axis. Mapped weights have their streams in one piece."""
+        """Puts a local axis last, for coalescing. Leading axes of `groups` go before time."""
         factors = list(range(len(port.factors)))
         if port.axes and port.axes[-1] is not None:
             factors.sort(key=lambda factor: port.axes[factor] is None)

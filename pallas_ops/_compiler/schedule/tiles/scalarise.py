@@ -1,4 +1,4 @@
-"""Unrolls a row program for a tile. Its scalar programs have two more operations.
+"""Scalar replacement for a tile. It adds two operations to the scalar program.
 
 multiply   a `Multiplication` of a buffer. Each task starts at one of its other arguments
 hardware   the float32 instruction that `detail` names
@@ -40,19 +40,19 @@ _TANH_SERIES_BELOW = 0.125
 
 
 class Multiplication(NamedTuple):
-    """It has two results for each task."""
+    """The detail of a `multiply`, which has two results for each task."""
 
     weights: Weights
-    tasks: tuple[int, ...]  # which of the weights' each one uses
-    offsets: tuple[int, ...]  # in the buffer, beside its argument
-    is_precise: bool  # It is the leading term of a product in true float32.
+    tasks: tuple[int, ...]  # for each task, which of the weights' distinct tasks it uses
+    offsets: tuple[int, ...]  # for each task, an offset in the buffer to add to its argument
+    is_precise: bool  # whether it is the leading term of a product in true float32
 
 
 class _PartProduct(NamedTuple):
     """One of the products that add up to a whole one."""
 
     vectors: list[int]
-    by_remainder: bool = False  # It takes the bits of the weights that TF32 drops.
+    by_remainder: bool = False  # whether it takes the bits of the weights that TF32 drops
     is_precise: bool = False
 
 
@@ -66,7 +66,7 @@ def hopeless_bytes(device: Device) -> int:
 
 
 def _is_uniform(operands: Sequence[Codes]) -> bool:
-    """Whether every lane has some of their elements, and no lane has any to itself."""
+    """Whether some elements of the operands are uniform, and none is held by a single lane."""
     return min((lanes_of(each).min() for each in operands), default=0) == EVERY_LANE
 
 
@@ -96,7 +96,7 @@ class TileScalariser(Scalariser[TileLanes]):
     def _reduce(self, node: Node, codes: Codes) -> Codes:
         lanes, combiner, (source,) = self.lanes, node.detail.combiner, node.args
         if source.size >= LEAST_DEALT and (lanes_of(codes) > EVERY_LANE).all():
-            # From memory, it is loaded as for the first map that reads it, and so only once.
+            # Load the source in the layout of the first map that reads it, so it loads only once.
             maps = (each for each in self.program.nodes if each.op == "map" and source in each.args)
             at = self.places.positions(next(maps, source), self.arrangement)
             codes = lanes.held(lanes.fetch(codes, at), at, source.shape)
@@ -114,7 +114,7 @@ class TileScalariser(Scalariser[TileLanes]):
             and node.detail == source.op == "convert"
             and source.dtype == jnp.bfloat16
         ):
-            # Rounding a pair is several times quicker, and with a zero it gives a float32.
+            # The paired conversion is several times quicker, and a zero low half gives a float32.
             return self._hardware(
                 "cvt.rn.bf16x2.f32", *source.args, self.scalars.constant(0, FLOAT32)
             )
@@ -139,7 +139,7 @@ class TileScalariser(Scalariser[TileLanes]):
         return self.scalars.add("hardware", operands, FLOAT32, instruction)
 
     def _value(self, node: Node) -> Codes:
-        if len(self.scalars.values) > MOST_SCALARS:  # A plan counts each twice, for its two rows.
+        if len(self.scalars.values) > MOST_SCALARS:  # A plan counts each twice, for two rows.
             raise TooManyScalarsError
         return self._product(node) if node.op == "product" else super()._value(node)
 

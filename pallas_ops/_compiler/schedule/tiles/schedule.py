@@ -1,12 +1,13 @@
-"""Orders a tile's step around its exchanges, which are most of what it waits for.
+"""Instruction scheduling: orders a tile's step to hide the latency of its exchanges.
 
 Buffers that can be filled at the same point share one exchange. Only what an exchange needs comes
-before it, and other work runs while its values travel. Where it can, a turn of the loop ends by
-starting the next step's first exchange.
+before it, and other work runs while its values travel. Where it can, the loop is
+software-pipelined: a turn ends with the next step's head, the work that starts its first exchange.
 
-Two rules make it safe to use each buffer again two turns later. All reads of an exchange come
-before the block's barrier in the next one, and those of a turn's last come before the next write.
-And in each turn, every block hears from every other, if only by a token.
+Buffers are double-buffered, and two rules make it safe to reuse one two turns later. First, all
+reads of an exchange precede the block's barrier in the next exchange, and the reads of a turn's
+last exchange precede the next write. Second, in each turn every block hears from every other, if
+only by a token: a message with no data.
 """
 
 import functools
@@ -23,7 +24,7 @@ from pallas_ops._compiler.kernel_ir.scalars import ScalarLoop, Scalars
 
 from .arrangement import Arrangement
 
-_SOON = 12  # scalars before an exchange, among which a store would only delay it
+_SOON = 12  # A store within this many scalars of an exchange would only delay it.
 
 
 class Compute(NamedTuple):
@@ -31,7 +32,7 @@ class Compute(NamedTuple):
     is_ahead: bool = False  # for the next step
 
 
-_compute = functools.cache(Compute)  # Finding one again is several times quicker than making it.
+_compute = functools.cache(Compute)  # A cache hit is several times quicker than a new tuple.
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class Wait(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Starts to copy a later step's inputs, awaits the next one's, and makes the late stores."""
+    """Starts to copy a later step's inputs, awaits the next step's, and makes the late stores."""
 
 
 class Preload(NamedTuple):
@@ -69,7 +70,7 @@ type Action = Compute | Expect | Wait | Prefetch | Preload
 
 
 class Schedule:
-    """Of a loop's body, or of what comes before the loop."""
+    """The ordered actions of a loop's body, or of the code before the loop."""
 
     def __init__(
         self,
@@ -93,14 +94,14 @@ class Schedule:
 
         first = self._needed(map(Compute, self.exchanges[0].buffers)) if self.exchanges else []
         has_loop = any(self._values[each.scalar].op == "loop" for each in first)
-        # What the turn before has computed, or for the first step the code before the loop.
+        # The head is computed by the previous turn, or for the first step by the prologue.
         self.head = [each.scalar for each in first] if may_look_ahead and not has_loop else []
         self._done.update(map(Compute, self.head))
         self._rank(Compute(each, True) for each in self.head)
         wanted = [Compute(each) for each in roots if each in self._inputs]
         read = {arg for each in self._needed(wanted) for arg in self._inputs[each.scalar]}
         read.update(each.scalar for each in wanted)
-        # Of the head, what the rest of its step reads.
+        # The head's values that the rest of its step reads, and that the loop must therefore carry.
         self.kept = [it for it in self.head if it in read and self._values[it].op != "publish"]
         # Stores that the next turn makes, since no time is spare at the end of this one.
         self.late_stores: list[int] = []
@@ -148,7 +149,7 @@ class Schedule:
         return found
 
     def _needed(self, items: Iterable[Compute]) -> list[Compute]:
-        """With what they depend on and is not yet done, in an order that computes them."""
+        """The items and their dependencies that are not yet done, in topological order."""
         found, pending = set(), list(items)
         while pending:
             item = pending.pop()
@@ -158,7 +159,7 @@ class Schedule:
         return sorted(found, key=operator.attrgetter("is_ahead", "scalar"))
 
     def _run(self, items: Iterable[Compute], stores: Mapping[int, list[Compute]] = {}) -> None:
-        """`stores` has those that read each scalar. They follow it, unless the end is near."""
+        """Schedules the items. A store follows the scalar that it reads, unless near the end."""
         order = self._needed(items)
         for position, item in enumerate(order):
             self._done.add(item)
@@ -178,7 +179,7 @@ class Schedule:
         for store in stores:
             for arg in self._inputs[store.scalar]:
                 storing[arg].append(store)
-        # What no carry leads to could be done at any time, and would only take registers.
+        # Work that depends on no carry is not moved early, where it would only take registers.
         for item in filter(self._is_looped.get, self._needed([*wanted, *ahead])):
             early[self._waits[item]].append(item)
         if not self.head:
@@ -212,7 +213,7 @@ class Schedule:
 
 
 def inputs_of(scalars: Scalars, number: int) -> Sequence[int]:
-    """Its arguments, and for a loop all else that its body reads."""
+    """A scalar's arguments, and for a loop also the outer values that its body reads."""
     value = scalars.values[number]
     if not isinstance(loop := value.detail, ScalarLoop):
         return value.args

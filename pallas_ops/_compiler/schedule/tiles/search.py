@@ -1,4 +1,4 @@
-"""Finds a row program's fastest plan on tiles: tries each arrangement that might be, in order."""
+"""Finds a row program's fastest plan on tiles, by branch and bound over the arrangements."""
 
 import itertools
 import math
@@ -30,13 +30,13 @@ _LONG_STEP, _SHRUNK = 2500, 0.85  # scalars, and the share that twice the lanes 
 _HELD_BYTES = 400 * 1024  # about the most weights that a block keeps on chip
 _WIDE_BYTES = 2560 * 1024  # of weights, beyond which a cluster of 8 might not hold them
 _SPREAD_SHARES = 2, 3, 4, 6, 8, 12, 16  # warps' worth of a state, in each block of a spread tile
-_MOST_SPREAD_PRODUCTS = 4  # the blocks meet for each, which takes as long as a launch
+_MOST_SPREAD_PRODUCTS = 4  # Each needs an exchange, which takes as long as a launch.
 _MOST_CLUSTER_STEPS, _MOST_SPREAD_STEPS = 8, 6  # unrolled in search of a better plan
-_SPREAD_HANDICAP = 1.25  # it must be clearly faster, since it needs the GPU to itself
+_SPREAD_HANDICAP = 1.25  # A spread tile must be clearly faster, as it needs the GPU to itself.
 
 
 def best_plan(program: Program, shards: int, target: Target) -> TilePlan | None:
-    """The fastest, among those nearest to what a tactic asks for."""
+    """The fastest plan, among those nearest to what a tactic asks for."""
     return _Search(program, shards, target).run()
 
 
@@ -62,7 +62,7 @@ class _Search:
         return self._best_of(ordered, _MOST_WASTED) or self._best_of(ordered, math.inf)
 
     def _best_of(self, ordered: Sequence[Arrangement], patience: float) -> TilePlan | None:
-        """Once it has unrolled `patience` scalars and found no plan, it tries only lone blocks."""
+        """The best plan. After `patience` unrolled scalars with none, it tries only lone blocks."""
         best = None
         for each in ordered:
             lowest = each._replace(bands=1)
@@ -96,9 +96,9 @@ class _Search:
             self.shared_bytes[arrangement] = Memory(step, arrangement).size
 
     def _is_too_wide(self, arrangement: Arrangement) -> bool:
-        """Whether a long step has stopped shrinking with fewer lanes than these.
+        """Whether more lanes stopped shortening a long step, at fewer than this arrangement's.
 
-        Most of it is then work that every lane repeats, and its weights need no further block.
+        Most of the step is then work that every lane repeats, and its weights need no more blocks.
         """
         sizes = {it.lanes: len(step.live) for it, step in self.steps.items() if step}
         return self.weight_bytes <= _HELD_BYTES / 4 and any(
@@ -111,18 +111,18 @@ class _Search:
         return self.registers <= _MOST_SPILLED * arrangement.registers * arrangement.lanes
 
     def _would_overflow(self, arrangement: Arrangement, best: TilePlan | None) -> bool:
-        """Whether the steps that were unrolled so far show that its buffers would not fit."""
+        """Whether the steps unrolled so far show that this arrangement's buffers would not fit."""
         far = hopeless_bytes(self.target.device)
         hopeless = [each for each, size in self.shared_bytes.items() if size > far]
         if not best and arrangement.blocks > 1 and len(hopeless) >= _MOST_HOPELESS:
             return True
-        # Where more blocks than the best plan's had far too much to exchange, so have still more.
+        # If more blocks than the best plan's overflowed by far, then still more blocks would too.
         alike = (
             it.blocks for it in hopeless if it._replace(blocks=arrangement.blocks) == arrangement
         )
         if best and any(best.arrangement.blocks < each < arrangement.blocks for each in alike):
             return True
-        # More warps have only more to exchange, but in a lone block their buffers may take turns.
+        # More warps only exchange more, though in a lone block their buffers may share memory.
         most = self.limits["shared_bytes"] if arrangement.blocks > 1 else far
         fewer = (arrangement._replace(warps=warps) for warps in _WARPS if warps < arrangement.warps)
         return any(self.shared_bytes.get(each, 0) > most for each in fewer)
@@ -148,7 +148,7 @@ class _Search:
                 yield Arrangement(*shape, is_spread=True)
 
     def _clusters(self, runs: int) -> Iterator[tuple[int, int]]:
-        """Blocks and warps, for a state that would fill `runs` warps."""
+        """Yields the (blocks, warps) worth trying, for a state that would fill `runs` warps."""
         is_wide = self.weight_bytes > _WIDE_BYTES or self.target.wishes.blocks > PORTABLE_CLUSTER
         most = self.target.largest_cluster
         most = most if is_wide else min(most, PORTABLE_CLUSTER)
@@ -178,7 +178,7 @@ class _Search:
         return unmet + (len(names) + 1) * (wishes.spread not in (None, arrangement.is_spread))
 
     def _rank(self, plan: TilePlan) -> tuple[int, float]:
-        """A near tie goes to the smaller cluster, which leaves more of the GPU free."""
+        """A plan's sort key. Near ties go to the smaller cluster, which leaves more GPU free."""
         arrangement = plan.arrangement
         handicap = _SPREAD_HANDICAP if arrangement.is_spread else 1 + arrangement.blocks / 100
         mail = plan.memory.mailbox.size * self._tiles(arrangement)
@@ -187,7 +187,7 @@ class _Search:
         return self._unmet(arrangement), plan.seconds * handicap
 
     def _bound(self, arrangement: Arrangement) -> tuple[int, float]:
-        """No plan for it ranks better."""
+        """A lower bound on the rank of any plan with this arrangement."""
         (blocks, _, bands, *_), products = arrangement, self.program.products
         cycles = measured(arrangement.is_spread)
         vectors = [it.args[0].size * it.args[0].dtype.itemsize for it in products]

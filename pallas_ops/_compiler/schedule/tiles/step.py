@@ -1,8 +1,8 @@
 """A row program, unrolled and ordered for one arrangement of blocks and warps.
 
-Its scalar program has one more operation.
+This adds one operation to the scalar program.
 
-    store      neighbouring values to port `detail[0]`, as a load would find them, under a mask
+    store      writes adjacent values to port `detail[0]` under a mask, addressed as a load is
 """
 
 import math
@@ -77,7 +77,7 @@ class TileStep:
         return [self.before, self.main, *self.inner.values()]
 
     def _is_fetched(self, number: int) -> bool:
-        """Whether it is a load whose address is known beforehand."""
+        """Whether a scalar loads an x at an address known beforehand, so it can be prefetched."""
         value = self.values[number]
         is_stream = value.op == "load" and self._stored[value.detail[0]].is_stream
         return is_stream and value.args[0] in self._by_lane
@@ -108,7 +108,7 @@ class TileStep:
     def _neighbours(
         self, port: int, lane_offset: int, by_offset: Mapping[int, int]
     ) -> Iterator[tuple[int, list[int]]]:
-        """As many at a time as one aligned access moves."""
+        """Groups adjacent offsets into runs that one aligned vector access can move."""
         storage = self._stored[port]
         alignment = math.gcd(int(np.gcd.reduce(self._by_lane[lane_offset])), storage.row_alignment)
         widest = min(WIDEST_ACCESS // storage.itemsize, 4) if storage.itemsize in (2, 4) else 1

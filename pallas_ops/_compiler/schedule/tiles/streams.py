@@ -1,4 +1,4 @@
-"""A thread's rows, and its accesses to their arrays."""
+"""Writes a thread's accesses to its rows' arrays, directly or through the ring."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Extras(NamedTuple):
     """What a kernel takes after the program's inputs."""
 
     weights: list[Array]
-    tables: list[Array]  # none or one, as are the others
+    tables: list[Array]  # This list and those below hold at most one array.
     spans: list[Array]
     mailboxes: list[Array]
 
@@ -37,7 +37,7 @@ class Copy(NamedTuple):
 class _Row(NamedTuple):
     indices: dict[int, int]
     exists: int
-    past: int  # rows beyond those indices. A neighbour then needs no addresses of its own
+    past: int  # rows beyond those indices, so that the second of a pair shares the first's address
 
 
 class Streams:
@@ -61,7 +61,7 @@ class Streams:
         self.rows = [self._row(code.op("add", first, by=top), i) for top in tops for i in (0, 1)]
 
     def _row(self, pair: int, second: int) -> _Row:
-        """Rows past the end repeat the last, so that no load needs a mask."""
+        """Locates one row of a pair. Rows past the end repeat the last, so loads need no mask."""
         code, batch, count = self.code, self.tiling.batch, self.tiling.rows
         is_paired = self._last_axis is not None and batch[self._last_axis] % 2 == 0
         number = pair if is_paired else code.op("add", pair, by=second)
@@ -72,7 +72,7 @@ class Streams:
         return _Row(self.group | indices, exists, second * is_paired)
 
     def _address_of(self, port: int, offset: int, lane_offset: int, row: _Row) -> tuple[int, int]:
-        """An address at time 0, and the bytes past it."""
+        """Returns an element's address at time 0, and a constant offset in bytes to add."""
         code, storage = self.code, self.stored[port]
         if row.past and self._last_axis in storage.port.axes:
             offset += storage.stride(storage.port.axes.index(self._last_axis))
@@ -80,7 +80,7 @@ class Streams:
         return ptx.advanced(code, address, lane_offset, storage.itemsize), offset * storage.itemsize
 
     def load(self, run: Neighbours, lane_offsets: Sequence[int], time: int) -> list[list[int]]:
-        """The words of each row. Rows that share an array share them."""
+        """Loads a run's words for each row. Rows with the same address share one load."""
         code, storage = self.code, self.stored[run.port]
         rows = zip(lane_offsets, self.rows, strict=True)
         places = [self._address_of(run.port, run.offset, *each) for each in rows]
@@ -108,7 +108,7 @@ class Streams:
                 ptx.store(code, storage.at_time(code, address, time), past, values, is_own)
 
     def copies(self, tables: int, rank: int) -> list[Copy]:
-        """This thread's share in filling a stage of the ring."""
+        """The copies that this thread makes to fill a stage of the ring."""
         code, arrangement, found = self.code, self.plan.arrangement, []
         taken = 0  # threads, so that short parts go to different warps
         for part in self.plan.step.ring.parts.values():
@@ -144,7 +144,7 @@ class Streams:
         )
 
     def start(self, copies: Sequence[Copy], stage: int, time: int) -> None:
-        """`stage` is an offset in the ring."""
+        """Starts to copy a step's inputs to the stage at byte offset `stage` in the ring."""
         for part, to, source, mask in copies:
             source = self.stored[part.port].at_time(self.code, source, time)
             ptx.start_copy(
@@ -153,7 +153,7 @@ class Streams:
         ptx.end_copies(self.code)
 
     def read(self, run: Neighbours, lane_offset: int, stage: int) -> list[list[int]]:
-        """As `load`, from the ring."""
+        """Like `load`, but reads from a stage of the ring."""
         code, ring, storage = self.code, self.plan.step.ring, self.stored[run.port]
         part, offset = ring.parts[run.port], ring.places[run][1]
         own = code.map("add", code.op("mul", self._pair, by=part.pitch), lane_offset)

@@ -1,7 +1,7 @@
 """Writes a tile's exchanges. `schedule.py` says why no buffer is overwritten too soon.
 
-These blocks meet inside a cluster, which the GPU schedules whole, so none can wait on a block that
-is not running.
+Blocks exchange through a cluster's distributed shared memory. The GPU schedules a cluster whole, so
+no block can wait on one that is not running.
 """
 
 import itertools
@@ -22,7 +22,7 @@ from .schedule import Exchange
 
 
 class Sync:
-    """`turn` counts the turns that a loop has taken, since the kernel began."""
+    """Writes sends, waits and reads. `turn` counts a loop's turns since the kernel began."""
 
     def __init__(self, code: Code, plan: TilePlan) -> None:
         self.code, self.memory, self.values = code, plan.memory, plan.step.values
@@ -47,12 +47,12 @@ class Sync:
             ptx.open_barriers(code, both, self.is_first)
 
     def close(self) -> None:
-        """A block's memory must outlive what others send to it."""
+        """Ends with a cluster barrier, since a block's memory must outlive sends to it."""
         if self.is_cluster:
             ptx.barrier(self.code, Scope.CLUSTER)
 
     def half(self, exchange: Exchange, turn: int) -> int:
-        """The offset of the half of its region that it uses in this turn."""
+        """The offset of the half of its region that an exchange uses in this turn."""
         if (exchange, turn) in self.known_halves:
             return self.known_halves[exchange, turn]
         schedule, code = self._schedules[exchange], self.code
@@ -62,7 +62,7 @@ class Sync:
         return code.op("mul", code.op("and", turn, by=1), by=self.memory.regions[exchange].half)
 
     def address(self, buffer: int, turn: int, own: int, base: int | None = None) -> tuple[int, int]:
-        """For a thread's own offset into a buffer, an address and the bytes past it."""
+        """Returns the address of a thread's `own` offset in a buffer, and a constant to add."""
         code, exchange = self.code, self.exchanges[buffer]
         address = code.map("add", self.shared if base is None else base, own)
         start = self.memory.regions[exchange].start + self.memory.offsets[buffer]
@@ -75,7 +75,7 @@ class Sync:
         return code.map("add", base, code.op("add", parity, by=start))
 
     def publish(self, number: int, turn: int, known: Callable[[int], Sequence[int]]) -> None:
-        """What goes to other blocks leaves first, since it takes longest."""
+        """Fills a buffer. Sends to other blocks go first, since they take longest."""
         code, buffer, blocks = self.code, self.values[number].detail, self.arrangement.blocks
         writes = [each for each in buffer.writes if not (buffer.is_folded and each.is_sent)]
         pieces = [(write, self._pieces(buffer, write, known, self.pair)) for write in writes]
@@ -93,7 +93,7 @@ class Sync:
                 ptx.store(code, address, start + offset, words, known(write.mask)[0])
 
     def _send_folded(self, number: int, turn: int, known: Callable[[int], Sequence[int]]) -> None:
-        """To every block, this one last. Each instruction serves as many as a row has twins."""
+        """Sends the distinct rows to every block, this one last. Each twin serves another block."""
         code, buffer, blocks = self.code, self.values[number].detail, self.arrangement.blocks
         twins = self.arrangement.twins
         twin, pair = (code.op(name, self.pair, by=4 // twins) for name in ("div", "rem"))
@@ -118,7 +118,7 @@ class Sync:
     def _pieces(
         self, buffer: Buffer, write: Write, known: Callable[[int], Sequence[int]], pair: int
     ) -> list[tuple[int, int, list[int]]]:
-        """For each store: the thread's own offset, that of all threads, and the words."""
+        """Splits a write into stores, each as (per-thread offset, common offset, words)."""
         code, rows = self.code, list(zip(*map(known, write.values), strict=True))
         own, pieces = self._own_offset(known(write.lane_offset)[0], buffer.format, pair), []
         for band, (first, second) in enumerate(itertools.batched(rows, 2)):
@@ -136,7 +136,7 @@ class Sync:
         return self.code.map("add", lane_offset, self.code.op("mul", pair, by=form.thread_bytes))
 
     def read(self, number: int, turn: int, offset: int, lane_offsets: Sequence[int]) -> list[int]:
-        """A word for each row. Those of a thread's two rows are neighbours."""
+        """Reads a word for each row. The words of a thread's two rows are adjacent."""
         words, size = [], self.values[number].detail.size
         for band in range(self.arrangement.bands):
             pair = lane_offsets[2 * band : 2 * band + 2]
@@ -147,7 +147,7 @@ class Sync:
         return words
 
     def read_span(self, number: int, turn: int, own: int, offset: int) -> list[list[int]]:
-        """For each band, 512 bytes of an operand as two matrix instructions take them."""
+        """Reads 512 bytes of vectors for each band, as operands of two matrix instructions."""
         code, buffer = self.code, self.values[number].detail
         thread = code.op("and", self.thread, by=WARP - 1)
         if not buffer.format.is_by_rows:

@@ -22,14 +22,14 @@ FRAGMENT_BYTES = WARP * THREAD_BYTES
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """Elements of a const, for each distinct task and each warp of the cluster. -1 is padding."""
+    """Which elements of a const each warp multiplies in each distinct task. -1 is padding."""
 
     const: Node
     axes: tuple[int, ...]  # as in `Product`
     dtype: np.dtype
-    rows: np.ndarray  # where each of 16 starts, in (heads, m, k)
+    rows: np.ndarray  # where each of a task's 16 rows starts, in (heads, m, k)
     columns: np.ndarray
-    is_remainder: bool  # what rounding to TF32 takes away
+    is_remainder: bool  # whether these are the bits that rounding to TF32 drops
 
     @property
     def tasks(self) -> int:
@@ -37,22 +37,22 @@ class Weights:
 
     @property
     def depth(self) -> int:
-        """The instructions in each task."""
+        """The number of matrix instructions in each task."""
         return self.columns.shape[-1] * self.dtype.itemsize // 32
 
     @property
     def fragments(self) -> int:
-        """For each warp. They are in order of depth, and then of task."""
+        """The number of fragments for each warp. They are ordered by depth, then by task."""
         return self.tasks * self.depth
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def packed(weights: Weights, port: Port, groups: Sequence[int], array: Array) -> Array:
-    """By group, warp, fragment and thread. `groups` are the parallel axes of any weights."""
+    """Packs weights by group, warp, fragment and thread. `groups` are the `Tiling`'s axes."""
     own = [port.axes.index(axis) for axis in groups if axis in port.axes]
     array = jnp.moveaxis(array, own, range(len(own))).reshape(-1, *weights.const.shape)
     flat = lax.collapse(array.transpose(0, *(axis + 1 for axis in weights.axes)), 1)
-    # A thread's four words: of two rows 8 apart, and then the same 16 bytes along.
+    # A thread's four words come from two rows 8 apart, and then from 16 bytes further along both.
     tasks, warps, word = weights.tasks, weights.rows.shape[1], 4 // weights.dtype.itemsize
     rows = weights.rows.reshape(tasks, warps, 2, LANES_IN_WARP).transpose(1, 0, 3, 2)
     rows = _compact(rows[:, None, :, :, None, None, :, None])
@@ -68,12 +68,12 @@ def packed(weights: Weights, port: Port, groups: Sequence[int], array: Array) ->
 
 
 def _as_tf32(array: Array) -> Array:
-    """Tensor cores would truncate, and over a long sequence that bias would add up."""
+    """Rounds to TF32. Tensor cores would truncate, and that bias adds up over a long sequence."""
     return lax.reduce_precision(array, 8, 10)
 
 
 def _compact(table: np.ndarray) -> np.ndarray:
-    """With size 1 along the axes that it does not vary over."""
+    """Shrinks a table to size 1 along each axis over which it does not vary."""
     for axis in range(table.ndim):
         if (table == (first := table.take([0], axis))).all():
             table = first

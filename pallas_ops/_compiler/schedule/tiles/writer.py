@@ -31,7 +31,7 @@ type _Packed = Sequence[Sequence[Sequence[int]]]  # by access and by row, its wo
 
 @dataclass
 class _Turn:
-    """What is known in one turn of a loop."""
+    """The thread program's values for one turn of a loop."""
 
     outer: "_Turn | None"
     schedule: Schedule
@@ -41,7 +41,7 @@ class _Turn:
     known: dict[int, Sequence[int]] = field(default_factory=dict)
     results: dict[int, Sequence[Sequence[int]]] = field(default_factory=dict)
     loaded: dict[Neighbours, Sequence[Sequence[int]]] = field(default_factory=dict)  # words, by row
-    late: _Packed = ()  # the step before's
+    late: _Packed = ()  # the previous step's values, for the late stores
 
     def value(self, scalar: int) -> Sequence[int]:
         return (
@@ -60,7 +60,7 @@ class _State(NamedTuple):
 
     values: list[Sequence[int]]  # of the carries, and what is kept of the next step's head
     late: _Packed
-    half: int  # of its first exchange, which worked out anew would delay the first read
+    half: int  # used by its first exchange. Recomputing it would delay the first read
     stage: int
 
 
@@ -96,7 +96,7 @@ class Writer:
             span = ptx.advanced(code, spans[0], code.special("cluster"), 8)
             self.first, self.end = ptx.load(code, span, 0, 8)
         self.before = _Turn(None, self.step.before, self.zero, self.zero)
-        # By open loop, its turns since the kernel began. Its buffers alternate by that count.
+        # Each open loop's turns since the kernel began. Their parity selects its buffers' halves.
         self.turns_taken = {it: self.zero for it in self.step.inner if self._is_open(it)}
 
     def _is_open(self, loop: int) -> bool:
@@ -132,7 +132,7 @@ class Writer:
         state = _State(values, self._packed(main.late_stores), self.zero, self.zero)
         state = self._loop(self.zero, steps, state, self._step)
 
-        if main.head and main.exchanges[0].is_remote:  # that of a step past the last has begun
+        if main.head and main.exchanges[0].is_remote:  # Drain the last turn's look-ahead exchange.
             self.sync.expect(main.exchanges[0], steps)
             self.sync.wait(main.exchanges[0], steps)
         end = self._resumed(steps, self.zero, state)
@@ -147,7 +147,7 @@ class Writer:
 
     @property
     def _distance(self) -> int:
-        """From a turn's step to the one whose inputs it starts to copy."""
+        """The prefetch distance: steps from a turn's own to the one whose inputs it copies."""
         return self.plan.memory.stages + self.step.steps_read[0] - 2
 
     def _fill_ring(self) -> None:
@@ -162,7 +162,7 @@ class Writer:
         self.streams.start(self.copies, to, self._time(self.code.op("add", number, by=later)))
 
     def _await_inputs(self) -> None:
-        """All that the next turn reads. A barrier must follow, since other threads copied them."""
+        """Awaits the next turn's inputs. A barrier must follow, as other threads copied them."""
         ptx.await_copies(self.code, self._distance - 1 - self.step.steps_read[-1])
 
     def _stage(self, stage: int, later: int) -> int | None:
@@ -225,7 +225,7 @@ class Writer:
         )
 
     def _time(self, number: int, is_inside: bool = False) -> int:
-        """Of a step, by how many come before it. One past the end repeats another."""
+        """The time index of the step with this number, clamped to the loop unless `is_inside`."""
         code = self.code
         if self.reverse:
             time = code.map("sub", code.op("sub", self.end, by=1), number)
@@ -266,7 +266,7 @@ class Writer:
                 self._store_late(now)
 
     def _store_late(self, frame: _Turn) -> None:
-        """Those of the step before. The first turn stores zeros, which the second overwrites."""
+        """Makes the previous step's late stores. The first turn's zeros are overwritten next."""
         time = self._time(self.code.op("max", self.code.op("sub", frame.turn, by=1), by=0))
         self._store(self.step.main.late_stores, frame.late, time)
 
@@ -278,7 +278,7 @@ class Writer:
             self.streams.store(port, offset, lane_offset, mask, values, time)
 
     def _packed(self, stores: Sequence[int], frame: _Turn | None = None) -> _Packed:
-        """With no frame, zeros."""
+        """The values of these stores, packed into words. With no `frame` they are zeros."""
 
         def value(scalar: int) -> Sequence[int]:
             zero = self.code.constant(0, self.step.scalars.dtype(scalar))
@@ -370,7 +370,7 @@ class Writer:
         return self._loop(self.zero, stop, list(map(frame.value, value.args)), turn)
 
     def _open_loop(self, frame: _Turn, scalar: int) -> _Rows:
-        """All rows of the tile go on together, until every one of them is done.
+        """Writes a while loop, which runs until every row of the tile is done.
 
         Each warp holds all rows, and computes their flags by the same instructions from the same
         words. So a vote within a warp gives one answer in the whole cluster.
