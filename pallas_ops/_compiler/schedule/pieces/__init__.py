@@ -1,1 +1,1 @@
-"""Runs one long series in parallel, as pieces of time whose ends must meet."""
+"""Runs one long series in parallel over time, as pieces whose ends and starts must agree."""

@@ -1,7 +1,7 @@
 """Finds where each piece starts, for a step that is affine in its state, by a blocked prefix scan.
 
 A piece takes a state s to `M s + v`. One kernel finds each piece's M and v, by running it from
-every unit vector without its inputs, and from zero with them. Another follows that chain of maps.
+every unit vector without its inputs, and from zero with them. Another applies those maps in turn.
 Both work in float64, so that the starts are closer to the truth than the loop's own rounding.
 """
 
@@ -21,9 +21,9 @@ from .state import in_every_row, state_of
 
 WIDE = np.dtype("float64")
 _OTHER = 2  # the mark of an element that has been neither 0 nor 1
-_ULPS = 4  # that a step may round by
-_LOOKAHEAD = 4  # pieces, since an element may happen to be near zero wherever the first ones end
-_WIDE_MARGIN = 1024  # times as much growth is harmless to float32, from errors in float64
+_ULPS = 4  # the rounding error that is allowed for each step
+_LOOKAHEAD = 4  # later pieces that also set the scale, as the first may happen to end near zero
+_WIDE_MARGIN = 1024  # For a float32 state, errors in float64 may grow this many times more.
 
 
 class _NotAffineError(Exception):
@@ -31,10 +31,11 @@ class _NotAffineError(Exception):
 
 
 def maps_program(program: Program, keeps_sums: bool) -> Program | None:
-    """Its last parallel axis has a row for each unit vector, and then one for the inputs.
+    """Builds the program that finds each piece's M and v.
 
-    Returns None unless the step is affine in its state, and that is all float32 or all float64.
-    With `keeps_sums`, a second carry marks the most that each element has been: 0, 1 or other.
+    Its last parallel axis has a row for each unit vector, and then one for the inputs. Returns None
+    unless the step is affine in a state that is all float32 or all float64. With `keeps_sums`, a
+    second carry marks the highest class that each element has reached: 0, 1 or other.
     """
     carries = [program.carries[number].node for number in state_of(program)]
     nexts = [program.nexts[number] for number in state_of(program)]
@@ -99,7 +100,7 @@ def _unpacked(b: Builder, state: Node, carries: Sequence[Node]) -> list[Node]:
 
 
 def maps_operands(maps: Program) -> list[Array]:
-    """The last const of that program, and its carries' starts."""
+    """The last const of a `maps_program`, and its carries' initial values."""
     state, *marks = maps.carries
     units = jnp.eye(state.node.size + 1, state.node.size, dtype=WIDE)
     has_inputs = jnp.arange(len(units)) == state.node.size
@@ -108,13 +109,13 @@ def maps_operands(maps: Program) -> list[Array]:
 
 
 def sums_among(marks: Array) -> Array:
-    """The elements that every step keeps whole or resets, and at most adds to."""
+    """A mask of the state's running sums: elements that each step only adds to or resets."""
     units = jnp.eye(marks.shape[-2], marks.shape[-1], dtype=bool)
     return jnp.where(units, marks, 0).max((0, -2)) == 1
 
 
 def chain_program(program: Program) -> Program:
-    """A loop over the pieces' maps. Its ys are each carry's starts, and those of a `Chain`."""
+    """Builds the loop over the pieces' maps. Its ys are each carry's starts, then a `Chain`'s."""
     carries = [program.carries[number].node for number in state_of(program)]
     b, size, dtype = Builder(), sum(carry.size for carry in carries), carries[0].dtype
     state, error, largest = (Node("input", (), each, (size,)) for each in (WIDE, WIDE, dtype))
@@ -143,10 +144,10 @@ def chain_starts(init: Sequence[Array]) -> list[Array]:
 
 
 class Chain(NamedTuple):
-    """Each array has the pieces first, and the elements of a row's state last."""
+    """The maps and error bounds. Each array has the pieces first, and the state's elements last."""
 
-    columns: Array  # of M, and then v
-    largest: Array  # magnitude of any start so far
+    columns: Array  # the columns of M, and then v
+    largest: Array  # the largest magnitude of any start so far
     error: Array  # how far a unit of relative error in each earlier map has moved this start
 
     def pieces_that_stand(self, starts: Array, ends: Array, steps: int, is_sum: Array) -> Array:
@@ -164,7 +165,7 @@ class Chain(NamedTuple):
         is_close = (abs(end - start) <= slack) & jnp.isfinite(slack) & ~is_sum
         is_met = is_close | (end == start) | (jnp.isnan(end) & jnp.isnan(start))
 
-        # Where errors grow and the state does not, only the loop's own exact steps keep it there.
+        # If errors grow and the state does not, only the loop's own steps reproduce its values.
         numbers = jnp.arange(1, count, dtype=jnp.int32).reshape(-1, *[1] * (size.ndim - 1))
         margin = _ULPS * math.sqrt(steps) * (1 if size.dtype == WIDE else _WIDE_MARGIN)
         is_unstable = abs(self.error[1:count]) > margin * numbers * size.astype(WIDE)

@@ -2,7 +2,7 @@
 
 After a pass, each piece starts from its predecessor's end. Once no start changes by a bit, the
 results are those of the steps in sequence. The launches are fixed, so the host never waits: those
-that are no longer needed take no steps. The last goes on in sequence from the first unmet start.
+that are no longer needed take no steps. The last runs sequentially from the first wrong start.
 """
 
 import contextlib
@@ -28,12 +28,12 @@ from .plan import PiecesPlan
 
 
 class _Progress(NamedTuple):
-    """What the last pass that took any steps left."""
+    """The outcome of the latest pass that took any steps."""
 
     ends: list[Array]  # for each carry, by piece
     ys: list[Array]
-    standing: Array  # how many of its pieces started where the loop in sequence would
-    turns: Array  # that those pieces took
+    standing: Array  # how many leading pieces started where the sequential loop would
+    turns: Array  # the turns that those pieces took
 
 
 def run(
@@ -77,7 +77,7 @@ class _Series:
         return _Progress(starts, ys, jnp.int32(1), jnp.int32(0))
 
     def _guessed(self) -> _Progress:
-        """Every piece's first guess is the loop's own start."""
+        """Speculates by fixed-point iteration. Every piece first guesses the initial state."""
         progress, before = self.unstarted(), 1
         ends, ys = self._pass(progress.ends, progress.ys, self.turns)
         progress = _Progress(ends, ys, jnp.int32(1), jnp.int32(self.turns))
@@ -90,9 +90,10 @@ class _Series:
         return progress
 
     def _repeated(self) -> _Progress:
-        """A state that reads no inputs ends up in a cycle, whose period gives every start.
+        """Speculates by cycle detection. A state that reads no xs ends up repeating.
 
-        Rounding often keeps a Kalman filter's covariance in such a cycle, and not at a fixed point.
+        The period then gives every start. Rounding often keeps a Kalman filter's covariance in such
+        a cycle, and not at a fixed point.
         """
         progress = unstarted = self.unstarted()
         ages = jnp.arange(ceil_div(self.kernel.turns, self.turns), dtype=jnp.int32) * self.turns
@@ -110,7 +111,7 @@ class _Series:
         return progress
 
     def _checked(self, last: _Progress, guesses: dict[int, Array], turns: int) -> _Progress:
-        """Takes a pass from these starts, unless the last one was right."""
+        """Runs a pass from these starts and checks them, unless the last pass was right."""
         count = ceil_div(self.kernel.turns, turns)
         starts = self._starts({it: _padded(guesses[it][:count], self.plan.count) for it in guesses})
         # A launch that takes no steps returns its starts, and so keeps what the last one found.
@@ -146,7 +147,7 @@ class _Series:
         return _Progress(ends, ys, standing, jnp.minimum(standing * self.turns, self.kernel.turns))
 
     def finished(self, progress: _Progress) -> list[Array]:
-        """Piece 0 takes whatever steps are left."""
+        """Has piece 0 take any steps that are left, and returns the loop's results."""
         starts = []
         for number, (init, ends) in enumerate(zip(self.init, progress.ends, strict=True)):
             if number in self.totals:
@@ -160,7 +161,7 @@ class _Series:
         return [*(_as_port(port, rows, each[0]) for port, each in pairs), *ys]
 
     def _starts(self, given: dict[int, Array]) -> list[Array]:
-        """Every piece has totals of its own, which start from nothing."""
+        """Every piece's initial carries: the given state, and totals at their identity."""
         empty = {it: identity(name, self.init[it].dtype).item() for it, name in self.totals.items()}
         return [
             jnp.broadcast_to(
@@ -200,7 +201,7 @@ def _are_same(pairs: Iterable[tuple[Array, Array]]) -> Array:
 
 
 def _bits(array: Array) -> Array:
-    """A NaN must meet itself, and 0 must not meet -0."""
+    """An array's bits, so that a NaN equals itself and 0 differs from -0."""
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
     return lax.bitcast_convert_type(array, f"uint{8 * array.itemsize}") if is_float else array
 

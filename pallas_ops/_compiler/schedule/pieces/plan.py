@@ -1,6 +1,6 @@
 """Decides whether to cut a team's loop into pieces of time, into how many, and for how many passes.
 
-The passes may take only a small share of the time in sequence, which is lost if they never meet.
+The passes may take only a small share of the sequential time, since failed speculation wastes it.
 """
 
 import functools
@@ -18,9 +18,9 @@ from pallas_ops._runtime.sizes import ceil_div
 
 from . import affine, state
 
-_PERIODS = 12  # A piece's steps are a multiple, in case a part of the state is in a short cycle.
+_PERIODS = 12  # This divides a piece's steps, in case a part of the state is in a short cycle.
 _FORCED_PASSES = (1, 1, 2, 4)
-_PASSES_IN_AFFINE = 2.5  # It takes each piece's steps twice, once of them in float64.
+_PASSES_IN_AFFINE = 2.5  # The affine form takes each piece's steps twice, once in float64.
 
 
 class Planned(NamedTuple):
@@ -34,7 +34,7 @@ class PiecesPlan(teams.TeamPlan):
 
     count: int
     steps: int  # of a piece, at least
-    passes: tuple[int, ...]  # how many pieces long each one's runs are
+    passes: tuple[int, ...]  # for each pass, the length of its runs, in pieces
     hoped_seconds: float  # for the whole loop, if the ends meet as soon as they can
     repeats: bool = False  # Its state reads no xs, so its passes search for a cycle.
     maps: Planned | None = None  # This and the next are the affine form's other kernels.
@@ -49,7 +49,7 @@ class PiecesPlan(teams.TeamPlan):
 def in_pieces(
     program: Program, plan: teams.TeamPlan, length: int, is_backward: bool, target: Target
 ) -> teams.TeamPlan:
-    """The plan in pieces, or as it is if that would not gain."""
+    """Returns a plan in pieces, or the given plan if pieces would gain nothing."""
     planner = _Planner(program, plan, length, target)
     if not planner.is_one_long_series() or (sums := state.sums_in(program)).are_endless:
         return plan
@@ -86,7 +86,7 @@ class _Planner:
         return is_harmless and 0 < self.size <= self.settings["largest_state"]
 
     def guessed(self) -> PiecesPlan | None:
-        """Passes over ever longer pieces, of which the first take as long as their launches."""
+        """Plans passes over ever longer pieces. The first pieces take as long as a launch does."""
         overhead = self.settings["pass_seconds"]
         count, steps = self._cut(overhead / self.plan.seconds)
 
@@ -108,7 +108,7 @@ class _Planner:
         return self._with(count, steps, chosen, 2 * seconds(1) + overhead * len(chosen[1:]))
 
     def repeated(self) -> PiecesPlan | None:
-        """Ever longer searches for a cycle, each with a pass that checks what it found."""
+        """Plans ever longer searches for a cycle, each with a pass that checks what it found."""
         overhead = self.settings["pass_seconds"]
         count, steps = self._cut(overhead / self.plan.seconds)
         check = 2 * overhead + steps * self._step_seconds(count)
@@ -125,7 +125,7 @@ class _Planner:
         seconds = len(chosen) * check + chosen[0] * steps * self.plan.seconds
         count = min(
             max(count, chosen[-1] * steps + 1), self.most
-        )  # A search has one for each step.
+        )  # A search needs a piece for each step.
         return replace(self._with(count, steps, chosen, seconds), repeats=True)
 
     def affine(self, keeps_sums: bool) -> PiecesPlan | None:
@@ -147,20 +147,20 @@ class _Planner:
         return self._with(count, steps, (1,), seconds, mapped, chain) if is_cheap else None
 
     def _planned(self, program: Program) -> Planned | None:
-        """Returns None unless it is quick to compile."""
+        """Plans a helper program on teams. Returns None unless it is quick to compile."""
         wishes = self.target.wishes._replace(lanes=0, stripe=0)
         plan = teams.best_plan(program, 1, replace(self.target, wishes=wishes))
         return Planned(program, plan) if plan and 2 * plan.scalars <= wishes.quick_scalars else None
 
     def _cut(self, steps: float) -> tuple[int, int]:
-        """The count of pieces and their steps, near that many."""
+        """Returns the number of pieces and the steps in each, for pieces of about `steps`."""
         if self.wished:
             return self.wished, ceil_div(self.length, self.wished)
         whole = _PERIODS * math.ceil(max(steps, self.length / self.most) / _PERIODS)
         return max(ceil_div(self.length, whole), 2), whole
 
     def _step_seconds(self, pieces: int) -> float:
-        """Pieces lie far apart in memory, so each has cache lines of its own to reach."""
+        """The time for a step of that many pieces, each of which reads its own cache lines."""
         device, streams = self.target.device, (*self.program.xs, *self.program.ys)
         lines = sum(ceil_div(math.prod(it.shape), min(self.threads, WARP)) for it in streams)
         queued = lines * ceil_div(pieces, device.cores) / ceil_div(self.threads, WARP)

@@ -1,4 +1,4 @@
-"""Sorts a row program's carries into its state, which pieces must agree on, and its totals."""
+"""Divides a row program's carries into the state, which pieces must agree on, and totals."""
 
 import functools
 import operator
@@ -15,7 +15,7 @@ _COMBINERS = ("add", "max", "min", "and", "or")
 
 
 def totals_of(program: Program) -> dict[int, str]:
-    """By number, the carries that nothing reads but their own update, each with its combiner."""
+    """The combiner of each total, by number. A total is a carry that only its update reads."""
     read = [*(arg for node in program.nodes for arg in node.args), *program.nexts]
     readers = Counter([*read, *(port.node for port in program.ys)])
     return {
@@ -27,7 +27,7 @@ def totals_of(program: Program) -> dict[int, str]:
 
 
 def state_of(program: Program) -> list[int]:
-    """The numbers of the other carries."""
+    """The numbers of the carries that are not totals."""
     totals = totals_of(program)
     return [number for number in range(len(program.carries)) if number not in totals]
 
@@ -35,7 +35,7 @@ def state_of(program: Program) -> list[int]:
 class EvidentSums(NamedTuple):
     """The evident counters and sums in a program's state. They must round at every step."""
 
-    are_reset: bool  # Some step may start one of them afresh.
+    are_reset: bool  # Some step may reset one of the sums.
     are_endless: bool  # One is never reset, or is a chain of random keys, so it never forgets.
 
 
@@ -44,7 +44,7 @@ def sums_in(program: Program) -> EvidentSums:
     sources, state = _sources(program), state_of(program)
 
     def updates(number: int) -> frozenset[str]:
-        """What the step does to the carry, if it does nothing but add to it and reset it."""
+        """Which of "add" and "reset" the step does to a carry, if it does nothing else to it."""
         done = {inputs[number]: frozenset[str]()}
         for node in (each for each in program.nodes if each.op == "map"):
             operands = node.args[1:] if node.detail == "select" else node.args
@@ -66,7 +66,7 @@ def sums_in(program: Program) -> EvidentSums:
 
 
 def reads_xs(program: Program) -> bool:
-    """Whether its state depends on them."""
+    """Whether the program's state depends on its xs."""
     sources = _sources(program)
     return any(
         sources[program.carries[it].node] >> len(program.carries) for it in state_of(program)
@@ -95,7 +95,7 @@ def in_every_row(node: Node, rows: Shape, leading: Sequence[Factor] = ()) -> Por
 
 
 def with_pieces(program: Program, count: int) -> Program:
-    """The program with one more parallel axis, along which each piece has carries of its own."""
+    """Adds a parallel axis for the pieces, along which each has carries of its own."""
     pieces = [Factor(count, len(program.rows))]
     carries = tuple(in_every_row(port.node, program.rows, pieces) for port in program.carries)
     return replace(program, rows=(*program.rows, count), carries=carries)
