@@ -22,8 +22,8 @@ from .elementwise import is_aligned
 from .ir import Factor, Shape
 from .rules import RULES, is_lossless, linear_in
 
-_SMALL_STATE = 160  # elements of a row that an optional local axis may bring it to
-_LONE_AXIS = 1024  # or the size of its only one
+_SMALL_STATE = 160  # An optional local axis may grow a row's state to this many elements,
+_LONE_AXIS = 1024  # or to this many, if it is the state's only local axis.
 _FEW_ROWS = 8
 MOST_REPEATED_ROWS = 1024  # where no carry has every parallel axis, so that rows repeat each other
 
@@ -33,7 +33,7 @@ class _AxisSet:
     size: int
     parent: "_AxisSet | None" = None
     parts: Sequence["_AxisSet"] = ()  # the factors that a reshape split it into
-    couplers: list[Op | None] = field(default_factory=list)  # any one of them makes it local
+    couplers: list[Op | None] = field(default_factory=list)  # operations that make it local
 
     def leaves(self) -> list["_AxisSet"]:
         return _leaves([self])
@@ -66,7 +66,7 @@ def _couple(axes: Iterable[_AxisSet], op: Op | None) -> None:
 
 
 def _unify(left: Sequence[_AxisSet], right: Sequence[_AxisSet], op: Op | None = None) -> None:
-    """For two runs of axes that hold the same elements in the same order."""
+    """Unifies two runs of axes that hold the same elements in the same order."""
     while (left := _leaves(left)) and (right := _leaves(right)):
         small, large = (left[0], right[0])[:: 1 if left[0].size <= right[0].size else -1]
         if small.size == large.size:
@@ -87,7 +87,7 @@ def _unify(left: Sequence[_AxisSet], right: Sequence[_AxisSet], op: Op | None = 
 
 
 def state_fits(before: Sequence[int], after: Sequence[int]) -> bool:
-    """Whether a row's carries may grow so, for the sake of work that could be done elsewhere."""
+    """Whether a row's carries may grow to these sizes, to take in work that could stay outside."""
     is_lone = max(before, default=1) == 1 and max(after, default=1) <= _LONE_AXIS
     return is_lone or sum(after) <= max(sum(before), _SMALL_STATE)
 
@@ -97,13 +97,13 @@ class Axes:
         self._loop = loop
         self._axes: dict[Var, list[_AxisSet]] = {}
         self._ops: list[Op] = []  # with those of inner loops
-        self._flows: list[tuple[Var, Var, bool]] = []  # from, to, and whether round a loop
+        self._flows: list[tuple[Var, Var, bool]] = []  # from, to, and whether a back edge
         self._summed: dict[Op, list[_AxisSet]] = {}
         self._makers: dict[Var, Op] = {}
         self._local_shapes: dict[int, Shape] = {}  # Most values share their list of axes.
         self._partial: dict[Var, frozenset[_AxisSet]] = {}
         self._controls: list[tuple[Var, Var]] = []  # an open loop's predicate, and a result
-        self.shows_votes = False  # A result would, so the rows that vote had to become one.
+        self.shows_votes = False  # whether voting rows were merged, as a result would show them
         self._link_loop(loop)
         for each in loop.outputs:
             self._of(each)
@@ -114,11 +114,11 @@ class Axes:
         self.rows: Shape = tuple(each.size for each in order)
 
     def factors(self, var: Var) -> tuple[Factor, ...]:
-        """The partial axes come first."""
+        """The factors of a value's array, with its partial axes first."""
         return self._with_leading(self.partial(var), var)
 
     def factors_in_every_row(self, var: Var) -> tuple[Factor, ...]:
-        """Those of an array with a copy for each row. The axes that the value lacks come first."""
+        """The factors of an array with a copy for each row. Axes the value lacks come first."""
         own = {self._numbers.get(each) for each in _leaves(self._axes[var])}
         return self._with_leading(set(range(len(self.rows))).difference(own), var)
 
@@ -141,7 +141,7 @@ class Axes:
         return math.prod(self.local_shape(var))
 
     def differs_by_row(self, op: Op) -> bool:
-        """Whether it has no operands and yet varies along a parallel axis. No row can make it."""
+        """Whether `op` has no operands yet varies along a parallel axis, so no row can make it."""
         if op.invars:
             return False
         whole, local = shape_of(op.outvars[0]), self.local_shape(op.outvars[0])
@@ -185,7 +185,7 @@ class Axes:
             self._controls += [(next(iter(inner.carries)), result) for result in op.outvars]
 
     def _flow(self, source: Var, to: Var, op: Op | None = None, is_round: bool = False) -> None:
-        """The longer of the two may have an inner loop's time before its other axes."""
+        """Unifies two values' axes. The one of higher rank starts with an inner loop's time."""
         short, long = sorted([self._of(source), self._of(to)], key=len)
         _couple(long[: len(long) - len(short)], op)
         for pair in zip(short[::-1], long[::-1], strict=False):
@@ -193,7 +193,7 @@ class Axes:
         self._flows.append((source, to, is_round))
 
     def _link_aligned(self, op: Op) -> None:
-        """Does what `_link` would, but several times quicker. Most operations are of this kind."""
+        """A fast path of `_link` for elementwise operations, which are the most common."""
         self._ops.append(op)
         first: list[_AxisSet] = []
         for axes in map(self._of, op.invars):
@@ -245,7 +245,10 @@ class Axes:
             pass
 
     def _keep_the_widest_axes(self, carries: Iterable[Var]) -> None:
-        """An inner loop cannot be split, so its carries' unrelated axes would multiply rows."""
+        """Merges an inner loop's unrelated axes with its widest carry's, or makes them local.
+
+        An inner loop cannot be split, so such axes would multiply the rows.
+        """
 
         def count(leaves: Iterable[_AxisSet]) -> int:
             return math.prod(leaf.size for leaf in leaves)
@@ -266,7 +269,7 @@ class Axes:
             _couple(others, None)
 
     def _follow_partial_values(self) -> bool:
-        """Whether it had to make an axis local."""
+        """Propagates partial values to a fixed point. Returns whether an axis became local."""
         partial = self._partial = dict.fromkeys(self._axes, frozenset[_AxisSet]())
         summed = {
             op: frozenset(leaf for leaf in _leaves(axes) if not leaf.couplers)
@@ -292,7 +295,7 @@ class Axes:
         return has_coupled
 
     def _pass_partial_values(self, op: Op, summed: frozenset[_AxisSet]) -> frozenset[_AxisSet]:
-        """Marks its results as partial, or else returns the axes that must first become local."""
+        """Marks `op`'s results as partial, or returns the axes that must first become local."""
         operands, summed = [_uncoupled(self._partial[it]) for it in op.invars], _uncoupled(summed)
         given = frozenset[_AxisSet]().union(*operands)
         if given and not self._is_linear(op, [i for i, each in enumerate(operands) if each]):
@@ -334,7 +337,10 @@ class Axes:
         return may_split and bool(linear_in(op, partial))
 
     def _take_in_a_summed_axis(self) -> bool:
-        """A small sum that is an output at every step is better taken within a row."""
+        """Makes one small axis local if a y sums over it, and returns whether it did.
+
+        A small sum that is an output at every step is better taken within a row.
+        """
         carries = [_leaves(self._axes[each]) for each in self._loop.carries]
         streamed = {leaf for each in self._loop.ys for leaf in self._partial[each]}
 

@@ -1,4 +1,4 @@
-"""Turns a loop into a row program, and runs the one by way of the other."""
+"""Translates a loop to a row program, and converts their arrays to run the loop through it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ _MOST_UNROLLED, _MOST_UNROLLED_ELEMENTS = 512, 2**17  # of an inner loop's opera
 _MOST_UNROLLED_IN_A_NEST = 4096  # The same limit, with the operations of the loops that it holds.
 _MOST_UNROLLED_PRODUCTS = 16  # Each has exchanges of its own, which take shared memory.
 
-# Takes a program, its loop and the arrays of its ports.
+# A launcher takes a `Rows` and the arrays of its program's input ports.
 type Launcher = Callable[..., Sequence[Array]]
 
 
@@ -42,7 +42,7 @@ class Rows:
         firsts: Sequence[int],
     ) -> None:
         self.loop, self.axes, self.program = loop, axes, program
-        self.given = given  # their results follow the loop's consts, since they differ by row
+        self.given = given  # operations that differ by row, whose results are passed as more consts
         self.firsts = firsts  # the last consts tell whether a row is the first along these axes
 
     def run(self, launch: Launcher, values: Values) -> Results:
@@ -155,7 +155,7 @@ def build(loop: Loop, axes: Axes) -> Rows:
 
 
 class _Translator:
-    """Partial values and what descends from cotangents stay in float32: their nodes are wide."""
+    """Translates operations to nodes. Partial values and cotangents are "wide": kept in float32."""
 
     def __init__(self, axes: Axes, loop: Loop) -> None:
         self.axes, self.loop, self.products, self.builder = (
@@ -178,7 +178,7 @@ class _Translator:
         return var in global_arrays.of(self.loop).versions and not self.axes.partial(var)
 
     def _updatable(self, op: Op, operand: Var, result: Var) -> Node:
-        """The node that `op` turns into that result. For a global array, it may be overwritten."""
+        """The node that `op` updates to get `result`. A global array still in use is copied."""
         node = self.known[operand]
         if not self.is_global(result):
             return self.builder.in_registers(node)
@@ -200,7 +200,7 @@ class _Translator:
         return self.builder.convert(self._as_partial(source, self.axes.partial(to)), like.dtype)
 
     def _as_partial(self, var: Var, partial: frozenset[int]) -> Node:
-        """What all rows along an axis hold whole, only the first may count."""
+        """Makes a value partial along more axes, by zeroing it in all rows but the first."""
         node = self.builder.in_registers(self.known[var])
         for axis in sorted(partial - self.axes.partial(var)):
             is_first = self.firsts.setdefault(axis, Node("input", (), BOOL, ()))
@@ -305,7 +305,7 @@ class _Translator:
         )
 
     def _operations(self, loop: Loop) -> int:
-        """How many a step of the loop translates, with every turn of the loops that it unrolls."""
+        """How many operations a step translates, counting each turn of its unrolled loops."""
         if loop not in self._sizes:
             inner = (op.params["loop"] for op in loop.ops if op.name == "inner_loop")
             turns = ((each, each.length if self._is_unrolled(each) else 1) for each in inner)

@@ -1,4 +1,4 @@
-"""Makes the nodes of a row program, and folds those that are constant."""
+"""Builds the nodes of a row program, with constant folding."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import numpy as np
 from .ir import Inner, Node, Product, Reach, Reduction, Shape, live
 from .maps import BOOL, FLOAT32, FLOATS, HALVES, INT32, MAPS, identity
 
-_MOST_TERMS = 128  # of a reproducible sum
+_MOST_TERMS = 128  # in a reproducible sum, beyond which it is split
 
 
 class Builder:
@@ -35,7 +35,7 @@ class Builder:
         return self._add("constant", (), dtype, array.shape, array)
 
     def map(self, name: str, *args: Any, dtype: Any = None) -> Node:
-        """Broadcasts its arguments. A number takes the dtype of the node before it."""
+        """Applies a map, with broadcasting. A number takes the dtype of the node before it."""
         function, nodes = MAPS[name], list[Node]()
         for each in args:
             nodes.append(each if isinstance(each, Node) else self.constant(each, nodes[-1].dtype))
@@ -52,7 +52,7 @@ class Builder:
         return self._add("map", nodes, dtype, shape, name)
 
     def convert(self, node: Node, dtype: Any) -> Node:
-        """As `astype`, but a float must be within an integer's range."""
+        """Converts as `astype` does, but a float must be within the integer's range."""
         if node.dtype == dtype:
             return node
         if FLOAT32 not in (node.dtype, dtype) and (node.dtype in HALVES or dtype in HALVES):
@@ -67,7 +67,7 @@ class Builder:
         return self.convert(node, FLOAT32) if node.dtype in HALVES else node
 
     def move(self, arrange: Callable[..., Any], *args: Node) -> Node:
-        """`arrange` does to arrays of the arguments' shapes what is to be done to them."""
+        """Rearranges elements. `arrange` does the same to NumPy arrays of the arguments' shapes."""
         ends = np.array([0, *itertools.accumulate(each.size for each in args)])
         numbers = [
             np.arange(start, start + each.size).reshape(each.shape)
@@ -115,7 +115,7 @@ class Builder:
     def _reduce_in_groups(
         self, combiner: str, node: Node, axes: Sequence[int], shape: Shape
     ) -> Node:
-        """One lane takes all terms of a reproducible sum, so a long one becomes many short ones."""
+        """Splits a long reproducible sum into short ones, since one lane must add each up."""
 
         def grouped(x: np.ndarray, padding: np.ndarray) -> np.ndarray:
             x = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*shape, -1)
@@ -151,7 +151,10 @@ class Builder:
         return self.take(node, self.constant(0, INT32), everything)
 
     def in_global_memory(self, node: Node, home: int) -> Node:
-        """Stores a copy. It loops over the longest axis, unless that is held in registers."""
+        """Copies a node to a new global array.
+
+        The copy is a loop over the longest axis, unless the node is held in registers.
+        """
         array = self._add("blank", (), node.dtype, node.shape, None, home)
         places, always = np.arange(node.size).reshape(node.shape), self.constant(True, BOOL)
         axis = int(np.argmax(node.shape))

@@ -1,4 +1,4 @@
-"""One object for equal row programs, so that equal layers share their plan and their kernel."""
+"""Hash-consing of row programs, so that equal layers share their plan and their kernel."""
 
 import functools
 from collections.abc import Hashable
@@ -17,7 +17,7 @@ class _Keyed:
 
 
 def canonical(program: Program) -> Program:
-    """The first that was like it."""
+    """Returns the first cached program with the same structure as this one."""
     numbers: dict[Node, int] = {}
 
     def structure(value: Any) -> Hashable:

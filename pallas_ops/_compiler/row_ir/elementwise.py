@@ -21,7 +21,7 @@ def _signature(op: Op) -> Signature:
 
 
 def is_aligned(op: Op) -> bool:
-    """Whether it is elementwise, on scalars and on arrays of its result's shape, and not empty."""
+    """Whether `op` is elementwise and not empty, with operands scalar or of its result's shape."""
     if op.name not in RULES:
         return False
     shape = shape_of(op.outvars[0])
@@ -30,7 +30,7 @@ def is_aligned(op: Op) -> bool:
 
 
 def combine(b: Builder, name: str, *args: Node) -> Node:
-    """A map on any dtype."""
+    """Applies a map to any dtype, including booleans and 16-bit floats."""
     if args[0].dtype == BOOL:
         name = ON_BOOLEANS.get(name, name)
     if args[0].dtype == BOOL and MAPS[name].kind == "comparison":
@@ -43,7 +43,7 @@ ON_BOOLEANS = {"max": "or", "min": "and", "add": "or", "mul": "and"}
 
 
 def cast(b: Builder, x: Node, dtype: np.dtype) -> Node:
-    """Floats saturate, and NaN is 0."""
+    """Converts as XLA does: a float saturates to an integer's range, and NaN becomes 0."""
     if dtype not in INTEGERS or x.dtype in (BOOL, *INTEGERS):
         return b.convert(x, dtype)
     x, ends = b.widened(x), np.iinfo(dtype)
@@ -131,7 +131,7 @@ def _round(b: Builder, site: Site) -> Node:
 
 
 def _as_declared(b: Builder, site: Site) -> list[Node]:
-    """For functions of the bits, which the program may hold more of."""
+    """Narrows widened operands to their declared dtypes, for functions that read the bits."""
     return [b.convert(x, dtype_of(var)) for x, var in zip(site.args, site.op.invars, strict=True)]
 
 
@@ -153,7 +153,7 @@ def _nextafter(b: Builder, site: Site) -> Node:
 
 
 def _rule(function: NodeFunction, **linear: slice) -> Rule:
-    """For a function that computes 16-bit floats in float32."""
+    """The rule of an elementwise function, which computes 16-bit floats in float32."""
 
     def build(b: Builder, site: Site) -> Node:
         return b.convert(function(b, *map(b.widened, site.args)), site.dtype)

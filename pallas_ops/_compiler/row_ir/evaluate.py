@@ -1,4 +1,4 @@
-"""What a row program means, in `jnp`. It is a cheap oracle, and stands in for a slow launch."""
+"""Interprets a row program in `jnp`, as a test oracle and to redo a launch that gave up."""
 
 import functools
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def evaluate(program: Program, length: int, reverse: bool, *arrays: Array) -> li
 
 
 def _over(program: Program, axis: int, function: Any, *arrays: Array) -> list[Array]:
-    """Maps over one parallel axis, once those before it are gone."""
+    """Maps `function` over one parallel axis, from arrays that lack the earlier ones."""
 
     def position(port: Port, is_stream: bool) -> int | None:
         left = [each for each in port.axes if each is None or each >= axis]
@@ -70,7 +70,7 @@ def _run(nodes: Sequence[Node], known: dict[Node, Any]) -> dict[Node, Any]:
 
 
 def _moved(elements: Array, table: np.ndarray) -> Array:
-    """XLA is quicker with a slice than with a gather."""
+    """Gathers elements by a table, or slices them if they are contiguous, which is quicker."""
     if table.size and is_in_order(table - table.flat[0]):
         return elements[table.flat[0] :][: table.size].reshape(table.shape)
     return elements.at[table].get(mode="promise_in_bounds", wrap_negative_indices=False)

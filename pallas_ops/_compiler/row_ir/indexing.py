@@ -1,4 +1,4 @@
-"""Gathers, scatters and dynamic slices: windows of an array, at fixed or computed places."""
+"""Gathers, scatters and dynamic slices: windows of an array, at fixed or computed indices."""
 
 import functools
 import math
@@ -27,8 +27,8 @@ _COMBINERS = {
 class Windows(NamedTuple):
     """How the axes of the windows (a gather's result, or a scatter's updates) match the others."""
 
-    along: dict[int, int]  # for each that runs along the operand, the operand's axis
-    across: list[int]  # the others, in the order of the indices' axes
+    along: dict[int, int]  # for each window axis that runs along the operand, the operand's axis
+    across: list[int]  # the other window axes, in the order of the indices' axes
     batched: dict[int, int]  # for an axis of the indices, the operand's axis that it runs along
     indexed: Sequence[int]  # the operand's axes that the starts are for
 
@@ -49,7 +49,7 @@ def windows_of(op: Op) -> tuple[Windows, Shape]:
 def _signature(op: Op) -> Signature:
     (windows, shape), whole = windows_of(op), shape_of(op.invars[0])
     is_read = op.name in ("gather", "dynamic_slice")
-    # A window as long as its axis has one place to start, unless other starts drop it.
+    # A window as long as its axis can only start at 0, unless an out-of-range start drops it.
     free = {
         own
         for axis, own in windows.along.items()
@@ -80,7 +80,7 @@ def _clips(op: Op) -> bool:
 
 
 def _locate(b: Builder, site: Site, shape: Shape) -> tuple[Node, Reach, Node]:
-    """Where each element of the windows is in the operand, and whether its window is inside."""
+    """Returns the windows' index and `Reach` in the operand, and whether each is in bounds."""
     (windows, _), whole = windows_of(site.op), site.args[0].shape
     strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
     runs = windows.along | {windows.across[i]: own for i, own in windows.batched.items()}
@@ -135,7 +135,7 @@ def write(b: Builder, site: Site) -> Node:
 def put(
     b: Builder, target: Node, updates: Node, index: Node, reach: Reach, combiner: str | None = None
 ) -> Node:
-    """Registers have no addresses, so each element looks for the updates that may be its own."""
+    """Scatters into registers by selects: each element tests every update that could hit it."""
     if index.op == "constant":
         which = np.flatnonzero(index.detail >= 0)
         offsets = index.detail.ravel()[which]

@@ -10,14 +10,14 @@ a node has the local shape alone. These are all of its operations:
     reduce     a `Reduction`
     product    vectors (n, heads, k) by a const's weights, on tensor cores; see `Product`
     take       element i is number `detail.base[i] + index[i]` of a table; see `Reach`
-    loop       an `Inner` loop from its first arguments. The others are what its body reads
+    loop       an `Inner` loop. Its first arguments start its carries, and its body reads the rest
     result     carry number `detail` of a loop
 
 A node with a `home` is a global array: it lies in global memory, where it is updated in place. So
 it may not be read once a `put` or a loop has made its next version. Only `take` reads it.
 
     blank      a global array whose elements are yet to be written
-    put        a global array, with updates at the places that `take` would read, where a mask holds
+    put        a global array's next version, with masked updates at the indices `take` would read
 """
 
 import functools
@@ -48,15 +48,15 @@ class Node:
 
 
 class Reduction(NamedTuple):
-    combiner: str  # a map
+    combiner: str  # the name of a map
     axes: tuple[int, ...]
 
 
 class Product(NamedTuple):
-    """It gives float32 (n, heads, m)."""
+    """The detail of a `product`, whose result is float32 (n, heads, m)."""
 
     axes: tuple[int, ...]  # of the weights, in the order that makes them (heads, m, k)
-    is_exact: bool  # as true float32 is, and not as TF32
+    is_exact: bool  # whether it needs true float32, and not TF32
 
 
 class Reach(NamedTuple):
@@ -69,7 +69,7 @@ class Inner(NamedTuple):
     nodes: tuple[Node, ...]
     nexts: tuple[Node, ...]
     length: int
-    is_open: bool  # it runs while its first carry holds, and may take further turns in vain
+    is_open: bool  # whether it runs while its first carry is true. It may take extra, idle turns
 
 
 class Factor(NamedTuple):
@@ -105,7 +105,7 @@ class Program:
     nodes: tuple[Node, ...]
     nexts: tuple[Node, ...]
     ys: tuple[Port, ...]
-    # Every plan must give the same bits: no sum may fuse with a product, or follow the lanes.
+    # If set, every plan must give the same bits: no FMAs, and no sum whose order depends on lanes.
     is_reproducible: bool = False
 
     @property
@@ -146,7 +146,7 @@ class Program:
         return {port.node for port in self.inputs} - weights
 
     def with_rows(self, rows: Shape) -> "Program":
-        """For one device's share of them."""
+        """The same program with other sizes of parallel axes, such as one device's share."""
 
         def resized(ports: Sequence[Port]) -> tuple[Port, ...]:
             return tuple(
@@ -172,7 +172,7 @@ def live(nodes: Sequence[Node], roots: Iterable[Node]) -> tuple[Node, ...]:
 
 
 def nested(nodes: Sequence[Node]) -> Iterator[Node]:
-    """With those of inner loops."""
+    """Yields the nodes, and those of their inner loops."""
     for node in nodes:
         if node.op == "loop":
             yield from nested(node.detail.nodes)
@@ -249,7 +249,7 @@ def _check_body(
 
 
 def _check_loop(node: Node, varies: dict[Node, Any]) -> list[frozenset[int]]:
-    """Returns the parallel axes along which each carry varies, once it has gone round."""
+    """Returns the parallel axes along which each carry varies, iterated to a fixed point."""
     inner, init = node.detail, node.args[: len(node.detail.carries)]
     _require(_types(inner.carries) == _types(init), node, "starts")
     before, found = None, [varies[each] for each in init]

@@ -1,4 +1,4 @@
-"""The functions of one element that a row program may use."""
+"""The maps: the elementwise functions that a row program may use."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ class Map(NamedTuple):
     meaning: Callable[..., Any]
     dtypes: tuple[np.dtype, ...]
     instructions: int = 1  # roughly, in float32
-    fold: Callable[..., Any] | None = None  # the same in NumPy, to the bit
+    fold: Callable[..., Any] | None = None  # a bit-exact NumPy version, for constant folding
     kind: str = "closed"  # or "comparison", "select" or "cast", which also takes the new dtype
 
     def accepts(self, operands: Sequence[np.dtype], result: np.dtype) -> bool:
@@ -44,7 +44,7 @@ _COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-# By their instructions.
+# Float functions, by their instruction counts.
 _FUNCTIONS = {
     2: "floor ceil rsqrt sqrt exp2",
     9: "exp",
@@ -54,10 +54,10 @@ _FUNCTIONS = {
     80: "pow lgamma",
 }
 
-# These have a branch for hard arguments, so one must finish before the next starts.
+# These branch on hard arguments, so their calls cannot overlap.
 BRANCHING = frozenset({"sin", "cos", "tan", "rem", "lgamma"})
 
-# Integers are never divided by 0, nor shifted by their width, nor made of floats out of range.
+# A program never divides integers by 0, shifts by their width, or converts floats out of range.
 MAPS: dict[str, Map] = {
     "add": Map(lax.add, _NUMBERS, 1, np.add),
     "sub": Map(lax.sub, _NUMBERS, 1, np.subtract),

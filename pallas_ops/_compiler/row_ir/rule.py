@@ -10,7 +10,8 @@ from pallas_ops._compiler.loop_ir.ops import Op
 from .builder import Builder
 from .ir import Node, Shape
 
-# One for each axis. Equal labels are one axis, and None is an axis along which elements meet.
+# A label for each axis, as in einsum. Equal labels are one axis, and None is one that is mixed:
+# its elements meet.
 type AxisLabels = Sequence[Hashable | None]
 
 
@@ -40,6 +41,6 @@ class Site(NamedTuple):
 class Rule(NamedTuple):
     signature: Callable[[Op], Signature] | None  # None for a reshape, which regroups axes
     build: Callable[[Builder, Site], Node | Sequence[Node]]
-    adds: slice = slice(0)  # the operands in which it is linear, all together
-    scales: slice = slice(0)  # those in which it is linear, each by itself
+    adds: slice = slice(0)  # the operands in which it is jointly linear
+    scales: slice = slice(0)  # the operands in which it is linear one at a time
     is_move: bool = False  # it takes no arithmetic

@@ -38,7 +38,7 @@ def _labels(rank: int, mixed: Container[int] = ()) -> AxisLabels:
 
 
 def _along(mixed: Callable[[Op], Iterable[int]]) -> Callable[[Op], Signature]:
-    """For an operation that keeps the rank, and moves elements along some axes."""
+    """The signature of an operation that keeps the rank, and mixes elements along some axes."""
 
     def signature(op: Op) -> Signature:
         axes = set(mixed(op))
@@ -49,7 +49,10 @@ def _along(mixed: Callable[[Op], Iterable[int]]) -> Callable[[Op], Signature]:
 
 
 def _move(signature: Any, arrange: Callable[..., Any], is_plural: bool = False) -> Rule:
-    """`arrange(site, *arrays)` is the primitive in NumPy."""
+    """The rule of a primitive that only moves elements.
+
+    `arrange(site, *arrays)` is the primitive in NumPy.
+    """
 
     def build(b: Builder, site: Site) -> Node | list[Node]:
         if not is_plural:
@@ -165,7 +168,7 @@ def _dot(b: Builder, site: Site) -> Node:
 
 
 def tensor_product(b: Builder, site: Site, side: int) -> Node:
-    """A `dot_general` for tensor cores. Its operand number `side` is a const's weights."""
+    """Builds a `dot_general` for tensor cores. Its operand number `side` is a const's weights."""
     labels, (result,), summed = dot_signature(site.op)
     vectors, weights = site.args[1 - side], site.args[side]
     heads = [label for label in result if label in labels[0] and label in labels[1]]
@@ -250,7 +253,7 @@ RULES: dict[str, Rule] = {
 
 
 def instructions(op: Op) -> float:
-    """For each element."""
+    """Roughly how many instructions an operation takes for each element."""
     if op.name == "inner_loop":
         return op.params["loop"].length * sum(map(instructions, op.params["loop"].ops))
     if op.name in RULES and RULES[op.name].is_move:
@@ -259,7 +262,7 @@ def instructions(op: Op) -> float:
 
 
 def linear_in(op: Op, operands: Collection[int]) -> Sequence[int]:
-    """If it is linear in these operands, all that it is then linear in. Otherwise none."""
+    """If `op` is linear in these operands, all in which it is then jointly linear, or else ()."""
     rule, positions = RULES[op.name], range(len(op.invars))
     is_scaled = len(operands) == 1 and set(operands) <= set(positions[rule.scales])
     linear = list(operands) if is_scaled else positions[rule.adds]
@@ -267,13 +270,13 @@ def linear_in(op: Op, operands: Collection[int]) -> Sequence[int]:
     are_floats = all(jnp.issubdtype(each, jnp.floating) for each in dtypes)
     fill = op.params.get("fill_value")
     is_affine = op.name == "gather" and not (fill is None or fill == 0 or fill != fill)
-    # Integers are left out: a division truncates, and a lookup out of range gives the least one.
+    # Integers are left out: a division truncates, and a lookup out of range gives INT_MIN.
     is_whole = are_floats and not is_affine and not obstacles(op)
     return linear if is_whole and set(operands) <= set(linear) else ()
 
 
 def is_lossless(op: Op) -> bool:
-    """Whether it only moves, negates or widens elements, and so neither rounds nor overflows."""
+    """Whether `op` only moves, negates or widens elements, and so neither rounds nor overflows."""
     if op.name == "convert_element_type":
         return dtype_of(op.invars[0]).itemsize < dtype_of(op.outvars[0]).itemsize
     return RULES[op.name].is_move or op.name in ("neg", "select_n", "gather", "dynamic_slice")

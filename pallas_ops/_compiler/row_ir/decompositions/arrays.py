@@ -27,7 +27,7 @@ def cast(x: Array, dtype: DTypeLike) -> Array:
 
 
 def widen(x: Array) -> Array:
-    """Narrow floats as float32, and anything else as it is."""
+    """Converts narrow floats to float32, and returns anything else as it is."""
     return cast(x, np.float32) if is_float(x) and width(x.dtype) < 32 else x
 
 
@@ -54,7 +54,7 @@ def copysign(magnitude: Array, sign: Array) -> Array:
 
 
 def horner(x: Array, coefficients: Sequence[Any]) -> Array:
-    """A polynomial of degree one or more, given from its constant term up."""
+    """Evaluates a polynomial of degree one or more, given from its constant term up."""
     return functools.reduce(lambda total, term: total * x + term, reversed(coefficients))
 
 
@@ -102,7 +102,7 @@ def pad(x: Array, axis: int, before: int, after: int, between: int = 0, fill: An
 
 
 def elementwise(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Gives a function operands of one shape, with narrow floats as float32."""
+    """Wraps a function so that its operands have one shape, with narrow floats as float32."""
 
     def expand(*operands: Array, accuracy: object = None, **params: Any) -> Array:
         result = function(*broadcast_together(*map(widen, operands)), **params)

@@ -17,7 +17,7 @@ from .decomposition import Decomposition, operand_type, result_type
 
 
 def bitcast_between_widths(x: Array, *, new_dtype: DTypeLike) -> Array:
-    """The narrower side has one more axis, which starts with the lowest bits."""
+    """Bitcasts to another width. The narrower side has one more axis, lowest bits first."""
     old, new = width(x.dtype), width(new_dtype)
     bits, unsigned = as_unsigned(x), np.dtype(f"uint{new}")
     if old > new:

@@ -54,7 +54,7 @@ def mul(z: Complex, w: Complex) -> Complex:
 
 
 def div(z: Complex, w: Complex) -> Complex:
-    """Smith's method, which squares neither part of the divisor."""
+    """Divides by Smith's method, which squares neither part of the divisor."""
     is_wide = abs(w.re) >= abs(w.im)
     # Dividing both numbers by i makes the real part of the divisor its larger one.
     z, w = _select(is_wide, z, _over_i(z)), _select(is_wide, w, _over_i(w))
@@ -97,7 +97,7 @@ def minimum(z: Complex, w: Complex) -> Complex:
 
 
 def exp(z: Complex) -> Complex:
-    # In two factors, since exp(re) may overflow where the result does not.
+    # The magnitude is applied in two factors, since exp(re) may overflow where the result does not.
     is_large = z.re > 64
     first = lax.exp(lax.select(is_large, z.re * 0.5, z.re))
     second = where(is_large, first, 1)
@@ -149,7 +149,7 @@ def power(z: Complex, w: Complex) -> Complex:
 
 
 def logistic(z: Complex) -> Complex:
-    # exp(z) / (1 + exp(z)) on the left, where exp(-z) would overflow.
+    # Use exp(z) / (1 + exp(z)) in the left half-plane, where exp(-z) would overflow.
     is_left = z.re < 0
     small = exp(_select(is_left, z, Complex(-z.re, -z.im)))
     return div(_select(is_left, small, _real(1, z)), Complex(1 + small.re, small.im))

@@ -1,4 +1,4 @@
-"""What the tables of decompositions hold."""
+"""The record that describes a decomposition, and helpers that read an equation's types."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

@@ -35,7 +35,7 @@ def log2(x: Array) -> Array:
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
-    """Two numbers that sum to `x`, and are short enough to multiply without rounding."""
+    """Splits `x` into two numbers that sum to it, and are short enough to multiply exactly."""
     dropped = (jnp.finfo(x.dtype).nmant + 2) // 2
     rounded = (as_unsigned(x) + (1 << dropped - 1)) >> dropped << dropped
     high = lax.bitcast_convert_type(rounded, x.dtype)

@@ -43,6 +43,6 @@ def expansion(eqn: Any, *, is_core: bool = True) -> Callable[..., Sequence[Array
 
 
 def why_too_large(eqn: Any) -> str | None:
-    """Where only its size denies an equation an expansion, a phrase to follow its name."""
+    """A phrase to follow an equation's name, if only its size prevents its expansion."""
     rule = RULES.get(eqn.primitive.name)
     return rule.why_too_large(eqn) if rule and rule.applies(eqn) else None

@@ -24,7 +24,7 @@ _BLOCK_ROWS = 4  # lanes never share out so short an axis
 
 
 def cholesky(matrix: Array) -> tuple[Array, Array]:
-    """The factor, and whether the matrix is positive definite."""
+    """Returns the Cholesky factor, and whether the matrix is positive definite."""
 
     def step(index: Index, definite: Array, columns: Array) -> tuple[Array, Elimination]:
         column, count = at(columns, STACK, 0), columns.shape[STACK]
@@ -48,7 +48,7 @@ def _counting(batch: tuple[int, ...], size: int) -> Array:
 
 
 def _swapped(places: Array, index: Index, pivot: Array) -> Array:
-    """Where each row is, once those at `index` and `pivot` have changed places."""
+    """Updates each row's position for a swap of the rows at `index` and `pivot`."""
     pivot = broadcast_to(pivot, places.shape)
     arrived = lax.select(places == pivot, lax.full_like(places, index), places)
     return lax.select(places == index, pivot, arrived)
@@ -60,7 +60,7 @@ def _inverse(permutation: Array) -> Array:
 
 
 def lu(matrix: Array) -> list[Array]:
-    """Rows stay in their lanes until the end. `places` says where LAPACK would have put each."""
+    """LU with implicit pivoting: rows stay in their lanes, and `places` has LAPACK's order."""
     batch, (height, length) = matrix.shape[:-2], matrix.shape[-2:]
 
     def step(index: Index, state: list[Array], columns: Array) -> tuple[list[Array], Elimination]:

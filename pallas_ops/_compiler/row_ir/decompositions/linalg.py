@@ -22,7 +22,7 @@ _MANY_SIDES = range(9, 2 * MAX_SIZE + 1)
 
 
 def _choose(x: Array, axis: int, index: Array) -> Array:
-    """The element or row of `x` at a computed index, which each matrix has one of."""
+    """Selects an element or a row of `x` by a computed index, one for each matrix."""
     cases = jnp.unstack(x, axis=axis)
     return lax.select_n(broadcast_to(index, cases[0].shape), *cases)
 
@@ -45,7 +45,7 @@ def _cholesky(matrix: Array) -> tuple[Array, Array]:
 
 
 def cholesky(matrix: Array) -> Array:
-    """Reads the lower triangle alone. All of the result is NaN unless it is positive definite."""
+    """Factorises from the lower triangle. The result is all NaN unless it is positive definite."""
     factorise = _cholesky if matrix.shape[-1] <= MAX_UNROLLED else larger.cholesky
     factor, definite = factorise(widen(matrix))
     factor = cast(factor, matrix.dtype)
@@ -104,7 +104,7 @@ def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
 
 
 def _substitute(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
-    """Solves a @ x = b, taking each row of x out of the equations that remain."""
+    """Solves a @ x = b by substitution, eliminating each row of x from the other equations."""
     size = a.shape[-1]
     solved = []
     for index in range(size) if lower else reversed(range(size)):

@@ -1,7 +1,7 @@
 """What the factorisations share: products of vectors, and a sweep over a matrix's columns.
 
 A sweep holds a matrix as a stack of its columns. Lanes share the last axis, so taking a column off
-the stack moves no element to another lane. Finished rows are masked, since cutting them off would.
+the stack moves no element to another lane. Slicing off finished rows would, so they are masked.
 """
 
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def element(vector: Array, index: Index) -> Array:
         return at(vector, -1, index)
     if is_complex(vector):
         return lax.complex(element(vector.real, index), element(vector.imag, index))
-    # A sum would lose the sign of a zero, which decides that of a reflection.
+    # A sum would lose the sign of a zero, which decides the sign of a reflection.
     return greatest(where(positions(vector, -1) == index, vector, -np.inf))
 
 
@@ -68,7 +68,7 @@ def is_unrolled(count: int) -> bool:
 
 
 def rotated(rest: Array, last: Array) -> Array:
-    """Registers have no addresses, so a loop brings each vector of a stack to its front."""
+    """Rotates a stack. Registers cannot be indexed, so a loop always works on the front vector."""
     return lax.concatenate([rest, repeated(last, STACK, 1)], rest.ndim - 2)
 
 
@@ -86,7 +86,7 @@ def sweep[State](
     state: State,
     columns: Array,
 ) -> tuple[State, Array]:
-    """Finishes that many columns in turn. A step gets a stack that starts with its own."""
+    """Finishes `count` columns in turn. Each step gets a stack that starts with its own column."""
     width = columns.shape[STACK]
     if is_unrolled(count):
         finished = []

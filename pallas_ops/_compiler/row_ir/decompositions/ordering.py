@@ -37,7 +37,7 @@ def _compare_in_total_order(compare: Callable[[Array, Array], Array], x: Array, 
 def _index_of_extreme(
     largest: bool, x: Array, *, axes: Sequence[int], index_dtype: DTypeLike
 ) -> Array:
-    """The first NaN if there is one, or else the first of the largest or smallest elements."""
+    """The index of the first NaN, or else of the first largest or smallest element."""
     (axis,) = axes
     size = x.shape[axis]
     if x.dtype == bool:

@@ -36,7 +36,7 @@ def part_dtypes(dtype: Any) -> tuple[np.dtype, ...]:
 
 
 def separate(array: Array) -> list[Array]:
-    """The parts of an array, each of its own shape."""
+    """Splits an array into its parts, each of the array's shape."""
     if _is_threefry(array.dtype):
         return list(jnp.unstack(jax.random.key_data(array), axis=-1))
     return [lax.real(array), lax.imag(array)] if is_complex(array) else [array]
@@ -50,7 +50,7 @@ def join(parts: Parts, dtype: Any) -> Array:
 
 
 def on_parts(eqn: Any) -> Callable[..., Sequence[Parts]] | None:
-    """For an equation with a two-part operand or result, the same as a function of parts."""
+    """An equation as a function of parts, if it has a two-part operand or result and a rule."""
     name = eqn.primitive.name
     dtypes = [getattr(var.aval, "dtype", None) for var in (*eqn.invars, *eqn.outvars)]
     if name not in RULES or all(dtype is None or len(part_dtypes(dtype)) == 1 for dtype in dtypes):
@@ -67,7 +67,7 @@ def _part_dtype(eqn: JaxprEqn) -> np.dtype:
 
 
 def _operands_of_part(operands: Sequence[Parts], part: int) -> list[Array]:
-    """Indices and predicates have one part, which serves both."""
+    """Picks one part of each operand. Indices and predicates have one, which serves both."""
     return [parts[part] if len(parts) == 2 else parts[0] for parts in operands]
 
 
@@ -94,7 +94,7 @@ def _gather(eqn: JaxprEqn, source: Parts, indices: Parts) -> Sequence[Parts]:
 
 
 def _scatter(scatter: Callable[..., Array], eqn: JaxprEqn, *operands: Parts) -> Sequence[Parts]:
-    """Calls the function and not the primitive, whose jaxpr has the two-part dtype."""
+    """Scatters each part. It calls `scatter`, as the equation's jaxpr has the two-part dtype."""
     options = {name: eqn.params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
     numbers = eqn.params["dimension_numbers"]
     return [[scatter(*_operands_of_part(operands, part), numbers, **options) for part in range(2)]]

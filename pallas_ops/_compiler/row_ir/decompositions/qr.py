@@ -92,7 +92,7 @@ def _vector(stored: Array, index: Index) -> Array:
 
 
 def _multiples(stack: Array, vector: Array, tau: Array) -> Array:
-    """How much of `vector` the reflection takes from each of the stack."""
+    """The multiple of `vector` that a reflection subtracts from each vector of the stack."""
     projections = total(stack * repeated(conjugate(vector), STACK, stack.shape[STACK]))
     # With a tau of 0 nothing changes, not even beside an infinity.
     return where(broadcast_to(tau == 0, projections.shape), 0, scale(projections, tau))
@@ -142,7 +142,7 @@ def geqrf(matrix: Array) -> list[Array]:
 
 
 def _norms(columns: Array, index: Index) -> Array:
-    """Of the rows from `index` down. LAPACK updates its norms, so a near tie may differ."""
+    """The columns' norms from row `index` down. LAPACK updates its own, so near ties may differ."""
     columns = where(positions(columns, -1) >= index, columns, 0)
     units = _unit_for(greatest(_larger_part(columns)))
     return lax.sqrt(total(_squared(scale(columns, 1 / units)))) * units
@@ -159,7 +159,7 @@ def _placed(mask: Array, value: Array, x: Array) -> Array:
 
 
 def geqp3(matrix: Array, leading: Array, **_: Any) -> list[Array]:
-    """Takes the longest column next, after any that `leading` marks. Columns count from 1."""
+    """QR with column pivoting: any that `leading` marks, then the longest. Columns count from 1."""
 
     def turn(index: Array, state: list[Array]) -> list[Array]:
         columns, order, taus, is_leading = state
@@ -247,7 +247,7 @@ def _factorisation(expand: Callable[..., Any]) -> Decomposition:
 
 
 def _why_reflections_too_large(eqn: JaxprEqn) -> str | None:
-    """What they multiply has no limit here, since its columns may be the rows of a batch."""
+    """Limits the reflections only. The columns that they multiply may be a batch's rows."""
     return _why_too_large(operand_type(eqn).shape[ROWS], operand_type(eqn, 1).shape[-1])
 
 

@@ -20,7 +20,7 @@ type Words = Sequence[Array]
 
 
 def _hash(key: Words, high: Array, low: Array) -> Words:
-    """The counter has the shape of the key, and then any further axes."""
+    """Hashes a counter, which has the key's shape followed by any further axes."""
     return threefry2x32_p.bind(*(broadcast_to(word, low.shape) for word in key), high, low)
 
 

@@ -56,7 +56,7 @@ def combine_arrays(
 
 
 def _combine_neighbours(jaxpr: ClosedJaxpr, arrays: Sequence[Array], axis: int) -> Sequence[Array]:
-    """Halves an axis, in an order that a function need not be commutative for."""
+    """Halves an axis by combining adjacent pairs, so the function need not be commutative."""
     size = arrays[0].shape[axis]
     evens = [span(x, axis, 0, size - 1, 2) for x in arrays]
     halved = combine_arrays(jaxpr, evens, [span(x, axis, 1, size, 2) for x in arrays])

@@ -35,7 +35,7 @@ def _is_even(x: Array) -> Array:
 
 
 def _digamma_of_positive(x: Array) -> Array:
-    """Subtracts the series at the root term by term, so that nothing cancels near the root."""
+    """Digamma for x > 0. It subtracts the series at the root termwise, to avoid cancellation."""
     shift, terms = (10, 8) if _is_double(x) else (5, 4)
     root = float(x.dtype.type(DIGAMMA_ROOT[0]))
     at_rounded_root = (root - DIGAMMA_ROOT[0] - DIGAMMA_ROOT[1]) * DIGAMMA_SLOPE_AT_ROOT

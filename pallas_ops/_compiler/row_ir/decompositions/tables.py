@@ -1,4 +1,4 @@
-"""Writes to a long table, as writes of one window each, which a kernel can make in place."""
+"""Splits a scatter to a long table into single-window writes, which a kernel makes in place."""
 
 import functools
 import math
