@@ -26,6 +26,8 @@ from pallas_ops._compiler.row_ir.decompositions import (
 )
 from pallas_ops.layers import equinox, nnx
 
+from . import walkthrough
+
 FOLDER = Path(__file__).parent
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end of generated -->)", re.DOTALL)
 _CONTROL = ("cond", "scan", "while")
@@ -120,8 +122,7 @@ def _operations() -> Iterator[str]:
         "Windows": (windows.RULES, f"{taps} taps"),
         "Ordering": (
             ordering.RULES,
-            f"`sort`: {ordering.MAX_SORTED} elements. "
-            f"`top_k`: k times n up to {ordering.MAX_TOP_K_READS:,}",
+            f"Sorts of {ordering.MAX_SORTED:,} elements, or 256 with gradients",
         ),
         "Random numbers": (
             [*random.RULES, *(name for name in bits.RULES if "x32" in name)],
@@ -157,6 +158,7 @@ def _listed(names: Iterable[str]) -> str:
 def pages() -> dict[Path, str]:
     """Each page as it should be."""
     parts = {FOLDER / "api.md": _api(), FOLDER / "will-it-fuse.md": _operations()}
+    parts[FOLDER / "architecture.md"] = walkthrough.blocks()
     return {page: _filled(page.read_text("utf-8"), blocks) for page, blocks in parts.items()}
 
 

@@ -3,6 +3,7 @@
 `changed.py` runs this file on other commits too, so it may rely on little of their code.
 """
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -38,7 +39,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def main(pattern: str) -> None:
+def digests(pattern: str) -> dict[str, Any]:
     (device,) = (
         it for name, it in sys.modules.items() if re.fullmatch(r"pallas_ops\.\w+\.device", name)
     )
@@ -54,8 +55,10 @@ def main(pattern: str) -> None:
             except Exception as error:
                 found[title] = {"error": repr(error)[:200]}
         jax.clear_caches()  # No case's text may depend on which others ran.
-    json.dump(found, sys.stdout)
+    return found
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    with contextlib.redirect_stdout(sys.stderr):  # Some libraries print as they are imported.
+        result = digests(sys.argv[1])
+    json.dump(result, sys.stdout)

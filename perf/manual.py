@@ -50,7 +50,8 @@ def pages(root: Path, shown: Tables) -> dict[Path, str]:
 
     def filled(page: Path) -> str:
         text = page.read_text("utf-8")
-        return _REGION.sub(lambda found: found[1] + _region(found[2], page.stem, shown), text)
+        # A region keeps what it says until there are rows to write it from.
+        return _REGION.sub(lambda it: it[1] + (_region(it[2], page.stem, shown) or it[3]), text)
 
     paths = ["README.md", "docs/libraries.md", *(f"{TOPICS}/{page}.md" for page in PAGES)]
     return {root / path: filled(root / path) for path in paths}

@@ -23,7 +23,7 @@ from .scalars import Scalars
 
 LEAST_DEALT = 5  # A shorter axis is replicated in every lane, and so needs no exchange.
 NOWHERE = -1  # the code of a padding lane, whose value nothing may depend on
-EVERY_LANE, _IN_MEMORY, _PLACE = 2**31 - 1, 2**31, 2**32 - 1
+EVERY_LANE, _IN_MEMORY, _LANE_BITS = 2**31 - 1, 2**31, 2**32 - 1
 
 type Codes = np.ndarray
 
@@ -49,7 +49,7 @@ def owners_of(codes: Codes) -> np.ndarray:
 
 def lanes_of(codes: Codes) -> np.ndarray:
     """Each element's lane. EVERY_LANE or more means that no one lane holds it."""
-    return codes & _PLACE
+    return codes & _LANE_BITS
 
 
 def with_scalars(codes: Codes, replace: Callable[[int], int]) -> Codes:
@@ -125,7 +125,8 @@ class Lanes(abc.ABC):
         if positions.shape[1] == 1:
             listed = enumerate(rows[:, 0].tolist())
             return [
-                it >> 32 if it & _PLACE == EVERY_LANE else self._gather(rows[i]) for i, it in listed
+                it >> 32 if it & _LANE_BITS == EVERY_LANE else self._gather(rows[i])
+                for i, it in listed
             ]
         # Usually an existing scalar serves: it is uniform, or has each element in the right lane.
         last, is_padding = rows.max(1, keepdims=True), rows < 0
@@ -141,8 +142,8 @@ class Lanes(abc.ABC):
             codes = uniform(scalars)
         else:
             codes, is_used = np.empty(math.prod(shape), np.int64), positions >= 0
-            places = np.asarray(scalars, np.int64)[:, None] << 32 | np.arange(self.count)
-            codes[positions[is_used]] = places[is_used]
+            held_in = np.asarray(scalars, np.int64)[:, None] << 32 | np.arange(self.count)
+            codes[positions[is_used]] = held_in[is_used]
         codes = codes.reshape(shape)
         self._made[id(codes)] = _Made(codes, positions, scalars)
         return codes
@@ -186,14 +187,14 @@ class Lanes(abc.ABC):
 
     def _sources(self, codes: Codes) -> list[tuple[np.ndarray, int]]:
         """Returns (lanes, scalar) pairs that together put each element in its wanted lane."""
-        s, owners, places, wanted = self.scalars, codes >> 32, codes & _PLACE, codes >= 0
-        stored, alike = wanted & (places >= _IN_MEMORY), wanted & (places == EVERY_LANE)
-        spread, sources = wanted & (places < EVERY_LANE), []
-        if spread.any():
-            sources.append((spread, self._exchange(filled(codes, spread), spread)))
+        s, owners, held_in, wanted = self.scalars, codes >> 32, codes & _LANE_BITS, codes >= 0
+        stored, alike = wanted & (held_in >= _IN_MEMORY), wanted & (held_in == EVERY_LANE)
+        dealt_out, sources = wanted & (held_in < EVERY_LANE), []
+        if dealt_out.any():
+            sources.append((dealt_out, self._exchange(filled(codes, dealt_out), dealt_out)))
         for port in distinct(owners[stored]):
             lanes = stored & (owners == port)
-            sources.append((lanes, self._load(port, filled(places - _IN_MEMORY, lanes))))
+            sources.append((lanes, self._load(port, filled(held_in - _IN_MEMORY, lanes))))
         scalars = distinct(owners[alike])
         constants = {each: s.known(each) for each in scalars if s.known(each) is not None}
         if len(constants) > 2 and s.dtype(scalars[0]) in (INT32, FLOAT32):

@@ -127,9 +127,9 @@ class Scalariser[Kind: Lanes](abc.ABC):
         return tuple(carried)
 
     def _body(
-        self, nodes: Sequence[Node], roots: Sequence[Node], going: Node | None = None
+        self, nodes: Sequence[Node], roots: Sequence[Node], going: Sequence[Node] = ()
     ) -> None:
-        """Unrolls a step that computes `roots`. In an open loop, `going` is its first carry."""
+        """Unrolls a step that computes `roots`. `going` are the flags that keep it running."""
         self._follow(nodes)
 
     def _follow(self, nodes: Sequence[Node]) -> None:
@@ -213,7 +213,8 @@ class Scalariser[Kind: Lanes](abc.ABC):
         init = self._fetch_all(node.args[: len(layouts)], layouts)
         with s.inner_block() as body:
             carried = self._carry(inner.carries, layouts)
-            self._body(inner.nodes, inner.nexts, inner.carries[0] if inner.is_open else None)
+            # An open loop carries whether any of the row's predicates holds, and then those.
+            self._body(inner.nodes, inner.nexts, inner.carries[: 2 * inner.is_open])
             nexts = self._fetch_all(inner.nexts, layouts)
         loop = ScalarLoop(carried, tuple(body), nexts, inner.length, inner.is_open)
         number = s.add("loop", init, INT32, loop, len(s.blocks) - 1)

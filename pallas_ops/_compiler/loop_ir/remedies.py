@@ -18,7 +18,7 @@ _REMEDIES = [
     (("fft",), "has no kernel", "Write a short transform as a product by a fixed matrix"),
     (("svd",), "has no kernel", _QR),
     (("cholesky", "lu", "tri", "geq", "householder", "ormqr", "qr"), "is larger", _FACTORISATION),
-    (("sort",), "orders more", "If you need only the largest few, use lax.top_k or argmax"),
+    (("sort",), "orders more", "If you need only the largest, use max or argmax"),
     (("debug_", "io_callback"), "", _REPORT),
     (("pure_callback",), "", "Write it in JAX"),
     (("cond",), "guards", _GUARDED),

@@ -171,9 +171,9 @@ REMEDIES = {
         looped(lambda h: jnp.fft.fft(h[:8]).real.repeat(8)),
         looped(lambda h: (h[:8] @ WAVES).repeat(8)),
     ),
-    "sort .* orders more than 32 .* lax.top_k": (
-        looped(lambda h: jnp.sin(h + jnp.sort(h)[-2])),
-        looped(lambda h: jnp.sin(h + lax.top_k(h, 2)[0][1])),
+    "sort .* orders more than 16,384 .* max or argmax": (
+        looped(lambda h: jnp.sin(h + jnp.sort(jnp.outer(h, np.arange(257)).ravel())[-1])),
+        looped(lambda h: jnp.sin(h + jnp.outer(h, np.arange(257)).max())),
     ),
     "eigh .* do it on the outputs": (
         looped(lambda h: jnp.sin(h + jnp.linalg.eigvalsh(h.reshape(8, 8))[0])),

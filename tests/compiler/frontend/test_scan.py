@@ -173,7 +173,7 @@ def test_equinox_cells_under_vmap(backend, kind):
 
 
 UNFUSABLE = {
-    "sort": lambda h, x: jnp.sort(h + x),
+    "sort": lambda h, x: jnp.sort(jnp.tile(h + x, 16_384 // H + 1))[:, :H],
     "fft": lambda h, x: jnp.fft.fft(h).real / H + x,
     "svd": lambda h, x: h / jnp.linalg.norm(h, 2) + x,
     "pure_callback": lambda h, x: jax.pure_callback(np.sin, h, jax.lax.stop_gradient(h)) + h + x,

@@ -44,10 +44,10 @@ def test_a_large_step_is_refused_quickly():
     def step(h, x):
         for _ in range(300):
             h = jax.nn.softplus(h) + x
-        return jnp.sort(h), None
+        return jnp.fft.fft(h).real, None
 
     start = time.process_time()
-    with pytest.raises(po.UnsupportedError, match="sort at"):
+    with pytest.raises(po.UnsupportedError, match="fft at"):
         po.scan(step, H0, XS, backend="mosaic")
     assert time.process_time() - start < 10
 

@@ -112,6 +112,26 @@ def test_a_loop_never_runs_on_the_zeros_of_a_skipped_branch(eagerly):
     check(lambda scan, h, flags: scan(step, h, flags), np.float32(0.3), flags)
 
 
+@each_team
+def test_a_guard_may_come_from_an_earlier_branch(eagerly, strategy):
+    def step(h, flag):
+        y = jnp.where(flag, mix(h), h)
+        return jnp.where(flag, jnp.where(jnp.sin(h).sum() > 0, mix(y), y), y), y
+
+    h, flags = arguments(strategy)[0][0], np.bool([1, 0, 1, 1, 0, 1])
+    check(lambda scan, *args: scan(step, *args), h, flags, strategy=strategy)
+
+
+def test_the_body_of_a_while_loop_needs_no_branch(monkeypatch, made):
+    def row(h, turns):
+        return lax.while_loop(lambda it: it[1] > 0, lambda it: (mix(it[0]), it[1] - 1), (h, turns))
+
+    monkeypatch.setattr(branches, "LEAST_SKIPPED", 1)
+    step = lambda h, turns: jax.vmap(row)(h, turns)
+    check(lambda scan, *args: scan(step, *args), normal(0, (2, 4)), np.int32([[2, 0], [1, 3]]))
+    assert not made.called
+
+
 def refreshed(scan, xs):
     def step(carry, now):
         (w, gram), (t, x) = carry, now

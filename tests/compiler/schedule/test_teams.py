@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from tests.rows_support import assert_matches, by_lax, check, on_rows, trained
 from tests.support import normal
@@ -74,3 +75,15 @@ def test_every_width_of_type_crosses_lanes(dtype, strategy):
         h = (h * (1 + 2j) if "complex" in dtype else h).astype(jnp.dtype(dtype))
         actual = on_rows(function, h, strategy=strategy)
         assert_matches(actual, by_lax(function, h), 0)
+
+
+@pytest.mark.parametrize(("size", "strategy"), [(50, "warp"), (200, "block")])
+def test_a_population_is_ranked_at_each_step(size, strategy):
+    def function(scan, h, xs):
+        def step(h, x):
+            best, order = lax.top_k(h + x, size // 2)
+            return jnp.concatenate([best, jnp.sort(h)[:, : size // 2]], 1), order
+
+        return scan(step, h, xs)
+
+    check(trained(function), normal(0, (2, size)), normal(1, (3, 2, size)), strategy=strategy)

@@ -13,8 +13,9 @@ from jax.typing import DTypeLike
 from .arrays import as_signed, cast, is_complex, is_float, pad, positions, repeated, span, where
 from .decomposition import Decomposition, operand_type
 
-MAX_SORTED = 32
-MAX_TOP_K_READS = MAX_SORTED**2  # top_k reads the whole axis for each result
+MAX_SORTED = 16_384
+_MOST_UNROLLED = 32  # elements, above which a sort is a loop
+_MOST_TOP_K_READS = 1024  # Picking results one at a time reads the whole axis for each.
 FEW_TO_PICK = 4  # picking this many, one at a time, costs about as much as a sort
 
 
@@ -80,9 +81,35 @@ def _merge_exchange_passes(size: int) -> Iterator[tuple[int, int, int]]:
         yield from ((power - bit, bit, bit) for power in powers if power > bit)
 
 
+def _sorting_order(keys: list[Array], axis: int) -> Array:
+    """The permutation of a stable sort, by a bitonic network whose passes are a loop."""
+    size = keys[0].shape[axis]
+    levels = (size - 1).bit_length()
+    # The padding sorts last, since among equal keys its positions are the greatest.
+    keys = [pad(x, axis, 0, 2**levels - size, fill=jnp.iinfo(x.dtype).max) for x in keys]
+    own = lax.iota(np.int32, 2**levels)
+
+    def exchange(state: Any, _: None) -> tuple[Any, None]:
+        keys, run, distance = state
+        partners = [jnp.take(x, own ^ distance, axis, mode="clip") for x in keys]
+        wants_least = ((own & distance) == 0) == ((own & run) == 0)
+        wants_least = lax.broadcast_in_dim(wants_least, keys[0].shape, [axis])
+        swaps = _precedes(partners, keys) == wants_least
+        keys = [lax.select(swaps, *pair) for pair in zip(partners, keys, strict=True)]
+        is_merged = distance == 1
+        return (keys, where(is_merged, 2 * run, run), where(is_merged, run, distance >> 1)), None
+
+    start: Any = [*keys, positions(keys[0], axis)], jnp.int32(2), jnp.int32(1)
+    (keys, *_), _ = lax.scan(exchange, start, length=levels * (levels + 1) // 2)
+    return span(keys[-1], axis, 0, size)
+
+
 def sort(*operands: Array, dimension: int, is_stable: bool, num_keys: int) -> Sequence[Array]:
     axis, size = dimension, operands[0].shape[dimension]
     keys = [key for x in operands[:num_keys] for key in _sort_keys(x)]
+    if size > _MOST_UNROLLED:
+        order = _sorting_order(keys, axis)
+        return [jnp.take_along_axis(x, order, axis, mode="clip") for x in operands]
     if len(operands) > num_keys or any(is_float(x) or is_complex(x) for x in operands):
         keys.append(positions(keys[0], axis))  # ties can be told apart, so keep their order
     arrays = [*keys, *operands]
@@ -119,7 +146,7 @@ def _pick_largest(keys: Array, count: int, axis: int) -> tuple[Array, Array]:
 
 def top_k(x: Array, *, k: int, axis: int, **_: Any) -> Sequence[Array]:
     keys = _total_order(x)
-    if 0 < k <= FEW_TO_PICK or (k and x.shape[axis] > MAX_SORTED):
+    if 0 < k <= FEW_TO_PICK or (k and _MOST_UNROLLED < x.shape[axis] <= _MOST_TOP_K_READS // k):
         keys, indices = _pick_largest(keys, k, axis)
     elif k:
         inverted, indices = lax.sort((~keys, positions(x, axis)), axis, num_keys=2)
@@ -131,15 +158,17 @@ def top_k(x: Array, *, k: int, axis: int, **_: Any) -> Sequence[Array]:
     return cast(keys, x.dtype), indices
 
 
-def _why_sort_too_large(eqn: JaxprEqn) -> str | None:
-    size = operand_type(eqn).shape[eqn.params["dimension"]]
-    return f"orders more than {MAX_SORTED} elements" if size > MAX_SORTED else None
+def _length(eqn: JaxprEqn) -> int:
+    return operand_type(eqn).shape[eqn.params.get("dimension", eqn.params.get("axis"))]
 
 
-def _why_top_k_too_large(eqn: JaxprEqn) -> str | None:
-    count, size = eqn.params["k"], operand_type(eqn).shape[eqn.params["axis"]]
-    most = MAX_TOP_K_READS // max(size, 1)
-    return f"picks more than {most} of {size} elements" if count > most else None
+def _why_too_large(eqn: JaxprEqn) -> str | None:
+    return f"orders more than {MAX_SORTED:,} elements" if _length(eqn) > MAX_SORTED else None
+
+
+def _is_long(eqn: JaxprEqn) -> bool:
+    is_picked = "k" in eqn.params and eqn.params["k"] * _length(eqn) <= _MOST_TOP_K_READS
+    return _length(eqn) > _MOST_UNROLLED and not is_picked
 
 
 RULES = {
@@ -148,6 +177,6 @@ RULES = {
     "eq_to": Decomposition(functools.partial(_compare_in_total_order, lax.eq)),
     "le_to": Decomposition(functools.partial(_compare_in_total_order, lax.le)),
     "lt_to": Decomposition(functools.partial(_compare_in_total_order, lax.lt)),
-    "sort": Decomposition(sort, why_too_large=_why_sort_too_large),
-    "top_k": Decomposition(top_k, why_too_large=_why_top_k_too_large),
+    "sort": Decomposition(sort, why_too_large=_why_too_large, is_better_in_xla=_is_long),
+    "top_k": Decomposition(top_k, why_too_large=_why_too_large, is_better_in_xla=_is_long),
 }

@@ -97,7 +97,11 @@ def _guard_of(item: Item) -> Guard | None:
     """The guard under which a select takes its first case, if it is uniform over a row."""
     if isinstance(item, Branch) or item.op != "map" or item.detail != "select":
         return None
-    flag = _unbroadcast(item.args[0])
+    return _guard_on(item.args[0])
+
+
+def _guard_on(flags: Node) -> Guard | None:
+    flag = _unbroadcast(flags)
     if flag.op == "map" and flag.detail == "ge" and flag.args[0].dtype.kind == "i":
         # Each result of a `cond` has its own comparison of the index. All must share one guard.
         index, bound = _unbroadcast(flag.args[0]), flag.args[1]
@@ -159,6 +163,9 @@ def _gathered(
         made = dict.fromkeys(node for item in group for node in _made_by(item))
         inside = set(group)
         results = [node for node in made if not readers[node] <= inside]
+        # A later guard may look through a result, to the number that it is a copy of.
+        sources = (it.source for it in map(_guard_on, results) if it and it.source in made)
+        results = list(dict.fromkeys([*results, *sources]))
         args = dict.fromkeys(
             [guard.source, *(it for each in group for it in each.args if it not in made)]
         )

@@ -40,14 +40,14 @@ def dealt_axis(codes: Codes, stripe: int) -> int | None:
     """The axis along which most of an array's elements are already dealt to lanes, or None."""
     if max(codes.shape, default=0) < LEAST_DEALT:
         return None
-    places = lanes_of(codes)
-    held = np.sort(codes[places < EVERY_LANE])
+    lanes = lanes_of(codes)
+    held = np.sort(codes[lanes < EVERY_LANE])
     if 2 * (np.count_nonzero(held[1:] != held[:-1]) + bool(len(held))) <= codes.size:
         return None
     if codes.size in codes.shape:
         return codes.shape.index(codes.size)
     changes = [
-        np.count_nonzero(np.diff(places, axis=axis)) / codes.size for axis in range(codes.ndim)
+        np.count_nonzero(np.diff(lanes, axis=axis)) / codes.size for axis in range(codes.ndim)
     ]
     return max(
         range(codes.ndim), key=lambda axis: (changes[axis] > 0.4 / stripe, codes.shape[axis], axis)

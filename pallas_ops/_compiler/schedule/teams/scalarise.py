@@ -79,10 +79,10 @@ class TeamScalariser(Scalariser[TeamLanes]):
         self._branch_depth, self._parameters = STEP, dict[int, int]()
 
     def _body(
-        self, nodes: Sequence[Node], roots: Sequence[Node], going: Node | None = None
+        self, nodes: Sequence[Node], roots: Sequence[Node], going: Sequence[Node] = ()
     ) -> None:
         outer = self._settled
-        self._settled |= {Guard(going, 1, True)} if going else set()
+        self._settled |= {Guard(flag, 1, True) for flag in going}
         self._follow_items(with_branches(nodes, roots, self._issued, self._settled))
         self._settled = outer
 

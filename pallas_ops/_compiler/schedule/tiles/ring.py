@@ -50,9 +50,8 @@ class Ring:
         per_lane: Callable[[np.ndarray], int],
     ) -> None:
         self.parts: dict[int, Part] = {}
-        self.places: dict[
-            Neighbours, tuple[int, int]
-        ] = {}  # each run's offset in a row's part: a per-lane scalar, and a constant
+        # Each run's offset in a row's part, as a scalar for each lane and a constant.
+        self.offsets_of: dict[Neighbours, tuple[int, int]] = {}
         self.row_bytes = 0
         for port in dict.fromkeys(run.port for run in runs):
             storage, own = stored[port], [run for run in runs if run.port == port]
@@ -74,5 +73,8 @@ class Ring:
                 found = [
                     np.searchsorted(*pair) for pair in zip(needed, by_block // unit, strict=True)
                 ]
-                places = (np.stack(found) * unit + by_block % unit).ravel()
-                self.places[run] = per_lane(places - places.min()), int(places.min())
+                own_offsets = (np.stack(found) * unit + by_block % unit).ravel()
+                self.offsets_of[run] = (
+                    per_lane(own_offsets - own_offsets.min()),
+                    int(own_offsets.min()),
+                )

@@ -43,7 +43,7 @@ class TileStep:
         self.runs = self._runs([it for it in loop.body if it in self.live and self._is_fetched(it)])
         runs = list(dict.fromkeys(self.runs.values()))
         self.ring = Ring(runs, stored, arrangement, self._by_lane, scalariser.lanes.per_lane)
-        self.live |= self.scalars.ancestors(place for place, _ in self.ring.places.values())
+        self.live |= self.scalars.ancestors(place for place, _ in self.ring.offsets_of.values())
 
         def schedule(
             body: Sequence[int],

@@ -155,7 +155,7 @@ class Streams:
     def read(self, run: Neighbours, lane_offset: int, stage: int) -> list[list[int]]:
         """Like `load`, but reads from a stage of the ring."""
         code, ring, storage = self.code, self.plan.step.ring, self.stored[run.port]
-        part, offset = ring.parts[run.port], ring.places[run][1]
+        part, offset = ring.parts[run.port], ring.offsets_of[run][1]
         own = code.map("add", code.op("mul", self._pair, by=part.pitch), lane_offset)
         address = code.map("add", code.map("add", code.special("shared"), own), stage)
         offset += self.plan.memory.ring + part.start * self.plan.arrangement.rows

@@ -327,7 +327,7 @@ class Writer:
         port, offset = value.detail
         run = self.step.runs.get(scalar) or Neighbours(port, offset, value.args[0], 1)
         if run not in frame.loaded and frame.stage is not None and scalar in self.step.runs:
-            (lane_offset, *_) = frame.value(self.step.ring.places[run][0])
+            (lane_offset, *_) = frame.value(self.step.ring.offsets_of[run][0])
             frame.loaded[run] = self.streams.read(run, lane_offset, frame.stage)
         elif run not in frame.loaded:
             frame.loaded[run] = self.streams.load(run, frame.value(run.lane_offset), frame.time)

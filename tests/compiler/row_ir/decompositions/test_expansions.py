@@ -43,8 +43,8 @@ def test_a_choice_of_platform_takes_cuda_or_else_the_default():
         (lambda x: lax.linalg.qr(x[:33]), "is larger than 32 on its shorter side"),
         (lambda x: geqrf(jnp.tile(x[:, :9], (40, 1))), "is larger than 32,768 elements"),
         (lambda x: lax.linalg.ormqr(x, x[0, :33], x), "is larger than 32 on its shorter side"),
-        (lax.sort, "orders more than 32 elements"),
-        (lambda x: lax.top_k(x, 11), "picks more than 10 of 100 elements"),
+        (lambda x: lax.sort(jnp.tile(x, 164)), "orders more than 16,384 elements"),
+        (lambda x: lax.top_k(jnp.tile(x, 164), 11), "orders more than 16,384 elements"),
         (
             lambda x: lax.reduce_window(x, 0.0, lax.add, (9, 9)),
             "has a window of more than 64 elements",

@@ -53,3 +53,17 @@ def test_the_sorting_network_at_other_sizes():
     for size in (2, 8, 13, 17, 32):
         (result,) = jax.jit(expansion(equation(lax.sort, x[:, :size])))(x[:, :size])
         np.testing.assert_array_equal(result, np.sort(x[:, :size]))
+
+
+@pytest.mark.parametrize("size", [33, 64, 300])
+def test_long_sorts_are_stable_with_ties_nans_and_the_largest_integer(size):
+    def function(x, small):
+        return {
+            "float": lax.sort((x, small), num_keys=1),
+            "keys": lax.sort((small > 0, small, x), num_keys=2),
+            "axis": lax.sort(jnp.stack([x, -x], 2), 1),
+            "top_k": [lax.top_k(x, 32), lax.top_k(small, size)],
+        }
+
+    small = np.where(normal(ROWS, size) > 0, integers(ROWS, size, dtype=np.int8), np.int8(127))
+    check(function, awkward(ROWS, size), small)
