@@ -13,8 +13,10 @@ from typing import Any
 from unittest import mock
 
 import jax
+from jax.experimental.mosaic.gpu import core as mosaic
 from jax.extend.backend import get_backend
 from jax.interpreters import mlir
+from jaxlib.mlir.passmanager import PassManager
 from tqdm import tqdm
 
 from perf import catalogue
@@ -39,6 +41,15 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def _anonymous(serialised: Any, *args: Any, **options: Any) -> Any:
+    """A Mosaic module without its source files' paths, or its number in this process."""
+    module = serialised(*args, **options)
+    if "mosaic_gpu.dump_basename" in module.operation.attributes:
+        del module.operation.attributes["mosaic_gpu.dump_basename"]
+    PassManager.parse("builtin.module(strip-debuginfo)", module.context).run(module.operation)
+    return module
+
+
 def digests(pattern: str) -> dict[str, Any]:
     (device,) = (
         it for name, it in sys.modules.items() if re.fullmatch(r"pallas_ops\.\w+\.device", name)
@@ -46,6 +57,7 @@ def digests(pattern: str) -> dict[str, Any]:
     device._installed_gpu = lambda: device.Device(90, kind="NVIDIA H100 80GB HBM3")
     # A callback asks for the backend that will run it, and this machine may have none for CUDA.
     mock.patch.object(mlir.ModuleContext, "get_backend", lambda *_, **__: get_backend()).start()
+    mosaic._run_serde_pass = functools.partial(_anonymous, mosaic._run_serde_pass)
     found = {}
     for case in tqdm([it for it in catalogue.cases() if re.search(pattern, it.title)], leave=False):
         ways = {case.title: case.ours, f"{case.title}, as fuse(grad)": case.around}

@@ -87,8 +87,6 @@ _WITH_FLAGS = {
     "diffrax_neural_ode",
     "diffrax_neural_ode +grad",
     "optimistix_curve_fits",
-    "numpyro_nuts_schools",
-    "numpyro_nuts_logistic",
     "gamma_draws",
     "odeint_regions",
 }

@@ -15,7 +15,7 @@ from pallas_ops._compiler.row_ir.ir import Node
 
 # A branch costs a vote, and no other work can overlap it. With this many instructions per lane
 # inside, the loss is small even if the branch is always taken.
-LEAST_SKIPPED = 500
+LEAST_SKIPPED = 1000
 
 
 class Guard(NamedTuple):
