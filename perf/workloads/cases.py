@@ -77,7 +77,8 @@ _TARGETS = {
     "chaos_long": 1.05,
 }
 
-# The solvers and samplers whose loop is a `while`. The flags crash XLA on odeint's gradient.
+# The solvers and samplers whose loop is a `while`. The flags crash XLA on NUTS, and on odeint's
+# gradient.
 _WITH_FLAGS = {
     "diffrax_tsit5_ensemble",
     "diffrax_tsit5_ensemble +grad",
