@@ -14,11 +14,11 @@ from jax import lax
 from jax.interpreters import partial_eval as pe
 
 import pallas_ops as po
+from pallas_ops._compiler.kernel_ir import branches
 from pallas_ops._compiler.loop_ir import loop
 from pallas_ops._compiler.lowering import kernel, once, pipeline, strategy
 from pallas_ops._compiler.row_ir import build
 from pallas_ops._compiler.row_ir.evaluate import evaluate
-from pallas_ops._compiler.schedule.teams import branches
 from pallas_ops._runtime import device
 from tests.accuracy import assert_accurate, run_in_float64
 from tests.random_steps import REPORTS, random_step

@@ -9,6 +9,7 @@ there, or NOWHERE. A layout with a single column gives every lane every element.
 """
 
 import abc
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -115,6 +116,14 @@ class Lanes(abc.ABC):
     @abc.abstractmethod
     def lookup(self, table: Codes) -> Callable[[int], int]:
         """Puts a table in shared memory. Returns a function from an index to its element."""
+
+    def in_branch(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which a branch's body is unrolled."""
+        return contextlib.nullcontext()
+
+    def after_branch(self, branch: int) -> None:
+        """Is told the scalar of the branch whose body was unrolled last."""
+        return
 
     def fetch(self, codes: Codes, positions: np.ndarray, padding: int = NOWHERE) -> list[int]:
         """Returns scalars that hold an array at `positions`, loading or exchanging as needed."""

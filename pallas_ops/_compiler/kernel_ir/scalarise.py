@@ -12,6 +12,7 @@ import numpy as np
 from pallas_ops._compiler.row_ir.ir import Node, Program
 from pallas_ops._compiler.row_ir.maps import INT32
 
+from .branching import Brancher
 from .lanes import Codes, Lanes, Team, in_memory, uniform, whole_port
 from .scalars import BEFORE, STEP, ScalarLoop, Scalars
 
@@ -66,6 +67,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         # By port, the strides at which neighbouring lanes access it.
         self.gaps = defaultdict[int, Counter[int]](Counter)
         self.results: dict[Node, list[Codes]] = {}
+        self.brancher = Brancher(self.lanes, self.codes, self.results, self._follow)
         self._constants: dict[tuple, Codes] = {}
 
     @abc.abstractmethod
@@ -100,7 +102,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         init = self._fetch_all(carries, layouts)
         carried = self._carry(carries, layouts)
         ys = [each.node for each in program.ys]
-        self._body(program.nodes, [*program.nexts, *ys])
+        self.brancher.unroll(program.nodes, [*program.nexts, *ys])
         nexts = self._fetch_all(program.nexts, layouts)
         stores = self._stores(count, ys, list(map(self._stored_positions, ys)))
         last = self._stores(0, carries, layouts)
@@ -126,20 +128,13 @@ class Scalariser[Kind: Lanes](abc.ABC):
             carried += scalars
         return tuple(carried)
 
-    def _body(
-        self, nodes: Sequence[Node], roots: Sequence[Node], going: Sequence[Node] = ()
-    ) -> None:
-        """Unrolls a step that computes `roots`. `going` are the flags that keep it running."""
-        self._follow(nodes)
-
-    def _follow(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            if node.op == "loop":
-                self.results[node] = self._loop(node)
-            elif node.op == "result":
-                self.codes[node] = self.results[node.args[0]][node.detail]
-            else:
-                self.codes[node] = self._value(node)
+    def _follow(self, node: Node) -> None:
+        if node.op == "loop":
+            self.results[node] = self._loop(node)
+        elif node.op == "result":
+            self.codes[node] = self.results[node.args[0]][node.detail]
+        else:
+            self.codes[node] = self._value(node)
 
     def _value(self, node: Node) -> Codes:
         args = [self.codes[each] for each in node.args]
@@ -151,7 +146,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
             case "map":
                 at = self._positions(node, *args)
                 operands = zip(*(self.lanes.fetch(each, at) for each in args), strict=True)
-                scalars = [self._map(node, *each) for each in operands]
+                scalars = [self._map(node, *self.brancher.pinned(each)) for each in operands]
                 return self.lanes.held(scalars, at, node.shape)
             case "reduce":
                 return self._reduce(node, *args)
@@ -214,7 +209,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         with s.inner_block() as body:
             carried = self._carry(inner.carries, layouts)
             # An open loop carries whether any of the row's predicates holds, and then those.
-            self._body(inner.nodes, inner.nexts, inner.carries[: 2 * inner.is_open])
+            self.brancher.unroll(inner.nodes, inner.nexts, inner.carries[: 2 * inner.is_open])
             nexts = self._fetch_all(inner.nexts, layouts)
         loop = ScalarLoop(carried, tuple(body), nexts, inner.length, inner.is_open)
         number = s.add("loop", init, INT32, loop, len(s.blocks) - 1)

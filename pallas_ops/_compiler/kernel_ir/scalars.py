@@ -44,9 +44,10 @@ class ScalarLoop(NamedTuple):
 class ScalarBranch(NamedTuple):
     """A body that runs if the flag is set for any row that shares a warp or a barrier."""
 
-    parameters: tuple[int, ...]
+    # These are named as a loop's, since it is scheduled as a loop of at most one turn.
+    carries: tuple[int, ...]  # its parameters
     body: tuple[int, ...]
-    results: tuple[int, ...]
+    nexts: tuple[int, ...]  # its results
 
 
 class Scalars:
@@ -140,10 +141,8 @@ class Scalars:
                 found.add(number)
                 value = self.values[number]
                 pending += value.args
-                if isinstance(value.detail, ScalarLoop):
+                if isinstance(value.detail, ScalarLoop | ScalarBranch):
                     pending += [*value.detail.carries, *value.detail.nexts]
-                elif isinstance(value.detail, ScalarBranch):
-                    pending += [*value.detail.parameters, *value.detail.results]
         return found
 
 

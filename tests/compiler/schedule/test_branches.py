@@ -1,6 +1,7 @@
 """Costly work that only one side of a `cond` or a select reads is skipped by a real branch."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
@@ -10,25 +11,41 @@ import pytest
 from jax import lax
 
 import pallas_ops as po
+from pallas_ops._compiler.kernel_ir import branches
 from pallas_ops._compiler.kernel_ir.code import Code
-from pallas_ops._compiler.schedule.teams import branches, cells, writer
+from pallas_ops._compiler.lowering.strategy import _searched
+from pallas_ops._compiler.schedule.teams import cells, writer
 from pallas_ops._compiler.schedule.teams.cells import Cells, TooManyCellsError
 from pallas_ops._compiler.schedule.teams.scalarise import scalarised
 from tests.interpreters import threads
-from tests.rows_support import check, check_auto, like, trained
+from tests.rows_support import (
+    assert_matches,
+    by_lax,
+    check,
+    check_auto,
+    compiled,
+    like,
+    plans,
+    trained,
+)
 from tests.support import MOSAIC, ON_GPU, lower_for_cuda, lowered_kernels, normal
 
 each_team = pytest.mark.parametrize("strategy", ["thread", "warp", "block"])
 each_backend = pytest.mark.parametrize("backend", [MOSAIC, "triton"])
 
 
+def forget_plans():
+    for cached in scalarised, _searched:
+        cached.cache_clear()
+
+
 @pytest.fixture
 def made():
     """Counts the branches that are written."""
-    scalarised.cache_clear()
+    forget_plans()
     with mock.patch.object(Code, "branch", autospec=True, side_effect=Code.branch) as spy:
         yield spy
-    scalarised.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture
@@ -130,6 +147,29 @@ def test_the_body_of_a_while_loop_needs_no_branch(monkeypatch, made):
     step = lambda h, turns: jax.vmap(row)(h, turns)
     check(lambda scan, *args: scan(step, *args), normal(0, (2, 4)), np.int32([[2, 0], [1, 3]]))
     assert not made.called
+
+
+@pytest.mark.parametrize(
+    ("backend", "blocks"), [("triton", 1), pytest.param("mosaic", 3, marks=MOSAIC.marks)]
+)
+def test_branches_beside_tensor_cores(eagerly, backend, blocks):
+    def row(h, kind):
+        reset = lambda h: lax.cond(h.sum() > 0, mix, jnp.cos, mix(h))
+        return lax.switch(kind, [jnp.tanh, reset, lambda h: h[jnp.argmax(h) - jnp.arange(80)]], h)
+
+    def function(scan, w, h, kinds):
+        return scan(lambda h, kinds: (jax.vmap(row)(h @ w, kinds),) * 2, h, kinds)
+
+    # At some steps no row takes a branch, so its buffers alternate out of step with the loop's.
+    kinds = (
+        np.random.default_rng(0).integers(0, 3, (7, 11), "int32")
+        * np.int32([[1, 0, 0, 1, 1, 0, 1]]).T
+    )
+    args = normal(0, (80, 80), scale=0.1), normal(1, (11, 80)), kinds
+    with plans(blocks=blocks) as launched:
+        program = compiled(function, functools.partial(po.scan, backend=backend), *args)
+    assert [plan.arrangement.blocks for plan in launched] == [blocks]
+    assert_matches(program(*args), by_lax(function, *args), 1e-4)
 
 
 def refreshed(scan, xs):

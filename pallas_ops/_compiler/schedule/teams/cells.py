@@ -6,7 +6,7 @@ permanent cells with negative numbers.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pallas_ops._compiler.kernel_ir.scalars import STEP, Scalars
@@ -34,6 +34,7 @@ class Cells:
         self.below = self.above = 0  # how many are used on each side of 0
         self._most, self._ring = most // rows_in_block, _RING_CELLS // rows_in_block
         self._next = 0
+        self._lent: set[int] = set()
         self._ring_depth = STEP  # the depth of the block of code that owns the ring
         self._writes: dict[int, int] = {}  # by cell, the publication that it holds
         self._reads: dict[int, int] = {}  # by cell, its last read
@@ -73,25 +74,18 @@ class Cells:
         return number
 
     @contextlib.contextmanager
-    def in_branch(self) -> Iterator[set[int]]:
-        """Lends the ring to a branch, which starts and ends with a barrier.
-
-        On exit, the yielded set holds the cells that the branch used.
-        """
-        depth, reads, writes, touched = (
-            self._ring_depth,
-            self._reads,
-            dict(self._writes),
-            set[int](),
-        )
+    def in_branch(self) -> Iterator[None]:
+        """Lends the ring to a branch, which starts and ends with a barrier."""
+        depth, reads, writes = self._ring_depth, self._reads, dict(self._writes)
         if len(self.scalars.blocks) - 1 > depth + 1:  # In an inner loop, nothing uses the ring.
-            yield touched
+            yield
             return
         self._ring_depth, self._reads = depth + 1, {}
-        yield touched
-        touched.update(self._reads, (cell for cell, _ in self._writes.items() - writes.items()))
+        yield
+        self._lent = {*self._reads, *(cell for cell, _ in self._writes.items() - writes.items())}
         self._ring_depth, self._reads = depth, reads
 
-    def free_after(self, cells: Iterable[int], branch: int) -> None:
-        """Keeps later words from being written to these cells until the branch has ended."""
-        self._reads.update(dict.fromkeys(cells, branch))
+    def free_after(self, branch: int) -> None:
+        """Keeps later words out of the cells that the last branch used, until it has ended."""
+        self._reads.update(dict.fromkeys(self._lent, branch))
+        self._lent = set()

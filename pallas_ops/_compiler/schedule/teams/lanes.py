@@ -6,6 +6,7 @@ This adds two operations to the scalar program.
     read       reads cell `detail` plus its first argument. The others are the writes that it awaits
 """
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -63,6 +64,12 @@ class TeamLanes(Lanes):
         self._published: dict[int, list[int]] = {}
         self._shuffles = Counter[int]()
         self._positions: dict[tuple[Shape, int | None], np.ndarray] = {}
+
+    def in_branch(self) -> contextlib.AbstractContextManager[None]:
+        return self.cells.in_branch()
+
+    def after_branch(self, branch: int) -> None:
+        self.cells.free_after(branch)
 
     def positions(self, shape: Shape, axis: int | None) -> np.ndarray:
         """The layout of an array that is dealt along `axis`, or replicated if that is None."""

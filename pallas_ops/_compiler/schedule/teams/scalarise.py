@@ -15,24 +15,17 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from pallas_ops._compiler.kernel_ir.lanes import (
-    EVERY_LANE,
     Codes,
     Team,
-    distinct,
     filled,
-    in_every_lane,
-    lanes_of,
     owners_of,
     uniform,
-    with_scalars,
 )
 from pallas_ops._compiler.kernel_ir.scalarise import Scalariser, Unrolled
-from pallas_ops._compiler.kernel_ir.scalars import STEP, ScalarBranch
 from pallas_ops._compiler.row_ir.ir import Node, Program
 from pallas_ops._compiler.row_ir.maps import BOOL, INT32
 from pallas_ops._runtime import device
 
-from .branches import Branch, Guard, Item, with_branches
 from .cells import TooManyCellsError
 from .costs import Costs
 from .distribution import avoided_axes, best_axis, is_in_one_lane
@@ -52,7 +45,7 @@ def scalarised(
     try:
         return scalariser, scalariser.run()
     except TooManyCellsError:
-        if not scalariser.branches:
+        if not scalariser.brancher.count:
             raise
     # Retry without branches. What a branch reads from outside takes cells that are never reused.
     scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, may_branch=False)
@@ -72,71 +65,8 @@ class TeamScalariser(Scalariser[TeamLanes]):
         lanes = functools.partial(TeamLanes, most_cells=most_cells)
         super().__init__(program, team, lanes, strides, reloaded)
         self.avoided = avoided_axes(program)
-        self.branches = 0
-        self._issued = Costs(program, team, device.target()).issued_by if may_branch else {}
-        self._settled = frozenset[Guard]()  # guards already known to hold for some row
-        # The innermost branch's depth, and its parameter for each scalar from outside.
-        self._branch_depth, self._parameters = STEP, dict[int, int]()
-
-    def _body(
-        self, nodes: Sequence[Node], roots: Sequence[Node], going: Sequence[Node] = ()
-    ) -> None:
-        outer = self._settled
-        self._settled |= {Guard(flag, 1, True) for flag in going}
-        self._follow_items(with_branches(nodes, roots, self._issued, self._settled))
-        self._settled = outer
-
-    def _follow_items(self, items: Sequence[Item]) -> None:
-        for item in items:
-            if isinstance(item, Branch):
-                self._branch(item)
-            else:
-                self._follow([item])
-
-    def _branch(self, branch: Branch) -> None:
-        s, flag = self.scalars, self._flag(branch.guard)
-        outer = self._branch_depth, self._parameters, self._settled
-        self.branches += 1
-        with s.inner_block() as body, self.lanes.cells.in_branch() as touched:
-            depth, parameters = len(s.blocks) - 1, dict[int, int]()
-            self._branch_depth, self._parameters = depth, parameters
-            self._settled |= {branch.guard}
-            self._follow_items(branch.items)
-        self._branch_depth, self._parameters, self._settled = outer
-
-        # A loop's node has no value of its own, so its results leave the branch instead.
-        leaving = [it for node in branch.results for it in self._results_of(node)]
-        held = (owners_of(it)[lanes_of(it) <= EVERY_LANE] for it in leaving)
-        results = [it for it in distinct(np.concatenate(list(held))) if s.depths[it] == depth]
-        detail = ScalarBranch(tuple(parameters.values()), tuple(body), tuple(results))
-        number = s.add("branch", (flag, *parameters), INT32, detail, len(s.blocks) - 1)
-        self.lanes.cells.free_after(touched, number)
-        outside = {it: s.add("result", (number,), s.dtype(it), i) for i, it in enumerate(results)}
-        for node in branch.results:
-            codes = [with_scalars(it, lambda n: outside.get(n, n)) for it in self._results_of(node)]
-            if node.op == "loop":
-                self.results[node] = codes
-            else:
-                (self.codes[node],) = codes
-
-    def _results_of(self, node: Node) -> list[Codes]:
-        return self.results[node] if node.op == "loop" else [self.codes[node]]
-
-    def _flag(self, guard: Guard) -> int:
-        s, (source, least, holds) = self.scalars, guard
-        (flag,) = self.lanes.fetch(self.codes[source], in_every_lane(1))
-        if source.dtype != BOOL:
-            flag = s.map("ge", flag, s.constant(least, source.dtype))
-        return flag if holds else s.map("xor", flag, s.constant(True, BOOL))
-
-    def _in_branch(self, operands: Sequence[int]) -> Sequence[int]:
-        """Routes an operand through a branch parameter, so code motion cannot hoist its user."""
-        s, latest = self.scalars, max(operands, key=self.scalars.depths.__getitem__)
-        if not STEP <= s.depths[latest] < self._branch_depth:
-            return operands
-        if latest not in self._parameters:
-            self._parameters[latest] = s.carried(s.dtype(latest), self._branch_depth)
-        return [self._parameters[latest] if each == latest else each for each in operands]
+        if may_branch:
+            self.brancher.issued = Costs(program, team, device.target()).issued_by
 
     def _axis(self, node: Node, *operands: Codes) -> int | None:
         """The axis along which to deal a node. It follows the operands where it can."""
@@ -155,7 +85,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
     def _map(self, node: Node, *operands: int) -> int:
         if node.detail == "vote":
             return self.scalars.add("vote", operands, node.dtype)
-        return super()._map(node, *self._in_branch(operands))
+        return super()._map(node, *operands)
 
     def _value(self, node: Node) -> Codes:
         s = self.scalars

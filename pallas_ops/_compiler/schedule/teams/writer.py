@@ -298,13 +298,13 @@ class _Writer:
         outer, self.barriers = self.barriers, Barriers()
 
         def taken(*values: int) -> list[int]:
-            self.known.update(zip(branch.parameters, values, strict=True))
+            self.known.update(zip(branch.carries, values, strict=True))
             used = (self.values[it].op for it in self.step.inside(branch.body))
             # A block's vote is a barrier already, and a warp's is not.
             self._barrier(1 < self.step.lanes <= WARP and not _SHARED.isdisjoint(used))
             self._block(branch.body)
             self._barrier(self.barriers.has_accesses())
-            return [self.known[each] for each in branch.results]
+            return [self.known[each] for each in branch.nexts]
 
         results = self.code.branch(self._vote(flag), operands, taken)
         self.barriers = outer

@@ -92,6 +92,8 @@ class Timer:
                 latency = _DEPENDENT * issue
             elif value.op == "multiply":
                 alone += self._of_product(value.detail, value.args[1:])
+            elif value.op == "branch":
+                alone += self._of_turn(self.step.inner[item.scalar])
             elif value.op == "loop":
                 alone += value.detail.length * self._of_turn(self.step.inner[item.scalar])
             elif value.op == "publish":

@@ -25,8 +25,8 @@ from pallas_ops._compiler.kernel_ir.lanes import (
 )
 from pallas_ops._compiler.kernel_ir.scalarise import Scalariser
 from pallas_ops._compiler.kernel_ir.wishes import MOST_SCALARS
-from pallas_ops._compiler.row_ir.ir import Node, Program
-from pallas_ops._compiler.row_ir.maps import FLOAT32, INT32
+from pallas_ops._compiler.row_ir.ir import Node, Program, nested
+from pallas_ops._compiler.row_ir.maps import FLOAT32, INT32, MAPS
 from pallas_ops._runtime.device import Device
 
 from .arrangement import LANES_IN_WARP, Arrangement
@@ -83,6 +83,18 @@ class TileScalariser(Scalariser[TileLanes]):
         self.arrangement, self.device = arrangement, device
         self.places = places_of(program)
         self._weights: dict[tuple, Weights] = {}
+        if not arrangement.is_spread:  # Its blocks might disagree, once a wait has given up.
+            self.brancher.issued = {node: self._issued(node) for node in nested(program.nodes)}
+
+    def _issued(self, node: Node) -> float:
+        """Roughly how many instructions a node takes in a thread, which has two rows or more."""
+        if node.op == "loop":
+            return node.detail.length * sum(map(self._issued, node.detail.nodes))
+        if node.op not in ("map", "reduce", "take"):
+            return 0
+        size = node.args[0].size if node.op == "reduce" else node.size
+        scalars = size if size < LEAST_DEALT else math.ceil(size / self.arrangement.lanes)
+        return 2 * scalars * (MAPS[node.detail].instructions if node.op == "map" else 4)
 
     def _positions(self, node: Node, *operands: Codes) -> np.ndarray:
         if node.size < LEAST_DEALT or (node.size <= MOST_UNIFORM and _is_uniform(operands)):

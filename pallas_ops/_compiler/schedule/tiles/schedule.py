@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_ops._compiler.kernel_ir.scalars import ScalarLoop, Scalars
+from pallas_ops._compiler.kernel_ir.scalars import ScalarBranch, ScalarLoop, Scalars
 
 from .arrangement import Arrangement
 
@@ -93,7 +93,7 @@ class Schedule:
         self.exchanges = self._exchanges(arrangement)
 
         first = self._needed(map(Compute, self.exchanges[0].buffers)) if self.exchanges else []
-        has_loop = any(self._values[each.scalar].op == "loop" for each in first)
+        has_loop = any(self._values[each.scalar].op in ("loop", "branch") for each in first)
         # The head is computed by the previous turn, or for the first step by the prologue.
         self.head = [each.scalar for each in first] if may_look_ahead and not has_loop else []
         self._done.update(map(Compute, self.head))
@@ -215,7 +215,7 @@ class Schedule:
 def inputs_of(scalars: Scalars, number: int) -> Sequence[int]:
     """A scalar's arguments, and for a loop also the outer values that its body reads."""
     value = scalars.values[number]
-    if not isinstance(loop := value.detail, ScalarLoop):
+    if not isinstance(loop := value.detail, ScalarLoop | ScalarBranch):
         return value.args
     read = [*value.args, *loop.nexts, *(arg for it in loop.body for arg in inputs_of(scalars, it))]
     return sorted(set(read) - set(loop.body))

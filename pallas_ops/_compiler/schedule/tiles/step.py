@@ -60,10 +60,11 @@ class TileStep:
         self.main = schedule([*loop.body, *self.stores], [*loop.nexts, *self.stores], nexts, True)
         self.inner: dict[int, Schedule] = {}
         for number in sorted(self.live):
-            if (value := self.values[number]).op == "loop":
+            if (value := self.values[number]).op in ("loop", "branch"):
                 carries, body, after, *_ = value.detail
                 self.live.update(carries)
-                self.inner[number] = schedule(body, after, dict(zip(carries, after, strict=True)))
+                nexts = dict(zip(carries, after if value.op == "loop" else carries, strict=True))
+                self.inner[number] = schedule(body, after, nexts)
         computed = (each for each in self.main.actions if isinstance(each, Compute))
         # Whether the ring is read for a turn's own step, for the next, or for both.
         self.steps_read = sorted({it.is_ahead for it in computed if it.scalar in self.runs})

@@ -100,7 +100,8 @@ class Writer:
         self.turns_taken = {it: self.zero for it in self.step.inner if self._is_open(it)}
 
     def _is_open(self, loop: int) -> bool:
-        return self.step.values[loop].detail.is_open
+        """Whether the number of its turns depends on the data, as a branch's does too."""
+        return self.step.values[loop].op == "branch" or self.step.values[loop].detail.is_open
 
     def _own_weights(self, pointers: Sequence[int]) -> list[int]:
         ports = {port.node: port for port in self.step.program.consts}
@@ -303,6 +304,8 @@ class Writer:
                 self._store([scalar], self._packed([scalar], frame), frame.time)
             case "multiply":
                 frame.results[scalar] = self.multiplier.multiply(*self._product(frame, scalar))
+            case "branch":
+                frame.results[scalar] = self._branch(frame, scalar)
             case "loop":
                 write = self._open_loop if self._is_open(scalar) else self._inner_loop
                 frame.results[scalar] = write(frame, scalar)
@@ -369,23 +372,42 @@ class Writer:
         stop = code.constant(value.detail.length)
         return self._loop(self.zero, stop, list(map(frame.value, value.args)), turn)
 
-    def _open_loop(self, frame: _Turn, scalar: int) -> _Rows:
-        """Writes a while loop, which runs until every row of the tile is done.
+    def _vote(self, flags: Sequence[int]) -> int:
+        """Whether any row of the tile has its flag set.
 
         Each warp holds all rows, and computes their flags by the same instructions from the same
         words. So a vote within a warp gives one answer in the whole cluster.
         """
         code = self.code
+        own = map(code.both, flags, (row.exists for row in self.streams.rows))
+        flag = functools.reduce(functools.partial(code.map, "or"), own)
+        return ptx.vote(code, flag, Scope.WARP, agreed=Scope.CLUSTER)
 
-        def voted(values: _Rows) -> tuple[int, _Rows]:
-            flags = map(code.both, values[0], (row.exists for row in self.streams.rows))
-            flag = functools.reduce(functools.partial(code.map, "or"), flags)
-            return ptx.vote(code, flag, Scope.WARP, agreed=Scope.CLUSTER), values
+    def _counted_turn(self, frame: _Turn, scalar: int, values: _Rows) -> _Rows:
+        total = self.turns_taken[scalar]
+        self.turns_taken[scalar] = self.code.op("add", total, by=1)
+        return self._inner_turn(frame, scalar, total, values)
+
+    def _open_loop(self, frame: _Turn, scalar: int) -> _Rows:
+        """All rows of the tile go on together, until every one of them is done."""
 
         def turn(state: tuple[int, _Rows]) -> tuple[int, _Rows]:
-            total = self.turns_taken[scalar]
-            self.turns_taken[scalar] = code.op("add", total, by=1)
-            return voted(self._inner_turn(frame, scalar, total, state[1]))
+            values = self._counted_turn(frame, scalar, state[1])
+            return self._vote(values[0]), values
 
         init = list(map(frame.value, self.step.values[scalar].args))
-        return self._carrying(code.repeat, voted(init), turn)[1]
+        return self._carrying(self.code.repeat, (self._vote(init[0]), init), turn)[1]
+
+    def _branch(self, frame: _Turn, scalar: int) -> _Rows:
+        code, (flags, *operands) = self.code, map(frame.value, self.step.values[scalar].args)
+        values, tree = jax.tree.flatten(operands)
+        is_taken, before = self._vote(flags), dict(self.turns_taken)
+
+        def taken(*args: int) -> list[int]:
+            results = self._counted_turn(frame, scalar, jax.tree.unflatten(tree, args))
+            return [*map(self.turns_taken.__getitem__, before), *jax.tree.leaves(results)]
+
+        found = code.branch(is_taken, values, taken)
+        for (loop, old), new in zip(before.items(), found, strict=False):
+            self.turns_taken[loop] = code.map("select", is_taken, new, old)
+        return list(itertools.batched(found[len(before) :], self.count))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pallas_ops._compiler.row_ir.ir import Node
+from pallas_ops._compiler.row_ir.ir import Node, nested
 
 # A branch costs a vote, and no other work can overlap it. With this many instructions per lane
 # inside, the loss is small even if the branch is always taken.
@@ -87,6 +87,14 @@ def _updated_by(item: Item) -> list[Node]:
     return [each for each in item.args[:count] if each.home is not None]
 
 
+def _may_be_skipped(item: Item) -> bool:
+    """Writes must happen. A tile's step is scheduled around its products, so they stay too."""
+    if isinstance(item, Branch):
+        return True
+    has_product = any(node.op == "product" for node in nested([item]))
+    return item.home is None and not (has_product or _updated_by(item))
+
+
 def _unbroadcast(node: Node) -> Node:
     """The single number that all of a node's elements are copies of, or else the node."""
     source = _unbroadcast(node.args[0]) if node.op == "move" and len(node.args) == 1 else node
@@ -123,8 +131,7 @@ def _guarded(
         mask = -1
         for node in _made_by(item):
             mask &= masks.get(node, -1)
-        is_array = isinstance(item, Node) and item.home is not None
-        found[item] = mask = 0 if mask < 0 or is_array or _updated_by(item) else mask
+        found[item] = mask = mask if mask > 0 and _may_be_skipped(item) else 0
         uses = [mask] * len(item.args)
         if guard := _guard_of(item):
             for position, side in enumerate([guard, guard._replace(holds=False)], 1):
