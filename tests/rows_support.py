@@ -1,4 +1,4 @@
-"""For tests of the row kernels. Functions here take `scan` first, as the corpus's do."""
+"""Helpers for tests of loops. A function under test takes the `scan` to use as its first argument."""
 
 import contextlib
 import functools
@@ -91,7 +91,7 @@ def plans(**wishes):
 def on_rows(
     function, *args, strategy=None, lanes=0, stripe=0, scan=None, kernels=1, backend="triton"
 ):
-    """Proves that every loop ran by rows, in that many kernels or more, and on this strategy."""
+    """Runs the function, and proves that it launched at least that many kernels, on this strategy."""
     with plans(lanes=lanes or LANES.get(strategy, 0), stripe=stripe) as launched:
         program = compiled(function, scan or functools.partial(po.scan, backend=backend), *args)
     assert launches(program, backend) >= kernels
@@ -102,6 +102,7 @@ def on_rows(
 
 
 def check(function, *args, tolerance=2e-5, **options):
+    """Compares `function(scan, *args)` in kernels with `lax.scan`, both in true float32."""
     actual = on_rows(function, *args, **options)
     assert_matches(actual, by_lax(function, *args), tolerance)
     return actual

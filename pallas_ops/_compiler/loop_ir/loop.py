@@ -54,9 +54,10 @@ class Loop:
     is_open: bool = False
     # Maps each product that is to run on tensor cores to the operand index of its weights.
     products: Mapping[Op, int] = field(default_factory=dict)
-    # These carries may differ among rows that vote separately. Each ends as the maximum over rows.
+    # Counters and flags that JAX shares among all rows, but of which a kernel keeps a copy in each.
+    # The copies stop at different turns, and JAX's value is the largest of them.
     maxima: frozenset[Var] = frozenset()
-    is_reproducible: bool = False  # see `Program`
+    is_reproducible: bool = False  # see `Program` in `row_ir/ir.py`
 
     @functools.cached_property
     def consts(self) -> list[Var]:
@@ -76,7 +77,7 @@ class Loop:
 
     @property
     def state(self) -> list[Var]:
-        """The carries, and in a one-step loop those of its `while_loop`s, even if unused later."""
+        """The carries. A lone `while_loop` is wrapped in a loop of one step, so its own count too."""
         inner = [op.params["loop"] for op in self.open_loops if self.length == 1]
         return [*self.carries, *(var for each in inner for var in each.carries)]
 

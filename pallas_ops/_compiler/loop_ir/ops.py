@@ -65,7 +65,7 @@ class Op:
     def written(self) -> "Op":
         """The operation to name in a message, which is usually the one that the user wrote.
 
-        For a solver's call or an unknown primitive, the part at fault says more than the whole.
+        If the user called a solver or an unknown primitive, it is the operation inside that failed.
         """
         whole = self.origin or self
         is_call = whole.name == "custom_linear_solve" or not purity.is_known(whole.name)

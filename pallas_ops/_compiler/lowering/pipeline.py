@@ -95,8 +95,8 @@ def _compile(loop: Loop, target: Target, steps: int) -> Compiled:
     kernels: list[Rows] = []
 
     def run_chunk(chunk: Loop, given: Values) -> Results:
-        # Only equal chunks are known to be aligned. Unequal ones start anywhere, and the xs of an
-        # unchunked loop may be the caller's own slices.
+        # A kernel reads a slice in place only if its address is aligned, as an equal chunk's is.
+        # Unequal chunks start anywhere, and an unchunked loop's xs may be the caller's own slices.
         is_aligned = loop.length % steps == 0 and steps < loop.length
         slices = {id(given[each]) for each in chunk.xs if is_aligned}
 

@@ -290,7 +290,7 @@ class _Walker:
         self._add_loop(op, _walked(loop, set(loop.ops if is_core else loop.core)), ends)
 
     def _add_unrolled(self, op: Op, loop: Loop, consts: int, is_core: bool) -> None:
-        """Unrolls a short inner scan, so that each of its many residuals can be placed alone."""
+        """Unrolls a short inner scan, so that `partition` can treat each of its residuals apart."""
         count, times = len(loop.carries), range(loop.length)
         fixed, state, streams = (
             op.invars[:consts],
@@ -378,7 +378,7 @@ def _selected(index: Any, cases: list[list[Any]]) -> list[Any]:
 
 
 def _expansion(op: Op, is_core: bool) -> Callable[..., Any] | None:
-    if op.name == "psum_invariant":  # By now, no type says over which devices a value varies.
+    if op.name == "psum_invariant":  # It differs from `psum` only in types that are gone by now.
         return lambda *arrays: lax.psum(arrays, op.params["axes"])
     if op.name == "constant" or (op.name in RULES and op.name not in DECOMPOSED):
         return None

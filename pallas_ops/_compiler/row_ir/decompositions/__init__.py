@@ -1,4 +1,4 @@
-"""Primitives outside the row program's core, written in terms of those inside it.
+"""Primitives that a row program lacks, written in terms of those that it has.
 
 A decomposition is plain JAX code, traced at the real shapes of the equation that it replaces. It
 may use primitives that need decomposing in turn, and it leaves batch axes as they are. It keeps
