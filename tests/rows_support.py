@@ -1,4 +1,4 @@
-"""Helpers for tests of loops. A function under test takes the `scan` to use as its first argument."""
+"""Helpers for tests of loops. A function under test takes the `scan` to use first."""
 
 import contextlib
 import functools
@@ -91,7 +91,7 @@ def plans(**wishes):
 def on_rows(
     function, *args, strategy=None, lanes=0, stripe=0, scan=None, kernels=1, backend="triton"
 ):
-    """Runs the function, and proves that it launched at least that many kernels, on this strategy."""
+    """Runs the function, and proves that at least that many kernels ran, on this strategy."""
     with plans(lanes=lanes or LANES.get(strategy, 0), stripe=stripe) as launched:
         program = compiled(function, scan or functools.partial(po.scan, backend=backend), *args)
     assert launches(program, backend) >= kernels

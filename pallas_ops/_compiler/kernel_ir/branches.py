@@ -11,11 +11,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pallas_ops._compiler.row_ir.ir import Node, nested
+from pallas_ops._compiler.row_ir.ir import Node, Program, nested
 
 # A branch costs a vote, and no other work can overlap it. With this many instructions per lane
 # inside, the loss is small even if the branch is always taken.
 LEAST_SKIPPED = 1000
+_MOST_GUARDS = 8  # that are tried on the way to any operation, since each takes a pass over a body
 
 
 class Guard(NamedTuple):
@@ -48,11 +49,13 @@ def with_branches(
     `issued` has each node's instruction count. No branch is made for a `settled` guard.
     """
     roots = list(roots)
-    while _cost(items, issued) >= LEAST_SKIPPED:
+    while len(settled) < _MOST_GUARDS and _cost(items, issued) >= LEAST_SKIPPED:
         guards, guarded = _guarded(items, roots, settled)
-        costs = Counter[int]()
+        by_mask, costs = defaultdict[int, list[Item]](list), Counter[int]()
         for item, mask in guarded.items():
-            costs.update(dict.fromkeys(_bits(mask), _cost([item], issued)))
+            by_mask[mask].append(item)
+        for mask, alike in by_mask.items():
+            costs.update(dict.fromkeys(_bits(mask), _cost(alike, issued)))
         bit, cost = next(iter(costs.most_common(1)), (0, 0))
         if cost < LEAST_SKIPPED:
             break
@@ -60,6 +63,14 @@ def with_branches(
         settled = settled | {guards[bit]}
         items = _gathered(items, roots, members, guards[bit], issued, settled)
     return items
+
+
+def has_branches(program: Program, issued: Mapping[Node, float]) -> bool:
+    """Whether the step or any loop in it may get a branch."""
+    loops = (node.detail for node in nested(program.nodes) if node.op == "loop")
+    bodies = [(program.nodes, [*program.nexts, *(each.node for each in program.ys)])]
+    bodies += [(each.nodes, list(each.nexts)) for each in loops]
+    return any(isinstance(it, Branch) for body in bodies for it in with_branches(*body, issued))
 
 
 def _cost(items: Iterable[Item], issued: Mapping[Node, float]) -> float:
@@ -81,9 +92,9 @@ def _made_by(item: Item) -> Sequence[Node]:
 
 def _updated_by(item: Item) -> list[Node]:
     """The global arrays that an item replaces with their next versions."""
-    if isinstance(item, Branch):
+    if isinstance(item, Branch) or item.op not in ("loop", "put"):
         return []
-    count = len(item.detail.carries) if item.op == "loop" else item.op == "put"
+    count = len(item.detail.carries) if item.op == "loop" else 1
     return [each for each in item.args[:count] if each.home is not None]
 
 
@@ -91,7 +102,9 @@ def _may_be_skipped(item: Item) -> bool:
     """Writes must happen. A tile's step is scheduled around its products, so they stay too."""
     if isinstance(item, Branch):
         return True
-    has_product = any(node.op == "product" for node in nested([item]))
+    has_product = item.op in ("product", "loop") and any(
+        it.op == "product" for it in nested([item])
+    )
     return item.home is None and not (has_product or _updated_by(item))
 
 

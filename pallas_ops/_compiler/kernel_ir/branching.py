@@ -33,7 +33,6 @@ class Brancher:
         self.lanes, self.scalars, self._follow = lanes, lanes.scalars, follow
         self.codes, self.results = codes, results
         self.issued: Mapping[Node, float] = {}  # Each node's cost. With none, nothing branches.
-        self.count = 0  # of the branches so far
         self._settled = frozenset[Guard]()  # guards already known to hold for some row
         # The innermost branch's depth, and its parameter for each scalar from outside.
         self._branch_depth, self._parameters = STEP, dict[int, int]()
@@ -57,7 +56,6 @@ class Brancher:
     def _branch(self, branch: Branch) -> None:
         s, flag = self.scalars, self._flag(branch.guard)
         outer = self._branch_depth, self._parameters, self._settled
-        self.count += 1
         with s.inner_block() as body, self.lanes.in_branch():
             depth, parameters = len(s.blocks) - 1, dict[int, int]()
             self._branch_depth, self._parameters = depth, parameters

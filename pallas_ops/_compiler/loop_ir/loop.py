@@ -77,7 +77,7 @@ class Loop:
 
     @property
     def state(self) -> list[Var]:
-        """The carries. A lone `while_loop` is wrapped in a loop of one step, so its own count too."""
+        """The carries, with those of the `while_loop` that a loop of one step stands for."""
         inner = [op.params["loop"] for op in self.open_loops if self.length == 1]
         return [*self.carries, *(var for each in inner for var in each.carries)]
 

@@ -62,10 +62,10 @@ class TeamPlan:
         return "thread" if self.lanes == 1 else "warp" if self.lanes <= WARP else "block"
 
     def unrolled(
-        self, program: Program, stored: Sequence[Storage]
+        self, program: Program, stored: Sequence[Storage], may_branch: bool = True
     ) -> tuple[TeamScalariser, Unrolled]:
         strides = tuple(tuple(storage.strides) for storage in stored)
-        return scalarised(program, self.team, strides, self.reloaded, self.most_cells)
+        return scalarised(program, self.team, strides, self.reloaded, self.most_cells, may_branch)
 
 
 def best_plan(program: Program, shards: int, target: Target) -> TeamPlan | None:
@@ -93,7 +93,8 @@ def candidates(program: Program, shards: int, wishes: Wishes, device: Device) ->
 def _fits_shared_memory(program: Program, plan: TeamPlan) -> bool:
     if plan.lanes > 1:
         try:
-            plan.unrolled(program, stored_arrays(program, plan.lanes, 1, len(program.rows) - 1))
+            stored = stored_arrays(program, plan.lanes, 1, len(program.rows) - 1)
+            plan.unrolled(program, stored, may_branch=False)
         except TooManyCellsError:
             return False
     return True

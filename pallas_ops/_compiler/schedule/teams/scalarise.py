@@ -9,11 +9,13 @@ stands for an array's contents, and so orders the accesses to it. `detail` is as
     store      the next version, from a version, an offset, a value and a mask
 """
 
+import contextlib
 import functools
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from pallas_ops._compiler.kernel_ir.branches import has_branches
 from pallas_ops._compiler.kernel_ir.lanes import (
     Codes,
     Team,
@@ -39,16 +41,19 @@ def scalarised(
     strides: tuple[tuple[int, ...], ...],
     reloaded: frozenset[int],
     most_cells: int,
+    may_branch: bool,
 ) -> tuple["TeamScalariser", Unrolled]:
     """Unrolls a step. It is cached, since the planner does so to check it, and the launch again."""
+    issued = Costs(program, team, device.target()).issued_by if may_branch else {}
+    if has_branches(program, issued):
+        # What a branch reads from outside takes cells that are never reused, so it may not fit.
+        with contextlib.suppress(TooManyCellsError):
+            scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
+            scalariser.brancher.issued = issued
+            return scalariser, scalariser.run()
+    if may_branch:
+        return scalarised(program, team, strides, reloaded, most_cells, False)
     scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
-    try:
-        return scalariser, scalariser.run()
-    except TooManyCellsError:
-        if not scalariser.brancher.count:
-            raise
-    # Retry without branches. What a branch reads from outside takes cells that are never reused.
-    scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, may_branch=False)
     return scalariser, scalariser.run()
 
 
@@ -60,13 +65,10 @@ class TeamScalariser(Scalariser[TeamLanes]):
         strides: Sequence[Sequence[int]],
         reloaded: Collection[int],
         most_cells: int,
-        may_branch: bool = True,
     ) -> None:
         lanes = functools.partial(TeamLanes, most_cells=most_cells)
         super().__init__(program, team, lanes, strides, reloaded)
         self.avoided = avoided_axes(program)
-        if may_branch:
-            self.brancher.issued = Costs(program, team, device.target()).issued_by
 
     def _axis(self, node: Node, *operands: Codes) -> int | None:
         """The axis along which to deal a node. It follows the operands where it can."""
