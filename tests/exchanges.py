@@ -35,6 +35,21 @@ def _relaxed(h):
     return jax.lax.while_loop(lambda state: state[0] > 0, step, (2, h))[1]
 
 
+def _twice(xp, h, w):
+    if xp is np:
+        return np.tanh(np.tanh(h @ w) @ w)
+    step = lambda state: (state[0] - 1, jnp.tanh(state[1] @ w))
+    return jax.lax.while_loop(lambda state: state[0] > 0, step, (2, h))[1]
+
+
+def _sometimes_smoothed(xp, h):
+    """Its smoothing is costly enough to be a branch."""
+    smoothed = h
+    for turn in range(30):
+        smoothed = xp.sin(smoothed if turn % 10 else smoothed + xp.roll(smoothed, 37, 1))
+    return xp.where(h[:, :1] > 1, smoothed, h)
+
+
 # The backend, the plan, the width and the weights' shapes, and `step(xp, h, *weights)`.
 KINDS = {
     "vectors and a norm in one block": (
@@ -67,6 +82,13 @@ KINDS = {
             _relaxed(h) if xp is jnp else (h + 2 * np.roll(h, 7, 1) + np.roll(h, 14, 1)) / 4
         ),
     ),
+    "a team's cells, in a branch": ("triton", {"lanes": 64}, 130, [], _sometimes_smoothed),
+    "a team's cells, in a long sort": ("triton", {"lanes": 64}, 70, [], lambda xp, h: xp.sort(h)),
+    "a branch across a cluster": (
+        *("mosaic", {"blocks": 4}, 256, [(256, 256)]),
+        lambda xp, h, w: _sometimes_smoothed(xp, h @ w),
+    ),
+    "a while_loop across a cluster": ("mosaic", {"blocks": 4}, 256, [(256, 256)], _twice),
 }
 
 

@@ -21,10 +21,10 @@ _DROP = lax.GatherScatterMode.FILL_OR_DROP
 def span(write: Op) -> int:
     """The number of positions that a write's indices choose among."""
     shape = shape_of(write.invars[0])
-    if write.name == "dynamic_update_slice":
+    if write.primitive.name == "dynamic_update_slice":
         sizes = zip(shape, shape_of(write.invars[1]), strict=True)
         return math.prod(size - window + 1 for size, window in sizes)
-    if write.name == "scatter" and write.params["update_jaxpr"] is not None:
+    if write.primitive.name == "scatter" and write.params["update_jaxpr"] is not None:
         return 0  # It applies a function, so it reads what it overwrites.
     return math.prod(
         shape[axis] for axis in write.params["dimension_numbers"].scatter_dims_to_operand_dims
@@ -32,12 +32,12 @@ def span(write: Op) -> int:
 
 
 def updates_position(write: Op) -> int:
-    return 1 if write.name == "dynamic_update_slice" else 2
+    return 1 if write.primitive.name == "dynamic_update_slice" else 2
 
 
 def count(write: Op) -> int:
     """The number of windows that a write has in each batch of the array."""
-    if write.name == "dynamic_update_slice":
+    if write.primitive.name == "dynamic_update_slice":
         return 1
     batching = write.params["dimension_numbers"].scatter_indices_batching_dims
     sizes = enumerate(shape_of(write.invars[1])[:-1])

@@ -58,7 +58,7 @@ def workload(name, small=False, fuse=lambda f: f):
         ("transformer_decode", [r"it carries 8 tables or caches.*decoders\.py", "its 17 products"]),
         ("attention_lstm", ["XLA's loop is faster over 100 steps"]),
         ("volatility_paths", ["XLA's loop is faster over 20 steps"]),
-        ("mctx_gumbel", [r"it carries \d+ tables.*\(in mctx\)"]),
+        ("mctx_gumbel", [r"it carries a table or cache.*\(in mctx\)"]),
         ("ott_sinkhorn", [r"it would gain only with the loop in it.*\(in ott\)"]),
     ],
 )

@@ -16,7 +16,7 @@ import pallas_ops as po
 from tests import offline
 from tests.random_steps import random_step
 from tests.rows_support import like
-from tests.support import TARGETS, launches
+from tests.support import ON_GPU, TARGETS, launches
 
 MB, GB = 10**6, 10**9
 FIRST = int(os.environ.get("RANDOM_STEPS_FROM", 0))
@@ -83,7 +83,8 @@ def check_memory(function, args, wrap, is_checkpointed=False, must_fuse=True, ma
         assert is_fused
         has_kernels = any(each.backend != "reference" for each in report)
         assert has_kernels == has_kernel(programs[0])
-    if is_fused:
+    # The CPU's compiler stores a scatter's operands, which the GPU's computes as it reads them.
+    if is_fused and (function is not histogram or ON_GPU or offline.IS_AVAILABLE):
         # XLA may copy an argument or a result, and those are not what `bytes` counts.
         ends = [*jax.tree.leaves(args), *jax.tree.leaves(jax.eval_shape(plain, *args))]
         copies = size(ends) if may_copy else 0
