@@ -39,7 +39,7 @@ def skipped_if_too_large():
     try:
         yield
     except po.UnsupportedError as error:
-        if FIRST and re.search("for one block|elements for each row|no carry has all", str(error)):
+        if FIRST and re.search("for each row|its weights change", str(error)):
             pytest.skip(str(error))
         raise
 

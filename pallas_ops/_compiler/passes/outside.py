@@ -120,7 +120,8 @@ def _takes_a_time_axis(op: Op, moving: Sequence[int]) -> bool:
     """Whether `op` can be bound directly to stacked operands, which traces faster than `vmap`."""
     if not is_aligned(op) or op.params.get("sharding") or op.params.get("out_sharding"):
         return False
-    shape, takes_scalars = shape_of(op.outvars[0]), len(op.invars) == 2 and op.name != "select_n"
+    shape = shape_of(op.outvars[0])
+    takes_scalars = len(op.invars) == 2 and op.name not in ("select_n", "add_any")
     return all(
         shape_of(each) == shape if i in moving else takes_scalars and not shape_of(each)
         for i, each in enumerate(op.invars)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.interpreters.ad import add_jaxvals
 
 import pallas_ops as po
 from tests import scan_cells as cells
@@ -173,3 +174,12 @@ def test_a_finished_step_does_not_run_its_inner_while(decay):
         return scan(step, 0, pairs)[0]
 
     check(function, np.int32([[3, 3], [21, 1400], [5, 0], [999, 74]]), kernels=decay - 1)
+
+
+def test_a_fixed_cotangent_is_added_to_each_steps_own():
+    """JAX's `add_any`, unlike `add`, does not broadcast a scalar over time."""
+
+    def function(scan, w, xs):
+        return scan(lambda h, x: (jnp.sin(h + x), add_jaxvals(w, x)), w, xs)
+
+    check(function, jnp.float32(0.5), normal(0, (5,)))
