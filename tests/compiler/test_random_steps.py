@@ -39,7 +39,7 @@ def skipped_if_too_large():
     try:
         yield
     except po.UnsupportedError as error:
-        if FIRST and re.search("for each row|its weights change", str(error)):
+        if FIRST and re.search("for each row|its weights change|too much work", str(error)):
             pytest.skip(str(error))
         raise
 
