@@ -55,7 +55,7 @@ def choose(
         )
 
     def saving(var: Var) -> float:
-        if loop.kinds[var] == Kind.FIXED:
+        if loop.is_fixed(var):
             return 0
         # Ties go to values from inside the loop, which need no separate pass before it.
         share = 0.5 if var in stored else 1.05 if narrow and loop.kinds[var] == Kind.STEPPED else 1

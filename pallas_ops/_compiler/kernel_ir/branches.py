@@ -16,7 +16,8 @@ from pallas_ops._compiler.row_ir.ir import Node, Program, nested
 # A branch costs a vote, and no other work can overlap it. With this many instructions per lane
 # inside, the loss is small even if the branch is always taken.
 LEAST_SKIPPED = 1000
-_MOST_GUARDS = 8  # that are tried on the way to any operation, since each takes a pass over a body
+# Each guard that is tried takes a pass over a body, so few are tried around any one operation.
+_MOST_GUARDS = 8
 
 
 class Guard(NamedTuple):
@@ -91,15 +92,14 @@ def _made_by(item: Item) -> Sequence[Node]:
 
 
 def _updated_by(item: Item) -> list[Node]:
-    """The global arrays that an item replaces with their next versions."""
-    if isinstance(item, Branch) or item.op not in ("loop", "put"):
-        return []
-    count = len(item.detail.carries) if item.op == "loop" else 1
-    return [each for each in item.args[:count] if each.home is not None]
+    return [] if isinstance(item, Branch) else item.updated
 
 
 def _may_be_skipped(item: Item) -> bool:
-    """Writes must happen. A tile's step is scheduled around its products, so they stay too."""
+    """Whether an item may go in a branch.
+
+    A write to a global array must happen. A tile's step is scheduled around its products.
+    """
     if isinstance(item, Branch):
         return True
     has_product = item.op in ("product", "loop") and any(

@@ -122,7 +122,7 @@ class Lanes(abc.ABC):
         return contextlib.nullcontext()
 
     def after_branch(self, branch: int) -> None:
-        """Is told the scalar of the branch whose body was unrolled last."""
+        """Notes the scalar that stands for the branch whose body was just unrolled."""
         return
 
     def fetch(self, codes: Codes, positions: np.ndarray, padding: int = NOWHERE) -> list[int]:

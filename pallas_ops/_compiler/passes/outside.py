@@ -48,10 +48,7 @@ class Outside:
 
     def stacked(self, var: Var) -> Array:
         array = self.value(var)
-        return lax.broadcast(array, [self.loop.length]) if self._is_fixed(var) else array
-
-    def _is_fixed(self, var: Var) -> bool:
-        return self.loop.kinds[var] == Kind.FIXED
+        return lax.broadcast(array, [self.loop.length]) if self.loop.is_fixed(var) else array
 
     def _apply(self, op: Op) -> list[Array]:
         args = [self.known[each] for each in op.invars]
@@ -84,7 +81,7 @@ class Outside:
 
     def _total(self, var: Var, op: Op | None) -> Array:
         dtype = wide_dtype(dtype_of(var))
-        if self._is_fixed(var):
+        if self.loop.is_fixed(var):
             return self.value(var).astype(dtype) * jnp.asarray(self.loop.length).astype(dtype)
         if op and (linear := linear_operands(self.loop, op)):
             if op.name in _ADDING_WRITES:

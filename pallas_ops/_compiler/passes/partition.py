@@ -262,7 +262,7 @@ class _Costs:
 
     def stream(self, var: Var, passes: int) -> float:
         access = _STREAM_INSTRUCTIONS * self.instruction * self.axes.local_size(var)
-        if self.loop.kinds[var] == Kind.FIXED:
+        if self.loop.is_fixed(var):
             return access / _STREAM_INSTRUCTIONS + (passes - 1) * self.launch
         local_bytes = self.axes.local_size(var) * dtype_of(var).itemsize
         access = max(access, CYCLE_SECONDS * local_bytes / _BYTES_PER_CYCLE)

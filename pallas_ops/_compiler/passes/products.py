@@ -31,7 +31,7 @@ from pallas_ops._compiler.loop_ir.ops import (
 from pallas_ops._compiler.row_ir.maps import BFLOAT16, FLOAT32, HALVES
 
 SMALL_WEIGHTS, _SHORT_SIDE = 256, 8
-_HELD_BY_A_TEAM = 32 * 1024  # weights, which take half of a multiprocessor's registers
+_HELD_BY_A_TEAM = 32 * 1024  # This many weights take half of a multiprocessor's registers.
 _TABLE_ROWS = 4096  # A longer table's product with the weights might not stay in L2.
 
 
@@ -42,7 +42,7 @@ def is_gemm(loop: Loop, op: Op) -> bool:
     contracted, batched = op.params["dimension_numbers"]
     depth = math.prod(shape_of(op.invars[0])[axis] for axis in contracted[0])
     free = [math.prod(shape_of(op.invars[i])[axis] for axis in free_axes(op, i)) for i in (0, 1)]
-    fixed = [n for n, var in zip(free, op.invars, strict=True) if loop.kinds[var] == Kind.FIXED]
+    fixed = [n for n, var in zip(free, op.invars, strict=True) if loop.is_fixed(var)]
     sides = (fixed[0], depth) if fixed else free
     if not fixed and depth == 1 and batched[0]:
         return False  # an outer product for each row

@@ -46,6 +46,12 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def updated(self) -> list["Node"]:
+        """The global arrays that this node replaces with their next versions."""
+        count = len(self.detail.carries) if self.op == "loop" else self.op == "put"
+        return [each for each in self.args[:count] if each.home is not None]
+
 
 class Reduction(NamedTuple):
     combiner: str  # the name of a map
@@ -119,6 +125,10 @@ class Program:
     @functools.cached_property
     def products(self) -> list[Node]:
         return [node for node in nested(self.nodes) if node.op == "product"]
+
+    @functools.cached_property
+    def has_while(self) -> bool:
+        return any(node.op == "loop" and node.detail.is_open for node in nested(self.nodes))
 
     @functools.cached_property
     def global_arrays(self) -> list[int]:
@@ -236,8 +246,7 @@ def _check_body(
     for node in nodes:
         _require(all(each in varies for each in node.args), node, "reads an undefined value")
         _require(spent.isdisjoint(node.args), node, "reads a global array that has been updated")
-        count = len(node.detail.carries) if node.op == "loop" else node.op == "put"
-        spent.update(each for each in node.args[:count] if each.home is not None)
+        spent.update(node.updated)
         if node.op == "loop":
             varies[node] = _check_loop(node, varies)
             continue

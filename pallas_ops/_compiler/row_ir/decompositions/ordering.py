@@ -14,7 +14,7 @@ from .arrays import as_signed, cast, is_complex, is_float, pad, positions, repea
 from .decomposition import Decomposition, operand_type
 
 MAX_SORTED = 16_384
-_MOST_UNROLLED = 32  # elements, above which a sort is a loop
+_MOST_UNROLLED = 32  # A sort of more elements than this is a loop.
 _MOST_TOP_K_READS = 1024  # Picking results one at a time reads the whole axis for each.
 FEW_TO_PICK = 4  # picking this many, one at a time, costs about as much as a sort
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from pallas_ops._compiler.kernel_ir.target import Target
-from pallas_ops._compiler.row_ir.ir import Program, nested
+from pallas_ops._compiler.row_ir.ir import Program
 from pallas_ops._compiler.schedule.teams import plan as teams
 from pallas_ops._runtime import tuning
 from pallas_ops._runtime.device import CYCLE_SECONDS, WARP
@@ -81,8 +81,7 @@ class _Planner:
         is_long = self.budget > 2 * self.settings["pass_seconds"]
         if not (wished or is_long) or min(wished or 2, self.most) < 2 or wished > self.length:
             return False
-        has_while = any(node.op == "loop" and node.detail.is_open for node in nested(program.nodes))
-        is_harmless = not (has_while or program.global_arrays or program.is_reproducible)
+        is_harmless = not (program.has_while or program.global_arrays or program.is_reproducible)
         return is_harmless and 0 < self.size <= self.settings["largest_state"]
 
     def guessed(self) -> PiecesPlan | None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from pallas_ops._compiler.kernel_ir.target import PORTABLE_CLUSTER, Target
-from pallas_ops._compiler.row_ir.ir import Program, nested
+from pallas_ops._compiler.row_ir.ir import Program
 from pallas_ops._runtime import tuning
 from pallas_ops._runtime.device import CYCLE_SECONDS
 from pallas_ops._runtime.sizes import ceil_div
@@ -139,8 +139,7 @@ class _Search:
         is_beyond = self.weight_bytes > min(target.largest_cluster * _HELD_BYTES / 2, _WIDE_BYTES)
         is_worth_trying = is_beyond and len(self.program.products) <= _MOST_SPREAD_PRODUCTS
         # A spread tile's wait may give up, and its blocks would then disagree on when to stop.
-        has_while = any(it.op == "loop" and it.detail.is_open for it in nested(self.program.nodes))
-        if (target.wishes.spread or is_worth_trying) and not has_while:
+        if (target.wishes.spread or is_worth_trying) and not self.program.has_while:
             counts = {ceil_div(runs, share) for share in _SPREAD_SHARES}
             counts = {each for each in counts if each <= target.device.cores}
             counts = (counts | {target.wishes.blocks}) - {0, 1}

@@ -100,7 +100,7 @@ class Writer:
         self.turns_taken = {it: self.zero for it in self.step.inner if self._is_open(it)}
 
     def _is_open(self, loop: int) -> bool:
-        """Whether the number of its turns depends on the data, as a branch's does too."""
+        """Whether an inner body runs as often as the data say: a `while_loop`'s or a branch's."""
         return self.step.values[loop].op == "branch" or self.step.values[loop].detail.is_open
 
     def _own_weights(self, pointers: Sequence[int]) -> list[int]:
@@ -389,7 +389,7 @@ class Writer:
         return self._inner_turn(frame, scalar, total, values)
 
     def _open_loop(self, frame: _Turn, scalar: int) -> _Rows:
-        """All rows of the tile go on together, until every one of them is done."""
+        """Writes a while loop, which runs until every row of the tile is done."""
 
         def turn(state: tuple[int, _Rows]) -> tuple[int, _Rows]:
             values = self._counted_turn(frame, scalar, state[1])
