@@ -46,6 +46,7 @@ def _anonymous(serialised: Any, *args: Any, **options: Any) -> Any:
     module = serialised(*args, **options)
     if "mosaic_gpu.dump_basename" in module.operation.attributes:
         del module.operation.attributes["mosaic_gpu.dump_basename"]
+    module.context.allow_unregistered_dialects = True
     PassManager.parse("builtin.module(strip-debuginfo)", module.context).run(module.operation)
     return module
 

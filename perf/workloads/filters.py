@@ -30,9 +30,9 @@ def dynamax_kalman_smoother(small: bool) -> Problem:
 
 
 @workload(has_gradients=False, is_loose=True)
-def particle_filter(small: bool) -> Problem:
+def particle_filter(small: bool, particles: int = 4096) -> Problem:
     """A bootstrap filter for stochastic volatility: 4,096 particles, resampled at each step."""
-    N, T = (8, 4) if small else (4096, 1000)
+    N, T = (8, 4) if small else (particles, 1000)
 
     def run(theta, returns):
         def step(x, inputs):

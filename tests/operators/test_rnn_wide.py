@@ -242,6 +242,7 @@ def test_packed_bidirectional_stack_matches_pytorch(cell):
         return jax.grad(loss, (0, 1, 2), has_aux=True)(x, hx, params)[::-1]
 
     backend = "mosaic" if po.lstm.is_backend_supported("mosaic") else "triton"
-    actual = run(ours, x, hx, po.rnn_params(module.state_dict()), backend=backend, kernels=4)
-    assert_close(actual[0], expected[0], 2 * 3e-3)  # Each of the two layers rounds to TF32.
-    assert relative_error(actual[1], expected[1]) < (3e-2 if cell == "rnn_relu" else 3e-3)
+    with jax.default_matmul_precision("highest"):
+        actual = run(ours, x, hx, po.rnn_params(module.state_dict()), backend=backend, kernels=4)
+    assert_close(actual[0], expected[0], 1e-4)
+    assert relative_error(actual[1], expected[1]) < 1e-4

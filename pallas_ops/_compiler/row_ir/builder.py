@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .ir import Inner, Node, Product, Reach, Reduction, Shape, live
+from .ir import Inner, Node, Product, Reach, Reduction, Shape, is_in_order, live
+from .lookups import tabulated
 from .maps import BOOL, FLOAT32, FLOATS, HALVES, INT32, MAPS, identity
 
 _MOST_TERMS = 128  # in a reproducible sum, beyond which it is split
@@ -184,6 +185,7 @@ class Builder:
         outer, self.nodes = self.nodes, []
         nexts = tuple(step(carries))
         nodes, self.nodes = live(self.nodes, nexts), outer
+        nodes, nexts = tabulated(nodes, nexts, {*carries, *nodes}, length * (not is_open))
         own = {*carries, *nodes}
         read = dict.fromkeys([*(each for node in nodes for each in node.args), *nexts])
         args = [*init, *(each for each in read if each not in own)]
@@ -194,10 +196,6 @@ class Builder:
             self._add("result", [loop], each.dtype, each.shape, i, each.home)
             for i, each in enumerate(init)
         ]
-
-
-def is_in_order(table: np.ndarray) -> bool:
-    return np.array_equal(table.ravel(), np.arange(table.size))
 
 
 def _repeats_along(array: np.ndarray, axis: int) -> bool:

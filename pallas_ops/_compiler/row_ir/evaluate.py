@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .builder import is_in_order
-from .ir import Node, Port, Program
+from .ir import Node, Port, Program, is_in_order
 from .maps import MAPS, identity
 
 

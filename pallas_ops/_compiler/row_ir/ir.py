@@ -181,6 +181,11 @@ def live(nodes: Sequence[Node], roots: Iterable[Node]) -> tuple[Node, ...]:
     return tuple(each for each in nodes if each in wanted)
 
 
+def is_in_order(table: np.ndarray) -> bool:
+    """Whether a move's table keeps each element where it is."""
+    return np.array_equal(table.ravel(), np.arange(table.size))
+
+
 def nested(nodes: Sequence[Node]) -> Iterator[Node]:
     """Yields the nodes, and those of their inner loops."""
     for node in nodes:

@@ -231,7 +231,7 @@ def test_the_interpreter_sees_a_branch_that_ends_with_no_barrier(eagerly, monkey
         return turn(jnp.where(flag, turn(h), h)), None
 
     monkeypatch.setattr(cells, "_RING_CELLS", 64)  # Both exchanges then use the same cells.
-    monkeypatch.setattr(writer.Barriers, "has_accesses", lambda _: False)
+    monkeypatch.setattr(writer.Barriers, "finish_accesses", lambda _: None)
     with pytest.raises(Exception, match="race"):
         check(lambda scan, *it: scan(step, *it), normal(0, (64,)), np.bool([1, 0, 1]), lanes=64)
 

@@ -10,9 +10,9 @@ import pytest
 from jax import lax
 
 import pallas_ops as po
+from pallas_ops._compiler.kernel_ir.barriers import Barriers
 from pallas_ops._compiler.lowering import kernel
 from pallas_ops._compiler.row_ir.evaluate import evaluate
-from pallas_ops._compiler.schedule.teams import writer
 from tests.rows_support import assert_matches, compiled, like, plans, untouched
 from tests.support import MOSAIC, ON_GPU, launches, normal
 
@@ -26,7 +26,9 @@ def check(function, *args, arrays=1, backend="triton", **wishes):
         program = compiled(function, functools.partial(po.fuse, backend=backend), *args)
     assert launches(program, backend) == 1
     assert len(bind.call_args.args[2].program.global_arrays) == arrays
-    assert_matches(program(*args), compiled(function, untouched, *args)(*args))
+    actual = program(*args)
+    with jax.default_device(jax.devices("cpu")[0]):  # On a GPU, XLA's writes collide in any order.
+        assert_matches(actual, compiled(function, untouched, *args)(*args))
 
 
 WRITES = {
@@ -103,7 +105,12 @@ def test_the_interpreter_sees_a_missing_barrier(monkeypatch):
 
     args = lambda fuse, *args: fuse(jax.vmap(fill))(*args), STOPS, normal(0, (5, 70))
     check(*args, lanes=8)
-    monkeypatch.setattr(writer._Writer, "_await_array", lambda *_, **__: None)
+    before = Barriers.before
+
+    def only_for_shared_memory(self, cells, *kinds):
+        before(self, {each for each in cells if isinstance(each, int)}, *kinds)
+
+    monkeypatch.setattr(Barriers, "before", only_for_shared_memory)
     with pytest.raises(Exception, match="global array races"):
         check(*args, lanes=8)
 

@@ -117,9 +117,8 @@ def test_only_wide_weights_are_spread(backend, hidden, is_spread):
 
 @pytest.mark.uninterpreted
 @pytest.mark.parametrize(("backend", "batch"), [("auto", 24), ("mosaic", 1000)])
-def test_a_first_call_unrolls_few_steps_and_each_once(backend, batch, pretend_gpu):
+def test_a_first_call_unrolls_few_steps_and_each_once(backend, batch, auto_has_kernels):
     """For the large batch, dozens of arrangements are about as good."""
-    pretend_gpu(90)
     call = Call(200, batch, hidden=1000, cell="lstm", dtype="bfloat16")
     with mock.patch.object(search, "TileStep", wraps=search.TileStep) as unrolled:
         text = lower_for_cuda(functools.partial(call.function(), backend=backend), *shapes(call))

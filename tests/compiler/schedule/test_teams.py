@@ -1,11 +1,14 @@
 """Values that cross the lanes of a team: ties, padding, matrices and every width of type."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+from pallas_ops._compiler.row_ir import lookups
 from tests.rows_support import assert_matches, by_lax, check, on_rows, trained
 from tests.support import normal
 
@@ -87,3 +90,19 @@ def test_a_population_is_ranked_at_each_step(size, strategy):
         return scan(step, h, xs)
 
     check(trained(function), normal(0, (2, size)), normal(1, (3, 2, size)), strategy=strategy)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_binary_search_converts_its_table_once(side):
+    def function(scan, h, xs):
+        def step(h, x):
+            table = jnp.round(jnp.linspace(-3, 3, len(h)) + h[0])  # It has both zeros.
+            table = table.at[-5:].set(jnp.nan)
+            places = jnp.searchsorted(table, jnp.round(x), side=side)
+            return h / 2 + places / 300, places
+
+        return scan(step, h, xs)
+
+    with mock.patch.object(lookups, "_applied", wraps=lookups._applied) as applied:
+        check(function, normal(0, (1030,)), normal(1, (2, 1030)), strategy="block")
+    assert applied.called

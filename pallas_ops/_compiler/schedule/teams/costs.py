@@ -9,8 +9,7 @@ import numpy as np
 
 from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT, Team
 from pallas_ops._compiler.kernel_ir.scalarise import MOST_SELECTED
-from pallas_ops._compiler.row_ir.builder import is_in_order
-from pallas_ops._compiler.row_ir.ir import Node, Program, nested
+from pallas_ops._compiler.row_ir.ir import Node, Program, is_in_order, nested
 from pallas_ops._compiler.row_ir.maps import BRANCHING, MAPS
 from pallas_ops._runtime.device import WARP, Device
 from pallas_ops._runtime.sizes import ceil_div
@@ -156,5 +155,8 @@ class Costs:
         outer = {arg: self.ready.pop(arg) for arg in node.args if arg in self.ready}
         issued = self._follow(inner.nodes)
         self.ready |= outer
+        # Work that depends on no carry of a counted loop is hoisted out of it.
+        fixed = (it for it in inner.nodes if it not in self.ready and not inner.is_open)
+        once = sum(self.issued_by.get(it, 0) for it in fixed)
         latency = max(self.ready.get(after, 0) for after in inner.nexts)
-        return _Cost(inner.length * issued, inner.length * latency)
+        return _Cost(once + inner.length * (issued - once), inner.length * latency)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pallas_ops._compiler.kernel_ir import arrays, ptx
 from pallas_ops._compiler.kernel_ir.arrays import TIME, Storage
+from pallas_ops._compiler.kernel_ir.barriers import READ, WRITE, Barriers
 from pallas_ops._compiler.kernel_ir.code import Code, Kernel
 from pallas_ops._compiler.kernel_ir.instructions import Scope
 from pallas_ops._compiler.kernel_ir.scalarise import Store
@@ -18,7 +19,6 @@ from pallas_ops._compiler.row_ir.maps import BOOL, INT32, INT64
 from pallas_ops._runtime.device import WARP
 from pallas_ops._runtime.sizes import ceil_div
 
-from .barriers import Barriers
 from .plan import TeamPlan
 from .windows import OPERANDS, Window, shuffled_piece, slots_of
 
@@ -81,8 +81,9 @@ def write(step: TeamStep, pace: Pace) -> Kernel:
 class _Writer:
     def __init__(self, step: TeamStep, pace: Pace) -> None:
         self.step, self.pace, self.values = step, pace, step.values
-        self.code, self.barriers = Code(), Barriers()
+        self.code = Code()
         self.scope = Scope.WARP if step.lanes <= WARP else Scope.BLOCK  # holds a whole row
+        self.barriers = Barriers(self.code, self.scope)
         self.known: dict[int, int] = {}  # the code's value for each scalar
         self.results: dict[int, list[int]] = {}  # of each loop and branch
         # The time of a turn's first step, and how many steps later the current one is.
@@ -129,7 +130,7 @@ class _Writer:
             self.pace,
         )
         self._block(unrolled.scalars.blocks[BEFORE])
-        self._barrier(self.barriers.has_writes())
+        self.barriers.finish_writes()
         fetched, count = self.step.fetched if ahead else [], max(ahead, 1)
         init, exists = [self.known[each] for each in unrolled.init], self.exists
 
@@ -249,11 +250,10 @@ class _Writer:
         stores: Sequence[Store] = (),
         skipped: Container[int] = (),
     ) -> list[int]:
-        start = self.barriers.mark()
         self.known.update(zip(loop.carries, carries, strict=True))
-        self._block(loop.body, skipped)
-        self._stores(stores)
-        self._barrier(self.barriers.may_not_repeat(start))
+        with self.barriers.repeating():
+            self._block(loop.body, skipped)
+            self._stores(stores)
         return [self.known[each] for each in loop.nexts]
 
     def _block(self, numbers: Sequence[int], skipped: Container[int] = ()) -> None:
@@ -263,8 +263,7 @@ class _Writer:
                 self.known[number] = self._value(number)
             for write in map(self.values.__getitem__, self.publications.get(number, ())):
                 cell = write.detail.cell
-                self._barrier(self.barriers.must_wait({cell}, is_write=True))
-                self.barriers.note({cell}, is_write=True)
+                self.barriers.before({cell}, WRITE)
                 ptx.store(
                     self.code, *self._cell(self.lane, cell), [self.known[write.args[0]]], None
                 )
@@ -273,13 +272,8 @@ class _Writer:
         address = self.code.map("add", self.cells, self.code.op("mul", index, by=4))
         return address, 4 * (first - self.step.cells.start)
 
-    def _barrier(self, is_needed: bool) -> None:
-        if is_needed:
-            self.barriers.add()
-            ptx.barrier(self.code, self.scope)
-
     def _loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
-        self._barrier(self.barriers.has_writes())
+        self.barriers.finish_writes()
         start, stop = self.code.constant(0), self.code.constant(loop.length)
         return self.code.loop(start, stop, init, lambda _, *values: self._body(loop, values))
 
@@ -290,42 +284,32 @@ class _Writer:
             return [self._vote(values[0]), *values]
 
         exchanges = self.step.cells or (self.step.program.global_arrays and self.step.lanes > 1)
-        self._barrier(bool(exchanges))  # With no turns, the body's barriers would never run.
+        self.barriers.place(bool(exchanges))  # With no turns, the body's barriers would never run.
         return self.code.repeat(voted(init), lambda _, *it: voted(self._body(loop, it)))[1:]
 
     def _branch(self, branch: ScalarBranch, flag: int, *operands: int) -> list[int]:
         """Writes a branch. It may be skipped, so barriers of its own enclose its accesses."""
-        outer, self.barriers = self.barriers, Barriers()
 
         def taken(*values: int) -> list[int]:
             self.known.update(zip(branch.carries, values, strict=True))
             used = (self.values[it].op for it in self.step.inside(branch.body))
             # A block's vote is a barrier already, and a warp's is not.
-            self._barrier(1 < self.step.lanes <= WARP and not _SHARED.isdisjoint(used))
+            self.barriers.place(1 < self.step.lanes <= WARP and not _SHARED.isdisjoint(used))
             self._block(branch.body)
-            self._barrier(self.barriers.has_accesses())
+            self.barriers.finish_accesses()
             return [self.known[each] for each in branch.nexts]
 
-        results = self.code.branch(self._vote(flag), operands, taken)
-        self.barriers = outer
-        return results
+        with self.barriers.skippable():
+            return self.code.branch(self._vote(flag), operands, taken)
 
     def _vote(self, flag: int) -> int:
         flag = self.code.both(flag, self.exists) if self.step.has_votes else flag
         return ptx.vote(self.code, flag, self.scope)
 
-    def _await_array(self, port: int, is_write: bool) -> None:
-        """Orders the lanes' accesses to a global array, as if it were one more cell."""
-        cell = {self.step.cells.stop + port}
-        for kind in {False, is_write} if self.step.lanes > 1 else ():
-            self._barrier(self.barriers.must_wait(cell, kind))
-        for kind in {False, is_write} if self.step.lanes > 1 else ():
-            self.barriers.note(cell, kind)
-
     def _access(self, value: Scalar) -> int:
         code, (port, offset) = self.code, value.detail
-        if value.op != "store":
-            self._await_array(port, is_write=value.op == "claim")
+        if value.op != "store" and self.step.lanes > 1:  # A global array counts as one more cell.
+            self.barriers.before({("array", port)}, READ, *[WRITE] * (value.op == "claim"))
         if value.op != "claim":
             address, offset = (
                 self._address(port, value.args[1]),
@@ -350,8 +334,7 @@ class _Writer:
                 return self.step.tables.entry(code, pointer, value.detail, self.lane)
             case "read":
                 cells = {self.values[each].detail.cell for each in value.args[1:]}
-                self._barrier(self.barriers.must_wait(cells, is_write=False))
-                self.barriers.note(cells, is_write=False)
+                self.barriers.before(cells, READ)
                 return ptx.load_value(code, *self._cell(args[0], value.detail), INT32)
             case "fetch" | "claim" | "store":
                 return self._access(value)

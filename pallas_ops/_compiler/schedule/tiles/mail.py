@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from pallas_ops._compiler.kernel_ir import ptx
+from pallas_ops._compiler.kernel_ir.barriers import READ
 from pallas_ops._compiler.kernel_ir.code import Code
-from pallas_ops._compiler.kernel_ir.instructions import Scope
 from pallas_ops._compiler.row_ir.maps import INT64
 from pallas_ops._runtime.device import WARP
 
@@ -59,7 +59,7 @@ class Mail(Sync):
                 ptx.store(code, address, start + offset, words, known(write.mask)[0])
         self._published[exchange] += 1
         if self._published[exchange] % len(self._letters(exchange)) == 0:
-            ptx.barrier(code, Scope.BLOCK)
+            self.barriers.place()
             # The increment waits for the writes to land, so the warp that polls does not make it.
             is_counting = code.op("eq", self.thread, by=self.arrangement.threads - WARP)
             ptx.count_in(code, self._box, self._counter(exchange), is_counting)
@@ -73,12 +73,13 @@ class Mail(Sync):
             count = ptx.advanced(code, code.constant(blocks, INT64), turn, blocks)
             counter = self._counter(exchange)
             ptx.await_count(code, self._box, counter, count, self._patience, self.is_first)
-            ptx.barrier(code, Scope.BLOCK)
+            self.barriers.place()  # Only one thread has waited.
             for number in self._letters(exchange):
                 self._copy(number, turn)
             ptx.end_copies(code)
             ptx.await_copies(code, 0)
-        ptx.barrier(code, Scope.BLOCK)
+            self.barriers.filling(exchange)
+        self.barriers.before({exchange}, READ)
 
     def _copy(self, number: int, turn: int) -> None:
         code, buffer = self.code, self.values[number].detail

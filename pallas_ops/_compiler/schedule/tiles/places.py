@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT, NOWHERE
-from pallas_ops._compiler.row_ir.builder import is_in_order
-from pallas_ops._compiler.row_ir.ir import Node, Program, nested
+from pallas_ops._compiler.row_ir.ir import Node, Program, is_in_order, nested
 from pallas_ops._compiler.row_ir.maps import MAPS
 from pallas_ops._runtime.sizes import ceil_div
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from pallas_ops._compat import compat
 from pallas_ops._compiler.kernel_ir import ptx
+from pallas_ops._compiler.kernel_ir.barriers import READ, Barriers
 from pallas_ops._compiler.kernel_ir.code import Code
 from pallas_ops._compiler.kernel_ir.instructions import Scope
 from pallas_ops._runtime.device import WARP
@@ -27,7 +28,7 @@ class Sync:
     def __init__(self, code: Code, plan: TilePlan) -> None:
         self.code, self.memory, self.values = code, plan.memory, plan.step.values
         self.arrangement, self.shared = plan.arrangement, code.special("shared")
-        self.thread = code.special("thread")
+        self.thread, self.barriers = code.special("thread"), Barriers(code, Scope.BLOCK)
         self.rank = code.special("rank") if self.arrangement.blocks > 1 else code.constant(0)
         self.is_first, self.pair = (
             code.op("eq", self.thread, by=0),
@@ -77,6 +78,7 @@ class Sync:
     def publish(self, number: int, turn: int, known: Callable[[int], Sequence[int]]) -> None:
         """Fills a buffer. Sends to other blocks go first, since they take longest."""
         code, buffer, blocks = self.code, self.values[number].detail, self.arrangement.blocks
+        self.barriers.filling(self.exchanges[number])
         writes = [each for each in buffer.writes if not (buffer.is_folded and each.is_sent)]
         pieces = [(write, self._pieces(buffer, write, known, self.pair)) for write in writes]
         if buffer.is_folded:
@@ -195,7 +197,7 @@ class Sync:
 
     def wait(self, exchange: Exchange, turn: int) -> None:
         code = self.code
-        ptx.barrier(code, Scope.BLOCK)
+        self.barriers.before({exchange}, READ)
         if exchange.is_remote:
             phase = code.op("and", code.op("shift_right", turn, by=1), by=1)
             barrier = self._barrier(exchange, turn, self.shared)

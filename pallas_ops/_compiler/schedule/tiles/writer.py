@@ -120,7 +120,7 @@ class Writer:
         self._follow(self.before)
         if self.plan.memory.stages:
             self._await_inputs()
-            ptx.barrier(code, Scope.BLOCK)
+            self.sync.barriers.finish_writes()
         start = _Turn(
             self.before, main, self.zero, self._time(self.zero), self._stage(self.zero, 0)
         )
@@ -165,6 +165,7 @@ class Writer:
     def _await_inputs(self) -> None:
         """Awaits the next turn's inputs. A barrier must follow, as other threads copied them."""
         ptx.await_copies(self.code, self._distance - 1 - self.step.steps_read[-1])
+        self.sync.barriers.filling(self.step.ring)
 
     def _stage(self, stage: int, later: int) -> int | None:
         code, stages, size = self.code, self.plan.memory.stages, self.plan.memory.stage_bytes
@@ -215,7 +216,7 @@ class Writer:
         )
         self._follow(now, ahead)
         if now.stage is not None and not main.exchanges:
-            ptx.barrier(self.code, Scope.BLOCK)
+            self.sync.barriers.finish_writes()
         values = [*map(now.value, self.step.unrolled.loop.nexts), *map(ahead.value, main.kept)]
         half = self.sync.half(main.exchanges[0], following) if main.head else self.zero
         return _State(
@@ -359,7 +360,8 @@ class Writer:
         carries, _, nexts, *_ = self.step.values[loop].detail
         inner = _Turn(outer, self.step.inner[loop], total, outer.time)
         inner.known.update(zip(carries, values, strict=True))
-        self._follow(inner)
+        with self.sync.barriers.skippable():
+            self._follow(inner)
         return list(map(inner.value, nexts))
 
     def _inner_loop(self, frame: _Turn, scalar: int) -> _Rows:
