@@ -1,6 +1,6 @@
 """The columns of each table, and the cells that a row puts in them."""
 
-from . import grid
+from . import fields, grid
 from .loops import TARGETS as LOOP_TABLES
 from .results import FIRST_CALLS, PEERS, Row
 from .specialists import SPECIALISTS
@@ -26,6 +26,10 @@ _COLUMNS = dict.fromkeys(LOOP_TABLES, _LOOPS) | {
     SERIES_TABLE: (
         *("pallas_ops µs", "CPU µs", *_VERDICT, "Plain JAX µs", *_CHOICE),
         *("Temporaries MB", "Runs on", "Error"),
+    ),
+    fields.TABLE: (
+        *("pallas_ops µs", "Floor µs", "Unroll 1 µs", "Unroll 8 µs", *_VERDICT),
+        *("Temporaries MB", "`lax.scan`'s MB", "Strategy", "Error"),
     ),
     LENGTHS_TABLE: ("pallas_ops µs", "CPU µs", "Speed-up", "Plain JAX µs", "Error"),
     FIRST_CALLS: (
@@ -94,6 +98,8 @@ def _cells(row: Row) -> Line:
     cells |= _verdict(row, "ours") | {"Error": f"{row.error:.0e}{remark}"}
     if row.table == grid.GRID:
         cells["Auto over the best"] = f"{grid.slowness(row):.2f}"
+    elif row.table == fields.TABLE:
+        cells["Floor µs"] = f"{fields.floor_microseconds(row.name):.0f}"
     elif "specialist" in times:
         label = SPECIALISTS[row.name.split()[0]].label
         cells["Specialist µs"] = f"{label} {times['specialist']:.0f}"

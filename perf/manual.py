@@ -7,7 +7,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from . import catalogue, grid, plots, summaries, tables
+from . import catalogue, fields, grid, plots, summaries, tables
 from .columns import MEMORY
 from .loops import TARGETS as LOOP_TABLES
 from .results import FIRST_CALLS, Run
@@ -20,6 +20,7 @@ TOPICS = "docs/performance"
 PAGES = {
     "workloads": (WORKLOADS_TABLE,),
     "long-series": (SERIES_TABLE, LENGTHS_TABLE),
+    "grids": (fields.TABLE,),
     "first-calls": (FIRST_CALLS,),
     "loops": (*LOOP_TABLES, "scan"),
     "recurrent": ("rnn_relu", "lstm", "gru", PUBLISHED, SAVING, LONG, MEMORY, grid.GRID),

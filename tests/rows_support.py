@@ -167,6 +167,17 @@ def check_auto(function, *args, kernels=1, tolerance=2e-5):
     return actual
 
 
+def check_grid(strategy, function, *args, kernels=1, backend="triton", tolerance=2e-5, **wishes):
+    """`function` takes `fuse` first. Proves that just so many loops ran, all on this strategy."""
+    with plans(spread=strategy == "spread grid", **wishes) as launched:
+        program = compiled(function, functools.partial(po.fuse, backend=backend), *args)
+    assert [plan.strategy for plan in launched] == [strategy] * kernels
+    assert launches(program, backend) >= kernels
+    actual = program(*args)
+    assert_matches(actual, compiled(function, untouched, *args)(*args), tolerance)
+    return actual
+
+
 def without_block_barriers(code, scope):
     """Stands in for `ptx.barrier`, to break a kernel."""
     if scope != Scope.BLOCK:

@@ -234,3 +234,16 @@ def with_weak_type_of(aval: Any, array: jax.Array) -> jax.Array:
         return array
     params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
     return jax.lax.convert_element_type_p.bind(array, **params)
+
+
+def making_of(value: Any) -> tuple[Any, Any, Sequence[Any]] | None:
+    """For a tracer of a jaxpr being built: its variable, its equation, and that one's operands."""
+    is_staged = isinstance(value, partial_eval.DynamicJaxprTracer) and value.parent
+    return (value.val, value.parent, value.parent.in_tracers) if is_staged else None
+
+
+def constant_in(value: Any) -> Any:
+    """An array's value, even if a jaxpr being built holds it as a constant, or else None."""
+    if isinstance(value, partial_eval.DynamicJaxprTracer):
+        value = value.get_const()
+    return None if isinstance(value, core.Tracer) else value

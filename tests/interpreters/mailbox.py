@@ -58,6 +58,9 @@ class Mailbox:
     def _counter(self, address):
         return self._bytes[address - self._start :][:8].view(np.int64)
 
+    def peek(self, addresses):
+        return self._bytes.view(np.int32)[(addresses - self._start) // 4]
+
     def count_in(self, threads, addresses):
         progress = self._shared.progress()
         for thread, address in zip(threads, addresses.tolist(), strict=True):

@@ -153,6 +153,10 @@ class Machine:
 
     def _ld(self, name, threads, address):
         size, count = _size(name), int((re.findall(r"\.v(\d)", name) or [1])[0])
+        if ".relaxed" in name:
+            return [self.mailbox.peek(sum(address))]
+        if ".global" in name and self._is_mail(address):
+            return _words(self.mailbox.load(threads, sum(address), size), count)
         if ".global" in name:
             data = self.memory.load(sum(address), size)
             if self.arrays:

@@ -91,6 +91,10 @@ class Storage:
         runs = array.reshape(*self.shape[: self.leading], -1)
         return jnp.pad(runs, [*[(0, 0)] * self.leading, (0, self.padding)])
 
+    def restored(self, array: Array) -> Array:
+        """Undoes `arranged`, for a result."""
+        return array.transpose(np.argsort(self.axes))
+
     def row_address(self, code: Code, pointer: int, indices: Mapping[int, int]) -> int:
         """The address of the row that has these indices along the parallel axes."""
         for axis, stride in zip(self.port.axes, self.strides, strict=True):
@@ -201,7 +205,7 @@ def launch(
     found = emit(kernel, [*operands[False], *extras, *operands[True]], types)
     made, updated = iter(found[: len(types)]), iter(found[len(types) :])
     ordered = [
-        next(made if is_new else updated).transpose(np.argsort(each.axes))
+        each.restored(next(made if is_new else updated))
         for each, is_new in zip(results, is_made, strict=True)
     ]
     return [*ordered, *updated]

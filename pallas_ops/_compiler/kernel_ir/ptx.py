@@ -263,6 +263,12 @@ def await_count(code: Code, address: int, offset: int, count: int, looks: int, m
     )
 
 
+def peek(code: Code, address: int, offset: int, mask: int) -> int:
+    """Loads a word that other blocks may be changing where `mask` is set, and gives 0 elsewhere."""
+    text = f"mov.b32 $0, 0; @$2 ld.relaxed.gpu.global.u32 $0, [$1+{offset}];"
+    return code.effect(Ptx(text), address, mask, results=[INT32])[0]
+
+
 def load_matrices(code: Code, address: int, offset: int, is_transposed: bool) -> list[int]:
     """Loads four matrices of 8 rows by 16 bytes. Each thread of the warp addresses one row."""
     instruction = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_transposed}.shared.b16"

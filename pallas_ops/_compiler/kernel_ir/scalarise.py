@@ -46,6 +46,8 @@ class Unrolled:
 class Scalariser[Kind: Lanes](abc.ABC):
     """Unrolls a program. A subclass chooses each array's layout, and implements reductions."""
 
+    most_selected = MOST_SELECTED
+
     def __init__(
         self,
         program: Program,
@@ -166,7 +168,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         at, port = self._positions(node, index), whole_port(table)
         indices = lanes.fetch(index, at)
         is_stored = port is not None and (
-            table.size > MOST_SELECTED * lanes.count
+            table.size > self.most_selected * lanes.count
             or (port < len(self.program.consts) and len(offsets) > 4)
         )
         if not is_stored and (lanes.count == 1 or len(offsets) <= 4):

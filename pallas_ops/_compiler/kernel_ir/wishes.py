@@ -16,6 +16,8 @@ class Wishes(NamedTuple):
     warps: int = 0  # in each block
     rows: int = 0  # in a tile
     spread: bool | None = None  # whether a tile's blocks exchange through global memory
+    points: int = 0  # of a grid, for each team. Any number asks for a grid's plan.
+    steps: int = 0  # in each launch of ghost zones
 
     @property
     def is_for_tiles(self) -> bool:

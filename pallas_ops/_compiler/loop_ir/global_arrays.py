@@ -35,7 +35,7 @@ class _Update(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def of(loop: Loop) -> GlobalArrays:
     found = GlobalArrays(set(), set(), set())
-    if not loop.products:
+    if not (loop.products or loop.grid):
         _find(loop, found)
     return found
 

@@ -26,6 +26,7 @@ from .ops import (
     needed,
     shape_of,
 )
+from .points import Grid
 
 # These are never loop-invariant. A hoisted `custom_vjp` would apply its rule only once, to the sum
 # of all steps' cotangents.
@@ -58,6 +59,7 @@ class Loop:
     # The copies stop at different turns, and JAX's value is the largest of them.
     maxima: frozenset[Var] = frozenset()
     is_reproducible: bool = False  # see `Program` in `row_ir/ir.py`
+    grid: Grid | None = None  # set once each point of a grid is a row
 
     @functools.cached_property
     def consts(self) -> list[Var]:

@@ -56,12 +56,15 @@ def overwritten(write: Op, array: Array, *others: Array) -> Array:
     return gathered(write.params["dimension_numbers"], array, *others)
 
 
-def gathered(numbers: Any, array: Array, indices: Array, updates: Array) -> Array:
+def gathered(
+    numbers: Any, array: Array, indices: Array, updates: Array, mode: Any = "clip", fill: Any = None
+) -> Array:
     """Reads the windows of a scatter that has these dimension numbers and operands."""
     closed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     sizes = (updates.shape[axis] for axis in numbers.update_window_dims)
     window = [1 if axis in closed else next(sizes) for axis in range(array.ndim)]
-    return lax.gather(array, indices, lax.GatherDimensionNumbers(*numbers), window, mode="clip")
+    numbers = lax.GatherDimensionNumbers(*numbers)
+    return lax.gather(array, indices, numbers, window, mode=mode, fill_value=fill)
 
 
 def write_all(write: Op, buffer: Array, streams: Sequence[Array]) -> Array:

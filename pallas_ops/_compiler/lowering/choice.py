@@ -114,6 +114,10 @@ def why_slower(
             f"its kernel would take too long to compile, with {scalars:,} operations for each "
             f"GPU thread. To compile it anyway, pass backend={compiled.target.backend!r}"
         )
+    if devices > 1 and any(rows.program.points for rows in compiled.kernels):
+        return (
+            "a grid's kernel runs on one device. Give each device its own grids with jax.shard_map"
+        )
     if not kernels.plans and _fills_the_gpu(loop):
         return "no step waits for another, and each already fills the GPU"
     if xla_is_faster(loop, kernels, shards):

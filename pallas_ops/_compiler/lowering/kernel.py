@@ -22,6 +22,7 @@ from pallas_ops._compiler.row_ir.build import Rows
 from pallas_ops._compiler.row_ir.canonical import canonical
 from pallas_ops._compiler.row_ir.evaluate import evaluate
 from pallas_ops._compiler.row_ir.ir import Port, Program
+from pallas_ops._compiler.schedule.grids.plan import GridPlan
 from pallas_ops._compiler.schedule.pieces import launch as pieces
 from pallas_ops._compiler.schedule.pieces.plan import PiecesPlan
 from pallas_ops._compiler.schedule.teams import launch as teams
@@ -67,6 +68,8 @@ def launch(
     """Launches the plan's kernel. It is jitted so that equal launches are lowered only once."""
     if isinstance(plan, TilePlan):  # A tile's steps take far longer than a copy of their xs.
         return tiles.run(target, program, plan, length, reverse, *arrays)
+    if isinstance(plan, GridPlan):
+        return plan.run(target, length, reverse, *arrays)
     if isinstance(plan, PiecesPlan):
         return pieces.run(target, program, plan, length, reverse, *arrays)
     return teams.run(target, program, plan, length, reverse, in_place, *arrays)
@@ -80,6 +83,8 @@ def copied_bytes(op: Op) -> int | None:
     plan = strategy.plan_of(rows, op.params["target"])
     if isinstance(plan, TilePlan):
         return tiles.copied_bytes(rows.program, plan, rows.loop.length)
+    if isinstance(plan, GridPlan):
+        return plan.copied_bytes(rows.loop.length)
     return teams.copied_bytes(rows.program, plan, rows.loop.length)
 
 
@@ -102,7 +107,11 @@ def _lower(
     program, loop = rows.program, rows.loop
 
     def labels(ports: Sequence[Port], is_stream: bool) -> list[sharding.Labels]:
-        own = [[None if axis is None else f"rows{axis}" for axis in each.axes] for each in ports]
+        # A grid's kernel runs whole on each device.
+        own = [
+            [None if axis is None or program.points else f"rows{axis}" for axis in each.axes]
+            for each in ports
+        ]
         return [[None, *each] if is_stream else each for each in own]
 
     def on_shard(_: Any, *arrays: Array) -> list[Array]:
@@ -112,14 +121,14 @@ def _lower(
             for label, size in zip(each, array.shape, strict=True)
         }
         share = canonical(
-            program.with_rows(tuple(sizes[f"rows{i}"] for i in range(len(program.rows))))
+            program.with_rows(tuple(sizes.get(f"rows{i}", n) for i, n in enumerate(program.rows)))
         )
         with (
             compat.kernel_tracing(),
             compat.with_dtypes_of(program.dtypes),
             devices.building_for(target.device),
         ):
-            plan = strategy.best_plan(share, target, 1)
+            plan = strategy.best_plan(share, target, 1, loop.length)
             assert plan
             shards = math.prod(program.rows) // math.prod(share.rows)
             # Tiles were chosen in the hope that the rows are split over every device.

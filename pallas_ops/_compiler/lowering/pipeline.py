@@ -16,12 +16,11 @@ from pallas_ops._compiler.loop_ir.ops import Values, bytes_of
 from pallas_ops._compiler.passes import carries, chunks, fusion, products, votes
 from pallas_ops._compiler.passes.decompose import decompose
 from pallas_ops._compiler.passes.partition import partition
-from pallas_ops._compiler.passes.split import split
 from pallas_ops._compiler.row_ir.build import Rows
 from pallas_ops._runtime import sharding
 from pallas_ops._runtime.purity import nested
 
-from . import kernel, series, strategy
+from . import grids, kernel, series, strategy
 
 # These passes preserve derivatives, and make them cheaper. They run before the loop is cut into
 # chunks, so they must use little memory.
@@ -50,7 +49,7 @@ def passes(target: Target) -> list[Pass]:
         carries.running_sums,
         votes.with_shared_turns,
         functools.partial(series.apart, target),
-        functools.partial(split, functools.partial(strategy.check_whole, target)),
+        functools.partial(grids.split_or_on_points, target),
         functools.partial(partition, functools.partial(strategy.choose, target)),
     ]
 

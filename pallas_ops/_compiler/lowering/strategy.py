@@ -16,6 +16,8 @@ from pallas_ops._compiler.passes.partition import elements_in_row, inside_of
 from pallas_ops._compiler.row_ir.axes import Axes
 from pallas_ops._compiler.row_ir.build import Rows, build
 from pallas_ops._compiler.row_ir.ir import Program, check
+from pallas_ops._compiler.schedule.grids import search as grids
+from pallas_ops._compiler.schedule.grids.plan import GridPlan
 from pallas_ops._compiler.schedule.pieces.plan import in_pieces
 from pallas_ops._compiler.schedule.teams import plan as teams
 from pallas_ops._compiler.schedule.tiles import search as tiles
@@ -24,7 +26,7 @@ from pallas_ops._runtime import sharding
 from pallas_ops._runtime.failures import ObstacleError
 from pallas_ops._runtime.sizes import needs_64_bits
 
-type Plan = teams.TeamPlan | TilePlan
+type Plan = teams.TeamPlan | TilePlan | GridPlan
 
 _TEAM_WEIGHTS = 16 * 1024  # elements for each row, beyond which a team cannot compete with tiles
 _TILE_HANDICAP = 1.2  # A near tie goes to a team, which multiplies in true float32.
@@ -102,8 +104,10 @@ def check_whole(target: Target, loop: Loop) -> None:
 def rows_of(loop: Loop, target: Target) -> Rows:
     """Builds the loop's row program. Raises an ObstacleError if no plan fits it."""
     rows = _built(loop)
-    if best_plan(rows.program, target, explicit_shards(rows)):
+    if best_plan(rows.program, target, explicit_shards(rows), loop.length):
         return rows
+    if loop.grid:
+        raise ObstacleError("no plan for its grid fits")
     raise ObstacleError(*why_too_large(loop, rows.axes, elements_in_row))
 
 
@@ -118,11 +122,16 @@ def _built(loop: Loop) -> Rows:
     return rows
 
 
-def best_plan(program: Program, target: Target, shards: int) -> Plan | None:
+def best_plan(program: Program, target: Target, shards: int, length: int) -> Plan | None:
     """The best plan for one of `shards` shares of the rows. If none fits, none does for any."""
     # Tracing and lowering can share one search, and for a team so can both emitters.
     backend = target.backend if program.products else "triton"
-    return _searched(program, replace(target, backend=backend, may_decline=False), shards)
+    target = replace(target, backend=backend, may_decline=False)
+    return (
+        grids.best_plan(program, length, target)
+        if program.points
+        else _searched(program, target, shards)
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -132,14 +141,14 @@ def _searched(program: Program, target: Target, shards: int) -> Plan | None:
 
 def plan_of(rows: Rows, target: Target, shards: int = 1) -> Plan:
     """The plan for one device's rows, split as their types say or into `shards` if that is more."""
-    plan = best_plan(rows.program, target, max(explicit_shards(rows), shards))
+    plan = best_plan(rows.program, target, max(explicit_shards(rows), shards), rows.loop.length)
     assert plan  # `rows_of` found one
     return over_time(rows.program, plan, rows.loop, target)
 
 
 def over_time(program: Program, plan: Plan, loop: Loop, target: Target) -> Plan:
     """The plan, with its steps cut into pieces of time where that may gain."""
-    if isinstance(plan, TilePlan):
+    if not isinstance(plan, teams.TeamPlan):
         return plan
     shared = replace(target, backend="triton", may_decline=False)
     return in_pieces(program, plan, loop.length, loop.is_backward, shared)

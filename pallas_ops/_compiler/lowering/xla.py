@@ -10,6 +10,7 @@ import numpy as np
 from pallas_ops._compat import compat
 from pallas_ops._compiler.loop_ir.loop import TYPICAL_TURNS, Kind, Loop, loop_of
 from pallas_ops._compiler.loop_ir.ops import (
+    ALIASES,
     CUSTOM_CALLS,
     Op,
     aval_of,
@@ -86,7 +87,7 @@ class Model:
                 seconds += op.params.get("length", 1) * self.around_kernels(body)
             elif op.name in ("cond", *_LOOPS):
                 seconds += self.control_flow(op)
-            elif op.name != "pallas_ops_rows":
+            elif op.name not in ("pallas_ops_rows", *ALIASES):
                 moved = 2 * sum(map(bytes_of, stored.intersection(op.outvars)))
                 seconds += max(moved / self.card.bytes_per_second, self._arithmetic(op))
         return seconds

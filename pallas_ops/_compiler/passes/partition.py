@@ -1,7 +1,7 @@
 """Code motion by minimum cut: puts each operation before, inside or after the loop, by its cost."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 
 import jax.numpy as jnp
 from jax.extend.core import Var
@@ -43,6 +43,8 @@ _EXCHANGE_CYCLES, _SHORT_REDUCTION = 150, 8  # A longer reduction needs an excha
 
 def partition(choose: Callable[[Loop], Loop], loop: Loop, values: Values, run: Run) -> Results:
     """Runs the loop and the work moved out. `choose` is `inside_of` for the best strategy."""
+    if loop.grid:  # Its own pass has moved its work out.
+        return run(loop, values)
     outside = Outside(loop, values)
     last: Values = {}
     if loop.carries:
@@ -63,7 +65,7 @@ def inside_of(loop: Loop, is_lean: bool = False) -> Loop:
     if reasons := [reason for op in loop.core for reason in obstacles(op)]:
         raise ObstacleError(*reasons)
     loop = _with_weights_given(loop)
-    core = _part(loop, loop.core, (), ())
+    core = part_of(loop, loop.core, (), ())
     base = Axes(core)
     _check_size(core, base)
     sizes = (elements_in_row(loop, op, base) for op in loop.core)
@@ -109,7 +111,7 @@ def inside_of(loop: Loop, is_lean: bool = False) -> Loop:
     # An output that the loop computes anyway, such as a random draw, is not computed twice.
     made = {each for op in ops for each in op.outvars if loop.kinds[each] == Kind.STEPPED}
     shared = [each for each in loop.ys if each in made and each not in cut]
-    return _part(loop, ops, [*kept.ys, *shared], kept.sums)
+    return part_of(loop, ops, [*kept.ys, *shared], kept.sums)
 
 
 def _with_weights_given(loop: Loop) -> Loop:
@@ -117,7 +119,7 @@ def _with_weights_given(loop: Loop) -> Loop:
     return loop.but(ops=[op for op in loop.ops if weights.isdisjoint(op.outvars)])
 
 
-def _part(loop: Loop, ops: Sequence[Op], ys: Sequence[Var], sums: Sequence[Var]) -> Loop:
+def part_of(loop: Loop, ops: Sequence[Op], ys: Sequence[Var], sums: Sequence[Var]) -> Loop:
     read = free_variables(ops, [*loop.carries.values(), *ys, *sums])
     xs = [each for each in read if loop.kinds[each] == Kind.STEPPED]
     return loop.but(ops=ops, xs=xs, ys=ys, sums=sums)
@@ -131,7 +133,7 @@ def _widest(loop: Loop, base: Axes, largest: int) -> tuple[Loop, Axes]:
     broadcasts = (op.outvars[0] for op in core if op.name == "broadcast_in_dim")
     repeated = {each for each in broadcasts if base.local_size(each) > largest}
     while True:
-        trial = _with(loop, allowed, repeated)
+        trial = cut_down(loop, allowed, repeated)
         axes = Axes(trial)
         misfits = _coupling_too_much(trial, base, axes, core)
         misfits = misfits or {op for op in trial.ops if _is_misfit(trial, op, axes, largest)} - core
@@ -140,7 +142,7 @@ def _widest(loop: Loop, base: Axes, largest: int) -> tuple[Loop, Axes]:
         allowed -= misfits
 
 
-def _with(loop: Loop, allowed: Collection[Op], repeated: set[Var]) -> Loop:
+def cut_down(loop: Loop, allowed: Collection[Op], repeated: Set[Var]) -> Loop:
     """Cuts the loop down to `allowed` operations. Later work rematerialises `repeated` values."""
     ops, reached = [], set(loop.carries)
     for op in loop.ops:
@@ -155,7 +157,7 @@ def _with(loop: Loop, allowed: Collection[Op], repeated: set[Var]) -> Loop:
         sums += totals
         wanted += stacked
     leaving = free_variables(needed(loop.ops, wanted, reached), wanted)
-    return _part(loop, ops, [each for each in leaving if each in reached], sums)
+    return part_of(loop, ops, [each for each in leaving if each in reached], sums)
 
 
 def _coupling_too_much(trial: Loop, base: Axes, axes: Axes, core: set[Op]) -> set[Op]:

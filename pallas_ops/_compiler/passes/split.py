@@ -17,10 +17,6 @@ from .cut import cheapest_cut
 type Check = Callable[[Loop], object]
 
 
-def split(check: Check, loop: Loop, values: Values, run: Run) -> Results:
-    return run_in_turn(pieces(loop, check), values, run)
-
-
 def run_in_turn(loops: Sequence[Loop], values: Values, run: Run) -> Results:
     whole = Results({}, {}, {})
     for piece in loops:

@@ -107,11 +107,20 @@ class Axes:
         self._link_loop(loop)
         for each in loop.outputs:
             self._of(each)
+        fields = (
+            [self._axes[it][0] for it in loop.grid.fields if it in self._axes] if loop.grid else []
+        )
+        for field_axis in fields:
+            _unify(fields[:1], [field_axis])
         self._settle()
         widest_first = sorted(loop.state, key=lambda each: -len(self._parallel(each)))
         order = dict.fromkeys(leaf for each in widest_first for leaf in self._parallel(each))
         self._numbers = {leaf: i for i, leaf in enumerate(order)}
         self.rows: Shape = tuple(each.size for each in order)
+        self.points = self._numbers[fields[0].leaves()[0]] if fields else None  # a parallel axis
+
+    def knows(self, var: Var) -> bool:
+        return var in self._axes
 
     def factors(self, var: Var) -> tuple[Factor, ...]:
         """The factors of a value's array, with its partial axes first."""
@@ -142,7 +151,7 @@ class Axes:
 
     def differs_by_row(self, op: Op) -> bool:
         """Whether `op` has no operands yet varies along a parallel axis, so no row can make it."""
-        if op.invars:
+        if op.invars or op.name == "coordinate":
             return False
         whole, local = shape_of(op.outvars[0]), self.local_shape(op.outvars[0])
         varying = [op.params["dimension"]] if op.name == "iota" else range(len(whole))

@@ -17,7 +17,7 @@ from .axes import Axes
 from .builder import Builder
 from .canonical import canonical
 from .indexing import put, write
-from .ir import Factor, Node, Port, Program, Reach, live
+from .ir import Factor, Node, Points, Port, Program, Reach, live
 from .maps import BOOL, INT32
 from .rule import Site
 from .rules import RULES, tensor_product
@@ -150,6 +150,7 @@ def build(loop: Loop, axes: Axes) -> Rows:
         tuple(nexts),
         tuple(ys),
         loop.is_reproducible,
+        None if axes.points is None or not loop.grid else Points(axes.points, loop.grid.shape),
     )
     return Rows(loop, axes, canonical(program), list(translator.given), list(translator.firsts))
 

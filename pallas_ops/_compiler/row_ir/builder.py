@@ -144,6 +144,12 @@ class Builder:
         args = array, updates, index, mask
         return self._add("put", args, array.dtype, array.shape, reach, array.home)
 
+    def across(
+        self, op: str, args: Sequence[Node], dtype: Any, shape: Shape, detail: Any = None
+    ) -> Node:
+        """Adds an operation by which the points of a grid read each other."""
+        return self._add(op, args, dtype, shape, detail)
+
     def in_registers(self, node: Node) -> Node:
         """Loads all of a global array. Any other node is returned as it is."""
         if node.home is None:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_ops._compiler.loop_ir import points
+
 from .ir import Node, Port, Program, is_in_order
 from .maps import MAPS, identity
 
@@ -22,7 +24,8 @@ def evaluate(program: Program, length: int, reverse: bool, *arrays: Array) -> li
         moving = [each.node for each in (*program.carries, *program.xs)]
 
         def step(carries: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-            known = _run(program.nodes, consts | dict(zip(moving, [*carries, *xs], strict=True)))
+            known = consts | dict(zip(moving, [*carries, *xs], strict=True))
+            known = _run(program, program.nodes, known)
             return [known[each] for each in program.nexts], [known[node] for node, _ in program.ys]
 
         init = [given[node].reshape(node.shape) for node, _ in program.carries]
@@ -42,6 +45,34 @@ def evaluate(program: Program, length: int, reverse: bool, *arrays: Array) -> li
     return function(*arrays)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def redone(
+    program: Program,
+    length: int,
+    reverse: bool,
+    has_failed: Array,
+    operands: Sequence[Array],
+    results: list[Array],
+) -> list[Array]:
+    """Reruns the loop in XLA if a wait gave up, and otherwise takes no steps.
+
+    A `cond` would copy the results either way.
+    """
+    start, count = len(program.consts), len(program.carries)
+    consts, init, xs = operands[:start], operands[start : start + count], operands[start + count :]
+
+    def step(number: Array, results: list[Array]) -> list[Array]:
+        time = length - 1 - number if reverse else number
+        now = (lax.dynamic_slice_in_dim(each, time, 1) for each in xs)
+        made = evaluate(program, 1, False, *consts, *results[:count], *now)
+        pairs = zip(results[count:], made[count:], strict=True)
+        return [*made[:count], *(lax.dynamic_update_slice_in_dim(*it, time, 0) for it in pairs)]
+
+    carries = [jnp.where(has_failed, *pair) for pair in zip(init, results, strict=False)]
+    steps = jnp.where(has_failed, jnp.int32(length), jnp.int32(0))
+    return lax.fori_loop(jnp.int32(0), steps, step, [*carries, *results[count:]])
+
+
 def _over(program: Program, axis: int, function: Any, *arrays: Array) -> list[Array]:
     """Maps `function` over one parallel axis, from arrays that lack the earlier ones."""
 
@@ -50,7 +81,10 @@ def _over(program: Program, axis: int, function: Any, *arrays: Array) -> list[Ar
         return is_stream + left.index(axis) if axis in left else None
 
     held = [position(each, False) for each in (*program.consts, *program.carries)]
-    results = jax.vmap(function, (*held, *(position(each, True) for each in program.xs)))(*arrays)
+    given = *held, *(position(each, True) for each in program.xs)
+    results = jax.vmap(function, given, axis_name=_name(axis), axis_size=program.rows[axis])(
+        *arrays
+    )
     places = [*held[len(program.consts) :], *(position(each, True) for each in program.ys)]
     return [
         each[0] if place is None else jnp.moveaxis(each, 0, place)
@@ -62,10 +96,35 @@ def _local(port: Port) -> list[int]:
     return [size for size, axis in port.factors if axis is None]
 
 
-def _run(nodes: Sequence[Node], known: dict[Node, Any]) -> dict[Node, Any]:
+def _name(axis: int) -> str:
+    return f"pallas_ops_rows{axis}"
+
+
+def _run(program: Program, nodes: Sequence[Node], known: dict[Node, Any]) -> dict[Node, Any]:
     for node in nodes:
-        known[node] = _value(node, [known[each] for each in node.args], known)
+        known[node] = _value(program, node, [known[each] for each in node.args], known)
     return known
+
+
+def _across(program: Program, node: Node, args: list[Any]) -> Any:
+    """Computes an operation by which the points of a grid read each other."""
+    assert program.points
+    name, shape = _name(program.points.axis), program.points.shape
+    if node.op == "placed":
+        for axis in range(len(program.rows)):
+            args = lax.all_gather(args, _name(axis))
+        return points.placed(args[0], args[1], node.size)
+    if node.op == "coordinate":
+        (field,) = points.COORDINATE.bind(shape=shape, axis=node.detail)
+        return field[lax.axis_index(name)].reshape(node.shape)
+    field = lax.all_gather(args[0], name)
+    if node.op == "neighbour":
+        return points.NEIGHBOUR.bind(field, shape=shape, shifts=node.detail)[0][
+            lax.axis_index(name)
+        ]
+    if node.op == "total":
+        return lax.reduce(field, identity(node.detail, node.dtype), MAPS[node.detail].meaning, [0])
+    return field.reshape(node.shape)
 
 
 def _moved(elements: Array, table: np.ndarray) -> Array:
@@ -75,7 +134,7 @@ def _moved(elements: Array, table: np.ndarray) -> Array:
     return elements.at[table].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _value(node: Node, args: list[Any], known: dict[Node, Any]) -> Any:
+def _value(program: Program, node: Node, args: list[Any], known: dict[Node, Any]) -> Any:
     detail = node.detail
     match node.op:
         case "constant":
@@ -110,11 +169,14 @@ def _value(node: Node, args: list[Any], known: dict[Node, Any]) -> Any:
         case "loop":
 
             def step(carries: list[Array]) -> list[Array]:
-                inner = _run(detail.nodes, known | dict(zip(detail.carries, carries, strict=True)))
+                inner = known | dict(zip(detail.carries, carries, strict=True))
+                inner = _run(program, detail.nodes, inner)
                 return [inner[each] for each in detail.nexts]
 
             init = args[: len(detail.carries)]
             if detail.is_open:
                 return lax.while_loop(lambda carries: carries[0], step, init)
             return lax.fori_loop(0, detail.length, lambda _, carries: step(carries), init)
-    return args[0][detail]
+        case "result":
+            return args[0][detail]
+    return _across(program, node, args)

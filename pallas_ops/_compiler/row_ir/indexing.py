@@ -17,7 +17,7 @@ from .ir import Node, Reach, Shape
 from .maps import INT32
 from .rule import AxisLabels, Rule, Signature, Site
 
-_COMBINERS = {
+COMBINERS = {
     "scatter": None,
     "dynamic_update_slice": None,
     **{f"scatter-{name}": name for name in ("add", "sub", "mul", "min", "max")},
@@ -53,7 +53,7 @@ def _signature(op: Op) -> Signature:
     free = {
         own
         for axis, own in windows.along.items()
-        if shape[axis] == whole[own] and (own not in windows.indexed or _clips(op))
+        if shape[axis] == whole[own] and (own not in windows.indexed or clips(op))
     }
     operand = [
         axis if axis in {*free, *windows.batched.values()} else None for axis in range(len(whole))
@@ -73,7 +73,7 @@ def _signature(op: Op) -> Signature:
     return Signature(operands, [window if is_read else operand])
 
 
-def _clips(op: Op) -> bool:
+def clips(op: Op) -> bool:
     mode = op.params.get("mode", lax.GatherScatterMode.CLIP)
     promised = op.name == "gather" and mode == lax.GatherScatterMode.PROMISE_IN_BOUNDS
     return promised or mode == lax.GatherScatterMode.CLIP
@@ -101,7 +101,7 @@ def _locate(b: Builder, site: Site, shape: Shape) -> tuple[Node, Reach, Node]:
     for own, start in zip(windows.indexed, starts, strict=True):
         last = whole[own] - extents.get(own, 1)
         clipped = b.map("min", b.map("max", start, 0), min(last, np.iinfo(start.dtype).max))
-        if not _clips(site.op):
+        if not clips(site.op):
             inside = b.map("and", inside, b.map("eq", start, clipped))
         if last:
             index = b.map("add", index, b.map("mul", b.convert(clipped, INT32), strides[own]))
@@ -113,7 +113,7 @@ def _read(b: Builder, site: Site) -> Node:
     index, reach, inside = _locate(b, site, site.shape)
     found = b.convert(b.take(site.args[0], index, reach), site.dtype)
     fill = site.params.get("fill_value")
-    if _clips(site.op):
+    if clips(site.op):
         return found
     if fill is None:
         fill = np.nan if jnp.issubdtype(site.dtype, jnp.floating) else True
@@ -123,7 +123,7 @@ def _read(b: Builder, site: Site) -> Node:
 def write(b: Builder, site: Site) -> Node:
     updates = site.args[1 if site.op.name == "dynamic_update_slice" else 2]
     index, reach, inside = _locate(b, site, updates.shape)
-    target, combiner = site.args[0], _COMBINERS[site.op.name]
+    target, combiner = site.args[0], COMBINERS[site.op.name]
     if target.home is not None:
         if combiner:
             updates = combine(b, combiner, b.take(target, index, reach), updates)
@@ -161,7 +161,7 @@ def put(
     return target
 
 
-RULES: dict[str, Rule] = {name: Rule(_signature, write) for name in _COMBINERS} | {
+RULES: dict[str, Rule] = {name: Rule(_signature, write) for name in COMBINERS} | {
     "gather": Rule(_signature, _read, adds=slice(1)),
     "scatter": Rule(_signature, write, adds=slice(0, 3, 2)),
     "dynamic_slice": Rule(_signature, _read, adds=slice(1)),

@@ -1,6 +1,6 @@
 """The row program: what one row of a loop computes at one step.
 
-Rows never meet. An array's axes are parallel, with one row for each index, or local to a row, and
+Rows run apart. An array's axes are parallel, with one row for each index, or local to a row, and
 a node has the local shape alone. These are all of its operations:
 
     input      a port's value, or the carry of an inner loop
@@ -18,6 +18,10 @@ it may not be read once a `put` or a loop has made its next version. Only `take`
 
     blank      a global array whose elements are yet to be written
     put        a global array's next version, with masked updates at the indices `take` would read
+
+If one parallel axis holds the points of a grid, its rows meet as `loop_ir/points.py` describes.
+
+    coordinate, neighbour, total, gathered, placed
 """
 
 import functools
@@ -31,6 +35,8 @@ import numpy as np
 from .maps import MAPS
 
 type Shape = tuple[int, ...]
+
+_JOINING = ("total", "gathered", "placed")  # Their results are not those of one row.
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +106,11 @@ class Port(NamedTuple):
         return [each.parallel for each in self.factors]
 
 
+class Points(NamedTuple):
+    axis: int  # the parallel axis that they lie along
+    shape: Shape  # of their grid
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """Takes an array for each const, carry and x, and returns one for each carry and y."""
@@ -113,6 +124,7 @@ class Program:
     ys: tuple[Port, ...]
     # If set, every plan must give the same bits: no FMAs, and no sum whose order depends on lanes.
     is_reproducible: bool = False
+    points: Points | None = None
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -256,7 +268,7 @@ def _check_body(
             varies[node] = _check_loop(node, varies)
             continue
         _require(_is_well_typed(node), node, "has the wrong type")
-        given = [varies[each] for each in node.args]
+        given = [varies[each] for each in node.args if node.op not in _JOINING]
         varies[node] = given[0][node.detail] if node.op == "result" else frozenset().union(*given)
     for carry, after in zip(carries, nexts, strict=True):
         _require(after in varies and _types([carry]) == _types([after]), carry, "changes its type")
@@ -311,6 +323,18 @@ def _is_well_typed(node: Node) -> bool:
             shaped = detail.base.shape == updates.shape == index.shape == mask.shape
             typed = (updates.dtype, index.dtype, mask.dtype) == (node.dtype, np.int32, np.bool)
             return inside and shaped and typed and _types([array]) == _types([node])
+        case "coordinate":
+            return node.dtype == np.int32 and node.size == 1
+        case "neighbour" | "total":
+            return _types(args) == _types([node])
+        case "gathered":
+            return args[0].dtype == node.dtype and args[0].shape[1:] == node.shape[1:]
+        case "placed":
+            return (args[0].dtype, args[1].dtype, args[0].shape) == (
+                node.dtype,
+                np.int32,
+                args[1].shape,
+            )
         case "blank":
             return node.home is not None
         case "result":

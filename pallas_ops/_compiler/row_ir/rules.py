@@ -10,23 +10,15 @@ import numpy as np
 from jax import lax
 
 from pallas_ops._compiler.loop_ir.ops import Op, dtype_of, is_exact, product_dtype, shape_of
+from pallas_ops._compiler.loop_ir.points import COMBINERS
 
-from . import decompositions, elementwise, indexing
+from . import decompositions, elementwise, indexing, points
 from .builder import Builder
 from .ir import Node, Product
 from .maps import BOOL, DTYPES, MAPS
 from .rule import AxisLabels, Rule, Signature, Site
 
 _ALL, _DTYPES = slice(None), frozenset(DTYPES)
-_REDUCTIONS = {
-    "sum": "add",
-    "prod": "mul",
-    "max": "max",
-    "min": "min",
-    "and": "and",
-    "or": "or",
-    "xor": "xor",
-}
 
 
 def _rank(op: Op) -> int:
@@ -209,7 +201,8 @@ def _own_axes(op: Op) -> Signature:
 RULES: dict[str, Rule] = {
     **elementwise.RULES,
     **indexing.RULES,
-    **{f"reduce_{name}": _reduction(combiner) for name, combiner in _REDUCTIONS.items()},
+    **points.RULES,
+    **{name: _reduction(combiner) for name, combiner in COMBINERS.items()},
     "vote": Rule(lambda op: Signature([range(_rank(op))], [()]), _vote),
     "dot_general": Rule(dot_signature, _dot, scales=_ALL),
     "constant": Rule(_own_axes, _constant, is_move=True),

@@ -54,7 +54,7 @@ def kernel_alone(monkeypatch):
     def marked(program, length, reverse, has_failed, operands, results):
         return [jnp.where(has_failed, jnp.nan, each).astype(each.dtype) for each in results]
 
-    monkeypatch.setattr(launch, "_redone", marked)
+    monkeypatch.setattr(launch, "redone", marked)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from jax.extend import core, source_info_util
 from pallas_ops._compat import compat, compat_trace
 from pallas_ops._compiler.frontend.scan import backends, notes
 from pallas_ops._compiler.frontend.scan.call import ScanCall
+from pallas_ops._compiler.frontend.scan.indices import with_known_indices
 from pallas_ops._compiler.loop_ir.ops import CHECKPOINTS, CUSTOM_CALLS, PLAIN_CALLS, Op
 from pallas_ops._compiler.passes import adjoints, foreign
 from pallas_ops._runtime import device as devices
@@ -63,6 +64,8 @@ class Finder(compat_trace.Relay):
     ) -> Any:
         if not compat_trace.is_building_a_jaxpr() and primitive.name != "jit":
             params = interned(params, ignores_rules=self.is_untransformed)
+        if primitive.name == "scan" and around.backend != "reference":
+            params = params | {"jaxpr": with_known_indices(Found(primitive, params), operands)}
         if primitive.name in LOOPS:
             scope = adjoints.scope_of(source_info_util.current_name_stack())
             return self._loop(Found(primitive, params, scope), operands, around)

@@ -1,6 +1,8 @@
 """Decides whether a loop that `fuse` found goes to the loop compiler, or is left as it is."""
 
+import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from pallas_ops._compiler.frontend.scan import backends
 from pallas_ops._compiler.frontend.scan.call import ScanCall, has_large_products
@@ -13,6 +15,7 @@ from .found import Found
 from .surroundings import Surroundings
 
 _SUBSTEPS, _SHORT_LOOP = 16, 64  # steps
+_FEW_COORDINATES = 3
 
 
 def obstacles(found: Found, around: Surroundings, bound: Callable[[], ScanCall]) -> list[str]:
@@ -70,5 +73,11 @@ def _is_a_recurrence(inner: Found, outer: Found) -> bool:
     steps, around = inner.params["length"], outer.steps or 0
     if not (isinstance(steps, int) and isinstance(around, int)):
         return True
-    has_weights = has_large_products(inner.equations)
+    has_weights = has_large_products(filter(_is_deep, inner.equations))
     return steps > (min(_SUBSTEPS, around // 4) if has_weights else _SHORT_LOOP)
+
+
+def _is_deep(eqn: Any) -> bool:
+    """Whether an equation is a product that sums over more than a few coordinates."""
+    summed = eqn.params["dimension_numbers"][0][0] if eqn.primitive.name == "dot_general" else ()
+    return math.prod(eqn.invars[0].aval.shape[axis] for axis in summed) > _FEW_COORDINATES

@@ -22,7 +22,7 @@ _SHUFFLE, _WARP_EXCHANGE, _BLOCK_EXCHANGE = 30, 45, 90  # cycles
 _CACHED_MEMORY = 150  # cycles to read a global array, on average: half of all reads are dropped
 
 
-class _Cost(NamedTuple):
+class Cost(NamedTuple):
     issued: float  # instructions
     latency: float  # cycles until the result
 
@@ -85,7 +85,7 @@ class Costs:
                 self.ready[node] = max(waits) + latency
         return total
 
-    def _cost(self, node: Node) -> _Cost:
+    def _cost(self, node: Node) -> Cost:
         count = self._count(node)
         match node.op:
             case "map":
@@ -94,32 +94,32 @@ class Costs:
                 self.unoverlapped += count * each * _DEPENDENT * (node.detail in BRANCHING)
                 is_slow = node.args[-1].dtype == np.float64
                 turns = self.device.card.float64_slowness // 2 if is_slow else 1
-                return _Cost(count * each * turns, each * max(_DEPENDENT, 2 * turns))
+                return Cost(count * each * turns, each * max(_DEPENDENT, 2 * turns))
             case "move" if any(map(self._is_dealt, node.args)) and not is_in_order(node.detail):
                 share = self._share_exchanged(node) if self.team.stripe > 1 else 1
                 count = math.ceil(share * min(count, sum(arg.size for arg in node.args)))
                 self.scalars += 2 * count
-                return _Cost((3 if self.team.stripe == 1 else 8) * count, self.exchange)
+                return Cost((3 if self.team.stripe == 1 else 8) * count, self.exchange)
             case "reduce":
                 return self._reduction(node, count)
             case "put":
                 count = self._count(node.args[1])
                 self.scalars += 3 * count
-                return _Cost(ACCESS * count, 0)
+                return Cost(ACCESS * count, 0)
             case "take" if node.args[0].home is not None:
                 self.scalars += 2 * count
-                return _Cost(ACCESS * count, _CACHED_MEMORY)
+                return Cost(ACCESS * count, _CACHED_MEMORY)
             case "take" if node.args[0] in self.stored and self._is_read_in_place(node.args[0]):
                 self.scalars += 4 * count
-                return _Cost(4 * count, MEMORY)
+                return Cost(4 * count, MEMORY)
             case "take":
                 is_selected = self.lanes == 1
                 count *= 2 * len(node.detail.offsets) if is_selected else 4
                 self.scalars += count
-                return _Cost(count, self.exchange)
+                return Cost(count, self.exchange)
             case "loop":
                 return self._inner_loop(node)
-        return _Cost(0, 0)
+        return Cost(0, 0)
 
     def _share_exchanged(self, move: Node) -> float:
         """The share of a move's elements that leave their stripe, for shifts of the last axis."""
@@ -131,25 +131,25 @@ class Costs:
         moved = np.abs(np.concatenate(places)[move.detail] - np.arange(move.shape[-1]))
         return float(np.minimum(np.median(moved) / self.team.stripe, 1))
 
-    def _reduction(self, node: Node, count: int) -> _Cost:
+    def _reduction(self, node: Node, count: int) -> Cost:
         (source,) = node.args
         terms = self._count(source)
         self.scalars += terms
         latency = _DEPENDENT * (terms / max(count, 1) / 4 + 2)
         if self._axis(source) not in node.detail.axes:
-            return _Cost(terms / 2, latency)
+            return Cost(terms / 2, latency)
         if is_in_one_lane(self.program, node):
             terms = count * source.size // node.size
             self.scalars += 2 * terms
-            return _Cost(3 * terms, self.exchange + _DEPENDENT * terms / count / 4)
+            return Cost(3 * terms, self.exchange + _DEPENDENT * terms / count / 4)
         turns = math.log2(min(self.lanes, WARP))
         shuffles = node.size * (turns if node.size < LEAST_DEALT else 2)
         shuffles += count * (self.lanes // WARP)
         self.scalars += int(2 * shuffles)
         latency += turns * _SHUFFLE + self.exchange * (self.lanes > WARP)
-        return _Cost(terms / 2 + 3 * shuffles, latency)
+        return Cost(terms / 2 + 3 * shuffles, latency)
 
-    def _inner_loop(self, node: Node) -> _Cost:
+    def _inner_loop(self, node: Node) -> Cost:
         inner = node.detail
         self.ready |= dict.fromkeys(inner.carries, 0)
         outer = {arg: self.ready.pop(arg) for arg in node.args if arg in self.ready}
@@ -159,4 +159,4 @@ class Costs:
         fixed = (it for it in inner.nodes if it not in self.ready and not inner.is_open)
         once = sum(self.issued_by.get(it, 0) for it in fixed)
         latency = max(self.ready.get(after, 0) for after in inner.nexts)
-        return _Cost(once + inner.length * (issued - once), inner.length * latency)
+        return Cost(once + inner.length * (issued - once), inner.length * latency)

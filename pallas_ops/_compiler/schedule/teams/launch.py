@@ -32,7 +32,7 @@ def run(
     *operands: Array,
 ) -> list[Array]:
     step = _unrolled(program, plan, length, len(program.rows) - 1)
-    pace = Pace(length, reverse, _threads(target, step), _steps_ahead(step, plan, length))
+    pace = Pace(length, reverse, _threads(target, step), steps_ahead(step, plan, length))
     in_place = frozenset(map(step.pointers.__getitem__, in_place))
     kernel = dataclasses.replace(_written(step, pace), in_place=in_place)
     return arrays.launch(target.emit, kernel, step.stored, operands, step.tables.arrays())
@@ -56,7 +56,7 @@ class InWindows:
         """The number of steps in a turn will divide `dividing`, unless that is 0."""
         pieces = program.rows[-1]
         step = _unrolled(program, plan, length, len(program.rows) - 2, has_windows=True)
-        ahead = min(_steps_ahead(step, plan, length), length // pieces)
+        ahead = min(steps_ahead(step, plan, length), length // pieces)
         ahead = next((n for n in range(ahead, 0, -1) if dividing % n == 0), 0)
         piece_blocks = min(pieces, device.target().cores)
         kernel = _written(step, Pace(length, reverse, _threads(target, step), ahead, piece_blocks))
@@ -132,7 +132,7 @@ def _scattered_factors(step: TeamStep, plan: TeamPlan, most_strided: int) -> dic
     return found
 
 
-def _steps_ahead(step: TeamStep, plan: TeamPlan, length: int) -> int:
+def steps_ahead(step: TeamStep, plan: TeamPlan, length: int) -> int:
     """How many steps' inputs to prefetch: enough to hide latency, if registers and code allow."""
     settings = tuning.lookup(__package__, "launch")
     registers = sum(ceil_div(step.values[each].dtype.itemsize, 4) for each in step.fetched)

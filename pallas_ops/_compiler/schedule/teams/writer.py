@@ -4,7 +4,7 @@ The loop is unrolled to take several steps in a turn, while the next turn's inpu
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from pallas_ops._compiler.kernel_ir import arrays, ptx
@@ -35,6 +35,15 @@ class Pace(NamedTuple):
     )
 
 
+class Turns(NamedTuple):
+    """The turns that a launch takes, and then the single steps, as values of its thread program."""
+
+    first: int
+    end: int
+    first_single: int
+    singles_end: int
+
+
 class TeamStep:
     """A row program's step, unrolled into scalars for a plan."""
 
@@ -58,7 +67,7 @@ class TeamStep:
         self.tables = arrays.Tables(value.detail for value in live if value.op == "table")
         extras = [*[None] * bool(self.tables), *OPERANDS * has_windows]
         ports = arrays.passed_ports(program, extras, updates_ys=has_windows)
-        self.pointers = {port: number for number, port in enumerate(ports)}
+        self.pointers: dict[object, int] = {port: number for number, port in enumerate(ports)}
         # Without votes or global arrays, a thread past the last row mirrors that row, and may vote.
         self.has_votes = bool(program.global_arrays) or any(it.op == "vote" for it in self.values)
 
@@ -70,7 +79,7 @@ class TeamStep:
 
 
 def write(step: TeamStep, pace: Pace) -> Kernel:
-    writer = _Writer(step, pace)
+    writer = Writer(step, pace)
     writer.run()
     blocks = ceil_div(math.prod(writer.sizes.values()) * step.lanes, pace.threads)
     shared_bytes = writer.row_bytes * pace.threads // step.lanes
@@ -78,7 +87,7 @@ def write(step: TeamStep, pace: Pace) -> Kernel:
     return Kernel(writer.code, blocks, 1, pace.threads, shared_bytes, updated=updated)
 
 
-class _Writer:
+class Writer:
     def __init__(self, step: TeamStep, pace: Pace) -> None:
         self.step, self.pace, self.values = step, pace, step.values
         self.code = Code()
@@ -94,15 +103,21 @@ class _Writer:
             if (value := self.values[number]).op == "publish":
                 after = max(*value.args, value.detail.after)
                 self.publications.setdefault(after, []).append(number)
+        self._find_lane()
         self._find_row()
 
-    def _find_row(self) -> None:
-        code, step, lanes = self.code, self.step, self.step.lanes
-        rows, thread = step.program.rows, code.special("thread")
-        self.lane, team = code.op("rem", thread, by=lanes), code.op("div", thread, by=lanes)
+    def _find_lane(self) -> None:
+        code, lanes, cells = self.code, self.step.lanes, len(self.step.cells)
+        thread = code.special("thread")
+        self.lane, self.team = code.op("rem", thread, by=lanes), code.op("div", thread, by=lanes)
         self.first_lane = code.map("sub", code.op("rem", thread, by=WARP), self.lane)
+        # The rows of one warp start in different banks.
+        self.row_bytes = 4 * (cells + (lanes - cells) % WARP) if cells else 0
+
+    def _find_row(self) -> None:
+        code, rows, lanes = self.code, self.step.program.rows, self.step.lanes
         first = code.op("mul", code.special("cluster"), by=self.pace.threads // lanes)
-        row = code.map("add", first, team)
+        row = code.map("add", first, self.team)
         self.sizes, piece_blocks = dict(enumerate(rows)), self.pace.piece_blocks
         self.piece_axis = len(rows) - 1 if piece_blocks else None
         if piece_blocks:
@@ -116,12 +131,6 @@ class _Writer:
             piece = shuffled_piece(code, self.indices[len(rows) - 1], slots, piece_blocks)
             self.exists = code.both(self.exists, code.op("lt", piece, by=rows[-1]))
             self.indices[len(rows) - 1] = code.op("min", piece, by=rows[-1] - 1)
-        cells = len(step.cells)
-        # The rows of one warp start in different banks.
-        self.row_bytes = 4 * (cells + (lanes - cells) % WARP) if cells else 0
-        self.cells = code.map(
-            "add", code.special("shared"), code.op("mul", team, by=self.row_bytes)
-        )
 
     def run(self) -> None:
         code, unrolled, (length, _, _, ahead, piece_blocks) = (
@@ -129,6 +138,8 @@ class _Writer:
             self.step.unrolled,
             self.pace,
         )
+        own = code.op("mul", self.team, by=self.row_bytes)
+        self.cells = code.map("add", code.special("shared"), own)
         self._block(unrolled.scalars.blocks[BEFORE])
         self.barriers.finish_writes()
         fetched, count = self.step.fetched if ahead else [], max(ahead, 1)
@@ -185,17 +196,21 @@ class _Writer:
             flags = [window.is_last] * 2 if window else []
             return steps(number, 1, values, inputs(number, 1), *flags)
 
-        zero, turns, whole, end = map(
-            code.constant, (0, length // count, length - length % count, length)
-        )
-        first_inputs = inputs(first_step(zero)[0], count)
-        last = code.loop(zero, window.turns if window else turns, [*init, *first_inputs], several)
+        start, turns, whole, end = self._turns(count)
+        first_inputs = inputs(first_step(code.op("min", start, by=length // count - 1))[0], count)
+        last = code.loop(start, window.turns if window else turns, [*init, *first_inputs], several)
         last = last[: len(init)]
         if length % count:
             end = window.in_the_last_block(end, whole) if window else end
             last = code.loop(whole, end, last, odd_step)
         self.known.update(zip(unrolled.loop.carries, last, strict=True))
         self._stores(unrolled.last_stores)
+
+    def _turns(self, count: int) -> Turns:
+        length = self.pace.length
+        return Turns(
+            *map(self.code.constant, (0, length // count, length - length % count, length))
+        )
 
     def _window(self, all_turns: int) -> Window:
         pointers = (self.code.pointer(self.step.pointers[each]) for each in OPERANDS)
@@ -209,8 +224,11 @@ class _Writer:
         self.later = later
 
     def _address(self, port: int, lane_offset: int) -> int:
+        return self._address_in(self.indices, port, lane_offset)
+
+    def _address_in(self, indices: Mapping[int, int], port: int, lane_offset: int) -> int:
         code, storage = self.code, self.step.stored[port]
-        row = storage.row_address(code, code.pointer(self.step.pointers[port]), self.indices)
+        row = storage.row_address(code, code.pointer(self.step.pointers[port]), indices)
         own = ptx.advanced(code, row, self.known[lane_offset], storage.itemsize)
         if not storage.is_stream:
             return own
@@ -225,15 +243,19 @@ class _Writer:
         address = self._address(port, *value.args)
         return ptx.load_word(self.code, address, offset * value.dtype.itemsize, value.dtype)
 
+    def _writes(self, port: int) -> int:
+        """Whether this row stores a result. Pieces of time each store their own steps."""
+        storage = self.step.stored[port]
+        apart = self.piece_axis if storage.is_stream else None
+        indices = {axis: index for axis, index in self.indices.items() if axis != apart}
+        return storage.is_written_by(self.code, self.exists, indices)
+
     def _stores(self, stores: Sequence[Store]) -> None:
         shared: dict[int, list[tuple[int, int, int]]] = {}  # by mask, stores that few rows make
         for result, offset, lane_offset, value, mask in stores:
             port = len(self.step.program.inputs) + result
             storage, address = self.step.stored[port], self._address(port, lane_offset)
-            # Pieces of time share a stream, and each writes its own steps.
-            apart = self.piece_axis if storage.is_stream else None
-            indices = {axis: index for axis, index in self.indices.items() if axis != apart}
-            is_writer = storage.is_written_by(self.code, self.exists, indices)
+            is_writer = self._writes(port)
             is_own = self.code.both(is_writer, self.known[mask])
             offset *= storage.itemsize
             if is_writer == self.exists:

@@ -1,18 +1,15 @@
 """Launches a row program on one device's arrays, in tiles."""
 
-import functools
 import math
-from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_ops._compiler.kernel_ir import arrays
 from pallas_ops._compiler.kernel_ir.code import Kernel
 from pallas_ops._compiler.kernel_ir.ptx import GIVEN_UP
 from pallas_ops._compiler.kernel_ir.target import Target
-from pallas_ops._compiler.row_ir.evaluate import evaluate
+from pallas_ops._compiler.row_ir.evaluate import redone
 from pallas_ops._compiler.row_ir.ir import Port, Program
 
 from .memory import COUNTER_BYTES
@@ -60,7 +57,7 @@ def run(
         return results
     high_words = results.pop()[:, 1 :: COUNTER_BYTES // 4][:, : len(mailbox.exchanges)]
     has_failed = (high_words >= GIVEN_UP >> 32).any()
-    return _redone(program, length, reverse, has_failed, operands, results)
+    return redone(program, length, reverse, has_failed, operands, results)
 
 
 def copied_bytes(program: Program, plan: TilePlan, length: int) -> int:
@@ -70,34 +67,6 @@ def copied_bytes(program: Program, plan: TilePlan, length: int) -> int:
     mail = tiling.tiles(arrangement.rows) * plan.memory.mailbox.size * arrangement.is_spread
     streams = sum(each.size for each in stored_arrays(program, length) if each.is_copy)
     return math.prod(tiling.groups.values()) * fragments * FRAGMENT_BYTES + mail + streams
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _redone(
-    program: Program,
-    length: int,
-    reverse: bool,
-    has_failed: Array,
-    operands: Sequence[Array],
-    results: list[Array],
-) -> list[Array]:
-    """Reruns the loop in XLA if a wait gave up, and otherwise takes no steps.
-
-    A `cond` would copy the results either way.
-    """
-    start, count = len(program.consts), len(program.carries)
-    consts, init, xs = operands[:start], operands[start : start + count], operands[start + count :]
-
-    def step(number: Array, results: list[Array]) -> list[Array]:
-        time = length - 1 - number if reverse else number
-        now = (lax.dynamic_slice_in_dim(each, time, 1) for each in xs)
-        made = evaluate(program, 1, False, *consts, *results[:count], *now)
-        pairs = zip(results[count:], made[count:], strict=True)
-        return [*made[:count], *(lax.dynamic_update_slice_in_dim(*it, time, 0) for it in pairs)]
-
-    carries = [jnp.where(has_failed, *pair) for pair in zip(init, results, strict=False)]
-    steps = jnp.where(has_failed, jnp.int32(length), jnp.int32(0))
-    return lax.fori_loop(jnp.int32(0), steps, step, [*carries, *results[count:]])
 
 
 def _spans(tiling: Tiling, height: int, port: Port, flags: Array) -> Array:
