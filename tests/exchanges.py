@@ -92,6 +92,42 @@ KINDS = {
 }
 
 
+def _diffused(xp, u):
+    return u + (xp.roll(u, 1, 0) + xp.roll(u, -1, 0) + xp.roll(u, 1, 1) + xp.roll(u, -1, 1)) / 8
+
+
+# The same for grids, which have no weights and no rows.
+GRIDS = {
+    "a grid's ghost zones": ("triton", {"spread": False, "steps": 2}, (45, 50), _diffused),
+    "a grid's neighbours and totals": (
+        *("triton", {"spread": True}, (25, 30)),
+        lambda xp, u: _diffused(xp, u) - u.mean(),
+    ),
+    "a grid's pairs": (
+        *("mosaic", {"spread": True, "lanes": 16}, (70, 3)),
+        lambda xp, x: xp.tanh(x[:, None] - x).mean(1) + x,
+    ),
+}
+
+
+def check_grid(name):
+    backend, wishes, shape, step = GRIDS[name]
+    u, xs = normal(7, shape), normal(8, (5, *shape))
+
+    def run(u, xs):
+        return po.scan(lambda u, x: (step(jnp, u + x), u[2]), u, xs, backend=backend)
+
+    with plans(points=2, **wishes) as launched:
+        last, lines = jax.jit(run)(u, xs)
+    assert [plan.strategy for plan in launched] == [
+        "spread grid" if wishes["spread"] else "ghost zones"
+    ]
+    for x, line in zip(xs, lines, strict=True):
+        np.testing.assert_allclose(line, u[2], atol=1e-3)
+        u = step(np, u + x)
+    np.testing.assert_allclose(last, u, atol=1e-3)
+
+
 def check(name, rows):
     backend, wishes, width, shapes, step = KINDS[name]
     weights = [normal(i, shape, scale=shape[0] ** -0.5) for i, shape in enumerate(shapes)]
@@ -113,7 +149,10 @@ def check(name, rows):
 
 if __name__ == "__main__":
     word = " ".join(sys.argv[1:])
-    for each in [name for name in KINDS if word in name] or sys.exit(f"no kind has {word!r}"):
-        for rows in ROWS:
+    names = [name for name in KINDS | GRIDS if word in name]
+    for each in names or sys.exit(f"no kind has {word!r}"):
+        if each in GRIDS:
+            check_grid(each)
+        for rows in ROWS if each in KINDS else ():
             check(each, rows)
         print(f"ran {each}", flush=True)

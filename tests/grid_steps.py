@@ -61,6 +61,7 @@ STENCILS = {
     "interior": lambda u, k: u.at[1:-1, 1:-1].set(jnp.sin(u[1:-1, 1:-1] + interior(u) / 8)) * k,
     "update_slice": lambda u, k: lax.dynamic_update_slice(u, interior(k * u), (1, 1)),
     "walls": walls,
+    "a bounded wall": lambda u, k: (u + k * rolled(u)).at[0, 1:].max(jnp.cos(u[1, :-1])),
     "fluxes": fluxes,
     "gradient": lambda u, k: u - k * (jnp.gradient(u, axis=0) + jnp.gradient(u, axis=1)),
     "two stages": runge_kutta,

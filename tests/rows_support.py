@@ -12,7 +12,7 @@ from jax import lax
 import pallas_ops as po
 from pallas_ops._compiler.frontend.scan import backends
 from pallas_ops._compiler.kernel_ir.instructions import Barrier, Scope
-from pallas_ops._compiler.lowering import kernel, once, primitive
+from pallas_ops._compiler.lowering import grids, kernel, once, primitive
 from pallas_ops._runtime import tuning
 from pallas_ops.reference._rnn import run_stack
 
@@ -169,7 +169,8 @@ def check_auto(function, *args, kernels=1, tolerance=2e-5):
 
 def check_grid(strategy, function, *args, kernels=1, backend="triton", tolerance=2e-5, **wishes):
     """`function` takes `fuse` first. Proves that just so many loops ran, all on this strategy."""
-    with plans(spread=strategy == "spread grid", **wishes) as launched:
+    is_sensible = mock.patch.object(grids, "_is_sensible", lambda *_: True)  # however small it is
+    with plans(spread=strategy == "spread grid", **wishes) as launched, is_sensible:
         program = compiled(function, functools.partial(po.fuse, backend=backend), *args)
     assert [plan.strategy for plan in launched] == [strategy] * kernels
     assert launches(program, backend) >= kernels

@@ -144,6 +144,15 @@ def test_descent_through_diffrax_finds_the_true_rates():
     assert_fused_or_says_why_not(printed)
 
 
+def test_recorded_waves_reveal_the_speeds(tmp_path):
+    printed = output_of(sys.executable, "examples/waveform_inversion.py", tmp_path / "speeds.png")
+    print(printed)
+    assert int(re.search(r"error left in the speeds: (\d+)%", printed)[1]) < 50
+    assert (tmp_path / "speeds.png").read_bytes().startswith(b"\x89PNG")
+    assert printed.count("ghost zones") == 2
+    assert_fused_or_says_why_not(printed)
+
+
 def test_pretrained_model_pronounces_as_numpy_does():
     printed = output_of(sys.executable, "examples/pronounce.py")
     print(printed)

@@ -30,6 +30,7 @@ class Card(NamedTuple):
     launch_seconds: float = 0.9e-6  # to launch one of XLA's kernels from a CUDA graph
     host_launch_seconds: float = 2e-6  # to launch one from the host
     predicate_seconds: float = 8e-6  # for the host to learn which way a `while` or a `cond` goes
+    turn_seconds: float = 5e-6  # for the host to start a turn of a loop that is not unrolled
     kernel_seconds: float = 8e-6  # for a loop's kernel and the launches around it
 
     @property

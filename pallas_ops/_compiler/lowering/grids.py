@@ -14,7 +14,7 @@ from pallas_ops._compiler.schedule.teams.plan import TeamPlan
 from pallas_ops._runtime import sharding
 from pallas_ops._runtime.failures import ObstacleError
 
-from . import strategy
+from . import strategy, xla
 
 _MOST_OPERATIONS = 3000  # Each is traced again for each grid that is tried.
 _CROWDED_LANES, _CROWDED_SCALARS = 64, 16_000  # the latter for all of a team's lanes
@@ -57,8 +57,15 @@ def _best_form(target: Target, loop: Loop, seconds: float) -> Form | None:
     for form in forms(loop):
         with contextlib.suppress(ObstacleError):
             plan = strategy.plan_of(strategy.rows_of(form.loop, target), target)
-            if (own := plan.startup_seconds + loop.length * plan.seconds) < seconds:
+            own = plan.startup_seconds + loop.length * plan.seconds
+            if own < seconds and (isinstance(plan, GhostPlan) or _is_sensible(target, loop, plan)):
                 best, seconds = form, own
             if isinstance(plan, GhostPlan):
                 break
     return best
+
+
+def _is_sensible(target: Target, loop: Loop, plan: strategy.Plan) -> bool:
+    """Whether a spread grid could gain. Almost any loop has one, and its own obstacle says more."""
+    is_faster = loop.length * plan.seconds < xla.Model(target.device.card).loop(loop)
+    return bool(target.wishes.points) or (is_faster and plan.scalars <= target.wishes.quick_scalars)

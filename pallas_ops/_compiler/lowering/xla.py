@@ -70,10 +70,16 @@ class Model:
         streamed = sum(map(bytes_of, [*loop.carries, *loop.carries, *loop.xs, *loop.ys]))
         waits = any(it.primitive.name in ("while", "cond") for it in nested(loop.ops))
         model = self._driven_by_host() if waits or loop.is_open else self
-        ops = [op for op in loop.ops if loop.kind_of(op) != Kind.FIXED or op.name in _LOOPS]
+        ops = [
+            op
+            for op in loop.ops
+            if loop.kind_of(op) != Kind.FIXED or op.name in (*_LOOPS, "inner_loop")
+        ]
         launches = 1 + len(loop.ys) / 2 + loop.is_open * len(loop.carries) / 4
         step = launches * model.card.launch_seconds + streamed / self.card.bytes_per_second
         step += loop.is_open * self.card.predicate_seconds
+        # XLA unrolls no loop that holds another, and the host starts each of its turns.
+        step += self.card.turn_seconds * any(op.name in _LOOPS for op in ops) * (not waits)
         return loop.length * (step + model._operations(ops, loop))
 
     def around_kernels(self, jaxpr: Any) -> float:
@@ -106,6 +112,8 @@ class Model:
         if op.name in ("cond", *_LOOPS):
             own = None if op.name == "cond" else self.inner(op)
             return self.control_flow(op) if own is None else own
+        if op.name == "inner_loop":
+            return self.loop(op.params["loop"])
         if body := _callee(op):
             return self._call(body)
         if products.is_gemm(loop, op):

@@ -1,7 +1,7 @@
 """Places work by a minimum cut: before, inside or after a loop, or rematerialised later."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jax.extend.core import Var
 
@@ -9,8 +9,8 @@ from pallas_ops._compiler.loop_ir.ops import Op
 
 from .flow import SINK, SOURCE, source_side
 
-_SELECTIONS = frozenset({"max", "min", "reduce_max", "reduce_min"})
-_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
+_SELECTIONS = frozenset({"max", "min", "reduce_max", "reduce_min", "scatter-max", "scatter-min"})
+_MOVES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "gather"})
 
 
 def cheapest_cut(
@@ -32,7 +32,7 @@ def cheapest_cut(
     for op in ops:
         edges += [(SOURCE, op, late(op)), (op, SINK, early(op))]
         edges += [(each, op, math.inf) for each in op.invars]
-        edges += [(each, op, math.inf) for each in _compared_selections(op, makers)]
+        edges += [(each, op, math.inf) for each in compared_selections(op, makers)]
         variables |= dict.fromkeys(op.invars)
     handed = [each for each in variables if isinstance(each, Var)]
     edges += [(makers.get(each, SOURCE), each, crossing(each)) for each in handed]
@@ -40,7 +40,7 @@ def cheapest_cut(
     return {each for each in handed if makers.get(each, SOURCE) in before and each not in before}
 
 
-def _compared_selections(op: Op, makers: dict[Var, Hashable]) -> Iterator[Op]:
+def compared_selections(op: Op, makers: Mapping[Var, Hashable]) -> Iterator[Op]:
     """Yields the operations from a maximum or minimum to `op`, if `op` tests it for equality.
 
     The derivative of a maximum tests `x == max(x)`, so both sides must come from the same bits.
@@ -51,6 +51,6 @@ def _compared_selections(op: Op, makers: dict[Var, Hashable]) -> Iterator[Op]:
             path.append(maker)
             if maker.name in _SELECTIONS:
                 yield from path
-            if maker.name not in _RESHAPES:
+            if maker.name not in _MOVES:
                 break
             var = maker.invars[0]

@@ -208,8 +208,8 @@ class _Sizes:
         if shifts and not (self.loop.products and len(shifts) < 2):
             text = (
                 f"its state is a grid, {type_name(largest)}, whose cells read their neighbours"
-                f"{shifts[0].where}. So it cannot be split, and has {size}. A smaller grid may "
-                "fit, and then so does any batch of them"
+                f"{shifts[0].where}. It has {size}. It could be split among blocks only if each "
+                "cell did little work, and read others at fixed offsets or through sums"
             )
             return Reason(text, "grid", total)
         if total <= _LARGE or self.largest > 4 * total:

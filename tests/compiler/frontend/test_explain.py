@@ -101,8 +101,8 @@ def test_a_refusal_blames_a_mean_over_the_batch_and_not_small_weights():
 
         return po.scan(step, h, length=99)
 
-    reasons = po.explain(function)(like(128, 128), like(96, 128))[0].reasons
-    assert any(line_of(function, ".mean") in it and "mixes the 96 " in it for it in reasons)
+    reasons = po.explain(function)(like(128, 128), like(9600, 128))[0].reasons
+    assert any(line_of(function, ".mean") in it and "mixes the 9,600 " in it for it in reasons)
     assert not any("do not fit" in each for each in reasons)
 
 

@@ -51,15 +51,12 @@ def workload(name, small=False, fuse=lambda f: f):
     ("name", "causes"),
     [
         ("pinn_adam", [r"its weights change at every step.*networks\.py.*float32\[32,32\]"]),
-        ("wave_2d", [r"its state is a grid, float32\[256,256\].*grids\.py.*131,072 numbers"]),
-        ("scipy_cg_poisson", [r"its state is a grid.*\(in JAX's cg\)"]),
         ("neural_ca", [r"its state is a grid.*50,176 numbers for each row"]),
         ("poisson_draws", [r"an any\(\) or all\(\) mixes the 1,000,000 .*JAX's poisson"]),
         ("transformer_decode", [r"it carries 8 tables or caches.*decoders\.py", "its 17 products"]),
         ("attention_lstm", ["XLA's loop is faster over 100 steps"]),
         ("volatility_paths", ["XLA's loop is faster over 20 steps"]),
         ("mctx_gumbel", [r"it carries a table or cache.*\(in mctx\)"]),
-        ("ott_sinkhorn", [r"it would gain only with the loop in it.*\(in ott\)"]),
     ],
 )
 def test_a_workload_that_does_not_fuse_says_why(name, causes):
@@ -67,9 +64,9 @@ def test_a_workload_that_does_not_fuse_says_why(name, causes):
     assert len(reasons) == len(causes) and all(map(re.match, causes, reasons)), reasons
 
 
-@pytest.mark.parametrize("name", ["wave_2d", "scipy_cg_poisson", "neural_ca"])
-def test_a_smaller_grid_fits(name):
-    assert fuses(*workload(name, small=True, fuse=functools.partial(po.fuse, backend="triton")))
+@pytest.mark.parametrize("name", ["wave_2d", "scipy_cg_poisson", "ott_sinkhorn"])
+def test_a_workload_that_is_larger_than_a_block_fuses(name):
+    assert fuses(*workload(name))
 
 
 def test_a_world_model_has_one_reason_and_a_narrower_one_fits():
@@ -104,9 +101,11 @@ def lattice_boltzmann(f):
     return jnp.stack([jnp.roll(each, move, (0, 1)) for each, move in zip(f, moves, strict=True)])
 
 
-def test_a_lattice_has_one_reason_and_a_batch_of_small_ones_fuses():
-    (reason,) = reasons_of(looped(lattice_boltzmann), like(9, 256, 128))
-    assert reason.startswith("its state is a grid, float32[9,256,128]") and "batch" in reason
+def test_a_grid_fuses_unless_its_cells_read_far_away():
+    mirrored = looped(lambda f: lattice_boltzmann(f)[:, ::-1])
+    (reason,) = reasons_of(mirrored, like(9, 2048, 2048))
+    assert reason.startswith("its state is a grid, float32[9,2048,2048]")
+    assert "fixed offsets" in reason and fuses(looped(lattice_boltzmann), like(9, 2048, 2048))
     assert fuses(jax.vmap(looped(lattice_boltzmann)), like(64, 9, 16, 16))
 
 
@@ -125,15 +124,15 @@ def test_a_cache_is_named_and_a_shorter_one_fits():
 
 
 def test_a_mean_over_the_batch_is_named_and_vmap_does_without_it():
-    (reason,) = reasons_of(looped(lambda h: jnp.tanh(h - h.mean(0))), like(500_000, 4))
-    assert "mixes the 500,000 elements" in reason and "jax.vmap" in reason
-    assert fuses(lambda h: jax.vmap(looped(jnp.tanh))(h).mean(0), like(500_000, 4))
+    (reason,) = reasons_of(looped(lambda h: jnp.tanh(h - h.mean(0))), like(5_000_000, 4))
+    assert "mixes the 5,000,000 elements" in reason and "jax.vmap" in reason
+    assert fuses(lambda h: jax.vmap(looped(jnp.tanh))(h).mean(0), like(5_000_000, 4))
 
 
 def test_a_large_state_and_a_large_temporary_are_told_apart():
     summed, paired = looped(jnp.cumsum), looped(lambda h: jnp.tanh(h[:, None] - h).max(0))
-    assert reasons_of(summed, like(100_000))[0].startswith("its state has 100,000 numbers")
-    assert "works on 1,000,000 numbers at once" in reasons_of(paired, like(1000))[0]
+    assert reasons_of(summed, like(10**7))[0].startswith("its state has 10,000,000 numbers")
+    assert "works on 256,000,000 numbers at once" in reasons_of(paired, like(16_000))[0]
     assert fuses(summed, like(100)) and fuses(paired, like(30))
 
 

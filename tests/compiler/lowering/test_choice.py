@@ -49,7 +49,8 @@ def annealed(h):
 
 def test_a_nest_is_cut_where_that_is_fastest():
     assert choices(annealed, like(8)) == [(20, True)]
-    assert choices(annealed, like(16384)) == [(5000, True), (20, False)]
+    assert choices(annealed, like(16384)) == [(20, True)]  # Its elements are spread as points.
+    assert choices(annealed, like(10**7)) == [(5000, True), (20, False)]
 
 
 def spectral(x):

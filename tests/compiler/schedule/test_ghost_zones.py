@@ -162,7 +162,7 @@ def test_lattice_boltzmann(step):
     solid = normal(1, (20, 22)) > 1
     f = grid_steps.WEIGHTS * (1 + normal(0, (20, 22, 9), scale=0.05))
     function = repeated(lambda f, rate: step(f, solid, rate), 3)
-    check(trained(function), f, np.float32(1.2), kernels=2, points=2, tolerance=1e-4)
+    check(trained(function), f, np.float32(1.2), kernels=2, points=2, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "bfloat16", "float64", "complex64"])

@@ -14,7 +14,16 @@ from pallas_ops._compiler.kernel_ir import ptx
 from pallas_ops._compiler.schedule.grids import spread
 from pallas_ops._runtime import tuning
 from tests.grid_steps import STENCILS, padded, rolled
-from tests.rows_support import check_grid, like, trained, without_block_barriers
+from tests.rows_support import (
+    assert_matches,
+    check_grid,
+    compiled,
+    fuse_on_triton,
+    like,
+    plans,
+    trained,
+    without_block_barriers,
+)
 from tests.support import ON_GPU, each_kernel, normal
 
 check = functools.partial(check_grid, "spread grid", warps=4, points=1)
@@ -148,6 +157,17 @@ def test_forces_among_all_pairs(lanes):
     function = trained(lambda fuse, *args: fuse(atoms)(*args))
     args = normal(0, (130 if lanes > 32 else 33, 3), scale=2), np.float32(1)
     check(function, *args, kernels=2, lanes=lanes, tolerance=2e-4)
+
+
+def test_the_gradient_of_a_maximum_over_pairs_finds_its_element():
+    step = lambda x, w: jnp.sin(x[:, None] * w + x).max(1) + jnp.cos(x[:, None] + w).min(0)
+    function = trained(repeated(step))
+    with jax.disable_jit():  # XLA's own fusions may round the two sides of a comparison apart.
+        expected = function(lambda f: f, *(args := (normal(0, (40,)), normal(1, (40, 40)))))
+    with plans(points=1, spread=True) as launched:
+        actual = compiled(function, fuse_on_triton, *args)(*args)
+    assert [plan.strategy for plan in launched] == ["spread grid"] * 2
+    assert_matches(actual, expected, 1e-3)
 
 
 def test_an_inner_loop_has_streams_of_fields():

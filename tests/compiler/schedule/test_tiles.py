@@ -244,6 +244,11 @@ def test_each_exchange(name, rows, backend):
     exchanges.check(name, rows)
 
 
+@pytest.mark.parametrize("name", exchanges.GRIDS)
+def test_each_kind_of_exchange_on_a_grid(name):
+    exchanges.check_grid(name)
+
+
 def test_weights_are_held_once_however_often_they_are_used():
     _, (plan,) = on_tiles(*looped("weights_used_four_times"), "triton", rows=8)
     assert len(plan.step.weights) == 2

@@ -32,6 +32,7 @@ from .surroundings import InnerFinder, Surroundings
 
 LOOPS = frozenset({"scan", "while"})
 _LEAST_UNROLLED = 16  # steps. A shorter loop is more often over layers than over time.
+_TINY_STEP = 60  # equations, as in a binary search. Such a step is unrolled at any length.
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +103,9 @@ class Found:
             return self.unroll
         is_plain = not (self.body.effects or self.inner_loops or self.holds_settled_loops)
         is_small = len(self.equations) <= xla.most_unrolled_operations()
-        if self.params["length"] < _LEAST_UNROLLED or not (is_plain and is_small):
+        is_tiny = len(self.equations) <= _TINY_STEP and not self.has_streams
+        is_short = self.params["length"] < _LEAST_UNROLLED and not is_tiny
+        if is_short or not (is_plain and is_small):
             return 1
         loop = self._scanned
         dots = [op for op in loop.core if op.name == "dot_general"]

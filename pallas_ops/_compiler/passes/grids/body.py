@@ -1,8 +1,8 @@
 """Rewrites a loop's body for one point, by demand: a backward pass, and then a forward one.
 
-The first finds which views of each value are wanted. A field is computed once, at home, and its
-other views come from other points. Any other value is computed for each view, and so a matrix of
-pairs is never stored.
+The first finds which views of each value are wanted. A field is computed once, in its primary view,
+and its other views come from other points. Any other value is computed for each view, and so a
+matrix of pairs is never stored.
 """
 
 import functools
@@ -20,7 +20,7 @@ from pallas_ops._runtime.failures import ObstacleError
 
 from .lattice import Lattice, View
 from .recipes import Recipe, recipe_for
-from .writing import Writer
+from .writing import PointOps
 
 _MOST_VIEWS = 200  # of one value, which bounds the time that a hopeless step can take
 
@@ -37,15 +37,17 @@ class Body:
         self._wanted = defaultdict[Var, dict[View, None]](dict)
         self._made: dict[Seen, Var] = {}  # as its operation computes it, or as it is passed in
         self._seen: dict[Seen, Var] = {}  # as it is wanted
-        self._steps: list[tuple[Op | None, Callable[[Writer], None]]] = []  # the last one first
+        self._steps: list[tuple[Op | None, Callable[[PointOps], None]]] = []  # the last one first
         self._is_long = {it: any(map(lattice.is_long, shape_of(it))) for it in loop.inputs}
         for op in loop.ops:
             self._is_long |= dict.fromkeys(op.outvars, any(map(self._is_long.get, op.invars)))
 
-        self.homes = {var: lattice.home(var) or View.whole(var) for var in loop.carries}
+        self.primaries = {var: lattice.primary(var) or View.whole(var) for var in loop.carries}
         for predicate in list(loop.carries)[: loop.is_open]:
-            self.homes[predicate] = View.whole(predicate)
-        self._nexts = [self._want(after, self.homes[var]) for var, after in loop.carries.items()]
+            self.primaries[predicate] = View.whole(predicate)
+        self._nexts = [
+            self._want(after, self.primaries[var]) for var, after in loop.carries.items()
+        ]
         self._outputs = [self._want(*each) for each in outputs]
         for op in reversed(loop.ops):
             if op.name == "inner_loop":
@@ -57,23 +59,25 @@ class Body:
             sources = entrance(var, list(self._wanted[var]))
             self.inputs += [(var, view) for view in dict.fromkeys(sources.values())]
             self._convert(None, var, sources)
-        for var, home in self.homes.items():
-            self._convert(None, var, dict.fromkeys(self._wanted[var], home))
+        for var, primary in self.primaries.items():
+            self._convert(None, var, dict.fromkeys(self._wanted[var], primary))
 
-    def write(self, writer: Writer, given: Mapping[Seen, Var]) -> tuple[dict[Var, Var], list[Var]]:
+    def write(
+        self, writer: PointOps, given: Mapping[Seen, Var]
+    ) -> tuple[dict[Var, Var], list[Var]]:
         """Writes the step from its `inputs`. Returns its carries' nexts, and its outputs."""
         carries = [
-            writer.new(home.shape(shape_of(var)), dtype_of(var), bool(home.along))
-            for var, home in self.homes.items()
+            writer.new(primary.shape(shape_of(var)), dtype_of(var), bool(primary.along))
+            for var, primary in self.primaries.items()
         ]
-        self._made = dict(given) | dict(zip(self.homes.items(), carries, strict=True))
+        self._made = dict(given) | dict(zip(self.primaries.items(), carries, strict=True))
         for op, step in reversed(self._steps):
             writer.origin = op and (op.origin or op)
             step(writer)
         nexts = dict(zip(carries, self._finished(writer, self._nexts), strict=True))
         return nexts, self._finished(writer, self._outputs)
 
-    def _finished(self, writer: Writer, wanted: Sequence[Seen]) -> list[Var]:
+    def _finished(self, writer: PointOps, wanted: Sequence[Seen]) -> list[Var]:
         return [writer.as_field(self._seen[it]) if it[1].along else self._seen[it] for it in wanted]
 
     def _want(self, var: Var, view: View) -> Seen:
@@ -86,7 +90,7 @@ class Body:
         return var, view
 
     def _convert(self, op: Op | None, var: Var, sources: Mapping[View, View]) -> None:
-        def step(writer: Writer) -> None:
+        def step(writer: PointOps) -> None:
             for view, source in sources.items():
                 made = self._made[var, source]
                 self._seen[var, view] = writer.converted(made, shape_of(var), source, view)
@@ -97,34 +101,34 @@ class Body:
         (var,), lattice = op.outvars, self.lattice
         views = list(self._wanted[var])
         is_kept = self.loop.kinds[var] != Kind.FIXED and not RULES[op.name].is_move
-        home = lattice.home(var, views) if is_kept and not lattice.is_pairs(var) else None
-        recipes = {it: recipe_for(op, it, lattice) for it in ([home] if home else views)}
-        self._convert(op, var, {view: recipes[home or view].view for view in views})
+        primary = lattice.primary(var, views) if is_kept and not lattice.is_pairs(var) else None
+        recipes = {it: recipe_for(op, it, lattice) for it in ([primary] if primary else views)}
+        self._convert(op, var, {view: recipes[primary or view].view for view in views})
         for recipe in {each.view: each for each in recipes.values()}.values():
             needs = [self._want(*each) for each in recipe.needs]
             self._steps.append((op, functools.partial(self._follow, var, recipe, needs)))
 
-    def _follow(self, var: Var, recipe: Recipe, needs: Sequence[Seen], writer: Writer) -> None:
+    def _follow(self, var: Var, recipe: Recipe, needs: Sequence[Seen], writer: PointOps) -> None:
         self._made[var, recipe.view] = recipe.write(writer, *map(self._seen.__getitem__, needs))
 
     def _plan_loop(self, op: Op) -> None:
         inner: Loop = op.params["loop"]
-        ys = [(var, self.lattice.home(var) or View.whole(var)) for var in inner.ys]
+        ys = [(var, self.lattice.primary(var) or View.whole(var)) for var in inner.ys]
         body = Body(inner, self.lattice, ys, lambda _, views: dict(zip(views, views, strict=True)))
         operands = dict(zip(inner.inputs, op.invars, strict=True))
         given = {
             (var, view): self._want(operands[var], _in_time(view) if var in inner.xs else view)
             for var, view in body.inputs
         }
-        init = [self._want(operands[var], home) for var, home in body.homes.items()]
-        homes = [*body.homes.values(), *(_in_time(view) for _, view in ys)]
-        for var, home in zip(op.outvars, homes, strict=True):
-            self._convert(op, var, dict.fromkeys(self._wanted[var], home))
+        init = [self._want(operands[var], primary) for var, primary in body.primaries.items()]
+        primaries = [*body.primaries.values(), *(_in_time(view) for _, view in ys)]
+        for var, primary in zip(op.outvars, primaries, strict=True):
+            self._convert(op, var, dict.fromkeys(self._wanted[var], primary))
 
-        def step(writer: Writer) -> None:
+        def step(writer: PointOps) -> None:
             arrays = {name: self._seen[each] for name, each in given.items()}
             results = _loop(writer, op, body, arrays, self._finished(writer, init))
-            self._made.update(zip(zip(op.outvars, homes, strict=True), results, strict=True))
+            self._made.update(zip(zip(op.outvars, primaries, strict=True), results, strict=True))
 
         self._steps.append((op, step))
 
@@ -134,7 +138,7 @@ def _in_time(view: View) -> View:
 
 
 def _loop(
-    writer: Writer, op: Op, body: Body, given: Mapping[Seen, Var], init: Sequence[Var]
+    writer: PointOps, op: Op, body: Body, given: Mapping[Seen, Var], init: Sequence[Var]
 ) -> list[Var]:
     """Writes an inner loop. In its streams, time comes before the points."""
     inner, fields = body.loop, writer.fields
@@ -146,7 +150,7 @@ def _loop(
             operand = writer.on_whole(lambda it: jnp.swapaxes(it, 0, 1), operand, False)
         names[var, view], operands[name] = name, operand
         xs += [name] * is_x
-    inside = Writer(writer.lattice, fields)
+    inside = PointOps(writer.lattice, fields)
     carries, ys = body.write(inside, names)
     loop = inner.but(ops=inside.ops, carries=carries, xs=xs, ys=ys)
     operands |= zip(carries, init, strict=True)

@@ -22,7 +22,7 @@ from pallas_ops._runtime.sizes import needs_64_bits
 from . import extent, lattice, sampling, spelling
 from .body import Body, Seen
 from .lattice import Lattice, View
-from .writing import Writer
+from .writing import PointOps
 
 _LARGEST_VALUE = 16 * 1024  # elements that one point computes at once
 _MOST_GATHERED = 2**21  # elements of a field that any point may read
@@ -54,19 +54,19 @@ class Form:
         self._whole, self._inner, self._grid = whole, inner, grid
         self._samplers = {y: op for y in inner.ys if (op := extent.sampler_of(inner, y, grid))}
         sources = [self._samplers[y].invars[0] if y in self._samplers else y for y in inner.ys]
-        self._outputs = [(it, grid.home(it) or View.whole(it)) for it in (*sources, *inner.sums)]
+        self._outputs = [(it, grid.primary(it) or View.whole(it)) for it in (*sources, *inner.sums)]
         # For each y that only some points write: where each element of its source goes in it.
         ops, slots = list(inner.ops), dict[Var, Seen]()
-        for y, (source, home) in zip(inner.ys, self._outputs, strict=False):
-            if y in self._samplers or (home.along and not grid.is_exact(home, shape_of(y))):
-                slots[y] = sampling.slots_of(ops, y, self._samplers.get(y), source), home
+        for y, (source, primary) in zip(inner.ys, self._outputs, strict=False):
+            if y in self._samplers or (primary.along and not grid.is_exact(primary, shape_of(y))):
+                slots[y] = sampling.slots_of(ops, y, self._samplers.get(y), source), primary
         self._slots = {y: var for y, (var, _) in slots.items()}
         wider = replace(inner, ops=ops, ys=[*inner.ys, *self._slots.values()])
         body = self._body = Body(wider, grid, [*self._outputs, *slots.values()], self._entrance)
-        if not any(home.along for home in body.homes.values()):
+        if not any(primary.along for primary in body.primaries.values()):
             raise ObstacleError("none of its carries lies on the grid")
 
-        writer = Writer(grid, set())
+        writer = PointOps(grid, set())
         self._given = {
             (var, view): writer.new(view.shape(shape_of(var)), dtype_of(var), bool(view.along))
             for var, view in body.inputs
@@ -85,6 +85,7 @@ class Form:
             xs=[new for (var, _), new in self._given.items() if var in inner.xs],
             ys=self._ys,
             sums=self._sums,
+            is_reproducible=extent.must_round_alike(inner, grid),
             grid=points.Grid(grid.shape, frozenset(writer.fields)),
         )
         self._check()
@@ -93,17 +94,17 @@ class Form:
         """XLA lays a const out for each view. A stream is never copied, and is read only once."""
         grid, whole = self._grid, View.whole(var)
         if var in self._inner.xs:
-            home = None if grid.is_pairs(var) else grid.home(var, views)
-            if home and grid.is_exact(home, shape_of(var)):
-                return dict.fromkeys(views, home)
+            primary = None if grid.is_pairs(var) else grid.primary(var, views)
+            if primary and grid.is_exact(primary, shape_of(var)):
+                return dict.fromkeys(views, primary)
             own = {view: view._replace(pins=()) for view in views}
             return {it: own[it] if grid.is_exact(it, shape_of(var)) else whole for it in views}
 
-        def may_be_spread(view: View) -> bool:
+        def may_be_laid_out(view: View) -> bool:
             is_flat = (len(it.axes) > 1 and any(it.shifts) for it in view.along.values())
             return grid.is_covered_by(view) and not any(is_flat)
 
-        return {it: it._replace(pins=()) if may_be_spread(it) else whole for it in views}
+        return {it: it._replace(pins=()) if may_be_laid_out(it) else whole for it in views}
 
     def _check(self) -> None:
         """Raises an ObstacleError if a point would have to work on much of the grid."""
@@ -125,7 +126,7 @@ class Form:
             raise ObstacleError("each point would hold too much")
 
     def run(self, values: Values, run: Run) -> Results:
-        whole, inner, grid, homes = self._whole, self._inner, self._grid, self._body.homes
+        whole, inner, grid, primaries = self._whole, self._inner, self._grid, self._body.primaries
         outside, given = Outside(whole, values), dict[Var, Array]()
         listed = {
             y: sampling.Listed(op, *map(outside.value, op.invars[1:]))
@@ -134,13 +135,13 @@ class Form:
         }
         outside.known |= {self._slots[y]: each.slots for y, each in listed.items()}
         for (var, view), new in self._given.items():
-            spread = functools.partial(grid.spread, view)
+            spread = functools.partial(grid.to_points, view)
             given[new] = (jax.vmap(spread) if var in inner.xs else spread)(outside.value(var))
-        for (var, home), new in zip(homes.items(), self.loop.carries, strict=True):
-            given[new] = grid.spread(home, jnp.asarray(values[var], dtype_of(var)))
+        for (var, primary), new in zip(primaries.items(), self.loop.carries, strict=True):
+            given[new] = grid.to_points(primary, jnp.asarray(values[var], dtype_of(var)))
         results = run(self.loop, given)
-        for y, new, (_, home) in zip(inner.ys, self._ys, self._outputs, strict=False):
-            collect = functools.partial(grid.collected, home, shape_of(y))
+        for y, new, (_, primary) in zip(inner.ys, self._ys, self._outputs, strict=False):
+            collect = functools.partial(grid.from_points, primary, shape_of(y))
             stacked = results.stacked[new]
             if y in self._slots:
                 stacked = listed[y].finished(stacked) if y in listed else stacked
@@ -148,11 +149,11 @@ class Form:
             else:
                 outside.known[y] = jax.vmap(collect)(stacked)
         sums = zip(self._sums, self._outputs[len(inner.ys) :], strict=True)
-        for new, (var, home) in sums:
-            outside.totals[var] = grid.collected(home, shape_of(var), results.summed[new])
+        for new, (var, primary) in sums:
+            outside.totals[var] = grid.from_points(primary, shape_of(var), results.summed[new])
         last = {
-            var: grid.collected(home, shape_of(var), results.last[new])
-            for (var, home), new in zip(homes.items(), self.loop.carries, strict=True)
+            var: grid.from_points(primary, shape_of(var), results.last[new])
+            for (var, primary), new in zip(primaries.items(), self.loop.carries, strict=True)
         }
         summed = {var: outside.total(var) for var in whole.sums}
         return Results(last, {var: outside.stacked(var) for var in whole.ys}, summed)

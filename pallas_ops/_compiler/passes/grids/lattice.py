@@ -1,6 +1,6 @@
 """Guesses which axes of a loop's arrays run along a grid, and how each point sees an array.
 
-The guess goes by sizes. A wrong one makes points read far from home, which is slow but exact.
+The guess goes by sizes. A wrong one makes points read far away, which is slow but exact.
 """
 
 import itertools
@@ -77,7 +77,7 @@ class Lattice:
         """Whether the array has an element for each pair of points."""
         return len(self.shape) == 1 and sum(self._fits(n, (0,)) for n in self.local_shape(var)) > 1
 
-    def home(self, var: Var, wanted: Sequence[View] = ()) -> View | None:
+    def primary(self, var: Var, wanted: Sequence[View] = ()) -> View | None:
         """The view in which the points hold all of a field between them, or None if it is none.
 
         It is near the `wanted` views, so that few of them need a neighbour.
@@ -126,7 +126,7 @@ class Lattice:
         )
         return self.is_covered_by(view) and all(is_whole) and int not in map(type, view.entries)
 
-    def spread(self, view: View, array: Array) -> Array:
+    def to_points(self, view: View, array: Array) -> Array:
         """The field of what each point sees of an array, or the array if all see it whole."""
         if not view.along:
             return array
@@ -147,8 +147,8 @@ class Lattice:
         array = lax.collapse(array, min(order), min(order) + len(order))
         return jnp.moveaxis(array, min(order), 0).reshape(self.points, *shape)
 
-    def collected(self, view: View, shape: Shape, field: Array) -> Array:
-        """Inverts `spread`, for a view in which the points hold all of an array of this shape."""
+    def from_points(self, view: View, shape: Shape, field: Array) -> Array:
+        """Inverts `to_points`, for a view that covers an array of this shape."""
         if not view.along:
             return field
         order = sorted(view.along, key=view.along.__getitem__)

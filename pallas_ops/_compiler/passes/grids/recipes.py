@@ -24,13 +24,13 @@ from pallas_ops._compiler.row_ir.maps import BOOL, identity
 from pallas_ops._compiler.row_ir.rules import RULES
 
 from .lattice import THICKEST_WALL, Along, Entry, Lattice, View
-from .writing import Writer
+from .writing import PointOps
 
 
 class Recipe(NamedTuple):
     view: View  # that it computes, which may have whole axes where the wanted one had indices
     needs: Sequence[tuple[Var, View]]
-    write: Callable[..., Var]  # takes a `Writer` and what it needs
+    write: Callable[..., Var]  # takes a `PointOps` and what it needs
 
 
 def recipe_for(op: Op, view: View, lattice: Lattice) -> Recipe:
@@ -70,13 +70,13 @@ def _by_labels(op: Op, view: View, lattice: Lattice) -> Recipe:
     elif "slice_sizes" in params:
         params["slice_sizes"] = views[0].shape(params["slice_sizes"])
 
-    def write_at_each(writer: Writer, *args: Var) -> Var:
+    def write_at_each(writer: PointOps, *args: Var) -> Var:
         return writer.at_each((op, shape), lambda *it: replace(op, params=params)(*it)[0], *args)
 
     return Recipe(view, list(zip(op.invars, views, strict=True)), write_at_each)
 
 
-def _over_points(op: Op, shared: View, writer: Writer, *args: Var) -> Var:
+def _over_points(op: Op, shared: View, writer: PointOps, *args: Var) -> Var:
     """Reduces each point's own terms, and then all points' results."""
     dtype = dtype_of(op.outvars[0])
     wide, reduction = wide_dtype(dtype), op.name.replace("dot_general", "reduce_sum")
@@ -111,7 +111,7 @@ def _slice(op: Op, view: View, lattice: Lattice) -> Recipe:
         if entry is not None:
             starts[axis], ends[axis], strides[axis] = 0, 1, 1
 
-    def write(writer: Writer, var: Var) -> Var:
+    def write(writer: PointOps, var: Var) -> Var:
         if writer.own_shape(var) == view.shape(sizes):
             return var
         name = op, view.shape(sizes)
@@ -155,7 +155,7 @@ def _concatenate(op: Op, view: View, lattice: Lattice) -> Recipe:
     # No point that is in range needs this view, so any value will do.
     found = found or {0: (op.invars[0], view.but(axis, 0))}
 
-    def write(writer: Writer, *args: Var) -> Var:
+    def write(writer: PointOps, *args: Var) -> Var:
         result = args[0]
         for start, var, before in zip(list(found)[1:], args[1:], args, strict=False):
             result = result if var is before else writer.from_index(entry, start, var, result)
@@ -177,7 +177,7 @@ def _reshape(op: Op, view: View, lattice: Lattice) -> Recipe:
         view = view if found else _without(view, after)
     shape = view.shape(sizes)
 
-    def write(writer: Writer, var: Var) -> Var:
+    def write(writer: PointOps, var: Var) -> Var:
         return writer.at_each(
             ("reshape", shape, order), lambda it: lax.reshape(it, shape, order), var
         )
@@ -233,7 +233,7 @@ def _iota(op: Op, view: View, lattice: Lattice) -> Recipe:
     (var,), axis = op.outvars, op.params["dimension"]
     entry, shape, dtype = view.entries[axis], view.shape(shape_of(var)), dtype_of(var)
 
-    def write(writer: Writer) -> Var:
+    def write(writer: PointOps) -> Var:
         if isinstance(entry, Along):
             spread = lambda index: jnp.full(shape, index.astype(dtype))  # noqa: E731
             return writer.at_each((op, shape), spread, writer.index(entry))
@@ -246,7 +246,7 @@ def _iota(op: Op, view: View, lattice: Lattice) -> Recipe:
 
 
 def _constant(op: Op, view: View, lattice: Lattice) -> Recipe:
-    def write(writer: Writer) -> Var:
+    def write(writer: PointOps) -> Var:
         (var,) = op.outvars
         writer.ops.append(replace(op, outvars=[writer.new(shape_of(var), dtype_of(var), False)]))
         return writer.ops[-1].outvars[0]

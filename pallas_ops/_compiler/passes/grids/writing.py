@@ -17,7 +17,7 @@ from pallas_ops._compiler.row_ir.ir import Shape
 from .lattice import Along, Lattice, View
 
 
-class Writer:
+class PointOps:
     """Collects one body's operations. A value that is no field is the same at every point."""
 
     def __init__(self, lattice: Lattice, fields: set[Var]) -> None:
@@ -113,7 +113,7 @@ class Writer:
             var = self.across(
                 points.GATHERED, [field], self.new(shape_of(field), dtype_of(var), False)
             )
-            collect = functools.partial(self.lattice.collected, source, shape)
+            collect = functools.partial(self.lattice.from_points, source, shape)
             var = self._picked(self.at_each(source, collect, var), list(source.along), target)
             whole += source.along
         elif any(shifts) and var in self.fields:

@@ -27,10 +27,10 @@ class PointCosts(Costs):
         for node in nodes:
             if node.op not in (*EXCHANGES, "loop") and self.fixed.issuperset(node.args):
                 self.fixed.add(node)
-        self.placed = set[Node]()  # what depends on nothing but a point's place
+        self.positional = set[Node]()  # what depends on nothing but a point's place
         for node in nodes:
-            if node.op != "loop" and self.placed.issuperset(node.args):
-                self.placed.add(node)
+            if node.op != "loop" and self.positional.issuperset(node.args):
+                self.positional.add(node)
         self.looked_up = 0  # loads of elements at computed places
         super().__init__(program, team, device)
 
@@ -57,7 +57,7 @@ class PointCosts(Costs):
             [
                 it
                 for it in moving
-                if it.op == "map" and it.detail == "select" and it.args[0] in self.placed
+                if it.op == "map" and it.detail == "select" and it.args[0] in self.positional
             ]
         )
         computed = (self._registers(node) for node in moving if node.op == "map")

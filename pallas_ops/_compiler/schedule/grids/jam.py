@@ -116,7 +116,10 @@ class Jam(abc.ABC):
             self.copy(it, point) for port, it in pairs for point in self.points_of(port.node)
         )
         nodes = live(self.builder.nodes, [*nexts, *(port.node for port in ys)])
-        return Jammed(Program(program.rows, consts, carries, xs, nodes, nexts, ys), origins)
+        return Jammed(
+            Program(program.rows, consts, carries, xs, nodes, nexts, ys, program.is_reproducible),
+            origins,
+        )
 
     def _follow(self, nodes: Sequence[Node]) -> None:
         half = self._half() if any(node.op in EXCHANGES for node in nodes) else None

@@ -1,7 +1,7 @@
 """Scalar replacement for a jammed program. It adds these operations to a team's scalar program.
 
 place, half   as in `jam.py`
-post          writes a word to the `Slot` in `detail`, given a half, an index and a mask
+post          writes a word to the `DoubleBuffer` in `detail`, given a half, an index and a mask
 collect       reads such a word, given a half and an index. It awaits its other arguments
 """
 
@@ -32,7 +32,7 @@ MOST_SELECTED = 2  # elements of a table. Each point would repeat the selects am
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class DoubleBuffer:
     """A double buffer of words, in a block's shared memory or in the mailbox of all blocks."""
 
     words: int
@@ -47,10 +47,10 @@ class Multiple(NamedTuple):
 
 
 class _Posted(NamedTuple):
-    """A value that has been written, with a slot for each of its words."""
+    """A value that has been written, with a buffer for each of its words."""
 
     half: int
-    slots: Sequence[Slot]
+    buffers: Sequence[DoubleBuffer]
     writes: Sequence[int]
     dtype: np.dtype
 
@@ -142,19 +142,19 @@ class GridScalariser(TeamScalariser):
     def _posted(
         self, half: int, size: int, is_mailed: bool, parts: Sequence[tuple[int, int, int]]
     ) -> _Posted:
-        """Writes (index, mask, value) triples to new slots of `size` words."""
+        """Writes (index, mask, value) triples to new buffers of `size` words."""
         s, dtype = self.scalars, self.scalars.dtype(parts[0][2])
-        slots = [Slot(size, is_mailed) for _ in range(word_count(dtype))]
+        buffers = [DoubleBuffer(size, is_mailed) for _ in range(word_count(dtype))]
         writes = [
-            s.add("post", (half, index, mask, word), INT32, slot)
+            s.add("post", (half, index, mask, word), INT32, buffer)
             for index, mask, value in parts
-            for slot, word in zip(slots, self.lanes.words(value), strict=True)
+            for buffer, word in zip(buffers, self.lanes.words(value), strict=True)
         ]
-        return _Posted(half, slots, writes, dtype)
+        return _Posted(half, buffers, writes, dtype)
 
     def _collected(self, posted: _Posted, index: int) -> int:
         args = posted.half, index, *posted.writes
-        words = [self.scalars.add("collect", args, INT32, slot) for slot in posted.slots]
+        words = [self.scalars.add("collect", args, INT32, buffer) for buffer in posted.buffers]
         return self.lanes.from_words(words, posted.dtype)
 
     def _offered(self, half: int, value: int, combiner: str | None) -> _Posted:

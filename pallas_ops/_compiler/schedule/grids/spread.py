@@ -35,8 +35,8 @@ from pallas_ops._runtime.sizes import ceil_div
 from .costs import point_costs, waits
 from .jam import Jam, by_point
 from .plan import Arranged, GridPlan, GridStep, batch_of, register_limit, registers_needed
-from .scalarise import Slot
-from .writer import GridWriter, Point, Slots
+from .scalarise import DoubleBuffer
+from .writer import BufferLayout, GridWriter, Point
 
 _COUNTER_BYTES = 256
 _THREADS, _LANES, _POINTS = (128, 256, 512, 1024), (1, 2, 4, 8, 16, 32, 64, 128), (1, 2, 4, 8, 16)
@@ -102,7 +102,9 @@ def plans(program: Program, length: int, target: Target) -> Iterator[SpreadPlan]
             issued = count * costs.issued + turns * totals * cycles["total_instructions"]
             busy = threads // WARP * (issued / _SCHEDULERS + cycles["access"] * accesses)
             meeting = cycles["meeting"] + cycles["block"] * blocks
-            latency = max(busy, costs.latency) + min(busy, costs.latency) / 2 + meetings * meeting
+            own = max(busy, costs.latency) + min(busy, costs.latency) / 2
+            # A long step has many loads, which its few warps cannot hide.
+            latency = own * (1 + costs.scalars / cycles["long_step"]) + meetings * meeting
             figures = latency, CYCLE_SECONDS * latency, CYCLE_SECONDS * cycles["verdict"]
             yield SpreadPlan(program, costs, threads, count, *figures, blocks)
 
@@ -196,7 +198,7 @@ class _Writer(GridWriter):
             self.points.append(Point(*place, is_own, [coordinates[it] for it in range(len(grid))]))
         self.speaks = code.both(code.op("eq", team, by=0), code.op("eq", rank, by=0))
 
-        self.mail = Slots([it for it in self.slots if it.is_mailed], _COUNTER_BYTES)
+        self.mail = BufferLayout([it for it in self.buffers if it.is_mailed], _COUNTER_BYTES)
         pointer = code.pointer(step.pointers["mailbox"])
         self.box = ptx.advanced(code, pointer, code.special("cluster"), self.mail.end)
         # Each thread has a count of meetings, and then a word for each body's half.
@@ -211,11 +213,11 @@ class _Writer(GridWriter):
             ptx.store(code, self._words, offset, [code.constant(0)], None)
         self.meetings = _Meetings(code, self.box, counts, plan)
 
-    def _slot(self, slot: Slot, half: int, index: int) -> tuple[int, int, Barriers]:
-        if not slot.is_mailed:
-            return super()._slot(slot, half, index)
+    def _word(self, buffer: DoubleBuffer, half: int, index: int) -> tuple[int, int, Barriers]:
+        if not buffer.is_mailed:
+            return super()._word(buffer, half, index)
         start = ptx.advanced(self.code, self.box, half, self.mail.half)
-        return ptx.advanced(self.code, start, index, 4), self.mail.starts[slot], self.meetings
+        return ptx.advanced(self.code, start, index, 4), self.mail.starts[buffer], self.meetings
 
     def _value(self, number: int) -> int:
         code = self.code

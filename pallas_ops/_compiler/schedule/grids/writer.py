@@ -13,7 +13,7 @@ from pallas_ops._compiler.schedule.teams.writer import Pace, Writer
 from pallas_ops._runtime.sizes import round_up
 
 from .plan import GridStep, batch_of
-from .scalarise import Slot
+from .scalarise import DoubleBuffer
 
 
 class Point(NamedTuple):
@@ -25,12 +25,14 @@ class Point(NamedTuple):
     coordinates: Sequence[int]
 
 
-class Slots:
-    """Lays slots out in the two halves of a double buffer."""
+class BufferLayout:
+    """Lays buffers out in the two halves of a double buffer."""
 
-    def __init__(self, slots: Sequence[Slot], start: int) -> None:
-        ends = list(itertools.accumulate((round_up(4 * it.words, 128) for it in slots), initial=0))
-        self.starts = {slot: start + end for slot, end in zip(slots, ends, strict=False)}
+    def __init__(self, buffers: Sequence[DoubleBuffer], start: int) -> None:
+        ends = list(
+            itertools.accumulate((round_up(4 * it.words, 128) for it in buffers), initial=0)
+        )
+        self.starts = {buffer: start + end for buffer, end in zip(buffers, ends, strict=False)}
         self.half, self.end = ends[-1], start + 2 * ends[-1]
 
 
@@ -49,17 +51,19 @@ class GridWriter(Writer):
         self.is_first = code.op("eq", self.thread, by=0)
         self.speaks = self.is_first  # whether it writes what all points share
         posts = (self.values[it] for it in sorted(step.live) if self.values[it].op == "post")
-        self.slots = list(dict.fromkeys(post.detail for post in posts))
+        self.buffers = list(dict.fromkeys(post.detail for post in posts))
         teams = self.row_bytes * pace.threads // step.lanes
-        self.shared = Slots([it for it in self.slots if not it.is_mailed], round_up(teams, 128))
+        self.shared = BufferLayout(
+            [it for it in self.buffers if not it.is_mailed], round_up(teams, 128)
+        )
         self.in_block = Barriers(code, Scope.BLOCK)
 
-    def _slot(self, slot: Slot, half: int, index: int) -> tuple[int, int, Barriers]:
-        """The address of a word of a slot, an offset to add, and the barriers that guard it."""
+    def _word(self, buffer: DoubleBuffer, half: int, index: int) -> tuple[int, int, Barriers]:
+        """The address of a word of a buffer, an offset to add, and the barriers that guard it."""
         code = self.code
         start = code.map("add", code.special("shared"), code.op("mul", index, by=4))
         address = code.map("add", start, code.op("mul", half, by=self.shared.half))
-        return address, self.shared.starts[slot], self.in_block
+        return address, self.shared.starts[buffer], self.in_block
 
     def _find_row(self) -> None:
         self.exists, self.piece_axis = self.code.constant(True, BOOL), None
@@ -106,7 +110,7 @@ class GridWriter(Writer):
         if value.op not in ("post", "collect"):
             return super()._value(number)
         half, index, *others = (self.known[each] for each in value.args)
-        address, offset, barriers = self._slot(value.detail, half, index)
+        address, offset, barriers = self._word(value.detail, half, index)
         if value.op == "collect":
             barriers.before({value.detail}, READ)
             return ptx.load_value(code, address, offset, INT32)

@@ -13,7 +13,7 @@ from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.kernel_ir.wishes import MOST_SCALARS
 from pallas_ops._compiler.row_ir.ir import Node, Program, Shape, nested
 from pallas_ops._runtime import tuning
-from pallas_ops._runtime.device import CYCLE_SECONDS, WARP
+from pallas_ops._runtime.device import CYCLE_SECONDS, REGISTERS_PER_CORE, WARP
 from pallas_ops._runtime.sizes import ceil_div, round_up
 
 from .costs import point_costs, waits
@@ -23,7 +23,7 @@ from .plan import batch_of, register_limit, registers_needed
 
 _THREADS, _PATCHES, _MOST_POINTS = (128, 256, 512, 1024), (1, 2, 4, 8, 16), 32
 _STEPS = 1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64, 128
-_SCHEDULERS, _MOST_THREADS = 4, 2048  # of a multiprocessor
+_MOST_THREADS = 2048  # of a multiprocessor
 _CACHED_BYTES = 24 * 2**20  # that stay in L2 from one launch to the next
 
 
@@ -121,7 +121,10 @@ class _Search:
         needed = registers_needed(costs, count) + 2 * addresses * costs.streams
         if needed > register_limit(threads):
             return None
-        fitting = 65536 // (threads * round_up(int(needed), 8)), card.shared_bytes // shared
+        fitting = (
+            REGISTERS_PER_CORE // (threads * round_up(int(needed), 8)),
+            card.shared_bytes // shared,
+        )
         together = max(min(queued, _MOST_THREADS // threads, *fitting), 1)
         waves = ceil_div(queued, together)
 
@@ -134,14 +137,16 @@ class _Search:
             - costs.walls * (1 - np.mean(np.reciprocal(runs, dtype=float)))
         )
         issued = count * own + written + read + cycles["step_instructions"]
-        busy = warps * (issued / _SCHEDULERS + cycles["access"] * accesses)
+        busy = warps * (cycles["instruction"] * issued + cycles["access"] * accesses)
         latency = cycles["wait"] * self.waits + costs.latency
         points, held = self.grids * math.prod(self.grid), blocks * threads * count
         step = CYCLE_SECONDS * (queued * busy + waves * latency / together)
         step = max(step, 4 * costs.dense_streams * points / card.bytes_per_second)
 
         loaded, stored = costs.state + costs.consts, costs.state
-        moving = CYCLE_SECONDS * queued * warps * count * (loaded + stored) * lines
+        moving = (
+            CYCLE_SECONDS * cycles["access"] * queued * warps * count * (loaded + stored) * lines
+        )
         is_cached = 4 * points * (loaded + stored) <= _CACHED_BYTES
         moved = 4 * (held * loaded + points * stored) / card.cached_bytes_per_second
         moved = max(
