@@ -28,7 +28,10 @@ def best_plan(program: Program, length: int, target: Target) -> GridPlan | None:
         seconds = plan.startup_seconds + length * plan.seconds * (1 + plan.scalars / 20_000)
         return is_other, unmet, max(plan.scalars, wishes.quick_scalars), seconds
 
-    found = [*zoning.plans(program, length, target), *spread.plans(program, length, target)]
+    # Almost any loop can be spread, so such a plan is offered only if it compiles quickly.
+    most = math.inf if wishes.points else wishes.quick_scalars
+    spreads = (it for it in spread.plans(program, length, target) if it.scalars <= most)
+    found = [*zoning.plans(program, length, target), *spreads]
     return next(filter(_fits, itertools.islice(sorted(found, key=rank), _MOST_UNROLLED)), None)
 
 
