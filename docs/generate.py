@@ -9,7 +9,7 @@ from typing import Any
 
 import pallas_ops as po
 from pallas_ops._compiler.loop_ir.ops import CUSTOM_CALLS
-from pallas_ops._compiler.row_ir import elementwise, indexing, rules
+from pallas_ops._compiler.row_ir import elementwise, indexing, points, rules
 from pallas_ops._compiler.row_ir.decompositions import (
     bits,
     complex_math,
@@ -112,6 +112,7 @@ def _operations() -> Iterator[str]:
     direct = rules.RULES
     remaining = {*direct, *expansions.RULES, *random.RULES, *CUSTOM_CALLS, *_CONTROL}
     remaining -= {"constant", "pallas_ops_active", "raw_bits", "vote"}  # the compiler's own
+    remaining -= points.RULES.keys()
     side, taps = matrices.MAX_SIZE, windows.MAX_TAPS
     kinds = {
         "Special functions": (special.RULES, ""),

@@ -33,7 +33,7 @@ def _lowered() -> tuple:
     jax.clear_caches()
     with (
         device.building_for(device.Device(90)),
-        mock.patch.object(teams, "_steps_ahead", return_value=2),
+        mock.patch.object(teams, "steps_ahead", return_value=2),
         mock.patch.object(pipeline, "_compile", wraps=pipeline._compile) as compiled,
         mock.patch.object(kernel, "bind", wraps=kernel.bind) as bound,
         mock.patch.object(kernel, "launch", wraps=kernel.launch) as launched,

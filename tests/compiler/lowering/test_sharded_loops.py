@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, PartitionSpec
 
+import pallas_ops as po
 from tests import scan_cells as cells
+from tests.grid_steps import rolled
 from tests.rows_support import (
     H,
     assert_matches,
     by_lax,
+    check_grid,
     compiled,
     looped,
     on_rows,
@@ -18,7 +21,7 @@ from tests.rows_support import (
     trained,
 )
 from tests.scan_cells import rows, scanned
-from tests.support import assert_close, each_kernel, normal, run, with_gradients
+from tests.support import assert_close, each_kernel, launches, normal, run, with_gradients
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -81,3 +84,32 @@ def test_a_tables_gradient_gathers_no_rows():
         program = compiled(gradient, on_triton, *args)
     assert "all-gather" not in program.as_text()
     assert_matches(program(*args), expected)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("strategy", ["ghost zones", "spread grid"])
+def test_each_device_takes_its_own_grid_under_shard_map(strategy):
+    def function(fuse, grids):
+        step = lambda u, _: (u + jnp.sin(rolled(u)) / 8, None)
+        one = fuse(lambda u: jax.lax.scan(step, u[0], length=3)[0][None])
+        mesh, spec = jax.make_mesh((4,), ("grids",), (AxisType.Auto,)), PartitionSpec("grids")
+        return jax.shard_map(one, mesh=mesh, in_specs=spec, out_specs=spec)(grids)
+
+    check_grid(strategy, trained(function), normal(0, (4, 20, 21)), kernels=2, points=4)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_grid_that_is_split_among_devices_is_left_to_xla(kind, any_gpu):
+    def run(u):
+        step = lambda u, _: (u + jnp.sin(jnp.roll(u, 1, 1)) / 8, None)
+        return jax.lax.scan(step, u, length=100)[0]
+
+    u = normal(0, (4, 40_000))
+    expected = run(u)
+    assert po.explain(run)(u)[0].strategy == "ghost zones"
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",), (kind,))):
+        u = jax.device_put(u, PartitionSpec("rows"))
+        program = jax.jit(po.fuse(run)).lower(u).compile()
+        assert not launches(program, "triton")
+        assert_matches(program(u), expected)

@@ -164,6 +164,18 @@ def test_stored_code_gives_the_same_results(rerun):
     assert_close([first, second], [EXPECTED()] * 2, 1e-5)
 
 
+def test_a_grid_is_stored_too(rerun):
+    def diffused(u, scan=po.scan):
+        step = lambda u, _: (u.at[1:-1].set((u[2:] + jnp.roll(u[:-2], 1, 1)) / 2), None)
+        return scan(step, u, length=50)[0]
+
+    u = normal(0, (150, 150))
+    (first, compiled), (second, again) = (rerun(diffused, u) for _ in range(2))
+    assert (compiled, again) == (1, 0)
+    assert po.explain(diffused)(u)[0].strategy == "ghost zones"
+    assert_close([first, second], [diffused(u, lax.scan)] * 2, 1e-5)
+
+
 def test_another_operators_kernel_is_assembled_once(folder, monkeypatch):
     assembled, finish = [], triton_calls._with_shared_memory
     monkeypatch.setattr(

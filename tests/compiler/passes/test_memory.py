@@ -14,6 +14,7 @@ from jax import lax
 
 import pallas_ops as po
 from tests import offline
+from tests.grid_steps import rolled
 from tests.random_steps import random_step
 from tests.rows_support import like
 from tests.support import ON_GPU, TARGETS, launches
@@ -141,6 +142,21 @@ def wide_readout(head, h, xs):
     return jax.checkpoint(lambda h, xs: lax.scan(step, h, xs))(h, xs)
 
 
+def wave(u, k, sources):
+    def step(carry, source):
+        before, u = carry
+        after = (2 * u - before + k * rolled(u)).at[7, 9].add(source)
+        return (u, after), after[5, ::10]
+
+    return lax.scan(step, (u, u), sources)[1]
+
+
+def atoms(x):
+    step = lambda x, _: (x + jnp.tanh(x[:, None] - x).mean(1), None)
+    return lax.scan(step, x, length=2000)[0]
+
+
+WAVE = like(1000, 1000), like(1000, 1000), like(1003)
 MLP = like(128, 2048), like(2048, 128), like(64, 128)
 CASES = [
     (ring, [like(16384)], "forward"),
@@ -153,6 +169,10 @@ CASES = [
     (wide_readout, [like(64, 8192), like(32, 64), like(20_011, 32, 64)], "forward"),
     (network, MLP, "outside"),
     (network, MLP, "inside"),
+    (wave, WAVE, "forward"),
+    (wave, WAVE, "outside"),
+    (wave, WAVE, "inside"),
+    (atoms, [like(500, 3)], "outside"),
 ]
 
 

@@ -160,7 +160,8 @@ def test_staggered_fields_with_a_clock_and_noise():
 @pytest.mark.parametrize("step", [grid_steps.streamed_in_turn, grid_steps.streamed_by_vmap])
 def test_lattice_boltzmann(step):
     solid = normal(1, (20, 22)) > 1
-    f = grid_steps.WEIGHTS * (1 + normal(0, (20, 22, 9), scale=0.05))
+    # Near equilibrium the rate's gradient is a sum that cancels to its rounding errors.
+    f = grid_steps.WEIGHTS * (1 + normal(0, (20, 22, 9), scale=0.2))
     function = repeated(lambda f, rate: step(f, solid, rate), 3)
     check(trained(function), f, np.float32(1.2), kernels=2, points=2, tolerance=1e-3)
 
@@ -241,7 +242,7 @@ def test_a_broken_kernel_fails(owner, name, broken, symptom):
 
 
 @pytest.mark.uninterpreted
-@pytest.mark.parametrize("shape", [(128, 128), (2048, 2048), (64, 100, 100), (10**6,)])
+@pytest.mark.parametrize("shape", [(128, 128), (2048, 2048), (128, 128, 128), (10**6,)])
 def test_auto_takes_a_large_grid_and_its_gradient(shape):
     function = trained(repeated(STENCILS["roll"], 100))
     report = po.explain(functools.partial(function, lambda f: f))(like(*shape), like(*shape))

@@ -164,8 +164,8 @@ def test_explain():
     assert str(report).splitlines()[1].split()[1] == "while"
 
 
-@pytest.mark.parametrize(("shape", "backend"), [((8, 64), "triton"), ((1024, 32), "reference")])
-def test_one_block_takes_a_sampler_only_if_it_is_small(shape, backend):
+@pytest.mark.parametrize(("shape", "strategy"), [((8, 64), "block"), ((1024, 32), "spread grid")])
+def test_one_block_takes_a_sampler_only_if_it_is_small(shape, strategy):
     def arrivals(rate):
         def wait(state):
             key, time = state
@@ -175,11 +175,11 @@ def test_one_block_takes_a_sampler_only_if_it_is_small(shape, backend):
         return lax.while_loop(lambda it: (it[1] < 1).any(), wait, (jax.random.key(0), 0 * rate))[1]
 
     (record,) = po.explain(arrivals)(like(*shape))
-    assert record.backend == backend
+    assert record.strategy == strategy
 
 
 def test_a_reason_inside_jax_has_no_empty_place():
-    report = po.explain(jax.random.poisson)(jax.random.key(0), like(512, 512))
+    report = po.explain(jax.random.poisson)(jax.random.key(0), like(2048, 2048))
     assert "(in JAX's poisson)" in report[0].reasons[0] and " at  " not in str(report)
 
 
