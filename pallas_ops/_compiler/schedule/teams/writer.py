@@ -138,8 +138,8 @@ class Writer:
             self.step.unrolled,
             self.pace,
         )
-        own = code.op("mul", self.team, by=self.row_bytes)
-        self.cells = code.map("add", code.special("shared"), own)
+        shared = code.special("shared")
+        self.cells = code.map("add", shared, code.op("mul", self.team, by=self.row_bytes))
         self._block(unrolled.scalars.blocks[BEFORE])
         self.barriers.finish_writes()
         fetched, count = self.step.fetched if ahead else [], max(ahead, 1)
@@ -197,7 +197,8 @@ class Writer:
             return steps(number, 1, values, inputs(number, 1), *flags)
 
         start, turns, whole, end = self._turns(count)
-        first_inputs = inputs(first_step(code.op("min", start, by=length // count - 1))[0], count)
+        first_turn = start if code.known(start) == 0 else code.op("min", start, by=length // count - 1)
+        first_inputs = inputs(first_step(first_turn)[0], count)
         last = code.loop(start, window.turns if window else turns, [*init, *first_inputs], several)
         last = last[: len(init)]
         if length % count:
