@@ -104,12 +104,17 @@ class Scalariser[Kind: Lanes](abc.ABC):
         init = self._fetch_all(carries, layouts)
         carried = self._carry(carries, layouts)
         ys = [each.node for each in program.ys]
-        self.brancher.unroll(program.nodes, [*program.nexts, *ys])
+        self._unroll(program.nodes, [*program.nexts, *ys])
         nexts = self._fetch_all(program.nexts, layouts)
         stores = self._stores(count, ys, list(map(self._stored_positions, ys)))
         last = self._stores(0, carries, layouts)
         loop = ScalarLoop(carried, tuple(self.scalars.blocks[STEP]), nexts, 0)
         return Unrolled(self.scalars, loop, init, stores, last)
+
+    def _unroll(
+        self, nodes: Sequence[Node], roots: Sequence[Node], going: Sequence[Node] = ()
+    ) -> None:
+        self.brancher.unroll(nodes, roots, going)
 
     def _layout(self, carry: Node) -> np.ndarray:
         """A carry's layout. A global array is carried as one scalar, its version."""
@@ -211,7 +216,7 @@ class Scalariser[Kind: Lanes](abc.ABC):
         with s.inner_block() as body:
             carried = self._carry(inner.carries, layouts)
             # An open loop carries whether any of the row's predicates holds, and then those.
-            self.brancher.unroll(inner.nodes, inner.nexts, inner.carries[: 2 * inner.is_open])
+            self._unroll(inner.nodes, inner.nexts, inner.carries[: 2 * inner.is_open])
             nexts = self._fetch_all(inner.nexts, layouts)
         loop = ScalarLoop(carried, tuple(body), nexts, inner.length, inner.is_open)
         number = s.add("loop", init, INT32, loop, len(s.blocks) - 1)

@@ -5,9 +5,10 @@ import functools
 import math
 
 from pallas_ops._compiler.kernel_ir.target import Target
+from pallas_ops._compiler.loop_ir import matmuls
 from pallas_ops._compiler.loop_ir.loop import Loop, Results, Run
 from pallas_ops._compiler.loop_ir.ops import Values, aval_of
-from pallas_ops._compiler.passes import products, split
+from pallas_ops._compiler.passes import split
 from pallas_ops._compiler.passes.grids.form import Form, forms
 from pallas_ops._compiler.schedule.grids.ghosts import GhostPlan
 from pallas_ops._compiler.schedule.teams.plan import TeamPlan
@@ -54,7 +55,7 @@ def _best_form(target: Target, loop: Loop, seconds: float) -> Form | None:
     is_split = mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes)
     if is_split or loop.is_reproducible or loop.maxima or len(loop.owners) > _MOST_OPERATIONS:
         return None
-    if not target.wishes.points and any(products.by_changing_weights(loop)):
+    if not target.wishes.points and matmuls.changes_weights(loop):
         return None  # A model that trains has no grid, and the search would take seconds.
     for form in forms(loop):
         with contextlib.suppress(ObstacleError):

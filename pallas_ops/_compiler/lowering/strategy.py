@@ -6,10 +6,11 @@ import math
 from dataclasses import replace
 
 import jax
+from jax.extend.core import Var
 
 from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.loop_ir.loop import Loop
-from pallas_ops._compiler.loop_ir.ops import aval_of, shape_of
+from pallas_ops._compiler.loop_ir.ops import aval_of, dtype_of, free_variables, needed, shape_of
 from pallas_ops._compiler.passes import products, split
 from pallas_ops._compiler.passes.oversize import why_too_large
 from pallas_ops._compiler.passes.partition import elements_in_row, inside_of
@@ -30,6 +31,8 @@ type Plan = teams.TeamPlan | TilePlan | GridPlan
 
 _TEAM_WEIGHTS = 16 * 1024  # elements for each row, beyond which a team cannot compete with tiles
 _TILE_HANDICAP = 1.2  # A near tie goes to a team, which multiplies in true float32.
+_IDLE_CORES = 8  # for each row, at which draws cost next to nothing outside the loop
+_FISSION_HANDICAP, _FISSION_SECONDS = 1.2, 1e-4  # what a second loop and its streams must earn
 
 
 @functools.lru_cache(maxsize=64)
@@ -50,7 +53,9 @@ def choose(target: Target, loop: Loop) -> Loop:
         raise
     weights = {product.args[1] for product in on_tiles.program.products}
     # A tile's rows all wait for the last to finish, and it keeps its buffers in registers.
-    is_clear = not has_while and sum(each.size for each in weights) > _TEAM_WEIGHTS
+    is_exact = all(product.detail.is_exact for product in on_tiles.program.products)
+    most = _TEAM_WEIGHTS * (2 if is_exact else 1)  # True float32 takes a tile three products.
+    is_clear = not has_while and sum(each.size for each in weights) > most
     if target.wishes.is_for_tiles or is_clear:
         return on_tiles.loop
 
@@ -98,6 +103,36 @@ def check_whole(target: Target, loop: Loop) -> None:
             raise ObstacleError("its cells are faster apart")
     if loop.carries:
         choose(target, loop)
+    if len(groups) > 1 and _is_faster_without_its_keys(target, loop, groups):
+        raise ObstacleError("its keys are faster apart")
+
+
+def _is_faster_without_its_keys(target: Target, loop: Loop, groups: list[list[Var]]) -> bool:
+    """Whether a chain of keys should run first, so that the idle GPU makes all draws at once."""
+
+    def is_chain(group: list[Var]) -> bool:
+        nexts = [loop.carries[each] for each in group]
+        read = loop.carries.keys() & free_variables(needed(loop.ops, nexts), nexts)
+        return read <= set(group) and all(dtype_of(each) == "uint32" for each in group)
+
+    def planned(loop: Loop) -> Plan:
+        plan = best_plan(rows_of(choose(target, loop), target).program, target, 1, loop.length)
+        assert plan  # `rows_of` found one
+        return plan
+
+    keys = [each for group in groups if is_chain(group) for each in group]
+    others = [each for each in loop.carries if each not in keys]
+    if not (keys and others) or loop.grid or loop.is_reproducible or loop.maxima:
+        return False
+    whole, rows = planned(loop), rows_of(choose(target, loop), target).program.rows
+    is_block = isinstance(whole, teams.TeamPlan) and whole.strategy == "block"
+    if not is_block or _IDLE_CORES * math.prod(rows) > target.device.cores:
+        return False
+    with contextlib.suppress(ObstacleError):
+        apart = sum(planned(each).seconds for each in split.separated(loop, [keys, others]))
+        saved = loop.length * (whole.seconds - _FISSION_HANDICAP * apart)
+        return saved > _FISSION_SECONDS
+    return False
 
 
 @functools.lru_cache(maxsize=64)

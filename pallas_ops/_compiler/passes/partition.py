@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence, Set
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from pallas_ops._compiler.loop_ir import global_arrays, hints, windows
+from pallas_ops._compiler.loop_ir import global_arrays, hints, matmuls, windows
 from pallas_ops._compiler.loop_ir.loop import Kind, Loop, Results, Run
 from pallas_ops._compiler.loop_ir.ops import (
     ALIASES,
@@ -17,6 +17,7 @@ from pallas_ops._compiler.loop_ir.ops import (
     dtype_of,
     free_variables,
     needed,
+    shape_of,
 )
 from pallas_ops._compiler.row_ir import elementwise
 from pallas_ops._compiler.row_ir.axes import MOST_REPEATED_ROWS, Axes, state_fits
@@ -129,6 +130,9 @@ def _widest(loop: Loop, base: Axes, largest: int) -> tuple[Loop, Axes]:
     """The loop with every operation that can stay inside without making its rows large."""
     core = set(loop.core)
     allowed = {op for op in loop.ops if not obstacles(op) and not is_gemm(loop, op)}
+    # A product by weights that change would need them written out at every step.
+    looped = (op for op in loop.ops if loop.kind_of(op) == Kind.LOOPED)
+    allowed |= {op for op in looped if matmuls.is_matmul(loop, op, shape_of)}
     allowed = core | allowed.difference(loop.open_loops if loop.products else ())
     broadcasts = (op.outvars[0] for op in core if op.name == "broadcast_in_dim")
     repeated = {each for each in broadcasts if base.local_size(each) > largest}
@@ -186,6 +190,8 @@ def _is_misfit(loop: Loop, op: Op, axes: Axes, largest: int) -> bool:
     is_float = jnp.issubdtype(dtype_of(op.outvars[0]), jnp.floating)  # Masks fold to constants.
     if loop.kind_of(op) == Kind.FIXED and is_float and instructions(op):  # Its code would be long.
         return elements_in_row(loop, op, axes) > _SMALL_VALUE
+    if is_gemm(loop, op) and not matmuls.is_matmul(loop, op, axes.local_shape):
+        return True
     if op.name in ("gather", "dynamic_slice") and loop.kinds[op.invars[0]] != Kind.LOOPED:
         # With its indices known beforehand, a lookup is better as a stream, which loads ahead.
         is_known = loop.kind_of(op) != Kind.LOOPED
@@ -205,7 +211,7 @@ def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
         return axes.local_size(op.invars[0])
     if op in loop.products:
         return max(map(axes.local_size, [op.invars[1 - loop.products[op]], *op.outvars]))
-    if op.name == "dot_general":
+    if op.name == "dot_general" and not matmuls.is_matmul(loop, op, axes.local_shape):
         shape = axes.local_shape(op.invars[0])
         depth = math.prod(shape[axis] for axis in op.params["dimension_numbers"][0][0])
         return depth * axes.local_size(op.outvars[0])

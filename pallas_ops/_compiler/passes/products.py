@@ -39,8 +39,9 @@ def is_gemm(loop: Loop, op: Op) -> bool:
     """Whether `op` suits tensor cores: a product by large weights, or the gradient of those."""
     if op.name != "dot_general":
         return False
-    batched = op.params["dimension_numbers"][1]
-    *free, depth = _sides(op)
+    contracted, batched = op.params["dimension_numbers"]
+    depth = math.prod(shape_of(op.invars[0])[axis] for axis in contracted[0])
+    free = [math.prod(shape_of(op.invars[i])[axis] for axis in free_axes(op, i)) for i in (0, 1)]
     fixed = [n for n, var in zip(free, op.invars, strict=True) if loop.is_fixed(var)]
     sides = (fixed[0], depth) if fixed else free
     if not fixed and depth == 1 and batched[0]:
@@ -85,32 +86,6 @@ def _by_weights(
             dtypes = {dtype_of(var) for var in (*op.invars, *op.outvars)}
             if dtypes <= {FLOAT32, *HALVES}:
                 yield op, int(is_fixed(op.invars[1]))
-
-
-def by_changing_weights(loop: Loop) -> Iterator[Op]:
-    """Yields the products of two changing matrices on the recurrent path, at any depth."""
-
-    def among(loop: Loop, ops: Sequence[Op], is_fixed: Callable[[Var], bool]) -> Iterator[Op]:
-        for op in ops:
-            if op.name == "inner_loop":
-                inner = op.params["loop"]
-                named = zip(inner.consts, op.invars, strict=False)
-                fixed = {name for name, var in named if is_fixed(var)}
-                yield from among(inner, inner.ops, fixed.__contains__)
-            elif op.name == "dot_general" and not any(map(is_fixed, op.invars)):
-                yield from [op] * (min(_sides(op)) >= 2 * _SHORT_SIDE)
-
-    return among(loop, loop.core, loop.is_fixed)
-
-
-def _sides(dot: Op) -> tuple[int, int, int]:
-    """The sizes of the two operands' free axes, and of those that are summed."""
-    summed = dot.params["dimension_numbers"][0][0]
-    left, right, depth = (
-        math.prod(shape_of(dot.invars[side])[axis] for axis in axes)
-        for side, axes in ((0, free_axes(dot, 0)), (1, free_axes(dot, 1)), (0, summed))
-    )
-    return left, right, depth
 
 
 def weights_of(loop: Loop, product: Op) -> Var:

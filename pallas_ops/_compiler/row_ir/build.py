@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Var
 
-from pallas_ops._compiler.loop_ir import global_arrays
+from pallas_ops._compiler.loop_ir import global_arrays, matmuls
 from pallas_ops._compiler.loop_ir.loop import Loop, Results, results_of, wide_dtype
 from pallas_ops._compiler.loop_ir.ops import Op, Values, aval_of, dtype_of, shape_of
 
@@ -20,7 +20,7 @@ from .indexing import put, write
 from .ir import Factor, Node, Points, Port, Program, Reach, live
 from .maps import BOOL, INT32
 from .rule import Site
-from .rules import RULES, tensor_product
+from .rules import RULES, matmul, tensor_product
 
 _MOST_UNROLLED, _MOST_UNROLLED_ELEMENTS = 512, 2**17  # of an inner loop's operations, in all turns
 _MOST_UNROLLED_IN_A_NEST = 4096  # The same limit, with the operations of the loops that it holds.
@@ -233,6 +233,8 @@ class _Translator:
         site = Site(op, args, shapes, self.dtype(op.outvars[0], is_wide))
         if op in self.products:
             return [tensor_product(self.builder, site, self.products[op])]
+        if matmuls.is_matmul(self.loop, op, self.axes.local_shape):
+            return [matmul(self.builder, site)]
         if is_wide:
             site = site._replace(args=list(map(self._widened, args)))
         results = rule.build(self.builder, site)

@@ -132,6 +132,10 @@ class Builder:
         shape = count, heads, weights.size // (heads * depth)
         return self._add("product", [vectors, weights], FLOAT32, shape, detail)
 
+    def matmul(self, left: Node, right: Node, is_exact: bool) -> Node:
+        shape = left.shape[0], left.shape[2], right.shape[2]
+        return self._add("matmul", [left, right], FLOAT32, shape, is_exact)
+
     def take(self, table: Node, index: Node, reach: Reach) -> Node:
         if table.home is None and (index.op == "constant" or len(reach.offsets) == 1):
             offsets = index.detail if index.op == "constant" else reach.offsets[0]

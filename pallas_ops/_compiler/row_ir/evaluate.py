@@ -156,6 +156,8 @@ def _value(program: Program, node: Node, args: list[Any], known: dict[Node, Any]
                 precision=precision,
                 preferred_element_type=node.dtype,
             )
+        case "matmul":
+            return jnp.einsum("stmk,stnk->smn", *args, precision="highest" if detail else "default")
         case "reduce":
             start, combine = identity(detail.combiner, node.dtype), MAPS[detail.combiner].meaning
             return lax.reduce(args[0], start, combine, detail.axes)

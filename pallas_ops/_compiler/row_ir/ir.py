@@ -9,6 +9,8 @@ a node has the local shape alone. These are all of its operations:
     move       element i is number `detail[i]` among its arguments' elements, laid end to end
     reduce     a `Reduction`
     product    vectors (n, heads, k) by a const's weights, on tensor cores; see `Product`
+    matmul     (stack, terms, m, k) by (stack, terms, n, k), summed to (stack, m, n) on a team's
+               tensor cores. `detail` is whether it needs true float32
     take       element i is number `detail.base[i] + index[i]` of a table; see `Reach`
     loop       an `Inner` loop. Its first arguments start its carries, and its body reads the rest
     result     carry number `detail` of a loop
@@ -137,6 +139,10 @@ class Program:
     @functools.cached_property
     def products(self) -> list[Node]:
         return [node for node in nested(self.nodes) if node.op == "product"]
+
+    @functools.cached_property
+    def matmuls(self) -> list[Node]:
+        return [node for node in nested(self.nodes) if node.op == "matmul"]
 
     @functools.cached_property
     def has_while(self) -> bool:
@@ -313,6 +319,11 @@ def _is_well_typed(node: Node) -> bool:
             (count, heads, depth), width = args[0].shape, node.shape[-1]
             shaped = node.shape == (count, heads, width) and args[1].size == heads * width * depth
             return shaped and args[1].op == "input" and node.dtype == np.float32
+        case "matmul":
+            (stack, terms, rows, depth), columns = args[0].shape, node.shape[-1]
+            shaped = args[1].shape == (stack, terms, columns, depth)
+            is_float32 = all(each.dtype == np.float32 for each in (node, *args))
+            return shaped and is_float32 and node.shape == (stack, rows, columns)
         case "take":
             inside = detail.base.max() + detail.offsets[-1] < args[0].size
             shaped = detail.base.shape == args[1].shape == node.shape

@@ -133,13 +133,15 @@ def dot_signature(op: Op) -> Signature:
     return Signature(sides, [result], [("sum", i) for i in range(len(contracted[0]))])
 
 
+def _aligned(order: AxisLabels, labels: AxisLabels, x: np.ndarray) -> np.ndarray:
+    """Puts an array's axes in this order, with a size of 1 for those that it lacks."""
+    x = x.transpose([labels.index(each) for each in order if each in labels])
+    return np.expand_dims(x, tuple(i for i, each in enumerate(order) if each not in labels))
+
+
 def _dot(b: Builder, site: Site) -> Node:
     operands, (result,), summed = dot_signature(site.op)
     order = [*result, *summed]
-
-    def aligned(labels: AxisLabels, x: np.ndarray) -> np.ndarray:
-        x = x.transpose([labels.index(each) for each in order if each in labels])
-        return np.expand_dims(x, tuple(i for i, each in enumerate(order) if each not in labels))
 
     dtype = site.dtype
     if jnp.issubdtype(dtype, jnp.floating):
@@ -152,7 +154,7 @@ def _dot(b: Builder, site: Site) -> Node:
             key=lambda each: each.itemsize,
         )
     factors = [
-        b.move(functools.partial(aligned, labels), elementwise.cast(b, each, dtype))
+        b.move(functools.partial(_aligned, order, labels), elementwise.cast(b, each, dtype))
         for labels, each in zip(operands, site.args, strict=True)
     ]
     products = elementwise.combine(b, "mul", *factors)
@@ -183,6 +185,30 @@ def tensor_product(b: Builder, site: Site, side: int) -> Node:
         return x.reshape([sizes[each] for each in own]).transpose(list(map(own.index, result)))
 
     return b.convert(b.move(arranged, product), site.dtype)
+
+
+def matmul(b: Builder, site: Site) -> Node:
+    """Builds a `dot_general` for a team's tensor cores. Its matrices take the longest axes."""
+    labels, (result,), summed = dot_signature(site.op)
+    sizes = dict(
+        zip([*labels[0], *labels[1]], site.args[0].shape + site.args[1].shape, strict=True)
+    )
+    free = ([it for it in labels[side] if it not in labels[1 - side]] for side in (0, 1))
+    *sides, depth = (max(part, key=sizes.__getitem__) for part in (*free, summed))
+    stack, terms = [it for it in result if it not in sides], [it for it in summed if it != depth]
+
+    def operand(side: int, x: np.ndarray) -> np.ndarray:
+        order = [*stack, *terms, sides[side], depth]
+        x = np.broadcast_to(_aligned(order, labels[side], x), [sizes[it] for it in order])
+        return x.reshape(math.prod(x.shape[: len(stack)]), -1, *x.shape[-2:])
+
+    def arranged(x: np.ndarray) -> np.ndarray:
+        return _aligned(result, [*stack, *sides], x.reshape([sizes[it] for it in (*stack, *sides)]))
+
+    left, right = (
+        b.move(functools.partial(operand, side), b.widened(site.args[side])) for side in (0, 1)
+    )
+    return b.convert(b.move(arranged, b.matmul(left, right, is_exact(site.op))), site.dtype)
 
 
 def _iota(b: Builder, site: Site) -> Node:

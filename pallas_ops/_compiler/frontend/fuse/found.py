@@ -17,6 +17,7 @@ from pallas_ops._compiler.frontend.scan.call import (
     has_large_products,
     why_not_arrays,
 )
+from pallas_ops._compiler.loop_ir import matmuls
 from pallas_ops._compiler.loop_ir.loop import Kind, Loop, loop_of
 from pallas_ops._compiler.loop_ir.ops import Op, aval_of
 from pallas_ops._compiler.lowering import xla
@@ -115,6 +116,11 @@ class Found:
             for var in dot.invars
         )
         return 1 if has_layers else xla.unroll_for(loop)
+
+    @property
+    def trains(self) -> bool:
+        """Whether it is a scan that multiplies by weights which change."""
+        return not (self.is_while or self.why_not_arrays) and matmuls.changes_weights(self._scanned)
 
     @functools.cached_property
     def _scanned(self) -> Loop:

@@ -66,14 +66,15 @@ def _objections(
 def _is_a_recurrence(inner: Found, outer: Found) -> bool:
     """Whether `inner` has streams too long for a row to hold, or weights for tensor cores.
 
-    That describes a loop over time inside one over updates or layers, and not one over substeps.
+    That describes a loop over time inside one over updates or layers, and not one over substeps
+    or over the minibatches of an epoch.
     """
     if not inner.has_streams:
         return False
     steps, around = inner.params["length"], outer.steps or 0
     if not (isinstance(steps, int) and isinstance(around, int)):
         return True
-    has_weights = has_large_products(filter(_is_deep, inner.equations))
+    has_weights = has_large_products(filter(_is_deep, inner.equations)) and not inner.trains
     return steps > (min(_SUBSTEPS, around // 4) if has_weights else _SHORT_LOOP)
 
 

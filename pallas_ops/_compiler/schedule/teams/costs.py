@@ -14,11 +14,14 @@ from pallas_ops._compiler.row_ir.maps import BRANCHING, MAPS
 from pallas_ops._runtime.device import WARP, Device
 from pallas_ops._runtime.sizes import ceil_div
 
+from . import fragments
 from .distribution import avoided_axes, best_axis, is_in_one_lane
+from .matmul import panel_cells, shares_of
 
 ACCESS, MEMORY = 3, 600  # cycles to issue a load or a store, and for a load to return
 _DEPENDENT = 4  # cycles from an instruction to one that uses its result
 _SHUFFLE, _WARP_EXCHANGE, _BLOCK_EXCHANGE = 30, 45, 90  # cycles
+_MMA, _MMA_LATENCY, _SHARED_WORD = 6, 18, 3  # cycles, of which the first and last are to issue
 _CACHED_MEMORY = 150  # cycles to read a global array, on average: half of all reads are dropped
 
 
@@ -61,6 +64,8 @@ class Costs:
         """The number of scalars that a node takes in each lane."""
         if node.home is not None:
             return 0
+        if self.program.matmuls and (layout := fragments.layout(node.shape, self.lanes)):
+            return len(layout.positions)
         axis = self._axis(node)
         if axis is None or not node.size:
             return node.size
@@ -95,11 +100,17 @@ class Costs:
                 is_slow = node.args[-1].dtype == np.float64
                 turns = self.device.card.float64_slowness // 2 if is_slow else 1
                 return Cost(count * each * turns, each * max(_DEPENDENT, 2 * turns))
+            case "move" if self.program.matmuls and node.size == sum(it.size for it in node.args):
+                return Cost(0, 0)  # A transposed matrix has the same fragments.
             case "move" if any(map(self._is_dealt, node.args)) and not is_in_order(node.detail):
                 share = self._share_exchanged(node) if self.team.stripe > 1 else 1
                 count = math.ceil(share * min(count, sum(arg.size for arg in node.args)))
                 self.scalars += 2 * count
                 return Cost((3 if self.team.stripe == 1 else 8) * count, self.exchange)
+            case "matmul":
+                return self._matmul(node)
+            case "reduce" if self.program.matmuls and fragments.matrix_axes(node.args[0].shape):
+                return self._reduction_of_fragments(node, count)
             case "reduce":
                 return self._reduction(node, count)
             case "put":
@@ -148,6 +159,28 @@ class Costs:
         self.scalars += int(2 * shuffles)
         latency += turns * _SHUFFLE + self.exchange * (self.lanes > WARP)
         return Cost(terms / 2 + 3 * shuffles, latency)
+
+    def _reduction_of_fragments(self, node: Node, count: int) -> Cost:
+        terms = self._count(node.args[0])
+        sides = fragments.matrix_axes(node.args[0].shape) or ()
+        if set(sides).isdisjoint(node.detail.axes):
+            self.scalars += terms
+            return Cost(terms / 2, _DEPENDENT * 2)
+        shuffles = min(terms // 2, node.size) + count * self.lanes // WARP
+        self.scalars += terms // 2 + 3 * shuffles
+        return Cost(terms / 2 + 4 * shuffles, 3 * _SHUFFLE + self.exchange)
+
+    def _matmul(self, node: Node) -> Cost:
+        shares = shares_of(node, self.lanes)
+        (_, _, down, across), steps = shares.dealt, shares.steps * shares.repeats
+        products = down * across * steps * (3 if node.detail else 1)
+        taken = steps * (4 * down + 2 * across)
+        read = taken - steps * 4 * down * shares.has_its_rows
+        written = shares.repeats * panel_cells(node, self.lanes) // self.lanes
+        rounded = 2 * taken if node.detail else written + taken - read
+        self.scalars += products + read // 4 + written + rounded
+        issued = _MMA * products + _SHARED_WORD * (read + written) + rounded
+        return Cost(issued, self.exchange + _MMA_LATENCY * steps)
 
     def _inner_loop(self, node: Node) -> Cost:
         inner = node.detail

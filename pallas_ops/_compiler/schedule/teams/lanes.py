@@ -2,7 +2,7 @@
 
 This adds two operations to the scalar program.
 
-    publish    writes a word to the row's shared cell `detail.cell + lane`
+    publish    writes a word to the row's shared cells, as its `Publication` says
     read       reads cell `detail` plus its first argument. The others are the writes that it awaits
 """
 
@@ -57,16 +57,21 @@ def dealt_axis(codes: Codes, stripe: int) -> int | None:
 
 class TeamLanes(Lanes):
     def __init__(
-        self, scalars: Scalars, team: Team, load: Callable[[int, np.ndarray], int], most_cells: int
+        self,
+        scalars: Scalars,
+        team: Team,
+        load: Callable[[int, np.ndarray], int],
+        most_cells: int,
+        least_ring: int = 0,
     ) -> None:
         super().__init__(scalars, team, load)
-        self.cells = Cells(scalars, self.count, max(WARP // self.count, 1), most_cells)
+        self.cells = Cells(scalars, self.count, max(WARP // self.count, 1), most_cells, least_ring)
         self._published: dict[int, list[int]] = {}
         self._shuffles = Counter[int]()
         self._positions: dict[tuple[Shape, int | None], np.ndarray] = {}
 
     def in_branch(self) -> contextlib.AbstractContextManager[None]:
-        return self.cells.in_branch()
+        return self.cells.lending()
 
     def after_branch(self, branch: int) -> None:
         self.cells.free_after(branch)

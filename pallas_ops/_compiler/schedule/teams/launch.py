@@ -78,7 +78,8 @@ def _unrolled(
     most_strided = tuning.lookup(__package__, "launch")["most_strided"]
     stored = stored_arrays(program, plan.lanes, length, innermost)
     step = TeamStep(program, plan, stored, has_windows)
-    if scattered := _scattered_factors(step, plan, most_strided):
+    # A fragment's lanes access whole sectors, whichever of its axes is contiguous.
+    if not program.matmuls and (scattered := _scattered_factors(step, plan, most_strided)):
         for number, factor in scattered.items():
             order = sorted(stored[number].order, key=factor.__eq__)
             stored[number] = dataclasses.replace(stored[number], order=order)
@@ -102,6 +103,9 @@ def _written(step: TeamStep, pace: Pace) -> Kernel:
     on_a_core = pace.threads * ceil_div(kernel.clusters, device.target().cores)
     if on_a_core * REGISTERS_PER_THREAD <= REGISTERS_PER_CORE:
         return dataclasses.replace(kernel, registers=REGISTERS_PER_THREAD)
+    if step.program.matmuls:  # Left to itself, ptxas may take half of these and spill the rest.
+        most = min(REGISTERS_PER_THREAD, REGISTERS_PER_CORE // pace.threads)
+        return dataclasses.replace(kernel, registers=most)
     return kernel
 
 
@@ -114,7 +118,7 @@ def copied_bytes(program: Program, plan: TeamPlan, length: int) -> int:
 
     def may_turn(storage: Storage) -> bool:
         long = [size for size, axis in storage.port.factors if axis is None and size > most_strided]
-        return storage.is_stream and plan.lanes > 1 and len(long) > 1
+        return storage.is_stream and plan.lanes > 1 and len(long) > 1 and not program.matmuls
 
     stored = stored_arrays(program, plan.lanes, length, len(program.rows) - 1)
     return sum(storage.size for storage in stored if storage.is_copy or may_turn(storage))

@@ -33,6 +33,7 @@ _BUSY_MEMORY = 1000  # cycles for a load that no cache serves
 _LOADS_IN_FLIGHT = 16
 _SPARE_REGISTERS = 24
 _LONGEST_STRIPE = 32
+_MATMUL_LANES = 128, 256, 512
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,9 @@ def _fits_shared_memory(program: Program, plan: TeamPlan) -> bool:
 
 
 def _teams(program: Program) -> Iterator[Team]:
+    if program.matmuls:
+        yield from map(Team, _MATMUL_LANES)
+        return
     carries = [port.node for port in program.carries if port.node.home is None]
     nodes = [*nested(program.nodes), *carries, *(port.node for port in program.xs)]
     longest = max((size for node in nodes if node.home is None for size in node.shape), default=1)
@@ -148,7 +152,7 @@ class _Estimate(Costs):
         seconds = CYCLE_SECONDS * max(fed * math.ceil(together / resident), issued * together)
         idle = REGISTERS_PER_CORE * device.cores // max(rows * lanes, 1) - (most - free)
         scalars = self.scalars + loads + stores + state
-        has_a_core = lanes > WARP and rows <= device.cores
+        has_a_core = (lanes > WARP and rows <= device.cores) or bool(program.matmuls)
         cells = device.card.shared_bytes // 4 if has_a_core else BLOCK_CELLS
         return TeamPlan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free), cells)
 

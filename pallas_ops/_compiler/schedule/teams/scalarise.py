@@ -15,6 +15,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from pallas_ops._compiler.kernel_ir import hardware
 from pallas_ops._compiler.kernel_ir.branches import has_branches
 from pallas_ops._compiler.kernel_ir.lanes import (
     Codes,
@@ -25,13 +26,16 @@ from pallas_ops._compiler.kernel_ir.lanes import (
 )
 from pallas_ops._compiler.kernel_ir.scalarise import Scalariser, Unrolled
 from pallas_ops._compiler.row_ir.ir import Node, Program
-from pallas_ops._compiler.row_ir.maps import BOOL, INT32
+from pallas_ops._compiler.row_ir.maps import BOOL, FLOAT32, INT32
 from pallas_ops._runtime import device
 
+from . import fragments
 from .cells import TooManyCellsError
 from .costs import Costs
 from .distribution import avoided_axes, best_axis, is_in_one_lane
 from .lanes import TeamLanes, dealt_axis
+from .matmul import Multiplier, ring_cells
+from .ordering import ordered, registers_of
 
 
 @functools.lru_cache(maxsize=8)
@@ -45,7 +49,7 @@ def scalarised(
 ) -> tuple["TeamScalariser", Unrolled]:
     """Unrolls a step. It is cached, since the planner does so to check it, and the launch again."""
     issued = Costs(program, team, device.target()).issued_by if may_branch else {}
-    if has_branches(program, issued):
+    if has_branches(program, issued) and not program.matmuls:
         # What a branch reads from outside takes cells that are never reused, so it may not fit.
         with contextlib.suppress(TooManyCellsError):
             scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
@@ -66,9 +70,14 @@ class TeamScalariser(Scalariser[TeamLanes]):
         reloaded: Collection[int],
         most_cells: int,
     ) -> None:
-        lanes = functools.partial(TeamLanes, most_cells=most_cells)
+        least_ring = ring_cells(program, team.lanes, most_cells)
+        lanes = functools.partial(TeamLanes, most_cells=most_cells, least_ring=least_ring)
         super().__init__(program, team, lanes, strides, reloaded)
         self.avoided = avoided_axes(program)
+        self.multiplier = Multiplier(program, self.lanes, device.target())
+
+    def _in_fragments(self, node: Node) -> fragments.Layout | None:
+        return fragments.layout(node.shape, self.lanes.count) if self.program.matmuls else None
 
     def _axis(self, node: Node, *operands: Codes) -> int | None:
         """The axis along which to deal a node. It follows the operands where it can."""
@@ -79,6 +88,8 @@ class TeamScalariser(Scalariser[TeamLanes]):
         return best_axis(node.shape, self.lanes.count, self.avoided[node])
 
     def _positions(self, node: Node, *operands: Codes) -> np.ndarray:
+        if layout := self._in_fragments(node):
+            return layout.positions
         return self.lanes.positions(node.shape, self._axis(node, *operands))
 
     def _stored_positions(self, node: Node) -> np.ndarray:
@@ -87,10 +98,31 @@ class TeamScalariser(Scalariser[TeamLanes]):
     def _map(self, node: Node, *operands: int) -> int:
         if node.detail == "vote":
             return self.scalars.add("vote", operands, node.dtype)
+        if self.program.matmuls and node.dtype == FLOAT32 and node.detail in hardware.SIGMOIDS:
+            return hardware.sigmoid(self.scalars, node.detail, *operands)
         return super()._map(node, *operands)
+
+    def _unroll(
+        self, nodes: Sequence[Node], roots: Sequence[Node], going: Sequence[Node] = ()
+    ) -> None:
+        # The accesses to a global array must keep their order.
+        if self.program.matmuls and not self.program.global_arrays:
+            nodes = ordered(nodes, roots, lambda it: registers_of(it, self.lanes.count)).nodes
+        super()._unroll(nodes, roots, going)
+
+    def _loop(self, node: Node) -> list[Codes]:
+        if not self.program.matmuls:
+            return super()._loop(node)
+        with self.lanes.cells.lending():  # Its panels would not all fit side by side.
+            results = super()._loop(node)
+        body = reversed(self.scalars.blocks[-1])
+        self.lanes.cells.free_after(next(it for it in body if self.scalars.values[it].op == "loop"))
+        return results
 
     def _value(self, node: Node) -> Codes:
         s = self.scalars
+        if node.op == "matmul":
+            return self.multiplier.multiply(node, *(self.codes[each] for each in node.args))
         if node.op == "blank":
             return uniform([s.add("blank", (), INT32, len(s.values), len(s.blocks) - 1)])
         if node.op == "put":
@@ -163,6 +195,13 @@ class TeamScalariser(Scalariser[TeamLanes]):
         return value, mask
 
     def _reduce(self, node: Node, codes: Codes) -> Codes:
+        if self._in_fragments(node.args[0]):
+            terms = fragments.reduced(self.lanes, codes, node.detail, node.dtype)
+            return (
+                self._combined(node, terms, self._positions(node))
+                if terms[1:].size
+                else terms[0, ...]
+            )
         (combiner, axes), axis = node.detail, self._axis(node.args[0], codes)
         kept = [each for each in range(codes.ndim) if each not in axes]
         if axis is not None and axis in axes and is_in_one_lane(self.program, node):
@@ -177,7 +216,9 @@ class TeamScalariser(Scalariser[TeamLanes]):
         else:
             terms = codes.transpose([*axes, *kept]).reshape(-1, *node.shape)
             at = self.lanes.positions(node.shape, None if axis is None else kept.index(axis))
+        return self._combined(node, terms, at)
+
+    def _combined(self, node: Node, terms: Codes, at: np.ndarray) -> Codes:
         columns = zip(*(self.lanes.fetch(np.asarray(each), at) for each in terms), strict=True)
-        return self.lanes.held(
-            [self.lanes.combine(combiner, each) for each in columns], at, node.shape
-        )
+        scalars = [self.lanes.combine(node.detail.combiner, each) for each in columns]
+        return self.lanes.held(scalars, at, node.shape)

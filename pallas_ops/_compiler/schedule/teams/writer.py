@@ -15,7 +15,7 @@ from pallas_ops._compiler.kernel_ir.instructions import Scope
 from pallas_ops._compiler.kernel_ir.scalarise import Store
 from pallas_ops._compiler.kernel_ir.scalars import BEFORE, Scalar, ScalarBranch, ScalarLoop
 from pallas_ops._compiler.row_ir.ir import Program
-from pallas_ops._compiler.row_ir.maps import BOOL, INT32, INT64
+from pallas_ops._compiler.row_ir.maps import BOOL, FLOAT32, INT32, INT64
 from pallas_ops._runtime.device import WARP
 from pallas_ops._runtime.sizes import ceil_div
 
@@ -101,7 +101,8 @@ class Writer:
         self.publications: dict[int, list[int]] = {}
         for number in sorted(step.live):
             if (value := self.values[number]).op == "publish":
-                after = max(*value.args, value.detail.after)
+                after = max(value.args[0], value.detail.after)
+                after = value.detail.after if value.args[1:] else after
                 self.publications.setdefault(after, []).append(number)
         self._find_lane()
         self._find_row()
@@ -197,7 +198,9 @@ class Writer:
             return steps(number, 1, values, inputs(number, 1), *flags)
 
         start, turns, whole, end = self._turns(count)
-        first_turn = start if code.known(start) == 0 else code.op("min", start, by=length // count - 1)
+        first_turn = (
+            start if code.known(start) == 0 else code.op("min", start, by=length // count - 1)
+        )
         first_inputs = inputs(first_step(first_turn)[0], count)
         last = code.loop(start, window.turns if window else turns, [*init, *first_inputs], several)
         last = last[: len(init)]
@@ -285,11 +288,10 @@ class Writer:
             if number in self.step.live and not is_given:
                 self.known[number] = self._value(number)
             for write in map(self.values.__getitem__, self.publications.get(number, ())):
-                cell = write.detail.cell
-                self.barriers.before({cell}, WRITE)
-                ptx.store(
-                    self.code, *self._cell(self.lane, cell), [self.known[write.args[0]]], None
-                )
+                place, (word, *own) = write.detail, (self.known[each] for each in write.args)
+                self.barriers.before(set(place.cells(self.step.lanes)), WRITE)
+                address = self._cell(own[0] if own else self.lane, place.cell + place.offset)
+                ptx.store(self.code, *address, [word], None)
 
     def _cell(self, index: int, first: int) -> tuple[int, int]:
         address = self.code.map("add", self.cells, self.code.op("mul", index, by=4))
@@ -359,6 +361,19 @@ class Writer:
                 cells = {self.values[each].detail.cell for each in value.args[1:]}
                 self.barriers.before(cells, READ)
                 return ptx.load_value(code, *self._cell(args[0], value.detail), INT32)
+            case "matrices":
+                cells = set(self.values[value.args[1]].detail.cells(self.step.lanes))
+                self.barriers.before(cells, READ)
+                address = self._cell(args[0], value.detail[0])
+                self.results[number] = ptx.load_matrices(code, *address, is_transposed=False)
+                return number
+            case "mma":
+                self.results[number] = ptx.multiply_add(
+                    code, FLOAT32, args[:4], args[4:6], args[6:]
+                )
+                return number
+            case "hardware":
+                return ptx.on_floats(code, value.detail, *args)
             case "fetch" | "claim" | "store":
                 return self._access(value)
             case "blank":

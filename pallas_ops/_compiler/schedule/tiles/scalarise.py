@@ -1,7 +1,6 @@
-"""Scalar replacement for a tile. It adds two operations to the scalar program.
+"""Scalar replacement for a tile. It adds one operation to the scalar program.
 
 multiply   a `Multiplication` of a buffer. Each task starts at one of its other arguments
-hardware   the float32 instruction that `detail` names
 """
 
 import functools
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_ops._compiler.kernel_ir import hardware
 from pallas_ops._compiler.kernel_ir.lanes import (
     EVERY_LANE,
     LEAST_DEALT,
@@ -35,8 +35,6 @@ from .lanes import MOST_UNIFORM, Delivery, TileLanes
 from .places import places_of, reduced_terms
 from .products import Sharer, Sharing, halves_of
 from .weights import Weights
-
-_TANH_SERIES_BELOW = 0.125
 
 
 class Multiplication(NamedTuple):
@@ -127,28 +125,11 @@ class TileScalariser(Scalariser[TileLanes]):
             and source.dtype == jnp.bfloat16
         ):
             # The paired conversion is several times quicker, and a zero low half gives a float32.
-            return self._hardware(
-                "cvt.rn.bf16x2.f32", *source.args, self.scalars.constant(0, FLOAT32)
-            )
-        if node.dtype != FLOAT32 or node.detail not in ("logistic", "tanh"):
-            return super()._map(node, *operands)
-        (x,), s = operands, self.scalars
-        number = functools.partial(s.constant, dtype=FLOAT32)
-        slope = 2 if node.detail == "tanh" else 1
-        power = self._hardware("ex2.approx.ftz.f32", s.map("mul", x, number(-slope / math.log(2))))
-        logistic = self._hardware("rcp.approx.ftz.f32", s.map("add", power, number(1)))
-        if node.detail == "logistic":
-            return logistic
-        # A series keeps the relative precision that cancellation takes from the general form.
-        square = s.map("mul", x, x)
-        series = s.map("add", s.map("mul", square, number(2 / 15)), number(-1 / 3))
-        series = s.map("mul", x, s.map("add", s.map("mul", square, series), number(1)))
-        is_small = s.map("lt", s.map("abs", x), number(_TANH_SERIES_BELOW))
-        general = s.map("sub", s.map("mul", logistic, number(2)), number(1))
-        return s.map("select", is_small, series, general)
-
-    def _hardware(self, instruction: str, *operands: int) -> int:
-        return self.scalars.add("hardware", operands, FLOAT32, instruction)
+            zero = self.scalars.constant(0, FLOAT32)
+            return hardware.instruction(self.scalars, "cvt.rn.bf16x2.f32", *source.args, zero)
+        if node.dtype == FLOAT32 and node.detail in hardware.SIGMOIDS:
+            return hardware.sigmoid(self.scalars, node.detail, *operands)
+        return super()._map(node, *operands)
 
     def _value(self, node: Node) -> Codes:
         if len(self.scalars.values) > MOST_SCALARS:  # A plan counts each twice, for two rows.
@@ -180,16 +161,14 @@ class TileScalariser(Scalariser[TileLanes]):
         s = self.scalars
         if s.dtype(vectors[0]) != FLOAT32:
             return [_PartProduct(vectors)]
-        # Tensor cores would truncate, and over a long sequence that bias would add up.
-        rounding = f"cvt.{'rn' if self.device.cc >= 90 else 'rna'}.tf32.f32"
-        rounded = [self._hardware(rounding, each) for each in vectors]
+        rounded = [hardware.as_tf32(s, self.device, each) for each in vectors]
         if not is_exact:
             return [_PartProduct(rounded)]
         zero, infinity = s.constant(0, FLOAT32), s.constant(np.inf, FLOAT32)
         remainders, finite = [], []
         for whole, part in zip(vectors, rounded, strict=True):
             is_finite = s.map("lt", s.map("abs", part), infinity)
-            rest = self._hardware(rounding, s.map("sub", whole, part))
+            rest = hardware.as_tf32(s, self.device, s.map("sub", whole, part))
             remainders.append(s.map("select", is_finite, rest, zero))
             finite.append(s.map("select", is_finite, part, zero))
         return [

@@ -1,0 +1,83 @@
+"""List scheduling for register pressure, in a step that holds many large arrays at once.
+
+JAX's derivative computes each residual as early as it can, and each weight's gradient wherever its
+transpose falls. A GPU compiler moves neither across a barrier.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT
+from pallas_ops._compiler.row_ir.ir import Node
+from pallas_ops._runtime.sizes import ceil_div
+
+from .fragments import layout
+
+
+class Ordered(NamedTuple):
+    nodes: list[Node]
+    peak: int  # registers that are live at once
+
+
+def ordered(
+    nodes: Sequence[Node], results: Iterable[Node], registers: Callable[[Node], int]
+) -> Ordered:
+    """Runs a node at once if it frees as much as it takes, and otherwise only when it is needed."""
+    own, results = set(nodes), list(results)
+    # A move takes no registers, and keeps its sources alive.
+    sources: dict[Node, set[Node]] = {}
+    readers = defaultdict[Node, list[Node]](list)
+    for node in nodes:
+        sources[node] = set().union(*(_held(arg, sources) for arg in node.args))
+        for each in sources[node] if node.op != "move" else ():
+            readers[each].append(node)
+    unread = Counter({each: len(its) for each, its in readers.items()})
+    unread.update(set().union(*(_held(each, sources) for each in results)))
+    done: dict[Node, None] = {}
+    live = sum(registers(each) for each in unread if each.op == "input" and each not in own)
+    peak = live
+
+    def freed(node: Node) -> int:
+        return sum(registers(each) for each in sources[node] if unread[each] == 1)
+
+    def is_free(node: Node) -> bool:
+        is_ready = all(it in done or it not in own or it.op == "constant" for it in sources[node])
+        return node not in done and is_ready and freed(node) >= max(registers(node), 1)
+
+    def run(goal: Node) -> None:
+        nonlocal live, peak
+        pending = [goal]
+        while pending:
+            node = pending[-1]
+            if node in done:
+                pending.pop()
+            elif missing := [it for it in node.args if it in own and it not in done]:
+                pending.append(min(missing, key=numbers.__getitem__))
+            else:
+                done[pending.pop()] = None
+                if node.op not in ("move", "constant"):
+                    live += registers(node) - freed(node)
+                    peak = max(peak, live)
+                    unread.subtract(sources[node])
+                    near = (it for each in (*sources[node], node) for it in readers[each])
+                    pending += sorted(filter(is_free, set(near)), key=numbers.__getitem__, reverse=True)
+
+    numbers = {node: number for number, node in enumerate(nodes)}
+    for node in [*(it for it in nodes if it.op not in ("map", "move", "constant")), *nodes]:
+        run(node)
+    return Ordered(list(done), peak)
+
+
+def _held(node: Node, sources: dict[Node, set[Node]]) -> set[Node]:
+    return sources[node] if node.op == "move" and node in sources else {node}
+
+
+def registers_of(node: Node, lanes: int) -> int:
+    """About how many registers a node takes in each lane."""
+    if node.op in ("constant", "loop") or node.home is not None:
+        return 0
+    if own := layout(node.shape, lanes):
+        return len(own.positions)
+    longest = max(node.shape, default=1)
+    return node.size // longest * ceil_div(longest, lanes) if longest >= LEAST_DEALT else node.size
