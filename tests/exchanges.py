@@ -110,6 +110,9 @@ GRIDS = {
 }
 
 
+MATMULS = "a team's panels"
+
+
 def check_grid(name):
     backend, wishes, shape, step = GRIDS[name]
     u, xs = normal(7, shape), normal(8, (5, *shape))
@@ -126,6 +129,21 @@ def check_grid(name):
         np.testing.assert_allclose(line, u[2], atol=1e-3)
         u = step(np, u + x)
     np.testing.assert_allclose(last, u, atol=1e-3)
+
+
+def check_matmuls():
+    """Writes panels both ways round, of sizes that leave padding."""
+    w, xs = normal(7, (45, 40), scale=0.15), normal(8, (4, 37, 45))
+    step = lambda xp, w, x: w - x.T @ xp.tanh(x @ w - w.mean(0)) / 200
+    run = lambda w, xs: po.scan(
+        lambda w, x: (step(jnp, w, x)[:, ::-1], None), w, xs, backend="triton"
+    )
+    with plans(lanes=256) as launched:
+        last, _ = jax.jit(run)(w, xs)
+    assert [plan.has_matmuls for plan in launched] == [True]
+    for x in xs:
+        w = step(np, w, x)[:, ::-1]
+    np.testing.assert_allclose(last, w, atol=1e-3)
 
 
 def check(name, rows):
@@ -149,10 +167,12 @@ def check(name, rows):
 
 if __name__ == "__main__":
     word = " ".join(sys.argv[1:])
-    names = [name for name in KINDS | GRIDS if word in name]
+    names = [name for name in (*KINDS, *GRIDS, MATMULS) if word in name]
     for each in names or sys.exit(f"no kind has {word!r}"):
         if each in GRIDS:
             check_grid(each)
+        if each == MATMULS:
+            check_matmuls()
         for rows in ROWS if each in KINDS else ():
             check(each, rows)
         print(f"ran {each}", flush=True)

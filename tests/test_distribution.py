@@ -153,6 +153,15 @@ def test_recorded_waves_reveal_the_speeds(tmp_path):
     assert_fused_or_says_why_not(printed)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("gymnax"), reason="needs gymnax")
+def test_ppo_balances_the_pole():
+    printed = output_of(sys.executable, "examples/ppo.py")
+    print(printed)
+    assert int(re.search(r"mean return: (\d+)", printed)[1]) >= 475
+    assert " block " in printed
+    assert_fused_or_says_why_not(printed)
+
+
 def test_pretrained_model_pronounces_as_numpy_does():
     printed = output_of(sys.executable, "examples/pronounce.py")
     print(printed)

@@ -6,7 +6,7 @@ and its large products there are called *matmuls*.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import Var
@@ -15,42 +15,43 @@ from .loop import Loop
 from .ops import Op, dtype_of, free_axes, shape_of
 
 _SHORTEST_SIDE = 8
-_LEAST_TERMS = 16 * 1024  # A smaller product is as fast without tensor cores.
+# Tensor cores pay for a step with one large product, or with many of a middling size.
+_MIDDLING_TERMS, _LARGE_TERMS, _MANY_TERMS = 4 * 1024, 16 * 1024, 96 * 1024
 _DTYPES = frozenset(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 
 type ShapeOf = Callable[[Var], Sequence[int]]
 
 
-def is_large(op: Op, shape: ShapeOf = shape_of) -> bool:
-    """Whether `op` is a product of matrices that suit tensor cores, if arrays have these shapes."""
+def _terms(op: Op, shape: ShapeOf, thinnest: int) -> int:
+    """A product's multiplications, or 0 if it cannot suit tensor cores. One side may be thin."""
     if op.name != "dot_general" or not _DTYPES.issuperset(map(dtype_of, (*op.invars, *op.outvars))):
-        return False
+        return 0
     summed = op.params["dimension_numbers"][0][0]
     parts = (0, free_axes(op, 0)), (1, free_axes(op, 1)), (0, summed)
     sides = [[shape(op.invars[side])[axis] for axis in axes] for side, axes in parts]
-    is_wide = all(max(sizes, default=1) >= _SHORTEST_SIDE for sizes in sides)
-    return is_wide and math.prod(map(math.prod, sides)) >= _LEAST_TERMS
+    shortest, middle, _ = sorted(max(sizes, default=1) for sizes in sides)
+    terms = math.prod(map(math.prod, sides))
+    return terms * (shortest >= thinnest and middle >= _SHORTEST_SIDE and terms >= _MIDDLING_TERMS)
 
 
 @functools.lru_cache(maxsize=64)
 def changes_weights(loop: Loop) -> bool:
-    """Whether the recurrent path has a large product of two changing matrices, at any depth."""
+    """Whether the recurrent path has large products of two changing matrices, at any depth."""
 
-    def among(ops: Sequence[Op], is_fixed: Callable[[Var], bool]) -> bool:
+    def changing(ops: Sequence[Op], is_fixed: Callable[[Var], bool]) -> Iterator[int]:
         for op in ops:
             if op.name == "inner_loop":
                 named = zip(op.params["loop"].consts, op.invars, strict=False)
                 fixed = {name for name, var in named if is_fixed(var)}
-                if among(op.params["loop"].ops, fixed.__contains__):
-                    return True
-            elif is_large(op) and not any(map(is_fixed, op.invars)):
-                return True
-        return False
+                yield from changing(op.params["loop"].ops, fixed.__contains__)
+            elif op.name == "dot_general" and not any(map(is_fixed, op.invars)):
+                yield _terms(op, shape_of, _SHORTEST_SIDE)
 
-    return among(loop.core, loop.is_fixed)
+    terms = list(changing(loop.core, loop.is_fixed))
+    return max(terms, default=0) >= _LARGE_TERMS or sum(terms) >= _MANY_TERMS
 
 
 def is_matmul(loop: Loop, op: Op, local_shape: ShapeOf) -> bool:
     """Whether the loop's team runs `op` on tensor cores."""
     is_for_teams = not (loop.products or loop.grid or loop.is_reproducible)
-    return is_for_teams and is_large(op, local_shape) and changes_weights(loop)
+    return is_for_teams and bool(_terms(op, local_shape, 2)) and changes_weights(loop)

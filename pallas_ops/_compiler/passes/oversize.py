@@ -131,14 +131,17 @@ class _Sizes:
         ]
         if not found or self.loop.products:
             return None
-        op, weights = max(found, key=lambda each: self.sizes[each[0]])
-        if self.sizes[op] < self.largest // 4:
+        op, weights = max(
+            found, key=lambda each: (each[1] not in self.loop.xs, self.sizes[each[0]])
+        )
+        if max(self.sizes[each] for each, _ in found) < self.largest // 4:
             return None
         kind = "a scan over layers" if weights in self.loop.xs else "training"
         text = (
             f"its weights change at every step, as in {kind}: the product{op.where} multiplies "
-            f"by another {type_name(weights)} each time. A kernel takes a product of this size "
-            "only by weights that stay fixed for the whole loop"
+            f"by another {type_name(weights)} each time. Such weights must fit on chip with their "
+            "optimiser's state: about 15,000 of them under Adam, with at most 16,000 numbers in "
+            "each layer's output for a minibatch"
         )
         return Reason(text, "changing weights", self.sizes[op])
 
@@ -155,6 +158,9 @@ class _Sizes:
             while (maker := loop.makers.get(var)) and _only_relabels(maker):
                 var = maker.invars[0]
             found += [var] if is_matrix and (var in loop.carries or var in loop.xs) else []
+        # A minibatch meets a second product, for the gradient, and a layer's weights do not.
+        if found[1:] and any(it in loop.xs and _products_with(loop, it) > 1 for it in found):
+            return max(found, key=loop.kinds.__getitem__)
         return min(found[::-1], key=loop.kinds.__getitem__, default=None)
 
     def _joined_batch(self) -> Reason | None:
@@ -255,6 +261,10 @@ def _shifts(ops: Iterable[Op]) -> list[Op]:
     """The shifts in `ops` that the user wrote, and not those inside a `cumsum` or a `sort`."""
     found = ((op, (op.origin or op).name) for op in ops if op.name.startswith(_SHIFTS))
     return [op for op, whole in found if whole.startswith((*_SHIFTS, "cond", "custom_"))]
+
+
+def _products_with(loop: Loop, var: Var) -> int:
+    return sum(op.name == "dot_general" for op in filter(None, loop.readers[var]))
 
 
 def _only_moves(op: Op) -> bool:

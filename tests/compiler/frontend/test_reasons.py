@@ -11,7 +11,6 @@ from jax import lax
 
 import pallas_ops as po
 from perf.corpus import CASES
-from perf.loops import gradients
 from perf.workloads import WORKLOADS
 from tests.rows_support import like
 
@@ -50,7 +49,6 @@ def workload(name, small=False, fuse=lambda f: f):
 @pytest.mark.parametrize(
     ("name", "causes"),
     [
-        ("pinn_adam", [r"its weights change at every step.*networks\.py.*float32\[32,32\]"]),
         ("neural_ca", [r"its state is a grid.*50,176 numbers for each row"]),
         ("poisson_draws", [r"an any\(\) or all\(\) mixes the 1,000,000 .*JAX's poisson"]),
         ("transformer_decode", [r"it carries 8 tables or caches.*decoders\.py", "its 17 products"]),
@@ -64,8 +62,10 @@ def test_a_workload_that_does_not_fuse_says_why(name, causes):
     assert len(reasons) == len(causes) and all(map(re.match, causes, reasons)), reasons
 
 
-@pytest.mark.parametrize("name", ["wave_2d", "scipy_cg_poisson", "ott_sinkhorn"])
-def test_a_workload_that_is_larger_than_a_block_fuses(name):
+@pytest.mark.parametrize(
+    "name", ["wave_2d", "scipy_cg_poisson", "ott_sinkhorn", "pinn_adam", "ttt_linear"]
+)
+def test_a_workload_with_a_large_state_fuses(name):
     assert fuses(*workload(name))
 
 
@@ -78,12 +78,16 @@ def test_a_world_model_has_one_reason_and_a_narrower_one_fits():
 
 
 def test_a_kernel_that_is_slow_to_compile_can_be_asked_for():
-    run, args = WORKLOADS["ttt_linear"].build(False)
-    forward, backward = po.explain(functools.partial(gradients(run), lambda f: f), cc=90)(*args)
-    assert forward.reasons[0].startswith("XLA's loop is faster over 128 steps")
-    (name,) = re.findall(r"too long to compile.*pass backend='(\w+)'", backward.reasons[0])
-    forced = po.fuse(functools.partial(gradients(run), lambda f: f), backend=name)
-    assert fuses(forced, *args)
+    def run(h):
+        step = lambda h, _: (
+            functools.reduce(lambda h, _: jnp.sin(h), range(99), h - h.mean()),
+            None,
+        )
+        return lax.scan(step, h, length=100)[0]
+
+    (reason,) = reasons_of(run, like(128, 128))
+    (name,) = re.findall(r"too long to compile.*pass backend='(\w+)'", reason)
+    assert fuses(po.fuse(run, backend=name), like(128, 128))
 
 
 def test_draws_fuse_once_each_has_its_own_key():
@@ -130,9 +134,10 @@ def test_a_mean_over_the_batch_is_named_and_vmap_does_without_it():
 
 
 def test_a_large_state_and_a_large_temporary_are_told_apart():
-    summed, paired = looped(jnp.cumsum), looped(lambda h: jnp.tanh(h[:, None] - h).max(0))
+    summed = looped(jnp.cumsum)
+    paired = looped(lambda h: jnp.tanh(jnp.tile(h, 2)[:, None] - h).max(0))
     assert reasons_of(summed, like(10**7))[0].startswith("its state has 10,000,000 numbers")
-    assert "works on 256,000,000 numbers at once" in reasons_of(paired, like(16_000))[0]
+    assert "works on 512,000,000 numbers at once" in reasons_of(paired, like(16_000))[0]
     assert fuses(summed, like(100)) and fuses(paired, like(30))
 
 

@@ -106,9 +106,12 @@ def test_substeps_beside_weights_fuse_with_gradients():
     ] * 2
 
 
-@pytest.mark.parametrize("name", ["neural_ca", "ttt_linear"])
-def test_a_step_that_would_lose_is_neither_fused_nor_unrolled(name):
-    assert [record.strategy for record in of_workload(name)] == ["loop"]
+def test_a_step_that_would_lose_is_neither_fused_nor_unrolled():
+    assert [record.strategy for record in of_workload("neural_ca")] == ["loop"]
+
+
+def test_a_lone_block_leaves_its_keys_to_a_loop_of_their_own():
+    assert of_workload("numpyro_svi")[-1].strategy == "thread + block"
 
 
 @pytest.mark.parametrize(("size", "is_taken"), [(4, True), (500, False)])

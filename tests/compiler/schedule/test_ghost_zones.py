@@ -135,6 +135,7 @@ def test_sources(name):
     check_shot(run, normal(0, SHAPE), coefficients(*SHAPE), normal(1, (3, 5)))
 
 
+@pytest.mark.quick
 def test_a_batch_of_shots_shares_its_coefficients():
     run = jax.vmap(shot(SOURCES["that collide or miss"], SAMPLES["receivers"]), (0, None, 0, 0))
     args = normal(0, (3, *SHAPE)), coefficients(*SHAPE), normal(1, (3, 3, 5))
@@ -196,6 +197,7 @@ def test_many_steps_between_frames_are_a_loop_of_their_own():
 
 
 @pytest.mark.parametrize("step", [grid_steps.walls, STENCILS["zeros"]])
+@pytest.mark.quick
 def test_walls_fold_away_in_aligned_patches(step):
     def run(u, k, xs):
         return lax.scan(lambda u, x: (step(u, k).at[5, 8].add(x), u[3, 4:]), u, xs)

@@ -4,18 +4,19 @@ import functools
 import itertools
 import os
 import random
+import re
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import lax
 
 import pallas_ops as po
 from pallas_ops._compiler.kernel_ir import ptx
 from pallas_ops._compiler.lowering import kernel
+from tests import exchanges
 from tests.rows_support import (
     assert_matches,
     compiled,
@@ -26,6 +27,8 @@ from tests.rows_support import (
     without_block_barriers,
 )
 from tests.support import ON_GPU, each_kernel, launches, normal
+
+optax = pytest.importorskip("optax")
 
 FIRST = int(os.environ.get("RANDOM_STEPS_FROM", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("RANDOM_MATMULS", 8)))
@@ -251,6 +254,10 @@ def test_a_generated_step(seed):
     check(run, normal(2, (batch, width)), w, stacks, lanes=lanes, tolerance=2e-4)
 
 
+def test_the_program_that_the_sanitizer_runs():
+    exchanges.check_matmuls()
+
+
 @pytest.mark.skipif(ON_GPU, reason="only the interpreter is sure to see a race")
 def test_a_kernel_without_its_barriers_fails():
     with (
@@ -265,5 +272,6 @@ def test_a_kernel_without_its_barriers_fails():
 def test_auto_takes_a_small_model_and_says_how_small(width, strategy):
     params = jax.eval_shape(lambda: layers(8, width, width, 1))
     (record,) = po.explain(training(optax.adam(1e-3)))(params, like(1000, 64, 8))
-    assert record.strategy in (strategy, "unrolled" * (strategy == "loop"))
-    assert ("its weights change" in str(record.reasons)) == (strategy == "loop")
+    assert record.strategy == strategy
+    said = re.search(r"as in training.*float32\[512,512\].*about 15,000", str(record.reasons))
+    assert bool(said) == (strategy == "loop")

@@ -17,6 +17,7 @@ from pallas_ops._runtime.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD,
 from pallas_ops._runtime.sizes import ceil_div
 
 from .cells import BLOCK_CELLS
+from .ordering import registers_of_a_lane
 from .plan import FETCHED_REGISTERS, TeamPlan
 from .storage import stored_arrays
 from .writer import Pace, TeamStep, write
@@ -104,8 +105,7 @@ def _written(step: TeamStep, pace: Pace) -> Kernel:
     if on_a_core * REGISTERS_PER_THREAD <= REGISTERS_PER_CORE:
         return dataclasses.replace(kernel, registers=REGISTERS_PER_THREAD)
     if step.program.matmuls:  # Left to itself, ptxas may take half of these and spill the rest.
-        most = min(REGISTERS_PER_THREAD, REGISTERS_PER_CORE // pace.threads)
-        return dataclasses.replace(kernel, registers=most)
+        return dataclasses.replace(kernel, registers=registers_of_a_lane(pace.threads))
     return kernel
 
 

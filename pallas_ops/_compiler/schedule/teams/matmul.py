@@ -73,12 +73,6 @@ def panel_cells(node: Node, lanes: int) -> int:
     )
 
 
-def ring_cells(program: Program, lanes: int, most: int) -> int:
-    """The size of the ring. It takes little more than it must, as the rest caches spills."""
-    need = max((panel_cells(node, lanes) for node in program.matmuls), default=0)
-    return max(need, min(2 * need, most * 2 // 3))
-
-
 def _extent(shape: tuple[int, ...], lanes: int, is_turned: bool) -> tuple[int, int]:
     """A panel's stride, which starts eight rows in different banks, and its number of cells."""
     dealt = deal(*shape[:: -1 if is_turned else 1], lanes)

@@ -4,15 +4,19 @@ JAX's derivative computes each residual as early as it can, and each weight's gr
 transpose falls. A GPU compiler moves neither across a barrier.
 """
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT
-from pallas_ops._compiler.row_ir.ir import Node
+from pallas_ops._compiler.row_ir.ir import Node, Program, nested
+from pallas_ops._runtime.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD
 from pallas_ops._runtime.sizes import ceil_div
 
 from .fragments import layout
+
+_HELD = 256  # elements for each lane. A larger array is a table, which stays in memory.
 
 
 class Ordered(NamedTuple):
@@ -20,11 +24,9 @@ class Ordered(NamedTuple):
     peak: int  # registers that are live at once
 
 
-def ordered(
-    nodes: Sequence[Node], results: Iterable[Node], registers: Callable[[Node], int]
-) -> Ordered:
+def ordered(nodes: Sequence[Node], results: Iterable[Node], lanes: int) -> Ordered:
     """Runs a node at once if it frees as much as it takes, and otherwise only when it is needed."""
-    own, results = set(nodes), list(results)
+    own, registers = set(nodes), functools.partial(_registers, lanes=lanes)
     # A move takes no registers, and keeps its sources alive.
     sources: dict[Node, set[Node]] = {}
     readers = defaultdict[Node, list[Node]](list)
@@ -35,7 +37,7 @@ def ordered(
     unread = Counter({each: len(its) for each, its in readers.items()})
     unread.update(set().union(*(_held(each, sources) for each in results)))
     done: dict[Node, None] = {}
-    live = sum(registers(each) for each in unread if each.op == "input" and each not in own)
+    live = sum(registers(each) for each in unread if each not in own)
     peak = live
 
     def freed(node: Node) -> int:
@@ -61,7 +63,9 @@ def ordered(
                     peak = max(peak, live)
                     unread.subtract(sources[node])
                     near = (it for each in (*sources[node], node) for it in readers[each])
-                    pending += sorted(filter(is_free, set(near)), key=numbers.__getitem__, reverse=True)
+                    pending += sorted(
+                        filter(is_free, set(near)), key=numbers.__getitem__, reverse=True
+                    )
 
     numbers = {node: number for number, node in enumerate(nodes)}
     for node in [*(it for it in nodes if it.op not in ("map", "move", "constant")), *nodes]:
@@ -69,13 +73,27 @@ def ordered(
     return Ordered(list(done), peak)
 
 
+def registers_of_a_lane(lanes: int) -> int:
+    """The most registers that each thread of a team may have."""
+    return min(REGISTERS_PER_CORE // lanes, REGISTERS_PER_THREAD)
+
+
+@functools.lru_cache(maxsize=16)
+def peak_registers(program: Program, lanes: int) -> int:
+    """The most registers that are live at once in any body of a step."""
+    inner = (node.detail for node in nested(program.nodes) if node.op == "loop")
+    results = [*program.nexts, *(port.node for port in program.ys)]
+    bodies = [(program.nodes, results), *((each.nodes, each.nexts) for each in inner)]
+    return max(ordered(*body, lanes).peak for body in bodies)
+
+
 def _held(node: Node, sources: dict[Node, set[Node]]) -> set[Node]:
     return sources[node] if node.op == "move" and node in sources else {node}
 
 
-def registers_of(node: Node, lanes: int) -> int:
+def _registers(node: Node, lanes: int) -> int:
     """About how many registers a node takes in each lane."""
-    if node.op in ("constant", "loop") or node.home is not None:
+    if node.op in ("constant", "loop") or node.home is not None or node.size > _HELD * lanes:
         return 0
     if own := layout(node.shape, lanes):
         return len(own.positions)

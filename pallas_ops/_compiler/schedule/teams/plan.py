@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pallas_ops._compiler.kernel_ir.arrays import Storage
 from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT, Team
@@ -14,7 +14,6 @@ from pallas_ops._compiler.row_ir.ir import Program, nested
 from pallas_ops._runtime.device import (
     CYCLE_SECONDS,
     REGISTERS_PER_CORE,
-    REGISTERS_PER_THREAD,
     WARP,
     Device,
 )
@@ -22,6 +21,7 @@ from pallas_ops._runtime.sizes import ceil_div, next_power_of_2
 
 from .cells import BLOCK_CELLS, TooManyCellsError
 from .costs import ACCESS, MEMORY, Costs
+from .ordering import peak_registers, registers_of_a_lane
 from .scalarise import TeamScalariser, scalarised
 from .storage import stored_arrays
 
@@ -30,6 +30,7 @@ FETCHED_REGISTERS = 128  # the most that hold the inputs of this step and later 
 _SCHEDULERS = 4  # of a multiprocessor
 _CACHED_RELOAD, _RELOAD, _CACHED_BYTES = 8, 50, 96 * 1024  # for a const that is read at every step
 _BUSY_MEMORY = 1000  # cycles for a load that no cache serves
+_SPILL = 16  # cycles for each register that does not fit
 _LOADS_IN_FLIGHT = 16
 _SPARE_REGISTERS = 24
 _LONGEST_STRIPE = 32
@@ -47,6 +48,7 @@ class TeamPlan:
     idle_registers: int  # how many of the free ones can be used without making rows queue
     most_cells: int  # of shared memory, for a block
     startup_seconds: float = 0
+    has_matmuls: bool = False  # If so, `seconds` includes its spills.
 
     @property
     def lanes(self) -> int:
@@ -56,7 +58,7 @@ class TeamPlan:
     def slowness(self) -> float:
         """A factor for what `seconds` omits: long code spills, and misses the code cache."""
         size = self.scalars / 10_000
-        return 1 + size + 1.5 * size**4
+        return 1 + size * (not self.has_matmuls) + 1.5 * size**4
 
     @property
     def strategy(self) -> str:
@@ -128,10 +130,13 @@ class _Estimate(Costs):
             sum(self._registers(port.node) for port in ports)
             for ports in (program.carries, xs, program.ys)
         )
-        most = min(REGISTERS_PER_CORE // lanes, REGISTERS_PER_THREAD)
+        most = registers_of_a_lane(lanes)
         free = most - _SPARE_REGISTERS - state
-        if free < 0:
+        if free < (-most if program.matmuls else 0):  # XLA is slow enough at training to spill.
             return None
+        if program.matmuls:
+            spilled = peak_registers(program, lanes) + _SPARE_REGISTERS - most
+            issued, free = issued + _SPILL * max(spilled, 0), max(free, 0)
 
         reloaded, free = self._allocate_consts(free)
         again = [program.consts[number].node for number in reloaded]
@@ -149,12 +154,15 @@ class _Estimate(Costs):
         resident = REGISTERS_PER_CORE / (WARP * _SCHEDULERS) // min(most - free + 2 * loads, most)
         alone = max(latency, issued) + min(latency, issued) / 2
         fed = max(alone, _BUSY_MEMORY / max(ahead, 1) * bool(loads))
-        seconds = CYCLE_SECONDS * max(fed * math.ceil(together / resident), issued * together)
+        # Around matmuls all warps wait at the same barriers, so none hides another's latency.
+        busy = issued * together + latency * bool(program.matmuls)
+        seconds = CYCLE_SECONDS * max(fed * math.ceil(together / resident), busy)
         idle = REGISTERS_PER_CORE * device.cores // max(rows * lanes, 1) - (most - free)
         scalars = self.scalars + loads + stores + state
         has_a_core = (lanes > WARP and rows <= device.cores) or bool(program.matmuls)
         cells = device.card.shared_bytes // 4 if has_a_core else BLOCK_CELLS
-        return TeamPlan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free), cells)
+        plan = TeamPlan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free), cells)
+        return replace(plan, has_matmuls=bool(program.matmuls))
 
     def _allocate_consts(self, free: int) -> tuple[frozenset[int], int]:
         """Gives registers to the smallest consts. Returns the others, and the registers left."""

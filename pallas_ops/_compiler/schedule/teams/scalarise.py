@@ -34,8 +34,8 @@ from .cells import TooManyCellsError
 from .costs import Costs
 from .distribution import avoided_axes, best_axis, is_in_one_lane
 from .lanes import TeamLanes, dealt_axis
-from .matmul import Multiplier, ring_cells
-from .ordering import ordered, registers_of
+from .matmul import Multiplier, panel_cells
+from .ordering import ordered, peak_registers, registers_of_a_lane
 
 
 @functools.lru_cache(maxsize=8)
@@ -48,8 +48,16 @@ def scalarised(
     may_branch: bool,
 ) -> tuple["TeamScalariser", Unrolled]:
     """Unrolls a step. It is cached, since the planner does so to check it, and the launch again."""
+    if program.matmuls:
+        *larger, least = _rings(program, team.lanes, most_cells)
+        for ring in larger:
+            with contextlib.suppress(TooManyCellsError):
+                scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, ring)
+                return scalariser, scalariser.run()
+        scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, least)
+        return scalariser, scalariser.run()
     issued = Costs(program, team, device.target()).issued_by if may_branch else {}
-    if has_branches(program, issued) and not program.matmuls:
+    if has_branches(program, issued):
         # What a branch reads from outside takes cells that are never reused, so it may not fit.
         with contextlib.suppress(TooManyCellsError):
             scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
@@ -61,6 +69,14 @@ def scalarised(
     return scalariser, scalariser.run()
 
 
+def _rings(program: Program, lanes: int, most: int) -> list[int]:
+    """The sizes of ring to try. If registers are short, panels had better wait there than spill."""
+    need = max(panel_cells(node, lanes) for node in program.matmuls)
+    is_short = peak_registers(program, lanes) > registers_of_a_lane(lanes)
+    first = most - 4 * lanes if is_short else min(2 * need, most - 4 * lanes)
+    return sorted({max(it, need) for it in (first, min(first, most * 2 // 3), need)}, reverse=True)
+
+
 class TeamScalariser(Scalariser[TeamLanes]):
     def __init__(
         self,
@@ -69,8 +85,8 @@ class TeamScalariser(Scalariser[TeamLanes]):
         strides: Sequence[Sequence[int]],
         reloaded: Collection[int],
         most_cells: int,
+        least_ring: int = 0,
     ) -> None:
-        least_ring = ring_cells(program, team.lanes, most_cells)
         lanes = functools.partial(TeamLanes, most_cells=most_cells, least_ring=least_ring)
         super().__init__(program, team, lanes, strides, reloaded)
         self.avoided = avoided_axes(program)
@@ -107,7 +123,7 @@ class TeamScalariser(Scalariser[TeamLanes]):
     ) -> None:
         # The accesses to a global array must keep their order.
         if self.program.matmuls and not self.program.global_arrays:
-            nodes = ordered(nodes, roots, lambda it: registers_of(it, self.lanes.count)).nodes
+            nodes = ordered(nodes, roots, self.lanes.count).nodes
         super()._unroll(nodes, roots, going)
 
     def _loop(self, node: Node) -> list[Codes]:
