@@ -34,6 +34,7 @@ _LAUNCHES = ("dot", "conv_", "reduce", "arg", "sort", "scatter", "cum", "unvmap"
 _LOOPS = ("scan", "while", "pallas_ops_loop")
 _WIDE_DTYPES = frozenset(map(np.dtype, ("float64", "complex128")))
 _WINDOWS = ("conv_", "reduce_window")
+_MANY_BYTES = 2**25  # So large an array, such as one of pairs, is reduced as it is computed.
 
 
 def most_unrolled_operations() -> int:
@@ -119,7 +120,10 @@ class Model:
         if products.is_gemm(loop, op):
             return self._gemm(op)
         if op.name.startswith(_LAUNCHES):
-            moved = sum(map(bytes_of, (*op.invars, *op.outvars))) / self.card.bytes_per_second
+            size = sum(map(bytes_of, (*op.invars, *op.outvars)))
+            if op.name.startswith("reduce_") and size > _MANY_BYTES:
+                size = min(size, sum(map(bytes_of, loop.inputs)))
+            moved = size / self.card.bytes_per_second
             launches = 3 if op.name.startswith(("cum", *_SOLVES)) else 1
             if op.name.startswith(_SOLVES):  # The solver library takes columns one by one.
                 launches += max(min(shape_of(each)[-2:], default=0) for each in op.invars) // 2

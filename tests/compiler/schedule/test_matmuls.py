@@ -228,11 +228,11 @@ PRODUCTS = [
     lambda h, w, s: jnp.einsum("bk,snk->sbn", h, s).max(0),
 ]
 AROUND = [
-    jnp.sin,
+    lambda h: h / (1 + abs(h)),
     lambda h: jnp.tanh(h - h.mean(0) / 2),
-    lambda h: jax.nn.sigmoid(h) - h.min(1, keepdims=True) / 9,
+    lambda h: jax.nn.sigmoid(h - h.min(1, keepdims=True) / 9),
     lambda h: jnp.roll(h, 3, 0)[:, ::-1] / jnp.linalg.norm(h) * 9,
-    lambda h: jnp.sin(h) * (h[:, :, None] * jnp.arange(2)).sum((0, 2)) / len(h),
+    lambda h: jnp.tanh(h + (h[:, :, None] * jnp.arange(2)).mean((0, 2))),
 ]
 
 

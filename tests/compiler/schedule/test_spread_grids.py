@@ -217,3 +217,11 @@ def test_auto_spreads_a_solver_and_a_cloud_of_atoms():
         *po.explain(functools.partial(descent, plain))(like(200, 3)),
     ]
     assert [each.strategy for each in reports] == ["spread grid"] * 2
+
+
+@pytest.mark.uninterpreted
+def test_pairs_that_already_fill_the_gpu_are_left_to_xla():
+    step = lambda h, _: (h + jnp.tanh(h[:, None] - h).mean(1), None)
+    explained = po.explain(lambda h: lax.scan(step, h, length=100))
+    assert explained(like(16_000))[0].backend == "reference"
+    assert explained(like(1000))[0].strategy == "spread grid"

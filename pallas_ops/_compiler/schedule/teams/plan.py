@@ -31,6 +31,7 @@ _SCHEDULERS = 4  # of a multiprocessor
 _CACHED_RELOAD, _RELOAD, _CACHED_BYTES = 8, 50, 96 * 1024  # for a const that is read at every step
 _BUSY_MEMORY = 1000  # cycles for a load that no cache serves
 _SPILL = 16  # cycles for each register that does not fit
+_LONE_WARP = 1.35  # cycles for each instruction around matmuls, if a scheduler has no other warp
 _LOADS_IN_FLIGHT = 16
 _SPARE_REGISTERS = 24
 _LONGEST_STRIPE = 32
@@ -154,8 +155,9 @@ class _Estimate(Costs):
         resident = REGISTERS_PER_CORE / (WARP * _SCHEDULERS) // min(most - free + 2 * loads, most)
         alone = max(latency, issued) + min(latency, issued) / 2
         fed = max(alone, _BUSY_MEMORY / max(ahead, 1) * bool(loads))
-        # Around matmuls all warps wait at the same barriers, so none hides another's latency.
-        busy = issued * together + latency * bool(program.matmuls)
+        busy = issued * together
+        if program.matmuls:  # All warps wait at the same barriers, so none hides another's latency.
+            busy = max(busy, issued * _LONE_WARP) + latency
         seconds = CYCLE_SECONDS * max(fed * math.ceil(together / resident), busy)
         idle = REGISTERS_PER_CORE * device.cores // max(rows * lanes, 1) - (most - free)
         scalars = self.scalars + loads + stores + state
