@@ -1,12 +1,12 @@
-"""Edits inner loops, each of which is one operation of a step, and removes their dead code."""
+"""Edits inner loops, each of which is one operation of a step, to hoist or remove their work."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from jax.extend.core import Var
 
-from pallas_ops._compiler.loop_ir.loop import Loop
-from pallas_ops._compiler.loop_ir.ops import Op, like
+from pallas_ops._compiler.loop_ir.loop import Loop, Results, Run
+from pallas_ops._compiler.loop_ir.ops import Op, Values, is_exact, like, needed, product_dtype
 
 
 def with_body(
@@ -27,6 +27,52 @@ def with_body(
     return replace(
         op, invars=[given[it] for it in inner.inputs], outvars=outvars, params={"loop": inner}
     )
+
+
+def hoist_products(loop: Loop, values: Values, run: Run) -> Results:
+    """Takes the TF32 products that never change out of inner loops, so that XLA computes them.
+
+    Code after the loop may compute the same product, as Sinkhorn's gradient does its costs. If a
+    kernel had more exact ones, the two would not fit together.
+    """
+    ops = loop.ops if loop.is_reproducible else _hoisted(loop.ops, set(loop.consts))
+    return run(loop if ops == list(loop.ops) else loop.but(ops=ops), values)
+
+
+def _hoisted(ops: Sequence[Op], fixed: set[Var]) -> list[Op]:
+    """`fixed` are the inputs that are the same throughout the outermost loop."""
+    result: list[Op] = []
+    for op in ops:
+        for each in _without_products(op, fixed) if op.name == "inner_loop" else [op]:
+            result.append(each)
+            fixed.update(each.outvars if fixed.issuperset(each.invars) else ())
+    return result
+
+
+def _without_products(op: Op, outer_fixed: Set[Var]) -> list[Op]:
+    """Returns the inner loop `op`, after the operations that now come before it."""
+    inner: Loop = op.params["loop"]
+    names = dict(zip(inner.consts, op.invars, strict=False))
+    fixed = {name for name, var in names.items() if var in outer_fixed}
+    ops = _hoisted(inner.ops, fixed)
+    dots = [it for it in ops if it.name == "dot_general" and it.outvars[0] in fixed]
+    made = [it.outvars[0] for it in dots if product_dtype(it) == "float32" and not is_exact(it)]
+    if not made:
+        return [op]
+    before: list[Op] = []
+    for each in needed(ops, made):
+        new = replace(each, invars=[names[it] for it in each.invars])
+        alike = (it for it in before if _are_alike(it, new))
+        if not (first := next(alike, None)):
+            before.append(first := replace(new, outvars=list(map(like, each.outvars))))
+        names.update(zip(each.outvars, first.outvars, strict=True))
+    kept = [each for each in ops if each.outvars[0] not in made]
+    return [*before, with_body(op, inner.but(ops=kept), {it: names[it] for it in made})]
+
+
+def _are_alike(first: Op, second: Op) -> bool:
+    are_dots = first.name == second.name == "dot_general"
+    return are_dots and first.invars == second.invars and first.params == second.params
 
 
 def pruned(loop: Loop) -> Loop:

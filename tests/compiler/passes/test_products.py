@@ -1,6 +1,7 @@
 """The precision of a step's matrix products, inside the loop and outside it."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from jax import lax
 
 import pallas_ops as po
+from pallas_ops._compiler.lowering import kernel
 from tests import scan_cells as cells
 from tests.rows_support import (
     H0,
@@ -121,3 +123,25 @@ def test_a_dot_algorithm_is_a_precision(backend):
             backend="reference",
         )
     assert_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("size", [20, 300])
+def test_a_fixed_product_in_inner_loops_rounds_as_it_does_outside_them(size):
+    def run(scan, x, y):
+        def balance(_, f):
+            return -jax.nn.logsumexp((2 * x) @ y.T + f, 1) / 2
+
+        def outer(f, _):
+            going = lambda it: it[0] < 2
+            return lax.while_loop(
+                going, lambda it: (it[0] + 1, lax.fori_loop(0, 2, balance, it[1])), (0, f)
+            )[1], None
+
+        return scan(outer, jnp.zeros(size), length=2)[0]
+
+    args, launch = (normal(0, (size, 2)), normal(1, (size, 2))), kernel.launch
+    with plans(), mock.patch.object(kernel, "launch", side_effect=launch) as launched:
+        actual = jax.jit(functools.partial(run, on_triton))(*args)
+    (call,) = launched.call_args_list
+    assert (size, size) in [port.shape[:2] for port in call.args[1].consts]
+    assert_close(actual, jax.jit(functools.partial(run, lax.scan))(*args), 1e-5)
