@@ -152,7 +152,8 @@ class _Search:
         moved = max(
             moved, 0 if is_cached else 4 * points * (loaded + stored) / card.bytes_per_second
         )
-        launch = max(moving, moved) + CYCLE_SECONDS * (cycles["launch"] + waves * cycles["wave"])
+        launch = CYCLE_SECONDS * (cycles["launch"] + waves * cycles["wave"])
+        launch += max(moving, moved) + min(moving, moved) / 10  # A tie goes to coalesced loads.
         seconds = step + launch * ceil_div(self.length, zoning.steps) / self.length
         figures = queued * busy / waves + latency, seconds, 0
         registers = register_limit(threads * together)
