@@ -15,10 +15,14 @@ from .registry import fused, workload
 @workload(needs=["dynamax"])
 def dynamax_kalman_smoother(small: bool) -> Problem:
     """Dynamax's Kalman smoother for 64 tracks of 1,000 steps, 4 states and 2 observations."""
+    # Importing it sets the precision to float32, which must not reach the other cases.
+    precision = jax.config.jax_default_matmul_precision
     from dynamax.linear_gaussian_ssm import LinearGaussianSSM
 
+    jax.config.update("jax_default_matmul_precision", precision)
     (B, T), d, model = (2, 4) if small else (64, 1000), Draw(), LinearGaussianSSM(4, 2)
 
+    @jax.default_matmul_precision("float32")
     def smooth(transition, tracks):
         params, _ = model.initialize(
             jax.random.key(0), dynamics_weights=transition, emission_weights=jnp.eye(2, 4)
