@@ -129,7 +129,7 @@ def _operations() -> Iterator[str]:
             [*random.RULES, *(name for name in bits.RULES if "x32" in name)],
             "Threefry keys",
         ),
-        "Products": (["dot_general"], "65,536 terms for each row, unless they are by weights"),
+        "Products": (["dot_general"], "65,536 terms for each row, unless they run on tensor cores"),
         "Reductions": (
             [*reductions.RULES, *(direct.keys() - elementwise.RULES.keys())],
             "",

@@ -37,7 +37,8 @@ def simulate(rates):
         y0=jnp.log(FIRST_COUNTS),
         args=rates,
         saveat=diffrax.SaveAt(ts=YEARS),
-        stepsize_controller=diffrax.PIDController(rtol=1e-4, atol=1e-4),
+        # A longer trial step can overflow the exponentials.
+        stepsize_controller=diffrax.PIDController(rtol=1e-4, atol=1e-4, dtmax=0.5),
         max_steps=256,
         throw=False,  # a start that the solver gives up on must not stop the others
     ).ys

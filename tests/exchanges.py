@@ -167,7 +167,7 @@ def check(name, rows):
 
 if __name__ == "__main__":
     word = " ".join(sys.argv[1:])
-    names = [name for name in (*KINDS, *GRIDS, MATMULS) if word in name]
+    names = [name for name in (*KINDS, MATMULS, *GRIDS) if word in name]
     for each in names or sys.exit(f"no kind has {word!r}"):
         if each in GRIDS:
             check_grid(each)

@@ -8,7 +8,7 @@ from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.loop_ir import matmuls
 from pallas_ops._compiler.loop_ir.loop import Loop, Results, Run
 from pallas_ops._compiler.loop_ir.ops import Values, aval_of
-from pallas_ops._compiler.passes import split
+from pallas_ops._compiler.passes import products, split
 from pallas_ops._compiler.passes.grids.form import Form, forms
 from pallas_ops._compiler.schedule.grids.ghosts import GhostPlan
 from pallas_ops._compiler.schedule.teams.plan import TeamPlan
@@ -20,6 +20,7 @@ from . import strategy, xla
 _MOST_OPERATIONS = 3000  # Each is traced again for each grid that is tried.
 _CROWDED_LANES, _CROWDED_SCALARS = 64, 16_000  # the latter for all of a team's lanes
 _CLEAR_GAIN = 1.3
+_WIDE_LAYER, _OUTPUTS_FOR_EACH = 2048, 4  # weights, and results for each of them
 
 
 def split_or_on_points(target: Target, loop: Loop, values: Values, run: Run) -> Results:
@@ -55,8 +56,8 @@ def _best_form(target: Target, loop: Loop, seconds: float) -> Form | None:
     is_split = mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes)
     if is_split or loop.is_reproducible or loop.maxima or len(loop.owners) > _MOST_OPERATIONS:
         return None
-    if not target.wishes.points and matmuls.changes_weights(loop):
-        return None  # A model that trains has no grid, and the search would take seconds.
+    if not target.wishes.points and _is_a_network(loop):
+        return None  # The search would take seconds.
     for form in forms(loop):
         with contextlib.suppress(ObstacleError):
             plan = strategy.plan_of(strategy.rows_of(form.loop, target), target)
@@ -66,6 +67,14 @@ def _best_form(target: Target, loop: Loop, seconds: float) -> Form | None:
             if isinstance(plan, GhostPlan):
                 break
     return best
+
+
+def _is_a_network(loop: Loop) -> bool:
+    """Whether it trains a model, or applies a wide layer at many points, as tensor cores can."""
+    layers = ((op, op.invars[side]) for op, side in products.by_weights(loop).items())
+    sizes = ((aval_of(op.outvars[0]).size, aval_of(weights).size) for op, weights in layers)
+    is_wide = any(made > _OUTPUTS_FOR_EACH * own and own >= _WIDE_LAYER for made, own in sizes)
+    return is_wide or matmuls.changes_weights(loop)
 
 
 def _is_sensible(target: Target, loop: Loop, plan: strategy.Plan) -> bool:
