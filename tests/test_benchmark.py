@@ -230,7 +230,7 @@ def blank_manual(tmp_path):
     shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=shutil.ignore_patterns("*.png"))
     shutil.copy(ROOT / "README.md", tmp_path)
     for page, text in manual.pages(tmp_path, {}).items():
-        page.write_text(text, "utf-8")
+        page.write_text(manual._REGION.sub(r"\1", text), "utf-8")
     return tmp_path
 
 
