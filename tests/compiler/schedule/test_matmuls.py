@@ -182,6 +182,38 @@ def test_seeds_run_side_by_side():
     check(fusing(run), params, normal(9, (2, 32, 24)))
 
 
+def test_dropout_and_a_choice_of_updates():
+    def loss(w, x, key):
+        hidden = jax.nn.gelu(x @ w) * jax.random.bernoulli(key, 0.7, x.shape)
+        return -jax.nn.log_softmax(hidden @ w.T)[jnp.arange(40), jnp.arange(40) % 32].mean()
+
+    def step(carry, x):
+        w, (key, own) = carry[0], jax.random.split(carry[1])
+        gradient = jax.grad(loss)(w, x, own)
+        return (lax.cond(x[0, 0] > 0, lambda: w, lambda: w @ w) - gradient, key), gradient.argmax()
+
+    run = fusing(lambda w, key, xs: lax.scan(step, (w, key), xs))
+    check(run, normal(0, (32, 32), scale=0.2), jax.random.key(1), normal(2, (4, 40, 32)))
+
+
+def test_a_long_table_is_updated_in_place_beside_matmuls():
+    def step(carry, x):
+        w, table = carry
+        table = table.at[w.argmax()].add(w[1, :3])
+        return (jnp.tanh(w @ x + table[w.argmin(), 0]).T, table), None
+
+    run = fusing(lambda w, table, xs: lax.scan(step, (w, table), xs))
+    w, xs = normal(0, (32, 32), scale=0.2), normal(2, (3, 32, 32), scale=0.2)
+    check(run, w, normal(1, (2000, 3)), xs)
+
+
+@pytest.mark.uninterpreted
+def test_a_long_series_with_matmuls_is_not_cut_into_pieces():
+    step = lambda h, x: (((x * h) @ x.T).mean(0) + h / 2, h)
+    (record,) = po.explain(lambda *args: lax.scan(step, *args))(like(32), like(50_000, 32, 32))
+    assert record.strategy == "block"
+
+
 def fast_weights(w, queries, keys):
     def step(w, now):
         centred = lambda y: y - y.mean(-1, keepdims=True)

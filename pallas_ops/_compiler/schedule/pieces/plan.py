@@ -82,7 +82,9 @@ class _Planner:
         if not (wished or is_long) or min(wished or 2, self.most) < 2 or wished > self.length:
             return False
         is_harmless = not (program.has_while or program.global_arrays or program.is_reproducible)
-        return is_harmless and 0 < self.size <= self.settings["largest_state"]
+        return (
+            is_harmless and not program.matmuls and 0 < self.size <= self.settings["largest_state"]
+        )
 
     def guessed(self) -> PiecesPlan | None:
         """Plans passes over ever longer pieces. The first pieces take as long as a launch does."""
