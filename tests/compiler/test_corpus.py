@@ -44,11 +44,11 @@ BY_ROWS = {
     "viterbi": ANY,  # following the pointers back takes only a thread
     "ctc_forward": SEVERAL,
     "crf_forward": SEVERAL,
-    "soft_alignment": SEVERAL,
+    "soft_alignment": {"ghost zones"},
     "deltanet": SEVERAL,
     "cartpole_policy": SEVERAL,
     "lorenz96_stencil": SEVERAL,
-    "burgers_stencil": {"block"},
+    "burgers_stencil": {"ghost zones"},
 }
 ON_TILES = [
     "stacked_lstm",

@@ -243,7 +243,7 @@ def test_a_step_stays_straight_if_its_branch_needs_too_much_shared_memory(monkey
         yield
 
     monkeypatch.setattr(branches, "LEAST_SKIPPED", 1)
-    monkeypatch.setattr(Cells, "in_branch", overflow)
+    monkeypatch.setattr(Cells, "lending", overflow)
     check(every_third, *arguments("block"), strategy="block")
     assert not made.called
 
