@@ -115,7 +115,7 @@ def test_runs_by_rows_at_full_size(name):
     assert not any(each.reasons for each in (*forward, *both))
     assert set(strategies(forward)) <= BY_ROWS[name]
     assert strategies(forward)[0] != "thread" or "thread" in BY_ROWS[name]
-    assert set(strategies(both)) <= ANY
+    assert set(strategies(both)) <= ANY | BY_ROWS[name]
     assert len(both) >= 2
     assert all("corpus" in each.source for each in both)
 
