@@ -13,6 +13,7 @@ from .failures import ObstacleError
 
 # The limits of one block on Hopper.
 SHARED_BYTES = 227 * 1024
+SCHEDULERS = 4  # in a multiprocessor, each with its own tensor core
 REGISTERS_PER_CORE, REGISTERS_PER_THREAD = 64 * 1024, 255
 WARP, WARPGROUP = 32, 128  # threads
 CYCLE_SECONDS = 0.57e-9
@@ -142,3 +143,8 @@ def why_no_mosaic(device: Device) -> str | None:
     if device.cc != 90:
         return f"it needs a Hopper GPU (compute capability 90), got {device.cc}"
     return None
+
+
+def register_limit(threads: int) -> int:
+    """The most registers for each of this many threads of a multiprocessor."""
+    return min(REGISTERS_PER_CORE // threads // 8 * 8, REGISTERS_PER_THREAD)

@@ -25,7 +25,7 @@ def as_tf32(s: Scalars, device: Device, x: int) -> int:
 
 
 def sigmoid(s: Scalars, name: str, x: int) -> int:
-    """One of `SIGMOIDS`, from the fast exponential and reciprocal."""
+    """Computes the logistic function or tanh from the fast exponential and reciprocal."""
     number = functools.partial(s.constant, dtype=FLOAT32)
     slope = 2 if name == "tanh" else 1
     power = instruction(s, "ex2.approx.ftz.f32", s.map("mul", x, number(-slope / math.log(2))))

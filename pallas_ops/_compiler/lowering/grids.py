@@ -70,7 +70,7 @@ def _best_form(target: Target, loop: Loop, seconds: float) -> Form | None:
 
 
 def _is_a_network(loop: Loop) -> bool:
-    """Whether it trains a model, or applies a wide layer at many points, as tensor cores can."""
+    """Whether a loop trains a model, or applies a wide layer at many points."""
     layers = ((op, op.invars[side]) for op, side in products.by_weights(loop).items())
     sizes = ((aval_of(op.outvars[0]).size, aval_of(weights).size) for op, weights in layers)
     is_wide = any(made > _OUTPUTS_FOR_EACH * own and own >= _WIDE_LAYER for made, own in sizes)
@@ -78,6 +78,6 @@ def _is_a_network(loop: Loop) -> bool:
 
 
 def _is_sensible(target: Target, loop: Loop, plan: strategy.Plan) -> bool:
-    """Whether a spread grid could gain. Almost any loop has one, and its own obstacle says more."""
+    """Whether a spread grid beats XLA. If not, the user is told why the loop's rows do not fit."""
     is_faster = loop.length * plan.seconds < xla.Model(target.device.card).loop(loop)
     return bool(target.wishes.points) or is_faster

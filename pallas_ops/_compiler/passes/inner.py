@@ -40,7 +40,7 @@ def hoist_products(loop: Loop, values: Values, run: Run) -> Results:
 
 
 def _hoisted(ops: Sequence[Op], fixed: set[Var]) -> list[Op]:
-    """`fixed` are the inputs that are the same throughout the outermost loop."""
+    """Moves fixed products out of the inner loops in `ops`. The inputs in `fixed` never change."""
     result: list[Op] = []
     for op in ops:
         for each in _without_products(op, fixed) if op.name == "inner_loop" else [op]:

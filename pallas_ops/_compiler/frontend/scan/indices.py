@@ -37,7 +37,7 @@ type _Elements = tuple[int, ...]
 
 
 def with_known_indices(scan: Any, operands: Sequence[Any]) -> Any:
-    """Returns the jaxpr of a scan equation, with those consts written into it."""
+    """Returns a scan equation's jaxpr, with the values of its known indices written into it."""
     jaxpr, (consts, carries, *_) = scan.params["jaxpr"], compat.scan_layout(scan)
     given = enumerate(zip(operands[:consts], jaxpr.in_avals, strict=False))
     numbers = [number for number, (_, aval) in given if _is_index(aval)]
@@ -68,7 +68,7 @@ class _History:
         self._variables: dict[Any, Var] = {}  # by that jaxpr's own
 
     def variable(self, value: Any, depth: int = _DEEPEST) -> Var:
-        """A variable for the array, which no operation makes if it depends on an argument."""
+        """Returns a variable for the array. It has no operation if the array is an argument."""
         var = Var(jax.typeof(value))
         if not (depth and _is_index(var.aval)):
             return var

@@ -91,7 +91,7 @@ class Form:
         self._check()
 
     def _entrance(self, var: Var, views: Sequence[View]) -> Mapping[View, View]:
-        """XLA lays a const out for each view. A stream is never copied, and is read only once."""
+        """Maps each wanted view of an input to the view that is loaded. No stream is copied."""
         grid, whole = self._grid, View.whole(var)
         if var in self._inner.xs:
             primary = None if grid.is_pairs(var) else grid.primary(var, views)

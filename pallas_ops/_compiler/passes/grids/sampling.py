@@ -17,7 +17,7 @@ from .spelling import numbered, padded
 
 
 def is_listed(sampler: Op) -> bool:
-    """Whether its slots are an array that XLA makes, since no simple formula gives them."""
+    """Whether a sampling operation's slots have no simple formula, so that XLA must list them."""
     return sampler.name != "slice" or max(sampler.params["strides"] or [1]) > 1
 
 

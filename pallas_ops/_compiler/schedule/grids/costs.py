@@ -19,7 +19,7 @@ SPARE_REGISTERS = 26
 
 
 class PointCosts(Costs):
-    """Counts no work that is the same at every step, since that is done before the loop."""
+    """The cost of one point's step. It omits fixed work, which is done before the loop."""
 
     def __init__(self, program: Program, team: Team, device: Device) -> None:
         nodes, self.differing = list(nested(program.nodes)), by_point(program)

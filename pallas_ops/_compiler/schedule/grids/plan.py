@@ -15,7 +15,7 @@ from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.row_ir.ir import Port, Program
 from pallas_ops._compiler.schedule.teams.plan import TeamPlan
 from pallas_ops._compiler.schedule.teams.writer import TeamStep
-from pallas_ops._runtime.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP
+from pallas_ops._runtime.device import WARP
 
 from .costs import SPARE_REGISTERS, PointCosts
 from .jam import Jam
@@ -68,11 +68,6 @@ def registers_needed(costs: PointCosts, count: int) -> float:
     return SPARE_REGISTERS + costs.temporaries + count * costs.registers
 
 
-def register_limit(threads: int) -> int:
-    """The most registers for each of this many threads of a multiprocessor."""
-    return min(REGISTERS_PER_CORE // threads // 8 * 8, REGISTERS_PER_THREAD)
-
-
 class Arranged:
     """A program whose arrays are transposed once, so that no launch need transpose them."""
 
@@ -119,7 +114,7 @@ class _JammedPlan(TeamPlan):
     def unrolled(
         self, program: Program, stored: Sequence[Storage], may_branch: bool = True
     ) -> tuple[GridScalariser, Unrolled]:
-        """Makes no branches, since no block may skip an exchange."""
+        """Unrolls the step with no branches, since no block may skip an exchange."""
         settings = self.reloaded, self.most_cells, self.threads, self.blocks
         scalariser = GridScalariser(program, self.team, [it.strides for it in stored], *settings)
         return scalariser, scalariser.run()

@@ -29,19 +29,18 @@ from pallas_ops._compiler.row_ir.maps import BOOL, INT32, INT64, identity
 from pallas_ops._compiler.schedule.teams.launch import steps_ahead
 from pallas_ops._compiler.schedule.teams.writer import Pace
 from pallas_ops._runtime import tuning
-from pallas_ops._runtime.device import CYCLE_SECONDS, WARP
+from pallas_ops._runtime.device import CYCLE_SECONDS, SCHEDULERS, WARP, register_limit
 from pallas_ops._runtime.sizes import ceil_div
 
 from .costs import point_costs, waits
 from .jam import Jam, by_point
-from .plan import Arranged, GridPlan, GridStep, batch_of, register_limit, registers_needed
+from .plan import Arranged, GridPlan, GridStep, batch_of, registers_needed
 from .scalarise import DoubleBuffer
 from .writer import BufferLayout, GridWriter, Point
 
 _COUNTER_BYTES = 256
 _THREADS, _LANES, _POINTS = (128, 256, 512, 1024), (1, 2, 4, 8, 16, 32, 64, 128), (1, 2, 4, 8, 16)
 _MOST_TOTALS = 256  # elements in a step, each of which takes ten shuffles
-_SCHEDULERS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +99,7 @@ def plans(program: Program, length: int, target: Target) -> Iterator[SpreadPlan]
                 count * (turns * (costs.looked_up + neighbours) + costs.streams) + turns * spilled
             )
             issued = count * costs.issued + turns * totals * cycles["total_instructions"]
-            busy = threads // WARP * (issued / _SCHEDULERS + cycles["access"] * accesses)
+            busy = threads // WARP * (issued / SCHEDULERS + cycles["access"] * accesses)
             meeting = cycles["meeting"] + cycles["block"] * blocks
             own = max(busy, costs.latency) + min(busy, costs.latency) / 2
             # A long step has many loads, which its few warps cannot hide.

@@ -13,13 +13,13 @@ from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.kernel_ir.wishes import MOST_SCALARS
 from pallas_ops._compiler.row_ir.ir import Node, Program, Shape, nested
 from pallas_ops._runtime import tuning
-from pallas_ops._runtime.device import CYCLE_SECONDS, REGISTERS_PER_CORE, WARP
+from pallas_ops._runtime.device import CYCLE_SECONDS, REGISTERS_PER_CORE, WARP, register_limit
 from pallas_ops._runtime.sizes import ceil_div, round_up
 
 from .costs import point_costs, waits
 from .ghosts import GhostPlan, Zoning
 from .jam import EXCHANGES
-from .plan import batch_of, register_limit, registers_needed
+from .plan import batch_of, registers_needed
 
 _THREADS, _PATCHES, _MOST_POINTS = (128, 256, 512, 1024), (1, 2, 4, 8, 16), 32
 _STEPS = 1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64, 128

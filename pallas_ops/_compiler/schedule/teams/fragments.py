@@ -38,7 +38,7 @@ class Deal(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def deal(rows: int, columns: int, lanes: int) -> Deal:
-    """Shares out rows first, since a warp that has whole rows multiplies them where they are."""
+    """Shares a matrix among warps. Rows go first, since whole rows are multiplied in place."""
     warps_down = min(lanes // WARP, next_power_of_2(ceil_div(rows, HEIGHT)))
     warps_across = lanes // WARP // warps_down
     down, across = ceil_div(rows, HEIGHT * warps_down), ceil_div(columns, WIDTH * warps_across)

@@ -13,11 +13,15 @@ from pallas_ops._compiler.kernel_ir.code import Kernel
 from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.row_ir.ir import Program
 from pallas_ops._runtime import device, tuning
-from pallas_ops._runtime.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP
+from pallas_ops._runtime.device import (
+    REGISTERS_PER_CORE,
+    REGISTERS_PER_THREAD,
+    WARP,
+    register_limit,
+)
 from pallas_ops._runtime.sizes import ceil_div
 
 from .cells import BLOCK_CELLS
-from .ordering import registers_of_a_lane
 from .plan import FETCHED_REGISTERS, TeamPlan
 from .storage import stored_arrays
 from .writer import Pace, TeamStep, write
@@ -105,7 +109,7 @@ def _written(step: TeamStep, pace: Pace) -> Kernel:
     if on_a_core * REGISTERS_PER_THREAD <= REGISTERS_PER_CORE:
         return dataclasses.replace(kernel, registers=REGISTERS_PER_THREAD)
     if step.program.matmuls:  # Left to itself, ptxas may take half of these and spill the rest.
-        return dataclasses.replace(kernel, registers=registers_of_a_lane(pace.threads))
+        return dataclasses.replace(kernel, registers=register_limit(pace.threads))
     return kernel
 
 

@@ -155,7 +155,7 @@ class Multiplier:
         return high, [s.map("sub", *pair) for pair in zip(scalars, high, strict=True)]
 
     def _corrected(self, total: int, correction: int) -> int:
-        """An infinite operand makes the correction NaN, and the total is then right by itself."""
+        """Adds the correction to a finite total. An infinite operand would make it NaN."""
         s = self.scalars
         is_finite = s.map("lt", s.map("abs", total), s.constant(np.inf, FLOAT32))
         return s.map("select", is_finite, s.map("add", total, correction), total)

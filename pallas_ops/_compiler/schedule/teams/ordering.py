@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from pallas_ops._compiler.kernel_ir.lanes import LEAST_DEALT
 from pallas_ops._compiler.row_ir.ir import Node, Program, nested
-from pallas_ops._runtime.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD
 from pallas_ops._runtime.sizes import ceil_div
 
 from .fragments import layout
@@ -25,7 +24,7 @@ class Ordered(NamedTuple):
 
 
 def ordered(nodes: Sequence[Node], results: Iterable[Node], lanes: int) -> Ordered:
-    """Runs a node at once if it frees as much as it takes, and otherwise only when it is needed."""
+    """Reorders a body. A node that frees registers runs early, and any other only when needed."""
     own, registers = set(nodes), functools.partial(_registers, lanes=lanes)
     # A move takes no registers, and keeps its sources alive.
     sources: dict[Node, set[Node]] = {}
@@ -71,11 +70,6 @@ def ordered(nodes: Sequence[Node], results: Iterable[Node], lanes: int) -> Order
     for node in [*(it for it in nodes if it.op not in ("map", "move", "constant")), *nodes]:
         run(node)
     return Ordered(list(done), peak)
-
-
-def registers_of_a_lane(lanes: int) -> int:
-    """The most registers that each thread of a team may have."""
-    return min(REGISTERS_PER_CORE // lanes, REGISTERS_PER_THREAD)
 
 
 @functools.lru_cache(maxsize=16)

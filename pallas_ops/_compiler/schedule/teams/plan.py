@@ -14,20 +14,21 @@ from pallas_ops._compiler.row_ir.ir import Program, nested
 from pallas_ops._runtime.device import (
     CYCLE_SECONDS,
     REGISTERS_PER_CORE,
+    SCHEDULERS,
     WARP,
     Device,
+    register_limit,
 )
 from pallas_ops._runtime.sizes import ceil_div, next_power_of_2
 
 from .cells import BLOCK_CELLS, TooManyCellsError
 from .costs import ACCESS, MEMORY, Costs
-from .ordering import peak_registers, registers_of_a_lane
+from .ordering import peak_registers
 from .scalarise import TeamScalariser, scalarised
 from .storage import stored_arrays
 
 MOST_LANES = 1024
 FETCHED_REGISTERS = 128  # the most that hold the inputs of this step and later ones
-_SCHEDULERS = 4  # of a multiprocessor
 _CACHED_RELOAD, _RELOAD, _CACHED_BYTES = 8, 50, 96 * 1024  # for a const that is read at every step
 _BUSY_MEMORY = 1000  # cycles for a load that no cache serves
 _SPILL = 16  # cycles for each register that does not fit
@@ -131,7 +132,7 @@ class _Estimate(Costs):
             sum(self._registers(port.node) for port in ports)
             for ports in (program.carries, xs, program.ys)
         )
-        most = registers_of_a_lane(lanes)
+        most = register_limit(lanes)
         free = most - _SPARE_REGISTERS - state
         if free < (-most if program.matmuls else 0):  # XLA is slow enough at training to spill.
             return None
@@ -151,8 +152,8 @@ class _Estimate(Costs):
         latency += 0 if ahead else MEMORY * ceil_div(loads, _LOADS_IN_FLIGHT)
 
         warps = ceil_div(rows * lanes, WARP)
-        together = max(warps / (device.cores * _SCHEDULERS), lanes / (WARP * _SCHEDULERS), 1)
-        resident = REGISTERS_PER_CORE / (WARP * _SCHEDULERS) // min(most - free + 2 * loads, most)
+        together = max(warps / (device.cores * SCHEDULERS), lanes / (WARP * SCHEDULERS), 1)
+        resident = REGISTERS_PER_CORE / (WARP * SCHEDULERS) // min(most - free + 2 * loads, most)
         alone = max(latency, issued) + min(latency, issued) / 2
         fed = max(alone, _BUSY_MEMORY / max(ahead, 1) * bool(loads))
         busy = issued * together

@@ -28,6 +28,7 @@ from pallas_ops._compiler.kernel_ir.scalarise import Scalariser, Unrolled
 from pallas_ops._compiler.row_ir.ir import Node, Program
 from pallas_ops._compiler.row_ir.maps import BOOL, FLOAT32, INT32
 from pallas_ops._runtime import device
+from pallas_ops._runtime.device import register_limit
 
 from . import fragments
 from .cells import TooManyCellsError
@@ -35,7 +36,7 @@ from .costs import Costs
 from .distribution import avoided_axes, best_axis, is_in_one_lane
 from .lanes import TeamLanes, dealt_axis
 from .matmul import Multiplier, panel_cells
-from .ordering import ordered, peak_registers, registers_of_a_lane
+from .ordering import ordered, peak_registers
 
 
 @functools.lru_cache(maxsize=8)
@@ -48,31 +49,28 @@ def scalarised(
     may_branch: bool,
 ) -> tuple["TeamScalariser", Unrolled]:
     """Unrolls a step. It is cached, since the planner does so to check it, and the launch again."""
-    if program.matmuls:
-        *larger, least = _rings(program, team.lanes, most_cells)
-        for ring in larger:
-            with contextlib.suppress(TooManyCellsError):
-                scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, ring)
-                return scalariser, scalariser.run()
-        scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, least)
-        return scalariser, scalariser.run()
-    issued = Costs(program, team, device.target()).issued_by if may_branch else {}
-    if has_branches(program, issued):
-        # What a branch reads from outside takes cells that are never reused, so it may not fit.
-        with contextlib.suppress(TooManyCellsError):
-            scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
-            scalariser.brancher.issued = issued
-            return scalariser, scalariser.run()
     if may_branch:
+        issued = Costs(program, team, device.target()).issued_by
+        if not program.matmuls and has_branches(program, issued):
+            # What a branch reads from outside takes cells that are never reused, so it may not fit.
+            with contextlib.suppress(TooManyCellsError):
+                scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
+                scalariser.brancher.issued = issued
+                return scalariser, scalariser.run()
         return scalarised(program, team, strides, reloaded, most_cells, False)
-    scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
+    *larger, least = _rings(program, team.lanes, most_cells) if program.matmuls else [0]
+    for ring in larger:
+        with contextlib.suppress(TooManyCellsError):
+            scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, ring)
+            return scalariser, scalariser.run()
+    scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, least)
     return scalariser, scalariser.run()
 
 
 def _rings(program: Program, lanes: int, most: int) -> list[int]:
-    """The sizes of ring to try. If registers are short, panels had better wait there than spill."""
+    """Lists the sizes of ring to try, largest first. A large one spares scarce registers."""
     need = max(panel_cells(node, lanes) for node in program.matmuls)
-    is_short = peak_registers(program, lanes) > registers_of_a_lane(lanes)
+    is_short = peak_registers(program, lanes) > register_limit(lanes)
     first = most - 4 * lanes if is_short else min(2 * need, most - 4 * lanes)
     return sorted({max(it, need) for it in (first, min(first, most * 2 // 3), need)}, reverse=True)
 

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from pallas_ops._runtime import tuning
-
-SCHEDULERS = 4  # in a multiprocessor, each with its own tensor core
+from pallas_ops._runtime.device import SCHEDULERS
 
 
 class Cycles(NamedTuple):

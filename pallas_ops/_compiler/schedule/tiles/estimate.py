@@ -8,9 +8,10 @@ from pallas_ops._compiler.kernel_ir.lanes import in_memory
 from pallas_ops._compiler.kernel_ir.scalars import BEFORE
 from pallas_ops._compiler.row_ir.ir import Program, nested
 from pallas_ops._compiler.row_ir.maps import MAPS
+from pallas_ops._runtime.device import SCHEDULERS
 
 from .arrangement import Arrangement
-from .cycles import SCHEDULERS, Cycles, overlapped
+from .cycles import Cycles, overlapped
 from .memory import Home
 from .scalarise import Multiplication
 from .schedule import Compute, Schedule, Wait

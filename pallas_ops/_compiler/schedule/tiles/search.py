@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pallas_ops._compiler.kernel_ir.target import PORTABLE_CLUSTER, Target
 from pallas_ops._compiler.row_ir.ir import Program
 from pallas_ops._runtime import tuning
-from pallas_ops._runtime.device import CYCLE_SECONDS
+from pallas_ops._runtime.device import CYCLE_SECONDS, SCHEDULERS
 from pallas_ops._runtime.sizes import ceil_div
 
 from .arrangement import BAND_ROWS, LANES_IN_WARP, Arrangement
-from .cycles import SCHEDULERS, measured
+from .cycles import measured
 from .estimate import least_registers
 from .lanes import TooManyBuffersError
 from .memory import Memory
