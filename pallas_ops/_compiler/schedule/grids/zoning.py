@@ -153,7 +153,7 @@ class _Search:
             moved, 0 if is_cached else 4 * points * (loaded + stored) / card.bytes_per_second
         )
         launch = CYCLE_SECONDS * (cycles["launch"] + waves * cycles["wave"])
-        launch += max(moving, moved) + min(moving, moved) / 10  # A tie goes to coalesced loads.
+        launch += max(moving, moved) + min(moving, moved) / 1e4  # A tie goes to coalesced loads.
         seconds = step + launch * ceil_div(self.length, zoning.steps) / self.length
         figures = queued * busy / waves + latency, seconds, 0
         registers = register_limit(threads * together)
