@@ -13,7 +13,7 @@ from pallas_ops._compiler.row_ir.ir import Node, Program
 from pallas_ops._compiler.row_ir.maps import INT32
 
 from .branching import Brancher
-from .lanes import Codes, Lanes, Team, in_memory, uniform, whole_port
+from .lanes import Codes, Lanes, Team, filled, in_memory, uniform, whole_port
 from .scalars import BEFORE, STEP, ScalarLoop, Scalars
 
 MOST_SELECTED = 32  # A table with more elements than this for each lane is indexed in memory.
@@ -186,16 +186,24 @@ class Scalariser[Kind: Lanes](abc.ABC):
             ]
             return lanes.held(scalars, at, node.shape)
 
-        def stored(position: int) -> int:
+        def stored(index: int, starts: np.ndarray) -> int:
             assert port is not None
-            return self._load_at(port, 0, self._unravelled(port, position))
+            # Where addresses are linear, the loads of one index differ only in a constant offset.
+            is_linear = [stride for _, stride in self._local_runs(port)] == [1]
+            first = int(starts.min()) * is_linear
+            position = s.map("add", index, lanes.per_lane(starts - first))
+            return self._load_at(port, first, self._unravelled(port, position))
 
-        element, scalars = stored if is_stored else lanes.lookup(table), []
+        def looked_up(index: int, starts: np.ndarray) -> int:
+            assert in_shared_memory
+            return in_shared_memory(s.map("add", index, lanes.per_lane(starts)))
+
+        in_shared_memory, scalars = None if is_stored else lanes.lookup(table), []
         for i, positions in zip(indices, at, strict=True):
             if lanes.count > 1:  # a padding lane may hold any index
                 i = s.map("min", s.map("max", i, s.constant(0)), s.constant(offsets[-1]))
-            starts = lanes.per_lane(base.ravel()[np.maximum(positions, 0)])
-            scalars.append(element(s.map("add", i, starts)))
+            own = filled(positions, positions >= 0) if is_stored else np.maximum(positions, 0)
+            scalars.append((stored if is_stored else looked_up)(i, base.ravel()[own]))
         return lanes.held(scalars, at, node.shape)
 
     def _select(self, index: int, offsets: np.ndarray, cases: Sequence[int]) -> int:

@@ -11,6 +11,7 @@ class Wishes(NamedTuple):
     quick_scalars: int  # the most scalars in a step that compiles soon enough for "auto"
     lanes: int = 0  # for each row of a team
     stripe: int = 0
+    strip: int = 0  # the most elements of a row in any one value of a strip
     pieces: int = 0  # of time, for teams. 1 takes the steps in sequence
     blocks: int = 0  # for each tile
     warps: int = 0  # in each block

@@ -20,7 +20,7 @@ from pallas_ops._compiler.row_ir.build import Rows
 from pallas_ops._runtime import sharding
 from pallas_ops._runtime.purity import nested
 
-from . import grids, kernel, series, strategy
+from . import fitting, kernel, series, strategy
 
 # These passes preserve derivatives, and make them cheaper. They run before the loop is cut into
 # chunks, so they must use little memory.
@@ -50,7 +50,7 @@ def passes(target: Target) -> list[Pass]:
         carries.running_sums,
         votes.with_shared_turns,
         functools.partial(series.apart, target),
-        functools.partial(grids.split_or_on_points, target),
+        functools.partial(fitting.fitted, target),
         functools.partial(partition, functools.partial(strategy.choose, target)),
     ]
 

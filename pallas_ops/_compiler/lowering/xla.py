@@ -141,6 +141,8 @@ class Model:
             loop, _ = loop_of(body, consts, len(body.outvars), length=TYPICAL_TURNS, is_open=True)
             return self.loop(loop) + TYPICAL_TURNS * self._call(op.params["cond_jaxpr"])
         consts, carries, length, *_ = op.params.get("layout") or compat.scan_layout(op)
+        if op.name == "scan" and (op.params["unroll"] or length) >= length > 1:  # It is no loop.
+            return length * self._call(op.params["jaxpr"])
         return self.loop(loop_of(op.params["jaxpr"], consts, carries, length=length)[0])
 
     def _call(self, jaxpr: Any) -> float:

@@ -1,6 +1,6 @@
 """Edits inner loops, each of which is one operation of a step, to hoist or remove their work."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 
 from jax.extend.core import Var
@@ -35,28 +35,33 @@ def hoist_products(loop: Loop, values: Values, run: Run) -> Results:
     Code after the loop may compute the same product, as Sinkhorn's gradient does its costs. If a
     kernel had more exact ones, the two would not fit together.
     """
-    ops = loop.ops if loop.is_reproducible else _hoisted(loop.ops, set(loop.consts))
+    ops = loop.ops if loop.is_reproducible else hoisted(loop.ops, set(loop.consts), _is_in_tf32)
     return run(loop if ops == list(loop.ops) else loop.but(ops=ops), values)
 
 
-def _hoisted(ops: Sequence[Op], fixed: set[Var]) -> list[Op]:
-    """Moves fixed products out of the inner loops in `ops`. The inputs in `fixed` never change."""
+def _is_in_tf32(op: Op) -> bool:
+    return op.name == "dot_general" and product_dtype(op) == "float32" and not is_exact(op)
+
+
+def hoisted(ops: Sequence[Op], fixed: set[Var], is_wanted: Callable[[Op], bool]) -> list[Op]:
+    """Moves wanted operations out of the inner loops in `ops`, if they read only `fixed` inputs."""
     result: list[Op] = []
     for op in ops:
-        for each in _without_products(op, fixed) if op.name == "inner_loop" else [op]:
+        for each in _without(op, fixed, is_wanted) if op.name == "inner_loop" else [op]:
             result.append(each)
             fixed.update(each.outvars if fixed.issuperset(each.invars) else ())
     return result
 
 
-def _without_products(op: Op, outer_fixed: Set[Var]) -> list[Op]:
+def _without(op: Op, outer_fixed: Set[Var], is_wanted: Callable[[Op], bool]) -> list[Op]:
     """Returns the inner loop `op`, after the operations that now come before it."""
     inner: Loop = op.params["loop"]
     names = dict(zip(inner.consts, op.invars, strict=False))
     fixed = {name for name, var in names.items() if var in outer_fixed}
-    ops = _hoisted(inner.ops, fixed)
-    dots = [it for it in ops if it.name == "dot_general" and it.outvars[0] in fixed]
-    made = [it.outvars[0] for it in dots if product_dtype(it) == "float32" and not is_exact(it)]
+    ops = hoisted(inner.ops, fixed, is_wanted)
+    made = [it.outvars[0] for it in ops if it.outvars[0] in fixed and is_wanted(it)]
+    # The loop may take no turn, and a `while_loop` that JAX then never reaches might not end.
+    made = [it for it in made if all(each.name != "inner_loop" for each in needed(ops, [it]))]
     if not made:
         return [op]
     before: list[Op] = []

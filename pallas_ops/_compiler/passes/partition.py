@@ -222,9 +222,8 @@ def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
     variables = op.outvars if op.name in ("gather", "dynamic_slice") else (*op.invars, *op.outvars)
     weights = {weights_of(loop, each) for each in loop.products} if inner else ()
     if inner:
-        variables = [
-            it for it in variables if it not in stored.versions and it not in stored.starts
-        ]
+        in_memory = {*stored.versions, *stored.starts, *_read_in_strips(op)}
+        variables = [it for it in variables if it not in in_memory]
     variables = [each for each in variables if each not in weights]
     return max(
         [
@@ -233,6 +232,14 @@ def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
             *(elements_in_row(loop, each, axes) for each in inner),
         ]
     )
+
+
+def _read_in_strips(op: Op) -> list[Var]:
+    """The operands of an inner loop of which it reads one strip at a time, at any depth."""
+    inner: Loop = op.params["loop"]
+    deeper = (it for each in inner.ops if each.name == "inner_loop" for it in _read_in_strips(each))
+    names = set(inner.xs if inner.is_in_strips else deeper)
+    return [var for name, var in zip(inner.inputs, op.invars, strict=True) if name in names]
 
 
 def _check_size(core: Loop, axes: Axes) -> None:

@@ -300,7 +300,7 @@ class _Translator:
 
     def _is_unrolled(self, loop: Loop) -> bool:
         return (
-            not loop.is_open
+            not (loop.is_open or loop.is_in_strips)
             and loop.length * len(loop.ops) <= _MOST_UNROLLED
             and loop.length * self._operations(loop) <= _MOST_UNROLLED_IN_A_NEST
             and loop.length * self._elements(loop) <= _MOST_UNROLLED_ELEMENTS

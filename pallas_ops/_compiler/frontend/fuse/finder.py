@@ -101,8 +101,9 @@ class Finder(compat_trace.Relay):
             with bugs_as_obstacles(is_named=around.backend not in ("auto", "reference")):
                 unroll = unroll if around.backend == "reference" else found.best_unroll
                 run = _as_rows(found, operands, around)
-                bound = functools.cache(lambda: self._as_call(found, operands, around))
-                if not (run or (reasons := verdicts.obstacles(found, around, lambda: bound()[0]))):
+                short = found if around.backend == "reference" else found.rerolled()
+                bound = functools.cache(lambda: self._as_call(short, operands, around))
+                if not (run or (reasons := verdicts.obstacles(short, around, lambda: bound()[0]))):
                     run = self._prepared(*bound(), around)
         except ObstacleError as bug:
             reasons = list(bug.args)

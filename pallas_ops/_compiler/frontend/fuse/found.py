@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from pallas_ops._compat import compat, compat_trace
-from pallas_ops._compiler.frontend.scan import notes
+from pallas_ops._compiler.frontend.scan import notes, repeats
 from pallas_ops._compiler.frontend.scan.call import (
     ScanCall,
     analyse,
@@ -126,6 +126,12 @@ class Found:
     def _scanned(self) -> Loop:
         consts, carries, length, _ = compat.scan_layout(self)
         return loop_of(self.body, consts, carries, length=length)[0]
+
+    def rerolled(self) -> "Found":
+        """The same loop, with the repeated calls of a long step as inner scans."""
+        body = self.body if self.why_not_arrays else repeats.rerolled(self.body)
+        name = "body_jaxpr" if self.is_while else "jaxpr"
+        return self if body is self.body else replace(self, params=self.params | {name: body})
 
     def call(self, around: Surroundings) -> ScanCall:
         holds_loops = self.inner_loops or any(map(foreign.hides_loops, self.equations))

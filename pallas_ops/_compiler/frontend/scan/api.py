@@ -23,6 +23,7 @@ from pallas_ops.reference import _scan as definition
 from . import backends, notes
 from .call import Analysis, ScanCall, why_not_arrays
 from .indices import with_known_indices
+from .repeats import rerolled
 
 _SCAN = backends.operator("scan")
 # This makes messages name the caller's lines, and not this package's.
@@ -126,7 +127,7 @@ def _run(
     if not length or (sizes and not any(sizes)):
         return op(*operands)
 
-    jaxpr = with_known_indices(op, operands)
+    jaxpr = rerolled(with_known_indices(op, operands))
     unroll = (op.params["unroll"] or length) if has_unroll else None
     call = ScanCall(
         operator.name,

@@ -51,6 +51,7 @@ class TeamPlan:
     most_cells: int  # of shared memory, for a block
     startup_seconds: float = 0
     has_matmuls: bool = False  # If so, `seconds` includes its spills.
+    spilled: int = 0  # registers of each lane, counted only beside matmuls
 
     @property
     def lanes(self) -> int:
@@ -136,9 +137,9 @@ class _Estimate(Costs):
         free = most - _SPARE_REGISTERS - state
         if free < (-most if program.matmuls else 0):  # XLA is slow enough at training to spill.
             return None
-        if program.matmuls:
-            spilled = peak_registers(program, lanes) + _SPARE_REGISTERS - most
-            issued, free = issued + _SPILL * max(spilled, 0), max(free, 0)
+        peak = peak_registers(program, lanes) if program.matmuls else 0
+        spilled = max(peak + _SPARE_REGISTERS - most, 0)
+        issued, free = issued + _SPILL * spilled, max(free, 0)
 
         reloaded, free = self._allocate_consts(free)
         again = [program.consts[number].node for number in reloaded]
@@ -165,7 +166,7 @@ class _Estimate(Costs):
         has_a_core = (lanes > WARP and rows <= device.cores) or bool(program.matmuls)
         cells = device.card.shared_bytes // 4 if has_a_core else BLOCK_CELLS
         plan = TeamPlan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free), cells)
-        return replace(plan, has_matmuls=bool(program.matmuls))
+        return replace(plan, has_matmuls=bool(program.matmuls), spilled=spilled)
 
     def _allocate_consts(self, free: int) -> tuple[frozenset[int], int]:
         """Gives registers to the smallest consts. Returns the others, and the registers left."""

@@ -38,6 +38,8 @@ from .lanes import TeamLanes, dealt_axis
 from .matmul import Multiplier, panel_cells
 from .ordering import ordered, peak_registers
 
+_LONG_BODY = 4000  # nodes
+
 
 @functools.lru_cache(maxsize=8)
 def scalarised(
@@ -125,9 +127,10 @@ class TeamScalariser(Scalariser[TeamLanes]):
         super()._unroll(nodes, roots, going)
 
     def _loop(self, node: Node) -> list[Codes]:
-        if not self.program.matmuls:
+        is_long = len(node.detail.nodes) > _LONG_BODY and not node.detail.is_open
+        if not (self.program.matmuls or is_long):
             return super()._loop(node)
-        with self.lanes.cells.lending():  # Its panels would not all fit side by side.
+        with self.lanes.cells.lending():  # Its words or panels would not all fit side by side.
             results = super()._loop(node)
         body = reversed(self.scalars.blocks[-1])
         self.lanes.cells.free_after(next(it for it in body if self.scalars.values[it].op == "loop"))

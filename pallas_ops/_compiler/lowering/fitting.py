@@ -1,0 +1,101 @@
+"""Makes a loop fit the GPU: as it is, as several loops, in strips, or as a grid."""
+
+import contextlib
+import functools
+import math
+from typing import NamedTuple
+
+from pallas_ops._compiler.kernel_ir.target import Target
+from pallas_ops._compiler.loop_ir.loop import Loop, Results, Run
+from pallas_ops._compiler.loop_ir.ops import Values
+from pallas_ops._compiler.passes import split, strips
+from pallas_ops._compiler.schedule.teams.plan import TeamPlan
+from pallas_ops._runtime.failures import ObstacleError
+
+from . import grids, strategy
+
+_CROWDED_LANES, _CROWDED_SCALARS = 64, 16_000  # the latter for all of a team's lanes
+_GRID_HANDICAP, _STRIPS_HANDICAP = 1.3, 1.1
+_MOST_IN_A_STRIP, _LEAST_IN_A_STRIP = 32 * 1024, 1024  # elements of a row, in any one value
+_MOST_IN_ALL_STRIPS = 2**22  # One block would take far longer over more than the whole GPU does.
+_STRIP_SIZES = 3  # that are tried, since each plans the whole loop again
+
+
+class _Fit(NamedTuple):
+    """The loops that stand for a loop, each with the plan of its kernel if it has one."""
+
+    loops: list[Loop]
+    plans: list[strategy.Plan]
+    rows: int  # the most in any kernel
+
+    @property
+    def seconds(self) -> float:
+        """For one step."""
+        return sum(
+            it.seconds * (it.slowness if isinstance(it, TeamPlan) else 1) for it in self.plans
+        )
+
+
+def fitted(target: Target, loop: Loop, values: Values, run: Run) -> Results:
+    if target.wishes.points and (form := grids.best_form(target, loop, math.inf)):
+        return form.run(values, run)
+    try:
+        whole = _fit(target, loop)
+    except ObstacleError:
+        fit = _in_strips(target, loop, None)
+        if form := grids.best_form(target, loop, loop.length * fit.seconds if fit else math.inf):
+            return form.run(values, run)
+        if not fit:
+            raise
+        return split.run_in_turn(fit.loops, values, run)
+    fit = _in_strips(target, loop, whole) or whole
+    most = loop.length * fit.seconds / _GRID_HANDICAP
+    form = grids.best_form(target, loop, most) if _is_crowded(target, whole) else None
+    return form.run(values, run) if form else split.run_in_turn(fit.loops, values, run)
+
+
+def _fit(target: Target, loop: Loop) -> _Fit:
+    """Splits a loop into the fewest whose rows fit."""
+    loops = split.pieces(loop, functools.partial(strategy.check_whole, target))
+    kernels = [strategy.rows_of(strategy.choose(target, it), target) for it in loops if it.carries]
+    plans = (strategy.best_plan(it.program, target, 1, loop.length) for it in kernels)
+    rows = max((math.prod(each.program.rows) for each in kernels), default=0)
+    return _Fit(loops, list(filter(None, plans)), rows)
+
+
+def _is_crowded(target: Target, fit: _Fit) -> bool:
+    """Whether each row of a lone loop keeps a block busy, while most of the GPU is idle."""
+    plan = fit.plans[0] if len(fit.loops) == len(fit.plans) == 1 else None
+    if not isinstance(plan, TeamPlan) or target.wishes.lanes:
+        return False
+    is_busy = plan.lanes >= _CROWDED_LANES and plan.lanes * plan.scalars > _CROWDED_SCALARS
+    return is_busy and 2 * fit.rows <= target.device.cores
+
+
+def _is_strained(target: Target, fit: _Fit) -> bool:
+    """Whether a team spills registers, or would be slow to compile."""
+    teams = (each for each in fit.plans if isinstance(each, TeamPlan))
+    return any(each.spilled or each.scalars > target.wishes.quick_scalars for each in teams)
+
+
+def _in_strips(target: Target, loop: Loop, whole: _Fit | None) -> _Fit | None:
+    """The loop's fastest form in strips, if that beats running it `whole`."""
+    if loop.is_reproducible or not (
+        target.wishes.strip or not whole or _is_strained(target, whole)
+    ):
+        return None
+    found, largest = list[_Fit](), strips.largest_value(loop)
+    if largest > _MOST_IN_ALL_STRIPS:
+        return None
+    first = min(largest // 2, _MOST_IN_A_STRIP)
+    sizes = [it for it in (first >> i for i in range(_STRIP_SIZES)) if it >= _LEAST_IN_A_STRIP]
+    for most in [target.wishes.strip] if target.wishes.strip and largest else sizes:
+        with contextlib.suppress(ObstacleError):
+            if (stripped := strips.in_strips(loop, most)) is loop:
+                break
+            found.append(_fit(target, stripped))
+            if not _is_strained(target, found[-1]):
+                break
+    best = min(found, key=lambda each: each.seconds, default=None)
+    is_faster = not (best and whole) or _STRIPS_HANDICAP * best.seconds < whole.seconds
+    return best if is_faster or target.wishes.strip else None
