@@ -110,7 +110,7 @@ GRIDS = {
 }
 
 
-MATMULS = "a team's panels"
+MATMULS, TABLE = "a team's panels", "a table across a cluster"
 
 
 def check_grid(name):
@@ -146,6 +146,24 @@ def check_matmuls():
     np.testing.assert_allclose(last, w, atol=1e-3)
 
 
+def check_table():
+    """Each step reads, backwards, the entry that the one before wrote. One place is too large."""
+    w, h, table = normal(6, (256, 256), scale=1 / 16), normal(7, (3, 256)), normal(8, (300, 3, 256))
+    places = np.int32([[0, 299], [299, 1], [1, 300], [1, 0]])
+
+    def step(state, at):
+        h = jnp.tanh(state[0] @ w + state[1][at[0], :, ::-1])
+        return (h, state[1].at[at[1]].set(h)), None
+
+    with plans(blocks=4) as launched:
+        last = jax.jit(lambda *it: po.scan(step, it, places, backend="mosaic")[0])(h, table)
+    assert [plan.step.program.global_arrays != [] for plan in launched] == [True]
+    table = np.array(table)
+    for read, written in places:
+        h = table[written : written + 1] = np.tanh(h @ w + table[read, :, ::-1])
+    np.testing.assert_allclose(last[1], table, atol=3e-2)
+
+
 def check(name, rows):
     backend, wishes, width, shapes, step = KINDS[name]
     weights = [normal(i, shape, scale=shape[0] ** -0.5) for i, shape in enumerate(shapes)]
@@ -167,12 +185,14 @@ def check(name, rows):
 
 if __name__ == "__main__":
     word = " ".join(sys.argv[1:])
-    names = [name for name in (*KINDS, MATMULS, *GRIDS) if word in name]
+    names = [name for name in (*KINDS, MATMULS, TABLE, *GRIDS) if word in name]
     for each in names or sys.exit(f"no kind has {word!r}"):
         if each in GRIDS:
             check_grid(each)
         if each == MATMULS:
             check_matmuls()
+        if each == TABLE:
+            check_table()
         for rows in ROWS if each in KINDS else ():
             check(each, rows)
         print(f"ran {each}", flush=True)

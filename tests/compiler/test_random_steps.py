@@ -14,9 +14,11 @@ from jax import lax
 from jax.interpreters import partial_eval as pe
 
 import pallas_ops as po
+from pallas_ops._compiler.frontend.scan import repeats
 from pallas_ops._compiler.kernel_ir import branches
 from pallas_ops._compiler.loop_ir import loop
 from pallas_ops._compiler.lowering import kernel, once, pipeline, strategy
+from pallas_ops._compiler.passes import strips
 from pallas_ops._compiler.row_ir import build
 from pallas_ops._compiler.row_ir.evaluate import evaluate
 from pallas_ops._runtime import device
@@ -181,6 +183,70 @@ def test_any_step_may_be_in_an_inner_loop(seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(build, "_MOST_UNROLLED", 0)
     check_kernels(program, nested(on_triton))
+
+
+def written_out(scan):
+    """The same loop, with several steps written one after another, as by a Python `for`."""
+
+    def unrolled(step, init, xs, length, reverse):
+        count = next(each for each in (4, 3, 2, length) if length % each == 0)
+        order = slice(None, None, -1 if reverse else 1)
+
+        def several(carry, parts):
+            ys = []
+            for x in parts[order]:
+                carry, y = step(carry, x)
+                ys.append(y)
+            return carry, jax.tree.map(lambda *each: jnp.stack(each), *ys[order])
+
+        parts = [jax.tree.map(lambda x, i=i: x[i::count], xs) for i in range(count)]
+        last, ys = scan(several, init, parts, length=length // count, reverse=reverse)
+        return last, jax.tree.map(lambda y: y.reshape(length, *y.shape[2:]), ys)
+
+    return unrolled
+
+
+def changes_by(monkeypatch, module, name):
+    """Returns a list that gains an entry whenever this rewrite changes something."""
+    rewrite, changes = getattr(module, name), []
+
+    def watching(given, *others):
+        result = rewrite(given, *others)
+        changes.extend([name] * (result not in (None, given)))
+        return result
+
+    monkeypatch.setattr(module, name, watching)
+    return changes
+
+
+def check_until(changes, seed, check):
+    """Checks programs from this seed on, until a rewrite has changed one."""
+    for each in range(seed, seed + 20_000, 1000):
+        check(each)
+        if changes:
+            return
+    pytest.fail("the rewrite never applied")
+
+
+@pytest.mark.parametrize("seed", range(FIRST + 7000, FIRST + 7000 + KERNELS))
+@skipped_if_too_large()
+def test_any_step_may_be_repeated(seed, monkeypatch):
+    monkeypatch.setattr(repeats, "LONG_STEP", 10)
+    check = lambda seed: check_kernels(random_step(seed, kinds=()), written_out(on_triton))
+    check_until(changes_by(monkeypatch, repeats, "_rolled"), seed, check)
+
+
+@pytest.mark.parametrize("seed", range(FIRST + 8000, FIRST + 8000 + KERNELS))
+@skipped_if_too_large()
+def test_any_reduction_may_be_in_strips(seed, monkeypatch):
+    monkeypatch.setattr(strips, "_SHORTEST", 1)
+    monkeypatch.setattr(strips, "_THIN", 1000)
+
+    def check(seed):
+        program = random_step(seed, wide=seed % 2 == 0, kinds=())
+        check_kernels(program, on_triton, strip=32 if seed % 2 == 0 else 3)
+
+    check_until(changes_by(monkeypatch, strips, "in_strips"), seed, check)
 
 
 def in_branches(scan):

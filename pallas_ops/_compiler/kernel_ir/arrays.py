@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ class Storage:
     length: int
     order: Sequence[int]  # the port's factors, outermost first, with TIME if it is a stream
     padding: int = 0  # elements after each run of local axes that ends the order
+    is_updated: bool = False  # for a carry, whether its input's array takes its result
 
     @property
     def shape(self) -> list[int]:
@@ -48,10 +49,6 @@ class Storage:
     @property
     def is_stream(self) -> bool:
         return TIME in self.order
-
-    @property
-    def is_global(self) -> bool:
-        return self.port.node.home is not None
 
     @property
     def itemsize(self) -> int:
@@ -124,7 +121,10 @@ def storages(
     def streams(ports: Sequence[Port]) -> list[Storage]:
         return [Storage(port, length, stream_order(port)) for port in ports]
 
-    carries = plain(program.carries)
+    carries = [
+        replace(each, is_updated=number in program.updated)
+        for number, each in enumerate(plain(program.carries), len(program.consts))
+    ]
     return [*plain(program.consts), *carries, *streams(program.xs), *carries, *streams(program.ys)]
 
 
@@ -164,16 +164,20 @@ class Tables:
         )
 
 
-def passed_ports[Extra](
-    program: Program, extras: Sequence[Extra], updates_ys: bool = False
-) -> list[int | Extra]:
-    """Lists the ports' numbers and the `extras` in the order of the kernel's pointers."""
-    count = len(program.inputs)
+def pointer_numbers(
+    program: Program,
+    extras: Sequence[Hashable],
+    unread: Container[int] = (),
+    updates_ys: bool = False,
+) -> dict[Hashable, int]:
+    """Which of a kernel's pointers each port has, by its number, and each of the `extras`."""
+    count, ahead = len(program.inputs), len(program.inputs) - len(program.consts)
     results = range(count, count + len(program.results))
-    updated = results[len(program.carries) :] if updates_ys else program.global_arrays
-    read = [i for i in range(count) if i not in updated]
-    made = [i for i, port in zip(results, program.results, strict=True) if port.node.home is None]
-    return [*read, *extras, *updated, *(i for i in made if i not in updated)]
+    updated = results[len(program.carries) :] if updates_ys else program.updated
+    read = [i for i in range(count) if i not in updated and i not in unread]
+    made = [i for i in results if i not in updated and i - ahead not in program.updated]
+    numbers = {each: i for i, each in enumerate([*read, *extras, *updated, *made])}
+    return numbers | {i + ahead: numbers[i] for i in program.updated}
 
 
 def launch(
@@ -186,17 +190,17 @@ def launch(
 ) -> list[Array]:
     """Verifies and launches a kernel. Returns its results, and then any extras that it updates.
 
-    Its operands are the inputs that are not None, the `extras`, the global arrays and the `ys`. It
-    updates the global arrays and the `ys` in place.
+    Its operands are the inputs that are not None, the `extras`, and then the carries and the `ys`
+    that it updates in place.
     """
     inputs, results = stored[: len(arrays)], stored[len(arrays) :]
     operands: dict[bool, list[Array]] = {False: [], True: []}
     for array, each in zip(arrays, inputs, strict=True):
         if array is not None:
-            operands[each.is_global].append(each.arranged(array))
+            operands[each.is_updated].append(each.arranged(array))
     fresh = len(results) - len(ys)
     operands[True] += map(Storage.arranged, results[fresh:], ys)
-    is_made = [i < fresh and not each.is_global for i, each in enumerate(results)]
+    is_made = [i < fresh and not each.is_updated for i, each in enumerate(results)]
     types = [
         jax.ShapeDtypeStruct(each.shape, each.port.node.dtype)
         for each in itertools.compress(results, is_made)

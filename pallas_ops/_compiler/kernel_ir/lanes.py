@@ -225,6 +225,13 @@ class Lanes(abc.ABC):
             ]
         return chains[0]
 
+    def halved(self, combiner: str, even: int, odd: int, bit: int) -> int:
+        """One step of a reduce-scatter. Lanes with this bit end with `odd`, and others `even`."""
+        s = self.scalars
+        is_odd = s.map("ne", s.map("and", s.add("lane", (), INT32), s.constant(bit)), s.constant(0))
+        kept, sent = s.map("select", is_odd, odd, even), s.map("select", is_odd, even, odd)
+        return self.with_partner(combiner, kept, sent, bit)
+
     def with_partner(self, combiner: str, kept: int, sent: int, bit: int) -> int:
         s = self.scalars
         received = self.by_words(sent, lambda word: s.add("butterfly", (word,), INT32, bit))

@@ -3,6 +3,9 @@
 Registers have no addresses, so a write at a computed index costs a select for every element. A long
 buffer, such as a solver's saved states or its checkpoints, is far cheaper in memory. That needs
 linear use: once a write has made an array's next version, nothing reads the one before.
+
+Memory is slow to read back, and a tile must wait for all its blocks at each write. So a short table
+that is read back, and any table of a tile, stays in registers unless the loop `has_large_tables`.
 """
 
 import functools
@@ -17,7 +20,7 @@ from .ops import Op, shape_of
 
 READS = ("gather", "dynamic_slice")
 # An array leaves the registers if a write to it may choose among more positions than this.
-LONG_SPAN, LONG_SPAN_IF_READ_BACK = 16, 1024
+MANY_CHOICES, MANY_CHOICES_IF_READ_BACK = 16, 1024
 
 
 class GlobalArrays(NamedTuple):
@@ -35,18 +38,18 @@ class _Update(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def of(loop: Loop) -> GlobalArrays:
     found = GlobalArrays(set(), set(), set())
-    if not (loop.products or loop.grid):
-        _find(loop, found)
+    if not loop.grid and (loop.has_large_tables or not loop.products):
+        _find(loop, found, loop.has_large_tables)
     return found
 
 
-def _find(loop: Loop, found: GlobalArrays) -> None:
+def _find(loop: Loop, found: GlobalArrays, is_eager: bool) -> None:
     for carry in loop.carries:
-        if carry not in found.versions and _is_worth_it(loop, carry):
+        if carry not in found.versions and _is_worth_it(loop, carry, is_eager):
             _add(loop, carry, found)
     for op in (each for each in loop.ops if each.name == "inner_loop"):
         inner = op.params["loop"]
-        _find(inner, found)
+        _find(inner, found, is_eager)
         for carry, before, after in carried(op):
             if carry in found.versions:
                 found.versions.add(after)
@@ -103,7 +106,7 @@ def _is_last_use(loop: Loop, op: Op, var: Var) -> bool:
     return var not in (*loop.consts, *loop.xs) and readers[-1] is op and readers.count(op) == 1
 
 
-def _is_worth_it(loop: Loop, carry: Var) -> bool:
+def _is_worth_it(loop: Loop, carry: Var, is_eager: bool) -> bool:
     """Whether the carry can live in global memory, and is long enough to gain from that.
 
     Reading memory back is slow, but a `while_loop`'s buffer seldom holds up the next turn.
@@ -115,15 +118,17 @@ def _is_worth_it(loop: Loop, carry: Var) -> bool:
         op and op.name in (*READS, *windows.WRITES) and op.invars[0] is var for _, op, var in uses
     ):
         return False
-    span = max(
-        (windows.span(op) for _, op, _ in uses if op and op.name in windows.WRITES), default=0
+    choices = max(
+        (windows.choices(op) for _, op, _ in uses if op and op.name in windows.WRITES), default=0
     )
     is_read_back = any(
         op and op.name in READS and not keeps_old_values(it, op) for it, op, _ in uses
     )
     is_open = any(each.is_open for each, *_ in uses)
     is_hot = is_read_back or not any(op and op.name in READS for _, op, _ in uses)
-    return span > (LONG_SPAN if is_open or not is_hot else LONG_SPAN_IF_READ_BACK)
+    return choices > (
+        MANY_CHOICES if is_eager or is_open or not is_hot else MANY_CHOICES_IF_READ_BACK
+    )
 
 
 def _uses(loop: Loop, first: Var) -> Iterator[tuple[Loop, Op | None, Var]]:

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -59,6 +59,7 @@ class Loop:
     # Counters and flags that JAX shares among all rows, but of which a kernel keeps a copy in each.
     # The copies stop at different turns, and JAX's value is the largest of them.
     maxima: frozenset[Var] = frozenset()
+    has_large_tables: bool = False  # see `global_arrays.py`
     is_reproducible: bool = False  # see `Program` in `row_ir/ir.py`
     grid: Grid | None = None  # set once each point of a grid is a row
 
@@ -185,6 +186,20 @@ def loop_of(jaxpr: Any, consts: int, carries: int, **fields: Any) -> tuple[Loop,
     ends = Ends(inputs, inputs[consts : consts + carries], outputs[carries:])
     nexts = dict(zip(ends.carries, outputs, strict=False))
     return Loop(ops, nexts, inputs[consts + carries :], ends.ys, **fields).but(), ends
+
+
+def nested_products(
+    loop: Loop, ops: Sequence[Op], is_fixed: Callable[[Var], bool], enters_while: bool = True
+) -> Iterator[tuple[Loop, Op, list[bool]]]:
+    """Yields each product with the loop that holds it, and which of its operands never change."""
+    for op in ops:
+        if op.name == "dot_general":
+            yield loop, op, list(map(is_fixed, op.invars))
+        elif op.name == "inner_loop" and (enters_while or not op.params["loop"].is_open):
+            inner = op.params["loop"]
+            named = zip(inner.consts, op.invars, strict=False)
+            fixed = {name for name, var in named if is_fixed(var)}
+            yield from nested_products(inner, inner.ops, fixed.__contains__, enters_while)
 
 
 def chain(passes: Sequence[Pass], run: Run) -> Run:

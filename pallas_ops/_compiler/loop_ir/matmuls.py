@@ -6,12 +6,12 @@ and its large products there are called *matmuls*.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from .loop import Loop
+from .loop import Loop, nested_products
 from .ops import Op, dtype_of, free_axes, shape_of
 
 _SHORTEST_SIDE = 8
@@ -37,17 +37,8 @@ def _terms(op: Op, shape: ShapeOf, thinnest: int) -> int:
 @functools.lru_cache(maxsize=64)
 def changes_weights(loop: Loop) -> bool:
     """Whether the recurrent path has large products of two changing matrices, at any depth."""
-
-    def changing(ops: Sequence[Op], is_fixed: Callable[[Var], bool]) -> Iterator[int]:
-        for op in ops:
-            if op.name == "inner_loop":
-                named = zip(op.params["loop"].consts, op.invars, strict=False)
-                fixed = {name for name, var in named if is_fixed(var)}
-                yield from changing(op.params["loop"].ops, fixed.__contains__)
-            elif op.name == "dot_general" and not any(map(is_fixed, op.invars)):
-                yield _terms(op, shape_of, _SHORTEST_SIDE)
-
-    terms = list(changing(loop.core, loop.is_fixed))
+    found = nested_products(loop, loop.core, loop.is_fixed)
+    terms = [_terms(op, shape_of, _SHORTEST_SIDE) for _, op, fixed in found if not any(fixed)]
     return max(terms, default=0) >= _LARGE_TERMS or sum(terms) >= _MANY_TERMS
 
 

@@ -18,7 +18,7 @@ WRITES = frozenset({"scatter-add", "scatter-sub", *OVERWRITES, *_COMBINING})
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
 
 
-def span(write: Op) -> int:
+def choices(write: Op) -> int:
     """The number of positions that a write's indices choose among."""
     shape = shape_of(write.invars[0])
     if write.primitive.name == "dynamic_update_slice":
@@ -46,7 +46,7 @@ def count(write: Op) -> int:
 
 def is_single(write: Op) -> bool:
     """Whether the write has one window in each batch of the array, so that no updates collide."""
-    return count(write) == 1 and span(write) > 0
+    return count(write) == 1 and choices(write) > 0
 
 
 def overwritten(write: Op, array: Array, *others: Array) -> Array:
@@ -152,7 +152,7 @@ def add_all(write: Op, total: Array, streams: Sequence[Array]) -> Array:
     indices, updates, numbers, mode = _as_scatter(write, streams)
     # With one write a step, and at least as many positions as steps, the index is assumed to be a
     # counter, so that no writes collide.
-    is_lone = math.prod(indices.shape[:-1]) == len(indices) <= span(write)
+    is_lone = math.prod(indices.shape[:-1]) == len(indices) <= choices(write)
     if is_lone or not jnp.issubdtype(total.dtype, jnp.floating) or not updates.size:
         return lax.scatter_add(total, indices, updates.astype(total.dtype), numbers, mode=mode)
     wide, updates = (each.astype(wide_dtype(total.dtype)) for each in (total, updates))

@@ -18,6 +18,7 @@ _CROWDED_LANES, _CROWDED_SCALARS = 64, 16_000  # the latter for all of a team's 
 _GRID_HANDICAP, _STRIPS_HANDICAP = 1.3, 1.1
 _MOST_IN_A_STRIP, _LEAST_IN_A_STRIP = 32 * 1024, 1024  # elements of a row, in any one value
 _MOST_IN_ALL_STRIPS = 2**22  # One block would take far longer over more than the whole GPU does.
+_MOST_SPILLED = 300  # registers. Fewer cost less than the barriers that strips add.
 _STRIP_SIZES = 3  # that are tried, since each plans the whole loop again
 
 
@@ -75,7 +76,9 @@ def _is_crowded(target: Target, fit: _Fit) -> bool:
 def _is_strained(target: Target, fit: _Fit) -> bool:
     """Whether a team spills registers, or would be slow to compile."""
     teams = (each for each in fit.plans if isinstance(each, TeamPlan))
-    return any(each.spilled or each.scalars > target.wishes.quick_scalars for each in teams)
+    return any(
+        it.spilled > _MOST_SPILLED or it.scalars > target.wishes.quick_scalars for it in teams
+    )
 
 
 def _in_strips(target: Target, loop: Loop, whole: _Fit | None) -> _Fit | None:

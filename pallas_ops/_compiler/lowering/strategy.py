@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
 from jax.extend.core import Var
 
 from pallas_ops._compiler.kernel_ir.target import Target
+from pallas_ops._compiler.loop_ir import global_arrays
 from pallas_ops._compiler.loop_ir.loop import Loop
 from pallas_ops._compiler.loop_ir.ops import aval_of, dtype_of, free_variables, needed, shape_of
 from pallas_ops._compiler.passes import products, split
@@ -46,7 +48,7 @@ def choose(target: Target, loop: Loop) -> Loop:
     if not found or (has_while and not products.outgrow_teams(loop, found)):
         return _on_teams(loop, target).loop
     try:
-        on_tiles = rows_of(inside_of(replace(loop, products=found)), target)
+        on_tiles = _on_tiles(replace(loop, products=found), target)
     except ObstacleError:
         with contextlib.suppress(ObstacleError):
             return _on_teams(loop, target).loop
@@ -78,7 +80,27 @@ def choose(target: Target, loop: Loop) -> Loop:
     return on_tiles.loop
 
 
+def _with_room(attempt: Callable[[Loop], Rows], loop: Loop) -> Rows:
+    """Tries a strategy, and then again with all tables in global memory if that moves any."""
+    try:
+        return attempt(loop)
+    except ObstacleError:
+        roomy = replace(loop, has_large_tables=True)
+        if global_arrays.of(roomy).versions != global_arrays.of(loop).versions:
+            with contextlib.suppress(ObstacleError):
+                return attempt(roomy)
+        raise
+
+
+def _on_tiles(loop: Loop, target: Target) -> Rows:
+    return _with_room(lambda each: rows_of(inside_of(each), target), loop)
+
+
 def _on_teams(loop: Loop, target: Target) -> Rows:
+    return _with_room(functools.partial(_wide_or_lean, target), loop)
+
+
+def _wide_or_lean(target: Target, loop: Loop) -> Rows:
     inside = inside_of(loop)
     try:
         return rows_of(inside, target)

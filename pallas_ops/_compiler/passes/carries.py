@@ -141,7 +141,7 @@ def _private_writes(loop: Loop) -> dict[Var, Op]:
         op = loop.makers.get(after)
         if op and op.name in windows.WRITES and op.invars[0] is carry:
             is_private = loop.readers[carry] == [op] and loop.readers[after] == [None]
-            if is_private and windows.span(op) > min(_SMALL_BUFFER, loop.length - 1):
+            if is_private and windows.choices(op) > min(_SMALL_BUFFER, loop.length - 1):
                 writes[carry] = op
     return writes
 

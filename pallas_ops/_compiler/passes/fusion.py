@@ -109,10 +109,12 @@ def peak_bytes(
         own = [
             var for var in op.outvars if var in stored and var not in buffers and var not in kept
         ]
-        spans = [(bytes_of(var), ends.get(var, position)) for var in own if op.name != "constant"]
+        lifetimes = [
+            (bytes_of(var), ends.get(var, position)) for var in own if op.name != "constant"
+        ]
         known = workspace(op)
-        spans.append((_workspace(op, workspace) if known is None else known, position))
-        for size, last in spans:
+        lifetimes.append((_workspace(op, workspace) if known is None else known, position))
+        for size, last in lifetimes:
             changes[position] += size
             changes[last + 1] -= size
     return max(itertools.accumulate(changes))

@@ -15,7 +15,7 @@ from jax.extend.core import Var
 
 from pallas_ops._compiler.loop_ir import windows
 from pallas_ops._compiler.loop_ir.global_arrays import (
-    LONG_SPAN,
+    MANY_CHOICES,
     READS,
     carry_giving,
     keeps_old_values,
@@ -48,15 +48,15 @@ def masked(ops: Sequence[Op], first: Var, last: Var, mask: Mask) -> list[Op] | N
     Returns None unless writes to a long array are all that lies between the two. A read between
     them sees a masked version, so the caller must discard its result where the mask is false.
     """
-    if max(shape_of(last), default=0) <= LONG_SPAN:
+    if max(shape_of(last), default=0) <= MANY_CHOICES:
         return None
-    result, span = _masked(ops, first, last, mask)
-    return result if span > LONG_SPAN else None
+    result, choices = _masked(ops, first, last, mask)
+    return result if choices > MANY_CHOICES else None
 
 
 def _masked(ops: Sequence[Op], first: Var, last: Var, mask: Mask) -> tuple[list[Op] | None, int]:
-    """Returns the masked operations or None, and the longest span of any of the writes."""
-    result, span = list(ops), 0
+    """Returns the masked operations or None, and the most positions that a write may choose."""
+    result, choices = list(ops), 0
     for place, op in reversed(list(enumerate(ops))):
         if last is first or last not in op.outvars:
             continue
@@ -67,14 +67,16 @@ def _masked(ops: Sequence[Op], first: Var, last: Var, mask: Mask) -> tuple[list[
         )
         if new is None:
             return None, 0
-        result[place : place + 1], last, span = new, before, max(span, own)
-    return (result, span) if last is first else (None, 0)
+        result[place : place + 1], last, choices = new, before, max(choices, own)
+    return (result, choices) if last is first else (None, 0)
 
 
 def _masked_loop(op: Op, result: Var, mask: Mask) -> tuple[list[Op] | None, int]:
     inner, carry, flags = op.params["loop"], carry_giving(op, result), like(mask.flags)
-    body, span = _masked(inner.ops, carry, inner.carries[carry], mask._replace(flags=flags))
-    return None if body is None else [with_body(op, inner.but(ops=body), {flags: mask.flags})], span
+    body, choices = _masked(inner.ops, carry, inner.carries[carry], mask._replace(flags=flags))
+    return None if body is None else [
+        with_body(op, inner.but(ops=body), {flags: mask.flags})
+    ], choices
 
 
 def _masked_write(op: Op, mask: Mask) -> tuple[list[Op] | None, int]:
@@ -88,7 +90,7 @@ def _masked_write(op: Op, mask: Mask) -> tuple[list[Op] | None, int]:
     choose = functools.partial(_new_or_old, op, [runs[own] for own in mask.axes], mask.is_negated)
     invars = list(op.invars)
     (invars[windows.updates_position(op)],) = apply(ops, choose, mask.flags, *op.invars)
-    return [*ops, replace(op, invars=invars)], windows.span(op)
+    return [*ops, replace(op, invars=invars)], windows.choices(op)
 
 
 def _new_or_old(
@@ -183,7 +185,7 @@ def without_selects(loop: Loop) -> Loop:
         if (
             op.name == "select_n"
             and len(op.invars) == 3
-            and max(shape_of(op.outvars[0]), default=0) > LONG_SPAN
+            and max(shape_of(op.outvars[0]), default=0) > MANY_CHOICES
         ):
             flags, *cases = op.invars
             for is_negated, (old, new) in (False, cases), (True, cases[::-1]):

@@ -217,7 +217,7 @@ def elements_in_row(loop: Loop, op: Op, axes: Axes) -> int:
         return depth * axes.local_size(op.outvars[0])
     if op.name in windows.WRITES:  # Each update is tested against every position it may go to.
         updates = op.invars[windows.updates_position(op)]
-        return max(axes.local_size(op.outvars[0]), axes.local_size(updates) * windows.span(op))
+        return max(axes.local_size(op.outvars[0]), axes.local_size(updates) * windows.choices(op))
     inner = op.params["loop"].ops if op.name == "inner_loop" else ()
     variables = op.outvars if op.name in ("gather", "dynamic_slice") else (*op.invars, *op.outvars)
     weights = {weights_of(loop, each) for each in loop.products} if inner else ()

@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.extend.core import Var
 
 from pallas_ops._compat import compat_trace
-from pallas_ops._compiler.loop_ir.loop import Kind, Loop, Results, Run
+from pallas_ops._compiler.loop_ir.loop import Kind, Loop, Results, Run, nested_products
 from pallas_ops._compiler.loop_ir.ops import (
     Op,
     Values,
@@ -51,10 +51,10 @@ def is_gemm(loop: Loop, op: Op) -> bool:
 
 def by_weights(loop: Loop) -> dict[Op, int]:
     """Maps each GEMM on the recurrent path, at any depth, to the operand index of its weights."""
-    found = dict(_by_weights(loop, loop.core, loop.is_fixed, enters_while=True))
+    found = dict(_by_weights(loop, loop.core, enters_while=True))
     if not loop.open_loops or outgrow_teams(loop, found):
         return found
-    return dict(_by_weights(loop, loop.core, loop.is_fixed))
+    return dict(_by_weights(loop, loop.core))
 
 
 def outgrow_teams(loop: Loop, found: Mapping[Op, int]) -> bool:
@@ -73,19 +73,12 @@ def _has_votes(loop: Loop) -> bool:
 
 
 def _by_weights(
-    loop: Loop, ops: Sequence[Op], is_fixed: Callable[[Var], bool], enters_while: bool = False
+    loop: Loop, ops: Sequence[Op], enters_while: bool = False
 ) -> Iterator[tuple[Op, int]]:
-    for op in ops:
-        if op.name == "inner_loop" and (enters_while or not op.params["loop"].is_open):
-            inner = op.params["loop"]
-            fixed = {
-                name for name, var in zip(inner.consts, op.invars, strict=False) if is_fixed(var)
-            }
-            yield from _by_weights(inner, inner.ops, fixed.__contains__, enters_while)
-        elif is_gemm(loop, op) and sum(map(is_fixed, op.invars)) == 1:
-            dtypes = {dtype_of(var) for var in (*op.invars, *op.outvars)}
-            if dtypes <= {FLOAT32, *HALVES}:
-                yield op, int(is_fixed(op.invars[1]))
+    for body, op, fixed in nested_products(loop, ops, loop.is_fixed, enters_while):
+        dtypes = {dtype_of(var) for var in (*op.invars, *op.outvars)}
+        if sum(fixed) == 1 and is_gemm(body, op) and dtypes <= {FLOAT32, *HALVES}:
+            yield op, int(fixed[1])
 
 
 def weights_of(loop: Loop, product: Op) -> Var:
@@ -105,7 +98,7 @@ def weights_of(loop: Loop, product: Op) -> Var:
 def _reshapeable(loop: Loop) -> dict[Op, int]:
     """The products that feed a carry, and whose weights may be cut or joined."""
     feeding = needed(loop.ops, loop.carries.values())
-    found = _by_weights(loop, feeding, loop.is_fixed)
+    found = _by_weights(loop, feeding)
     return {
         op: side
         for op, side in found

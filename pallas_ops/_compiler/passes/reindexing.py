@@ -34,8 +34,8 @@ def operand_axes(op: Op, result: Along) -> Sequence[int | None] | None:
         return None
     found = []
     for var, labels in zip(op.invars, signature.operands, strict=True):
-        pairs = enumerate(zip(labels, shape_of(var), strict=True))
-        found.append(next((i for i, it in pairs if it == (label, shape[result.axis])), None))
+        axes = {pair: i for i, pair in enumerate(zip(labels, shape_of(var), strict=True))}
+        found.append(axes.get((label, shape[result.axis])))
     return found
 
 

@@ -135,22 +135,22 @@ class _Fission:
         self.order = {var: number for number, var in enumerate(loop.kinds)}
         own = {carry: number for number, group in enumerate(groups) for carry in group}
         # The last group that each value depends on, and the first whose carries need it.
-        self.homes = dict.fromkeys(loop.inputs, -1) | own
+        self.last_groups = dict.fromkeys(loop.inputs, -1) | own
         for op in loop.ops:
-            home = max(map(self.homes.__getitem__, op.invars), default=-1)
-            self.homes |= dict.fromkeys(op.outvars, home)
+            last = max(map(self.last_groups.__getitem__, op.invars), default=-1)
+            self.last_groups |= dict.fromkeys(op.outvars, last)
         self.first_needs: dict[Var, int] = {}
         for number, group in enumerate(groups):
             nexts = map(loop.carries.__getitem__, group)
             for op in loop.graph.needed(nexts, self.first_needs.__contains__):
                 self.first_needs |= dict.fromkeys(op.outvars, number)
-        self.ys, self.sums = self._by_home(loop.ys), self._by_home(loop.sums)
+        self.ys, self.sums = self._by_group(loop.ys), self._by_group(loop.sums)
         self._made: dict[tuple, Loop] = {}  # A piece that was checked need not be planned again.
 
-    def _by_home(self, outputs: Sequence[Var]) -> list[list[tuple[int, Var]]]:
+    def _by_group(self, outputs: Sequence[Var]) -> list[list[tuple[int, Var]]]:
         found: list[list[tuple[int, Var]]] = [[] for _ in self.groups]
         for number, var in enumerate(outputs):
-            found[max(self.homes[var], 0)].append((number, var))
+            found[max(self.last_groups[var], 0)].append((number, var))
         return found
 
     def pieces(self, bounds: Sequence[int]) -> list[Loop]:
@@ -158,13 +158,13 @@ class _Fission:
         handed: list[dict[Var, None]] = [{} for _ in bounds]  # by the piece that computes them
         for number, (start, end) in reversed(list(enumerate(itertools.pairwise(bounds)))):
             result.append(self.piece(start, end, handed[number]))
-            for var in (each for each in result[-1].xs if self.homes[each] >= 0):
-                handed[bisect.bisect(bounds, self.homes[var]) - 1][var] = None
+            for var in (each for each in result[-1].xs if self.last_groups[each] >= 0):
+                handed[bisect.bisect(bounds, self.last_groups[var]) - 1][var] = None
         return result[::-1]
 
     def piece(self, start: int, end: int, handed: Iterable[Var]) -> Loop:
         """The loop for groups `start` up to `end`. It stacks `handed` for later loops to read."""
-        own = tuple(each for each in handed if start <= self.homes[each] < end)
+        own = tuple(each for each in handed if start <= self.last_groups[each] < end)
         if (start, end, own) not in self._made:
             self._made[start, end, own] = self._piece(start, end, own)
         return self._made[start, end, own]
@@ -179,7 +179,7 @@ class _Fission:
         outputs = [*carries.values(), *ys, *handed, *sums]
 
         def is_earlier(var: Var) -> bool:
-            return 0 <= self.homes[var] < start
+            return 0 <= self.last_groups[var] < start
 
         # What an earlier loop computes anyway is not computed again.
         ops = loop.graph.needed(
@@ -191,6 +191,8 @@ class _Fission:
         # Stream the fewest bytes from which this piece can recompute what it needs of earlier ones.
         cut = cheapest_cut(free, filter(is_earlier, read), lambda it: bytes_of(it) * is_earlier(it))
         streams = sorted(filter(is_earlier, cut), key=self.order.__getitem__)
-        given = (it for it in free_variables(ops, outputs) if self.homes[it] < 0 and loop.kinds[it])
+        given = (
+            it for it in free_variables(ops, outputs) if self.last_groups[it] < 0 and loop.kinds[it]
+        )
         xs = [*sorted(given, key=self.order.__getitem__), *streams]
         return loop.but(ops=ops, carries=carries, xs=xs, ys=[*ys, *handed], sums=sums)

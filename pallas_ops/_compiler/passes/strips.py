@@ -23,6 +23,7 @@ from pallas_ops._compiler.row_ir.elementwise import ON_BOOLEANS, is_aligned
 from pallas_ops._compiler.row_ir.maps import BOOL, identity
 from pallas_ops._compiler.row_ir.rules import RULES, obstacles
 
+from .cut import compared_selections
 from .decompose import INNER_LOOP
 from .inner import hoisted, pruned, with_body
 from .partition import elements_in_row, part_of
@@ -140,7 +141,8 @@ class _Miner:
                 is_wide = var not in known and self.axes.local_size(var) > _THIN * length
                 if shape[axis] != length or (is_wide and sources is None):
                     return None
-        return _Reduction(op, axes, parts)
+        is_exact = not _compared(body).isdisjoint([op, *parts.values()])
+        return None if is_exact else _Reduction(op, axes, parts)
 
     def _beside(
         self, body: Loop, known: Set[Var], parts: Collection[Along]
@@ -184,6 +186,16 @@ class _Miner:
         """Whether a reduction keeps a whole strip of totals, and so waits for no other lane."""
         is_sized = self.axes.knows(op.outvars[0]) and op.name in COMBINERS
         return self.axes.local_size(op.invars[0]) == length if is_sized else op.name in COMBINERS
+
+
+@functools.lru_cache(maxsize=16)
+def _compared(body: Loop) -> set[Op]:
+    """The operations of each test like `x == x.max()`. Two copies of `x` might round apart."""
+    found = set[Op]()
+    for op in body.ops:
+        path = list(compared_selections(op, body.makers))
+        found.update([op, *path] if any(each.name in COMBINERS for each in path) else ())
+    return found
 
 
 def _inside(op: Op, known: Set[Var]) -> tuple[Loop, set[Var]]:

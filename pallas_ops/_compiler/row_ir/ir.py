@@ -150,8 +150,19 @@ class Program:
 
     @functools.cached_property
     def global_arrays(self) -> list[int]:
-        """The numbers of the inputs that are updated in place."""
+        """The numbers of the inputs that stay in global memory."""
         return [i for i, port in enumerate(self.inputs) if port.node.home is not None]
+
+    @functools.cached_property
+    def updated(self) -> list[int]:
+        """The numbers of the inputs whose arrays take their results.
+
+        Besides global arrays, these are the carries of a block that trains a model by itself. In a
+        loop of XLA's, each of those many arrays would otherwise be copied back after the kernel.
+        """
+        carries = enumerate(self.carries if self.matmuls else (), len(self.consts))
+        own = (i for i, port in carries if set(port.axes).issuperset(range(len(self.rows))))
+        return sorted({*self.global_arrays, *own})
 
     @property
     def dtypes(self) -> set[np.dtype]:

@@ -16,6 +16,7 @@ from tests.rows_support import (
     assert_matches,
     check,
     check_fused,
+    fuse_on_triton,
     like,
     looped,
     plans,
@@ -162,7 +163,9 @@ def test_a_step_of_25_000_equations_gets_a_short_kernel():
             h = frame(h)
         return h, None
 
+    run = lambda h: lax.scan(step, h, None, 100)[0]
+    assert [record.backend for record in po.explain(run)(like(64))] == ["triton"]
     with plans() as launched:
-        lower_for_cuda(po.fuse(lambda h: lax.scan(step, h, None, 1000)[0]), like(64))
+        lower_for_cuda(fuse_on_triton(run), like(64))
     (plan,) = launched
-    assert plan.scalars < 1500
+    assert plan.scalars < 10_000

@@ -11,6 +11,7 @@ from jax import lax
 
 import pallas_ops as po
 from pallas_ops._compiler.lowering import kernel
+from pallas_ops._compiler.passes import strips
 from pallas_ops._compiler.row_ir.ir import nested
 from tests.rows_support import (
     assert_matches,
@@ -89,11 +90,20 @@ def test_a_reduction_that_reads_an_earlier_one():
         def step(w, _):
             scores = x @ w
             weights = jax.nn.softmax(scores / scores.std())
-            return w + weights @ x, (scores.argmax(), (scores > 0).any(), scores.min())
+            return w + weights @ x, ((scores > 0).any(), scores.min())
 
         return scan(step, w, None, STEPS)
 
     check(function, normal(2, (FEATURES,)), data(203)[0], strip=400)
+
+
+def test_a_maximum_that_is_compared_with_its_terms_stays_whole():
+    function = descending(lambda w, x: jnp.sin(x @ w).max())
+    args = normal(2, (FEATURES,)), data(200)[0]
+    with mock.patch.object(strips, "_Strips", side_effect=strips._Strips) as made, plans(strip=200):
+        actual = compiled(function, on_triton, *args)(*args)
+    assert not made.called
+    assert_matches(actual, by_lax(function, *args))
 
 
 def test_integers_products_and_flags():

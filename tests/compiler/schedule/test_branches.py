@@ -14,7 +14,7 @@ import pallas_ops as po
 from pallas_ops._compiler.kernel_ir import branches
 from pallas_ops._compiler.kernel_ir.code import Code
 from pallas_ops._compiler.lowering.strategy import _searched
-from pallas_ops._compiler.schedule.teams import cells, writer
+from pallas_ops._compiler.schedule.teams import scalarise, writer
 from pallas_ops._compiler.schedule.teams.cells import Cells, TooManyCellsError
 from pallas_ops._compiler.schedule.teams.scalarise import scalarised
 from tests.interpreters import threads
@@ -220,7 +220,7 @@ def test_an_untaken_branch_does_not_run(eagerly):
 
 @pytest.mark.parametrize("words", [2, 3, 5])
 def test_a_branch_may_overwrite_the_cells_of_its_step(eagerly, monkeypatch, words):
-    monkeypatch.setattr(cells, "_RING_CELLS", 64 * words)
+    monkeypatch.setattr(scalarise, "RING_CELLS", 64 * words)
     check(trained(every_third), *arguments("block"), strategy="block")
 
 
@@ -230,7 +230,7 @@ def test_the_interpreter_sees_a_branch_that_ends_with_no_barrier(eagerly, monkey
         turn = lambda h: jnp.sin(h) + jnp.roll(jnp.cos(h), 33)
         return turn(jnp.where(flag, turn(h), h)), None
 
-    monkeypatch.setattr(cells, "_RING_CELLS", 64)  # Both exchanges then use the same cells.
+    monkeypatch.setattr(scalarise, "RING_CELLS", 64)  # Both exchanges then use the same cells.
     monkeypatch.setattr(writer.Barriers, "finish_accesses", lambda _: None)
     with pytest.raises(Exception, match="race"):
         check(lambda scan, *it: scan(step, *it), normal(0, (64,)), np.bool([1, 0, 1]), lanes=64)

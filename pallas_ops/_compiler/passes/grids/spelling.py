@@ -243,7 +243,7 @@ def _replaced(array: Array, starts: Sequence[int], update: Array, combiner: str 
 
 def _is_sparse(write: Op) -> bool:
     updates = write.invars[windows.updates_position(write)]
-    return windows.span(write) >= _LARGE_WINDOW and dtype_of(updates).kind != "b"
+    return windows.choices(write) >= _LARGE_WINDOW and dtype_of(updates).kind != "b"
 
 
 def numbered(shape: Sequence[int]) -> Array:

@@ -82,7 +82,7 @@ def positions(x: Array, axis: int, dtype: DTypeLike = np.int32) -> Array:
     return lax.broadcasted_iota(dtype, x.shape, axis % x.ndim)
 
 
-def span(x: Array, axis: int, start: int, stop: int | None = None, stride: int = 1) -> Array:
+def sliced(x: Array, axis: int, start: int, stop: int | None = None, stride: int = 1) -> Array:
     axis %= x.ndim
     if (start, stride) == (0, 1) and stop in (None, x.shape[axis]):
         return x

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arrays import at, broadcast_to, cast, pad, positions, repeated, span, where
+from .arrays import at, broadcast_to, cast, pad, positions, repeated, sliced, where
 from .matrices import (
     COLUMNS,
     ROWS,
@@ -36,7 +36,7 @@ def cholesky(matrix: Array) -> tuple[Array, Array]:
         root = lax.sqrt(pivot)
         below = where(positions(column, -1) > index, scale(column, 1 / root), 0)
         finished = with_element(below, index, cast(root, below.dtype))
-        multiples = conjugate(scale(span(lower, -1, 1), 1 / root))
+        multiples = conjugate(scale(sliced(lower, -1, 1), 1 / root))
         return definite & (pivot > 0), Elimination(finished, multiples, below)
 
     definite, columns = sweep(step, matrix.shape[-1], lax.full(matrix.shape[:-2], True), matrix.mT)
@@ -64,7 +64,7 @@ def lu(matrix: Array) -> list[Array]:
     batch, (height, length) = matrix.shape[:-2], matrix.shape[-2:]
 
     def step(index: Index, state: list[Array], columns: Array) -> tuple[list[Array], Elimination]:
-        (places, swaps), column, rest = state, at(columns, STACK, 0), span(columns, STACK, 1)
+        (places, swaps), column, rest = state, at(columns, STACK, 0), sliced(columns, STACK, 1)
         sizes = where(places >= index, pivot_size(column), -1)
         is_largest = (sizes == broadcast_to(greatest(sizes), sizes.shape)) | (sizes != sizes)
         swap = lax.reduce_min(where(is_largest, places, height - 1), [len(batch)])
@@ -112,11 +112,11 @@ def substitute(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
     size, solved, negated = a.shape[-1], list[Array](), list[Array]()
     for start in range(0, size, _BLOCK_ROWS):
         stop = min(start + _BLOCK_ROWS, size)
-        block, equations = span(b, ROWS, start, stop), span(a, ROWS, start, stop)
+        block, equations = sliced(b, ROWS, start, stop), sliced(a, ROWS, start, stop)
         for index, row in enumerate(negated):
-            factors = broadcast_to(span(equations, COLUMNS, index, index + 1), block.shape)
+            factors = broadcast_to(sliced(equations, COLUMNS, index, index + 1), block.shape)
             # A sum is dealt out as its first term is, and b may have come dealt out by rows.
-            block = lax.add(lax.mul(factors, span(row, ROWS, 0, stop - start)), block)
-        solved += _solve_block(span(equations, COLUMNS, start, stop), block, unit_diagonal)
+            block = lax.add(lax.mul(factors, sliced(row, ROWS, 0, stop - start)), block)
+        solved += _solve_block(sliced(equations, COLUMNS, start, stop), block, unit_diagonal)
         negated += [repeated(-row, ROWS, _BLOCK_ROWS) for row in solved[start:]]
     return jnp.stack(solved, ROWS)

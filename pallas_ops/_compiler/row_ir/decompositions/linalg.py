@@ -12,7 +12,18 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from . import larger
-from .arrays import at, broadcast_to, cast, is_complex, pad, positions, repeated, span, where, widen
+from .arrays import (
+    at,
+    broadcast_to,
+    cast,
+    is_complex,
+    pad,
+    positions,
+    repeated,
+    sliced,
+    where,
+    widen,
+)
 from .decomposition import Decomposition, operand_type
 from .matrices import COLUMNS, MAX_SIZE, ROWS, conjugate, outer, pivot_size, scale
 
@@ -37,8 +48,8 @@ def _cholesky(matrix: Array) -> tuple[Array, Array]:
         root = lax.sqrt(pivot)
         finished = repeated(cast(root, matrix.dtype), -1, 1)
         if done + 1 < size:
-            below = scale(span(column, -1, 1), 1 / root)
-            matrix = span(span(matrix, ROWS, 1), COLUMNS, 1) - outer(below, conjugate(below))
+            below = scale(sliced(column, -1, 1), 1 / root)
+            matrix = sliced(sliced(matrix, ROWS, 1), COLUMNS, 1) - outer(below, conjugate(below))
             finished = lax.concatenate([finished, below], below.ndim - 1)
         columns.append(pad(finished, -1, done, 0))
     return jnp.stack(columns, COLUMNS), definite
@@ -58,11 +69,11 @@ def _eliminate(rows: Array, pivot_row: Array, step: int) -> Array:
     pivot = at(pivot_row, -1, step)
     # Under a zero pivot the column is all zeros, and stays so.
     multipliers = scale(at(rows, COLUMNS, step), 1 / where(pivot == 0, 1, pivot))
-    pieces = [span(rows, COLUMNS, 0, step)] if step else []
+    pieces = [sliced(rows, COLUMNS, 0, step)] if step else []
     pieces.append(repeated(multipliers, COLUMNS, 1))
     if step + 1 < rows.shape[COLUMNS]:
-        update = outer(multipliers, span(pivot_row, -1, step + 1))
-        pieces.append(span(rows, COLUMNS, step + 1) - update)
+        update = outer(multipliers, sliced(pivot_row, -1, step + 1))
+        pieces.append(sliced(rows, COLUMNS, step + 1) - update)
     return lax.concatenate(pieces, rows.ndim - 1)
 
 
@@ -79,7 +90,7 @@ def lu(matrix: Array) -> list[Array]:
             break
         offset = lax.argmax(pivot_size(at(rows, COLUMNS, step)), rows.ndim - 2, np.int32)
         pivot_row = _choose(rows, ROWS, offset)
-        first, rest = at(rows, ROWS, 0), span(rows, ROWS, 1)
+        first, rest = at(rows, ROWS, 0), sliced(rows, ROWS, 1)
         vacated = positions(rest, ROWS) + 1 == broadcast_to(offset, rest.shape)
         rest = lax.select(vacated, repeated(first, ROWS, rest.shape[ROWS]), rest)
         rows = _eliminate(rest, pivot_row, step)
@@ -114,9 +125,9 @@ def _substitute(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
             row = scale(row, 1 / at(column, -1, index))
         solved.append(row)
         if lower and index + 1 < size:
-            b = span(b, ROWS, 1) - outer(span(column, -1, index + 1), row)
+            b = sliced(b, ROWS, 1) - outer(sliced(column, -1, index + 1), row)
         elif not lower and index:
-            b = span(b, ROWS, 0, index) - outer(span(column, -1, 0, index), row)
+            b = sliced(b, ROWS, 0, index) - outer(sliced(column, -1, 0, index), row)
     return jnp.stack(solved if lower else solved[::-1], ROWS)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arrays import at, broadcast_to, is_complex, positions, repeated, span, where
+from .arrays import at, broadcast_to, is_complex, positions, repeated, sliced, where
 
 MAX_SIZE = 32
 ROWS, COLUMNS = -2, -1
@@ -92,14 +92,14 @@ def sweep[State](
         finished = []
         for index in range(count):
             state, (column, multiples, vector) = step(index, state, columns)
-            columns = span(columns, STACK, 1) - outer(multiples, vector)
+            columns = sliced(columns, STACK, 1) - outer(multiples, vector)
             finished.append(repeated(column, STACK, 1))
         return state, lax.concatenate([*finished, columns], columns.ndim - 2)
 
     def turn(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         state, (column, multiples, vector) = step(index, *carry)
         multiples = where(positions(multiples, -1) < width - 1 - index, multiples, 0)
-        return state, rotated(span(carry[1], STACK, 1) - outer(multiples, vector), column)
+        return state, rotated(sliced(carry[1], STACK, 1) - outer(multiples, vector), column)
 
     state, columns = repeat(turn, range(count), (state, columns))
     return state, columns if count == width else jnp.roll(columns, count, STACK)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
-from .arrays import as_signed, cast, is_complex, is_float, pad, positions, repeated, span, where
+from .arrays import as_signed, cast, is_complex, is_float, pad, positions, repeated, sliced, where
 from .decomposition import Decomposition, operand_type
 
 MAX_SORTED = 16_384
@@ -101,7 +101,7 @@ def _sorting_order(keys: list[Array], axis: int) -> Array:
 
     start: Any = [*keys, positions(keys[0], axis)], jnp.int32(2), jnp.int32(1)
     (keys, *_), _ = lax.scan(exchange, start, length=levels * (levels + 1) // 2)
-    return span(keys[-1], axis, 0, size)
+    return sliced(keys[-1], axis, 0, size)
 
 
 def sort(*operands: Array, dimension: int, is_stable: bool, num_keys: int) -> Sequence[Array]:
@@ -114,8 +114,8 @@ def sort(*operands: Array, dimension: int, is_stable: bool, num_keys: int) -> Se
         keys.append(positions(keys[0], axis))  # ties can be told apart, so keep their order
     arrays = [*keys, *operands]
     for distance, bit, wanted in _merge_exchange_passes(size):
-        lows = [span(x, axis, 0, size - distance) for x in arrays]
-        highs = [span(x, axis, distance) for x in arrays]
+        lows = [sliced(x, axis, 0, size - distance) for x in arrays]
+        highs = [sliced(x, axis, distance) for x in arrays]
         paired = (positions(lows[0], axis) & bit) == wanted
         swap = where(paired, _precedes(highs[: len(keys)], lows[: len(keys)]), False)
         takes_high, takes_low = pad(swap, axis, 0, distance), pad(swap, axis, distance, 0)
@@ -150,9 +150,9 @@ def top_k(x: Array, *, k: int, axis: int, **_: Any) -> Sequence[Array]:
         keys, indices = _pick_largest(keys, k, axis)
     elif k:
         inverted, indices = lax.sort((~keys, positions(x, axis)), axis, num_keys=2)
-        keys, indices = ~span(inverted, axis, 0, k), span(indices, axis, 0, k)
+        keys, indices = ~sliced(inverted, axis, 0, k), sliced(indices, axis, 0, k)
     else:
-        return span(x, axis, 0, 0), span(positions(x, axis), axis, 0, 0)
+        return sliced(x, axis, 0, 0), sliced(positions(x, axis), axis, 0, 0)
     if is_float(x):
         return lax.bitcast_convert_type(_flip_negatives(keys), x.dtype), indices
     return cast(keys, x.dtype), indices

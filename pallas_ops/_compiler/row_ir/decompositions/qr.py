@@ -23,7 +23,7 @@ from .arrays import (
     pad,
     positions,
     repeated,
-    span,
+    sliced,
     where,
     widen,
 )
@@ -115,10 +115,10 @@ def _reflect_by_all(stack: Array, stored: Array, taus: Array, reverse: bool) -> 
         return stack
 
     def turn(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        stack, column, rest = state[0], at(state[1], STACK, 0), span(state[1], STACK, 1)
+        stack, column, rest = state[0], at(state[1], STACK, 0), sliced(state[1], STACK, 1)
         return _reflect_by_stored(stack, column, taus, index), rotated(rest, column)
 
-    stored = span(stored, STACK, 0, count)
+    stored = sliced(stored, STACK, 0, count)
     return repeat(turn, indices, (stack, jnp.flip(stored, STACK) if reverse else stored))[0]
 
 
@@ -129,14 +129,16 @@ def _no_taus(columns: Array) -> Array:
 def geqrf(matrix: Array) -> list[Array]:
     def step(index: Index, taus: Array, columns: Array) -> tuple[Array, Elimination]:
         stored, vector, tau = _reflection(at(columns, STACK, 0), index)
-        multiples = _multiples(span(columns, STACK, 1), vector, conjugate(tau))
+        multiples = _multiples(sliced(columns, STACK, 1), vector, conjugate(tau))
         return with_element(taus, index, tau), Elimination(stored, multiples, vector)
 
     columns, count = widen(matrix).mT, min(matrix.shape[-2:])
-    taus, stored = sweep(step, count, _no_taus(columns), span(columns, STACK, 0, count))
+    taus, stored = sweep(step, count, _no_taus(columns), sliced(columns, STACK, 0, count))
     if count < columns.shape[STACK]:
         # Lanes may share out a wide matrix's columns, which each step would then shift.
-        rest = _reflect_by_all(span(columns, STACK, count), stored, conjugate(taus), reverse=False)
+        rest = _reflect_by_all(
+            sliced(columns, STACK, count), stored, conjugate(taus), reverse=False
+        )
         stored = lax.concatenate([stored, rest], rest.ndim - 2)
     return [cast(stored.mT, matrix.dtype), cast(taus, matrix.dtype)]
 
@@ -225,7 +227,7 @@ def qr(matrix: Array, *, pivoting: bool, full_matrices: bool, **_: Any) -> list[
         stored, taus = geqrf(widen(matrix))
     size = min(height, length)
     count = height if full_matrices else size
-    r = span(stored, ROWS, 0, size)
+    r = sliced(stored, ROWS, 0, size)
     r = pad(where(positions(r, ROWS) <= positions(r, COLUMNS), r, 0), ROWS, 0, count - size)
     factors = [cast(each, matrix.dtype) for each in (_first_columns_of_q(stored, taus, count), r)]
     return [*factors, order - 1] if pivoting else factors

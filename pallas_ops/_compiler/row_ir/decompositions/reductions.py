@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from .arrays import broadcast_to, cast, pad, positions, span, widen
+from .arrays import broadcast_to, cast, pad, positions, sliced, widen
 from .decomposition import Decomposition
 
 # A short axis lies in one thread, where n - 1 operations in a chain beat n log n in parallel.
@@ -31,9 +31,9 @@ def _accumulate_by_doubling(combine: Combine, x: Array, axis: int, reverse: bool
     for level in range((size - 1).bit_length()):
         distance = 1 << level
         if reverse:
-            earlier = pad(span(x, axis, distance), axis, 0, distance)
+            earlier = pad(sliced(x, axis, distance), axis, 0, distance)
         else:
-            earlier = pad(span(x, axis, 0, size - distance), axis, distance, 0)
+            earlier = pad(sliced(x, axis, 0, size - distance), axis, distance, 0)
         has_earlier = places < size - distance if reverse else places >= distance
         x = lax.select(has_earlier, combine(earlier, x), x)
     return x
@@ -58,12 +58,12 @@ def combine_arrays(
 def _combine_neighbours(jaxpr: ClosedJaxpr, arrays: Sequence[Array], axis: int) -> Sequence[Array]:
     """Halves an axis by combining adjacent pairs, so the function need not be commutative."""
     size = arrays[0].shape[axis]
-    evens = [span(x, axis, 0, size - 1, 2) for x in arrays]
-    halved = combine_arrays(jaxpr, evens, [span(x, axis, 1, size, 2) for x in arrays])
+    evens = [sliced(x, axis, 0, size - 1, 2) for x in arrays]
+    halved = combine_arrays(jaxpr, evens, [sliced(x, axis, 1, size, 2) for x in arrays])
     if size % 2 == 0:
         return halved
     return [
-        lax.concatenate([half, span(x, axis, size - 1)], axis)
+        lax.concatenate([half, sliced(x, axis, size - 1)], axis)
         for half, x in zip(halved, arrays, strict=True)
     ]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_ops._compiler.loop_ir import windows
-from pallas_ops._compiler.loop_ir.global_arrays import LONG_SPAN_IF_READ_BACK
+from pallas_ops._compiler.loop_ir.global_arrays import MANY_CHOICES_IF_READ_BACK
 
 from .decomposition import Decomposition
 
@@ -24,9 +24,11 @@ _WRITES = (
 
 
 def _applies(eqn: Any) -> bool:
-    span, count = windows.span(eqn), windows.count(eqn)
-    is_crowded = count > 1 and count * span > _MOST_SELECTS
-    return span > LONG_SPAN_IF_READ_BACK and (is_crowded or eqn.primitive is lax.scatter_mul_p)
+    choices, count = windows.choices(eqn), windows.count(eqn)
+    is_crowded = count > 1 and count * choices > _MOST_SELECTS
+    return choices > MANY_CHOICES_IF_READ_BACK and (
+        is_crowded or eqn.primitive is lax.scatter_mul_p
+    )
 
 
 def _in_turn(primitive: Any, table: Array, indices: Array, updates: Array, **params: Any) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
-from .arrays import cast, is_complex, is_float, pad, span, where, widen
+from .arrays import cast, is_complex, is_float, pad, sliced, where, widen
 from .decomposition import Decomposition, operand_type, result_type
 from .reductions import combine_arrays
 
@@ -41,13 +41,13 @@ class Slide(NamedTuple):
     def tap(self, padded: Array, index: int) -> Array:
         start = index * self.dilation
         last = start + (self.output_count(padded) - 1) * self.stride
-        return span(padded, self.axis, start, last + 1, self.stride)
+        return sliced(padded, self.axis, start, last + 1, self.stride)
 
     def contents(self, padded: Array, output: int) -> Array:
         """What all the taps read for one output."""
         start = output * self.stride
         last = start + (self.size - 1) * self.dilation
-        return span(padded, self.axis, start, last + 1, self.dilation)
+        return sliced(padded, self.axis, start, last + 1, self.dilation)
 
 
 def _windows(

@@ -139,6 +139,6 @@ class GridStep(TeamStep):
         self.plan = _JammedPlan(team, reloaded, *figures, threads=plan.threads, blocks=blocks)
         super().__init__(jammed, self.plan, [self.arrays[it.port] for it in self.origins])
         extras = [*[None] * bool(self.tables), *["mailbox"] * (not is_updating)]
-        passed = arrays.passed_ports(jam.program, extras, updates_ys=is_updating)
-        self.pointers = {it: number for number, it in enumerate(passed) if it in extras}
-        self.pointers |= {i: passed.index(it.port) for i, it in enumerate(self.origins)}
+        numbers = arrays.pointer_numbers(jam.program, extras, updates_ys=is_updating)
+        self.pointers = {each: numbers[each] for each in extras}
+        self.pointers |= {i: numbers[it.port] for i, it in enumerate(self.origins)}

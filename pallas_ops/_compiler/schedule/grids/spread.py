@@ -228,8 +228,8 @@ class _Writer(GridWriter):
         ptx.store(code, self._words, self._halves[number], [half], None)
         return half
 
-    def _vote(self, flag: int) -> int:
-        return ptx.vote(self.code, flag, Scope.BLOCK)
+    def _vote(self, flags: Sequence[int]) -> int:
+        return ptx.vote(self.code, flags[0], Scope.BLOCK)
 
     def _body(
         self,

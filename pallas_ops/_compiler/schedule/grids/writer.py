@@ -86,7 +86,7 @@ class GridWriter(Writer):
         is_own = self.speaks if point is None else self.points[point].is_own
         return storage.is_written_by(self.code, is_own, self.indices)
 
-    def _loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
+    def _loop(self, loop: ScalarLoop, init: list[int]) -> list[int]:
         self.in_block.finish_writes()
         return super()._loop(loop, init)
 

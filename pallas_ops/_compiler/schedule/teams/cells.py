@@ -13,12 +13,19 @@ from pallas_ops._compiler.kernel_ir.scalars import STEP, Scalars
 from pallas_ops._compiler.row_ir.maps import INT32
 
 BLOCK_CELLS = 12 * 1024  # 48 KB for a row or the rows of a warp, if blocks share multiprocessors
-_RING_CELLS = 10 * 1024
+RING_CELLS = 10 * 1024
 _PADDING = 32  # cells, which keep the rows of one warp in different banks
 
 
 class TooManyCellsError(Exception):
     """An exchange needs more shared memory than a block has."""
+
+
+class Room(NamedTuple):
+    """The cells that a block may use, or each of its warps if rows are narrower."""
+
+    most: int
+    is_crowded: bool  # If so, its ring is halved.
 
 
 class Publication(NamedTuple):
@@ -36,12 +43,12 @@ class Publication(NamedTuple):
 
 class Cells:
     def __init__(
-        self, scalars: Scalars, lanes: int, rows_in_block: int, most: int, least_ring: int = 0
+        self, scalars: Scalars, lanes: int, rows_in_block: int, most: int, ring: int
     ) -> None:
         self.scalars, self.lanes = scalars, lanes
         self.below = self.above = 0  # how many are used on each side of 0
         self._most = most // rows_in_block
-        self._ring = max(_RING_CELLS // rows_in_block, least_ring)
+        self._ring = ring // rows_in_block
         self._next = 0
         self._lent: set[int] = set()
         self._ring_depth = STEP  # the depth of the block of code that owns the ring

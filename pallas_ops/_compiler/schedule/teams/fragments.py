@@ -15,7 +15,7 @@ import numpy as np
 
 from pallas_ops._compiler.kernel_ir.lanes import NOWHERE, Codes, Lanes, in_lanes, uniform
 from pallas_ops._compiler.row_ir.ir import Reduction, Shape
-from pallas_ops._compiler.row_ir.maps import INT32, identity
+from pallas_ops._compiler.row_ir.maps import identity
 from pallas_ops._runtime.device import WARP
 from pallas_ops._runtime.sizes import ceil_div, next_power_of_2
 
@@ -119,9 +119,7 @@ def reduced(lanes: Lanes, codes: Codes, reduction: Reduction, dtype: np.dtype) -
 def _halved(
     lanes: Lanes, combiner: str, bit: int, parts: Sequence[tuple[int, np.ndarray]]
 ) -> tuple[int, np.ndarray]:
-    """One step of a reduce-scatter, on one or two pairs of a scalar and its lanes' results."""
-    s, (even, first), (odd, second) = lanes.scalars, parts[0], parts[-1]
-    is_odd = s.map("ne", s.map("and", s.add("lane", (), INT32), s.constant(bit)), s.constant(0))
-    kept, sent = s.map("select", is_odd, odd, even), s.map("select", is_odd, even, odd)
+    """Halves one or two pairs of a scalar and the results to which its lanes belong."""
+    (even, first), (odd, second) = parts[0], parts[-1]
     results = np.where(np.arange(lanes.count) & bit, second if parts[1:] else NOWHERE, first)
-    return lanes.with_partner(combiner, kept, sent, bit), results
+    return lanes.halved(combiner, even, odd, bit), results

@@ -62,10 +62,10 @@ class TeamLanes(Lanes):
         team: Team,
         load: Callable[[int, np.ndarray], int],
         most_cells: int,
-        least_ring: int = 0,
+        ring: int,
     ) -> None:
         super().__init__(scalars, team, load)
-        self.cells = Cells(scalars, self.count, max(WARP // self.count, 1), most_cells, least_ring)
+        self.cells = Cells(scalars, self.count, max(WARP // self.count, 1), most_cells, ring)
         self._published: dict[int, list[int]] = {}
         self._shuffles = Counter[int]()
         self._positions: dict[tuple[Shape, int | None], np.ndarray] = {}
@@ -144,18 +144,7 @@ class TeamLanes(Lanes):
         is_dealt = len(parts) >= LEAST_DEALT
         for bit in (1 << i for i in range(width.bit_length() - 1)):
             pairs = [parts[i : i + 2] for i in range(0, len(parts), 2)] if is_dealt else zip(parts)
-            is_odd = s.map(
-                "ne", s.map("and", s.add("lane", (), INT32), s.constant(bit)), s.constant(0)
-            )
-            parts = [
-                self.with_partner(
-                    combiner,
-                    s.map("select", is_odd, pair[-1], pair[0]),
-                    s.map("select", is_odd, pair[0], pair[-1]),
-                    bit,
-                )
-                for pair in pairs
-            ]
+            parts = [self.halved(combiner, pair[0], pair[-1], bit) for pair in pairs]
         if not is_dealt and self.count <= WARP:
             return uniform(parts)[:, None]
         scalar, lane = np.divmod(np.arange(len(codes)), width if is_dealt else 1)

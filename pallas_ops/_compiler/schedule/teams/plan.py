@@ -21,7 +21,7 @@ from pallas_ops._runtime.device import (
 )
 from pallas_ops._runtime.sizes import ceil_div, next_power_of_2
 
-from .cells import BLOCK_CELLS, TooManyCellsError
+from .cells import BLOCK_CELLS, Room, TooManyCellsError
 from .costs import ACCESS, MEMORY, Costs
 from .ordering import peak_registers
 from .scalarise import TeamScalariser, scalarised
@@ -34,6 +34,8 @@ _BUSY_MEMORY = 1000  # cycles for a load that no cache serves
 _SPILL = 16  # cycles for each register that does not fit
 _LONE_WARP = 1.35  # cycles for each instruction around matmuls, if a scheduler has no other warp
 _LOADS_IN_FLIGHT = 16
+_SCALARS_IN_A_SMALL_NODE = 2
+_ROOMY_WARPS = 5  # on a multiprocessor, up to which each has room for a whole ring
 _SPARE_REGISTERS = 24
 _LONGEST_STRIPE = 32
 _MATMUL_LANES = 128, 256, 512
@@ -51,6 +53,8 @@ class TeamPlan:
     most_cells: int  # of shared memory, for a block
     startup_seconds: float = 0
     has_matmuls: bool = False  # If so, `seconds` includes its spills.
+    nodes: int = 0  # in its row program
+    is_crowded: bool = False  # whether a whole ring for each warp would make rows queue
     spilled: int = 0  # registers of each lane, counted only beside matmuls
 
     @property
@@ -59,9 +63,12 @@ class TeamPlan:
 
     @property
     def slowness(self) -> float:
-        """A factor for what `seconds` omits: long code spills, and misses the code cache."""
-        size = self.scalars / 10_000
-        return 1 + size * (not self.has_matmuls) + 1.5 * size**4
+        """A factor for what `seconds` omits: long code misses the code cache, and it spills.
+
+        It spills far less where it is long by having many operations, and not large arrays.
+        """
+        in_arrays = max(self.scalars - _SCALARS_IN_A_SMALL_NODE * self.nodes, 0)
+        return 1 + self.scalars / 10_000 * (not self.has_matmuls) + 1.5 * (in_arrays / 10_000) ** 4
 
     @property
     def strategy(self) -> str:
@@ -71,7 +78,8 @@ class TeamPlan:
         self, program: Program, stored: Sequence[Storage], may_branch: bool = True
     ) -> tuple[TeamScalariser, Unrolled]:
         strides = tuple(tuple(storage.strides) for storage in stored)
-        return scalarised(program, self.team, strides, self.reloaded, self.most_cells, may_branch)
+        room = Room(self.most_cells, self.is_crowded)
+        return scalarised(program, self.team, strides, self.reloaded, room, may_branch)
 
 
 def best_plan(program: Program, shards: int, target: Target) -> TeamPlan | None:
@@ -166,7 +174,13 @@ class _Estimate(Costs):
         has_a_core = (lanes > WARP and rows <= device.cores) or bool(program.matmuls)
         cells = device.card.shared_bytes // 4 if has_a_core else BLOCK_CELLS
         plan = TeamPlan(self.team, reloaded, scalars, alone, seconds, free, min(idle, free), cells)
-        return replace(plan, has_matmuls=bool(program.matmuls), spilled=spilled)
+        return replace(
+            plan,
+            has_matmuls=bool(program.matmuls),
+            nodes=len(self.issued_by),
+            is_crowded=lanes <= WARP and warps > _ROOMY_WARPS * device.cores,
+            spilled=spilled,
+        )
 
     def _allocate_consts(self, free: int) -> tuple[frozenset[int], int]:
         """Gives registers to the smallest consts. Returns the others, and the registers left."""

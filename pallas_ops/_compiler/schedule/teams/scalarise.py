@@ -1,13 +1,4 @@
-"""Scalar replacement for a team, with each array dealt to the lanes along one of its axes.
-
-This adds the operations below, for global arrays. A version is a token: a scalar with no value that
-stands for an array's contents, and so orders the accesses to it. `detail` is as for a `load`.
-
-    blank      the first version
-    fetch      an element, from a version and an offset
-    claim      the same version, once no lane still reads or writes it
-    store      the next version, from a version, an offset, a value and a mask
-"""
+"""Scalar replacement for a team, with each array dealt to the lanes along one of its axes."""
 
 import contextlib
 import functools
@@ -17,21 +8,19 @@ import numpy as np
 
 from pallas_ops._compiler.kernel_ir import hardware
 from pallas_ops._compiler.kernel_ir.branches import has_branches
+from pallas_ops._compiler.kernel_ir.in_place import InPlaceScalariser
 from pallas_ops._compiler.kernel_ir.lanes import (
     Codes,
     Team,
-    filled,
-    owners_of,
-    uniform,
 )
-from pallas_ops._compiler.kernel_ir.scalarise import Scalariser, Unrolled
-from pallas_ops._compiler.row_ir.ir import Node, Program
-from pallas_ops._compiler.row_ir.maps import BOOL, FLOAT32, INT32
+from pallas_ops._compiler.kernel_ir.scalarise import Unrolled
+from pallas_ops._compiler.row_ir.ir import Node, Program, nested
+from pallas_ops._compiler.row_ir.maps import FLOAT32
 from pallas_ops._runtime import device
 from pallas_ops._runtime.device import register_limit
 
 from . import fragments
-from .cells import TooManyCellsError
+from .cells import RING_CELLS, Room, TooManyCellsError
 from .costs import Costs
 from .distribution import avoided_axes, best_axis, is_in_one_lane
 from .lanes import TeamLanes, dealt_axis
@@ -47,37 +36,41 @@ def scalarised(
     team: Team,
     strides: tuple[tuple[int, ...], ...],
     reloaded: frozenset[int],
-    most_cells: int,
+    room: Room,
     may_branch: bool,
 ) -> tuple["TeamScalariser", Unrolled]:
     """Unrolls a step. It is cached, since the planner does so to check it, and the launch again."""
+    *larger, least = _rings(program, team.lanes, room)
+    start = functools.partial(TeamScalariser, program, team, strides, reloaded, room.most)
     if may_branch:
         issued = Costs(program, team, device.target()).issued_by
         if not program.matmuls and has_branches(program, issued):
             # What a branch reads from outside takes cells that are never reused, so it may not fit.
             with contextlib.suppress(TooManyCellsError):
-                scalariser = TeamScalariser(program, team, strides, reloaded, most_cells)
+                scalariser = start([*larger, least][0])
                 scalariser.brancher.issued = issued
                 return scalariser, scalariser.run()
-        return scalarised(program, team, strides, reloaded, most_cells, False)
-    *larger, least = _rings(program, team.lanes, most_cells) if program.matmuls else [0]
+        return scalarised(program, team, strides, reloaded, room, False)
     for ring in larger:
         with contextlib.suppress(TooManyCellsError):
-            scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, ring)
-            return scalariser, scalariser.run()
-    scalariser = TeamScalariser(program, team, strides, reloaded, most_cells, least)
-    return scalariser, scalariser.run()
+            return (scalariser := start(ring)), scalariser.run()
+    return (scalariser := start(least)), scalariser.run()
 
 
-def _rings(program: Program, lanes: int, most: int) -> list[int]:
+def _rings(program: Program, lanes: int, room: Room) -> list[int]:
     """Lists the sizes of ring to try, largest first. A large one spares scarce registers."""
-    need = max(panel_cells(node, lanes) for node in program.matmuls)
+    if not program.matmuls:
+        # A long step has many words that outlive a step, and they need cells beside the ring.
+        is_long = sum(1 for _ in nested(program.nodes)) > _LONG_BODY
+        return [RING_CELLS // 2 if room.is_crowded or is_long else RING_CELLS]
+    need, most = max(panel_cells(node, lanes) for node in program.matmuls), room.most
     is_short = peak_registers(program, lanes) > register_limit(lanes)
     first = most - 4 * lanes if is_short else min(2 * need, most - 4 * lanes)
-    return sorted({max(it, need) for it in (first, min(first, most * 2 // 3), need)}, reverse=True)
+    sizes = first, min(first, most * 2 // 3), need
+    return sorted({max(each, need, RING_CELLS) for each in sizes}, reverse=True)
 
 
-class TeamScalariser(Scalariser[TeamLanes]):
+class TeamScalariser(InPlaceScalariser[TeamLanes]):
     def __init__(
         self,
         program: Program,
@@ -85,9 +78,9 @@ class TeamScalariser(Scalariser[TeamLanes]):
         strides: Sequence[Sequence[int]],
         reloaded: Collection[int],
         most_cells: int,
-        least_ring: int = 0,
+        ring: int = RING_CELLS,
     ) -> None:
-        lanes = functools.partial(TeamLanes, most_cells=most_cells, least_ring=least_ring)
+        lanes = functools.partial(TeamLanes, most_cells=most_cells, ring=ring)
         super().__init__(program, team, lanes, strides, reloaded)
         self.avoided = avoided_axes(program)
         self.multiplier = Multiplier(program, self.lanes, device.target())
@@ -137,79 +130,9 @@ class TeamScalariser(Scalariser[TeamLanes]):
         return results
 
     def _value(self, node: Node) -> Codes:
-        s = self.scalars
         if node.op == "matmul":
             return self.multiplier.multiply(node, *(self.codes[each] for each in node.args))
-        if node.op == "blank":
-            return uniform([s.add("blank", (), INT32, len(s.values), len(s.blocks) - 1)])
-        if node.op == "put":
-            return self._put(node)
-        if node.op == "take" and node.args[0].home is not None:
-            at = self._positions(node, self.codes[node.args[1]])
-            found = [
-                self._fetched(node, *where)
-                for where in self._element_offsets(node, node.args[1], at)
-            ]
-            return self.lanes.held(found, at, node.shape)
         return super()._value(node)
-
-    def _port_and_version(self, access: Node) -> tuple[int, int]:
-        array = access.args[0]
-        assert array.home is not None
-        return len(self.program.consts) + array.home, owners_of(self.codes[array]).item()
-
-    def _element_offsets(self, access: Node, index: Node, at: np.ndarray) -> list[tuple[int, int]]:
-        """For each scalar of an access, its offset as a constant and a per-lane scalar."""
-        s, (base, offsets), (port, _) = self.scalars, access.detail, self._port_and_version(access)
-        places = []
-        for i, positions in zip(self.lanes.fetch(self.codes[index], at), at, strict=True):
-            if self.lanes.count > 1:  # A padding lane may hold any index.
-                i = s.map("min", s.map("max", i, s.constant(0)), s.constant(offsets[-1]))
-            offset, own = self._offsets(port, base.ravel()[filled(positions, positions >= 0)])
-            places.append((offset, s.map("add", own, self._unravelled(port, i))))
-        return places
-
-    def _fetched(self, access: Node, offset: int, where: int) -> int:
-        port, version = self._port_and_version(access)
-        return self.scalars.add("fetch", (version, where), access.dtype, (port, offset))
-
-    def _put(self, node: Node) -> Codes:
-        s, lanes, (_, updates, index, mask) = self.scalars, self.lanes, node.args
-        at, (port, version) = self._stored_positions(updates), self._port_and_version(node)
-        values, masks = (lanes.fetch(self.codes[each], at) for each in (updates, mask))
-        stores = []
-        for (offset, where), value, inside, positions in zip(
-            self._element_offsets(node, index, at), values, masks, at, strict=True
-        ):
-            is_live = positions >= 0 if len(positions) > 1 else np.arange(lanes.count) == 0
-            value, flag = self._changes(value, inside, self._fetched(node, offset, where))
-            stores.append((offset, where, value, s.map("and", flag, lanes.per_lane(is_live))))
-        depth = len(s.blocks) - 1
-        version = s.add("claim", (version,), INT32, (port, len(s.values)), depth)
-        for offset, *args in stores:
-            version = s.add("store", (version, *args), INT32, (port, offset))
-        return uniform([version])
-
-    def _changes(self, value: int, inside: int, old: int) -> tuple[int, int]:
-        """Turns selects of the `old` element into a store mask. Returns the value and the mask.
-
-        No lane then loads an element only to store it again.
-        """
-        s, mask = self.scalars, inside
-
-        def is_old(number: int) -> bool:
-            return number == old or s.values[number][:1] + s.values[number].args[:2] == (
-                "select",
-                inside,
-                old,
-            )
-
-        while (select := s.values[value]).op == "select" and any(map(is_old, select.args[1:])):
-            flag, value, other = select.args
-            if is_old(value):
-                flag, value = s.map("xor", flag, s.constant(True, BOOL)), other
-            mask = s.map("and", mask, flag)
-        return value, mask
 
     def _reduce(self, node: Node, codes: Codes) -> Codes:
         if self._in_fragments(node.args[0]):

@@ -3,6 +3,7 @@
 The loop is unrolled to take several steps in a turn, while the next turn's inputs load.
 """
 
+import functools
 import math
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
@@ -10,10 +11,11 @@ from typing import NamedTuple
 from pallas_ops._compiler.kernel_ir import arrays, ptx
 from pallas_ops._compiler.kernel_ir.arrays import TIME, Storage
 from pallas_ops._compiler.kernel_ir.barriers import READ, WRITE, Barriers
-from pallas_ops._compiler.kernel_ir.code import Code, Kernel
+from pallas_ops._compiler.kernel_ir.code import Kernel
 from pallas_ops._compiler.kernel_ir.instructions import Scope
 from pallas_ops._compiler.kernel_ir.scalarise import Store
 from pallas_ops._compiler.kernel_ir.scalars import BEFORE, Scalar, ScalarBranch, ScalarLoop
+from pallas_ops._compiler.kernel_ir.writing import ThreadWriter
 from pallas_ops._compiler.row_ir.ir import Program
 from pallas_ops._compiler.row_ir.maps import BOOL, FLOAT32, INT32, INT64
 from pallas_ops._runtime.device import WARP
@@ -66,8 +68,7 @@ class TeamStep:
         live = (self.values[number] for number in sorted(self.live))
         self.tables = arrays.Tables(value.detail for value in live if value.op == "table")
         extras = [*[None] * bool(self.tables), *OPERANDS * has_windows]
-        ports = arrays.passed_ports(program, extras, updates_ys=has_windows)
-        self.pointers: dict[object, int] = {port: number for number, port in enumerate(ports)}
+        self.pointers = arrays.pointer_numbers(program, extras, updates_ys=has_windows)
         # Without votes or global arrays, a thread past the last row mirrors that row, and may vote.
         self.has_votes = bool(program.global_arrays) or any(it.op == "vote" for it in self.values)
 
@@ -83,14 +84,14 @@ def write(step: TeamStep, pace: Pace) -> Kernel:
     writer.run()
     blocks = ceil_div(math.prod(writer.sizes.values()) * step.lanes, pace.threads)
     shared_bytes = writer.row_bytes * pace.threads // step.lanes
-    updated = len(step.program.ys if pace.piece_blocks else step.program.global_arrays)
+    updated = len(step.program.ys if pace.piece_blocks else step.program.updated)
     return Kernel(writer.code, blocks, 1, pace.threads, shared_bytes, updated=updated)
 
 
-class Writer:
+class Writer(ThreadWriter):
     def __init__(self, step: TeamStep, pace: Pace) -> None:
+        super().__init__(step.tables)
         self.step, self.pace, self.values = step, pace, step.values
-        self.code = Code()
         self.scope = Scope.WARP if step.lanes <= WARP else Scope.BLOCK  # holds a whole row
         self.barriers = Barriers(self.code, self.scope)
         self.known: dict[int, int] = {}  # the code's value for each scalar
@@ -111,7 +112,7 @@ class Writer:
         code, lanes, cells = self.code, self.step.lanes, len(self.step.cells)
         thread = code.special("thread")
         self.lane, self.team = code.op("rem", thread, by=lanes), code.op("div", thread, by=lanes)
-        self.first_lane = code.map("sub", code.op("rem", thread, by=WARP), self.lane)
+        self.first_thread = code.map("sub", code.op("rem", thread, by=WARP), self.lane)
         # The rows of one warp start in different banks.
         self.row_bytes = 4 * (cells + (lanes - cells) % WARP) if cells else 0
 
@@ -297,25 +298,20 @@ class Writer:
         address = self.code.map("add", self.cells, self.code.op("mul", index, by=4))
         return address, 4 * (first - self.step.cells.start)
 
-    def _loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
+    def _loop(self, loop: ScalarLoop, init: list[int]) -> list[int]:
         self.barriers.finish_writes()
         start, stop = self.code.constant(0), self.code.constant(loop.length)
-        return self.code.loop(start, stop, init, lambda _, *values: self._body(loop, values))
+        return self._counted(start, stop, init, lambda _, values: self._body(loop, values))
 
-    def _open_loop(self, loop: ScalarLoop, init: Sequence[int]) -> list[int]:
-        """Writes a while loop, which runs until all rows that share a warp or barrier are done."""
-
-        def voted(values: Sequence[int]) -> list[int]:
-            return [self._vote(values[0]), *values]
-
+    def _open_loop(self, loop: ScalarLoop, init: list[int]) -> list[int]:
         exchanges = self.step.cells or (self.step.program.global_arrays and self.step.lanes > 1)
         self.barriers.place(bool(exchanges))  # With no turns, the body's barriers would never run.
-        return self.code.repeat(voted(init), lambda _, *it: voted(self._body(loop, it)))[1:]
+        return self._while_any(init, functools.partial(self._body, loop))
 
     def _branch(self, branch: ScalarBranch, flag: int, *operands: int) -> list[int]:
         """Writes a branch. It may be skipped, so barriers of its own enclose its accesses."""
 
-        def taken(*values: int) -> list[int]:
+        def taken(values: list[int]) -> list[int]:
             self.known.update(zip(branch.carries, values, strict=True))
             used = (self.values[it].op for it in self.step.inside(branch.body))
             # A block's vote is a barrier already, and a warp's is not.
@@ -325,38 +321,36 @@ class Writer:
             return [self.known[each] for each in branch.nexts]
 
         with self.barriers.skippable():
-            return self.code.branch(self._vote(flag), operands, taken)
+            return self._if_any(flag, list(operands), taken)
 
-    def _vote(self, flag: int) -> int:
-        flag = self.code.both(flag, self.exists) if self.step.has_votes else flag
+    def _vote(self, flags: Sequence[int]) -> int:
+        flag = self.code.both(flags[0], self.exists) if self.step.has_votes else flags[0]
         return ptx.vote(self.code, flag, self.scope)
 
+    def _table_pointer(self) -> int:
+        return self.code.pointer(self.step.pointers[None])
+
     def _access(self, value: Scalar) -> int:
+        """Writes a `fetch` or a `put`."""
         code, (port, offset) = self.code, value.detail
-        if value.op != "store" and self.step.lanes > 1:  # A global array counts as one more cell.
-            self.barriers.before({("array", port)}, READ, *[WRITE] * (value.op == "claim"))
-        if value.op != "claim":
-            address, offset = (
-                self._address(port, value.args[1]),
-                offset * self.step.stored[port].itemsize,
-            )
-            if value.op == "fetch":
-                return ptx.load_if(code, address, offset, value.dtype, self.exists)
-            stored, mask = (self.known[each] for each in value.args[2:])
-            ptx.store(code, address, offset, [stored], code.both(self.exists, mask))
+        address, offset = (
+            self._address(port, value.args[1]),
+            offset * self.step.stored[port].itemsize,
+        )
+        if value.op == "fetch":
+            return ptx.load_if(code, address, offset, value.dtype, self.exists)
+        stored, mask = (self.known[each] for each in value.args[2:])
+        ptx.store(code, address, offset, [stored], code.both(self.exists, mask))
         return code.constant(0)
 
     def _value(self, number: int) -> int:
         code, value = self.code, self.values[number]
         args = [self.known.get(each, each) for each in value.args]  # a publication has no value
+        if value.op in ("fetch", "claim") and self.step.lanes > 1:
+            self._before_access(self.barriers, value)
         match value.op:
-            case "lane":
-                return self.lane
             case "load":
                 return ptx.from_word(code, self._load_word(number), value.dtype)
-            case "table":
-                pointer = code.pointer(self.step.pointers[None])
-                return self.step.tables.entry(code, pointer, value.detail, self.lane)
             case "read":
                 cells = {self.values[each].detail.cell for each in value.args[1:]}
                 self.barriers.before(cells, READ)
@@ -372,18 +366,10 @@ class Writer:
                     code, FLOAT32, args[:4], args[4:6], args[6:]
                 )
                 return number
-            case "hardware":
-                return ptx.on_floats(code, value.detail, *args)
-            case "fetch" | "claim" | "store":
+            case "fetch" | "put":
                 return self._access(value)
-            case "blank":
-                return code.constant(0)
             case "vote":
-                return self._vote(args[0])
-            case "butterfly":
-                return ptx.butterfly(code, args[0], value.detail)
-            case "shuffle":
-                return ptx.shuffle(code, args[0], code.map("add", self.first_lane, args[1]))
+                return self._vote(args)
             case "loop":
                 write = self._open_loop if value.detail.is_open else self._loop
                 self.results[number] = write(value.detail, args)
@@ -393,4 +379,4 @@ class Writer:
                 return number
             case "result":
                 return self.results[value.args[0]][value.detail]
-        return code.add(value.op, args, value.dtype, value.detail)
+        return self._arithmetic(value, *args)

@@ -12,7 +12,7 @@ from pallas_ops._runtime.device import SCHEDULERS
 
 from .arrangement import Arrangement
 from .cycles import Cycles, overlapped
-from .memory import Home
+from .memory import Residence
 from .scalarise import Multiplication
 from .schedule import Compute, Schedule, Wait
 from .step import TileStep
@@ -25,6 +25,8 @@ _OTHERS: dict[str, tuple[float, float]] = {
     "butterfly": (2, 26),
     "shuffle": (2, 26),
     "read": (2, 30),
+    "fetch": (4, 500),
+    "put": (4, 0),
 }
 _HIDDEN_LOADS = 40  # shared loads of fragments that overlap the products of those in registers
 _LOOKUP = 150  # cycles for a load whose address the step computes
@@ -46,9 +48,14 @@ class Timer:
         step: TileStep,
         arrangement: Arrangement,
         cycles: Cycles,
-        homes: Mapping[Weights, Home],
+        residences: Mapping[Weights, Residence],
     ) -> None:
-        self.step, self.arrangement, self.cycles, self.homes = step, arrangement, cycles, homes
+        self.step, self.arrangement, self.cycles, self.residences = (
+            step,
+            arrangement,
+            cycles,
+            residences,
+        )
 
     def of_step(self) -> float:
         step, (_, warps, bands, *_) = self.step, self.arrangement
@@ -97,6 +104,10 @@ class Timer:
                 alone += self._of_turn(self.step.inner[item.scalar])
             elif value.op == "loop":
                 alone += value.detail.length * self._of_turn(self.step.inner[item.scalar])
+            elif value.op == "claim":  # It waits before its writes, and the turn after them.
+                alone += 2 * (
+                    self.cycles.flight if self.arrangement.blocks > 1 else self.cycles.barrier
+                )
             elif value.op == "publish":
                 issue = len(value.detail.writes)
             elif item.scalar in self.step.runs:
@@ -111,7 +122,7 @@ class Timer:
 
     def _of_product(self, product: Multiplication, starts: Iterable[int]) -> float:
         (_, warps, bands, *_), weights = self.arrangement, product.weights
-        held, shared, _ = self.homes.get(weights, (weights.fragments, 0, 0))
+        held, shared, _ = self.residences.get(weights, (weights.fragments, 0, 0))
         loads = bands * len(set(zip(starts, product.offsets, strict=True))) * weights.depth / 2
         count = bands * len(product.tasks) * weights.depth
         streamed = (weights.fragments - held - shared) * warps * FRAGMENT_BYTES
@@ -130,7 +141,7 @@ def least_registers(program: Program) -> int:
     read = (it for it in enumerate(program.consts) if it[1].node in program.read_by_element)
     stored = {port.node: in_memory(number, port.node.shape).ravel() for number, port in read}
     moving, held = {port.node for port in program.carries}, [np.zeros(0, int)]
-    widest = sum(node.size for node in moving)
+    widest = sum(node.size for node in moving if node.home is None)
     for node in nested(program.nodes):
         if not moving.isdisjoint(node.args):
             moving.add(node)

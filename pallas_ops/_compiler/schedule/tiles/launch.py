@@ -28,10 +28,12 @@ def run(
     weights = []
     for each in plan.step.weights:
         port, array = given[each.const]
-        weights.append(packed(each, port, tuple(tiling.groups), array))
+        weights.append(packed(each, port, tuple(tiling.models), array))
     extras = Extras(weights, plan.step.tables.arrays(), [], [])
     if program.active in given:
-        extras.spans.append(_spans(tiling, arrangement.rows, *given[program.active]))
+        extras.active_ranges.append(
+            _active_ranges(tiling, arrangement.rows, *given[program.active])
+        )
     clusters, mailbox = tiling.tiles(arrangement.rows), plan.memory.mailbox
     if arrangement.is_spread:
         extras.mailboxes.append(jnp.zeros((clusters, mailbox.size // 4), jnp.int32))
@@ -49,7 +51,7 @@ def run(
         arrangement.threads,
         plan.memory.size,
         arrangement.is_spread,
-        updated=len(extras.mailboxes),
+        updated=len(extras.mailboxes) + len(program.global_arrays),
     )
     flat = [each for part in extras for each in part]
     results = arrays.launch(target.emit, kernel, stored, inputs, flat)
@@ -66,12 +68,12 @@ def copied_bytes(program: Program, plan: TilePlan, length: int) -> int:
     fragments = sum(each.fragments * each.rows.shape[1] for each in plan.step.weights)
     mail = tiling.tiles(arrangement.rows) * plan.memory.mailbox.size * arrangement.is_spread
     streams = sum(each.size for each in stored_arrays(program, length) if each.is_copy)
-    return math.prod(tiling.groups.values()) * fragments * FRAGMENT_BYTES + mail + streams
+    return math.prod(tiling.models.values()) * fragments * FRAGMENT_BYTES + mail + streams
 
 
-def _spans(tiling: Tiling, height: int, port: Port, flags: Array) -> Array:
+def _active_ranges(tiling: Tiling, height: int, port: Port, flags: Array) -> Array:
     """For each tile, the half-open range of steps outside which none of its rows is active."""
-    sizes, length = tiling.groups | tiling.batch, len(flags)
+    sizes, length = tiling.models | tiling.batch, len(flags)
     flags = flags.reshape(length, *(size for size, axis in port.factors if axis is not None))
     places = [1 + list(sizes).index(axis) for axis in port.axes if axis is not None]
     flags = flags.transpose(0, *(1 + i for i in sorted(range(len(places)), key=places.__getitem__)))

@@ -21,7 +21,7 @@ class Region(NamedTuple):
     barriers: int | None  # the offset of its two mbarriers, if other blocks write to it
 
 
-class Home(NamedTuple):
+class Residence(NamedTuple):
     """Where a product's fragments live: the first in registers, then shared memory, then L2."""
 
     held: int
@@ -62,7 +62,7 @@ class Memory:
             self._allocate_buffers(schedule)
         self.stage_bytes = step.ring.row_bytes * arrangement.rows
         self.stages, self.ring = 0, 0
-        self.homes: dict[Weights, Home] = {}
+        self.residences: dict[Weights, Residence] = {}
 
     def _mailbox(self, exchanges: list[Exchange]) -> Mailbox:
         slots, start, half = {}, COUNTER_BYTES * len(exchanges), 0
@@ -111,4 +111,4 @@ class Memory:
             held = min(each.fragments, room * each.fragments // left)
             room, left = room - held, left - each.fragments
             shared = min(each.fragments - held, max(limit - self.size, 0) // size)
-            self.homes[each] = Home(held, shared, self._take(shared * size))
+            self.residences[each] = Residence(held, shared, self._take(shared * size))

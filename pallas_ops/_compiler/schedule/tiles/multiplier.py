@@ -28,7 +28,7 @@ type Read = Callable[[int, int], list[list[int]]]  # reads a span of vectors, by
 class Multiplier:
     def __init__(self, code: Code, plan: TilePlan, sync: Sync, starts: Sequence[int]) -> None:
         """`starts` are the addresses of each packed array's part for this tile's group."""
-        self.code, self.sync, self.homes = code, sync, plan.memory.homes
+        self.code, self.sync, self.residences = code, sync, plan.memory.residences
         self.arrangement, thread = plan.arrangement, code.special("thread")
         warp = code.op("mul", sync.rank, by=self.arrangement.warps)
         warp = code.map("add", warp, code.op("div", thread, by=WARP))
@@ -47,7 +47,11 @@ class Multiplier:
 
     def _load(self, weights: Weights) -> None:
         """Loads the weights kept on chip. A thread reads only its own, so needs no barrier."""
-        code, address, (held, shared, _) = self.code, self.addresses[weights], self.homes[weights]
+        code, address, (held, shared, _) = (
+            self.code,
+            self.addresses[weights],
+            self.residences[weights],
+        )
         for i in range(held, held + shared):
             ptx.start_copy(
                 code,
@@ -65,11 +69,11 @@ class Multiplier:
             ptx.await_copies(code, 0)
 
     def _in_shared(self, weights: Weights, number: int) -> int:
-        held, _, start = self.homes[weights]
+        held, _, start = self.residences[weights]
         return start + (number - held) * THREAD_BYTES * self.arrangement.threads
 
     def _fragment(self, weights: Weights, address: int, number: int) -> list[int]:
-        held, shared, _ = self.homes[weights]
+        held, shared, _ = self.residences[weights]
         if number < held:
             return self.held[weights][number]
         if number < held + shared:
@@ -100,7 +104,7 @@ class Multiplier:
         # The weights on chip are unrolled. Those in L2 take a loop, a few spans at a time.
         spans, in_span = weights.depth // 2, 2 * weights.tasks
         stride = max(_STREAMED_FRAGMENTS // in_span, 1)
-        turns = (spans - ceil_div(sum(self.homes[weights][:2]), in_span)) // stride
+        turns = (spans - ceil_div(sum(self.residences[weights][:2]), in_span)) // stride
         first = spans - turns * stride
         self._add(product, sums, range(first), read, starts, self.addresses[weights])
 

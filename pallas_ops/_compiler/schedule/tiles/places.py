@@ -140,7 +140,7 @@ class _Groups:
                 pairs += [(node, arg) for arg in node.args[node.op == "take" :]]
             elif node.op == "result":
                 pairs.append((node, node.args[0].detail.carries[node.detail]))
-        self.groups = _grouped([node for node in held if node.size >= LEAST_DEALT], pairs)
+        self.groups = _grouped([node for node in held if _is_dealt(node)], pairs)
         self.work = Counter[Node]()
         for node, group in self.groups.items():
             is_map = node.op == "map"
@@ -226,6 +226,10 @@ def _grouped(nodes: list[Node], pairs: list[tuple[Node, Node]]) -> dict[Node, No
                 large += small
                 groups |= dict.fromkeys(small, large)
     return {node: group[0] for node, group in groups.items()}
+
+
+def _is_dealt(node: Node) -> bool:
+    return node.size >= LEAST_DEALT and node.home is None
 
 
 def _is_reshape(node: Node) -> bool:

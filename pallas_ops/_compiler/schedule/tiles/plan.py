@@ -69,10 +69,10 @@ def fitted(
         memory.allocate_ring(stages if stages > busy else 0)
     memory.allocate_weights(registers, limit)
 
-    total = Timer(step, arrangement, cycles, memory.homes).of_step()
+    total = Timer(step, arrangement, cycles, memory.residences).of_step()
     total += limits["latency_cycles"] * bool(memory.stage_bytes and not memory.stages)
     total += spilling
-    kept = {each: home.held + home.shared for each, home in memory.homes.items()}
+    kept = {each: own.held + own.shared for each, own in memory.residences.items()}
     products = (step.values[each] for each in step.live if step.values[each].op == "multiply")
     scalars = arrangement.bands * (
         2 * len(step.live) + 6 * sum(kept[it.detail.weights] for it in products)

@@ -118,16 +118,19 @@ class Sharer:
 
     def _segments(self, is_local: bool, cuts: int = 1) -> Segments:
         elements, scalars, lanes = self._ordered_vectors
-        homes = self.arrangement.block_of_lane[lanes] * is_local
+        holders = self.arrangement.block_of_lane[lanes] * is_local
         vectors = elements // self.depth
-        keys, parts = np.unique(homes * (vectors.max() + 1) + vectors, return_inverse=True)
+        keys, parts = np.unique(holders * (vectors.max() + 1) + vectors, return_inverse=True)
         ranks, within = occurrences(keys // (vectors.max() + 1))[parts], occurrences(parts)
         length = round_up(ceil_div(within.max() + 1, cuts), self.span)
         places = ranks * cuts * length + within
         table = np.full((self.arrangement.blocks, round_up(places.max() + 1, length)), NOWHERE)
-        table[homes if is_local else slice(None), places] = elements
+        table[holders if is_local else slice(None), places] = elements
         positions, blocks = np.zeros_like(self.vectors), np.full_like(self.vectors, NOBODY)
-        positions[scalars, lanes], blocks[scalars, lanes] = places, homes if is_local else EVERYBODY
+        positions[scalars, lanes], blocks[scalars, lanes] = (
+            places,
+            holders if is_local else EVERYBODY,
+        )
         return Segments(table.reshape(len(table), -1, length), positions, blocks, self.run)
 
     def _gathered(self) -> Iterator[Sharing]:
@@ -162,16 +165,16 @@ class Sharer:
         """A reduce-scatter sharing. Unless `is_local`, each block first gets the whole vectors."""
         segments, (results, _, lanes) = self._segments(is_local, cuts), self._ordered_results
         (blocks, warps, *_), found = self.arrangement, []
-        homes, vectors = self.arrangement.block_of_lane[lanes], results // self.width
+        holders, vectors = self.arrangement.block_of_lane[lanes], results // self.width
 
         @functools.cache
-        def tasks_of(vector: int, home: int | None) -> np.ndarray:
-            is_own = True if home is None else homes == home
+        def tasks_of(vector: int, holder: int | None) -> np.ndarray:
+            is_own = True if holder is None else holders == holder
             return _in_tasks(results[(vectors == vector) & is_own])
 
         for block, firsts in enumerate(segments.elements[..., 0]):
-            used, home = np.flatnonzero(firsts >= 0), None if is_local else block
-            made = [tasks_of(each, home) for each in (firsts[used] // self.depth).tolist()]
+            used, holder = np.flatnonzero(firsts >= 0), None if is_local else block
+            made = [tasks_of(each, holder) for each in (firsts[used] // self.depth).tolist()]
             found.append((np.repeat(used, list(map(len, made))), made))
         count = ceil_div(max(len(used) for used, _ in found), warps)
         numbers = np.zeros((blocks, warps * count), int)
@@ -184,9 +187,9 @@ class Sharer:
 
     def sums(self, way: Sharing) -> PartialSums:
         elements, scalars, lanes = self._ordered_results
-        homes, cells = np.empty((2, len(elements)), int)
-        homes[elements] = self.arrangement.block_of_lane[lanes]
-        cells[elements] = occurrences(homes[elements])
+        holders, cells = np.empty((2, len(elements)), int)
+        holders[elements] = self.arrangement.block_of_lane[lanes]
+        cells[elements] = occurrences(holders[elements])
         made, stride = halves_of(way), cells.max() + 1
         is_made, terms = made >= 0, np.zeros_like(made)
         by_lane = np.argsort(np.nonzero(is_made)[1], kind="stable")
@@ -195,7 +198,7 @@ class Sharer:
         terms[is_made] = turns
         firsts = np.zeros_like(self.results)
         firsts[scalars, lanes] = cells[elements]
-        blocks = np.where(is_made, homes[made], NOBODY)
+        blocks = np.where(is_made, holders[made], NOBODY)
         return PartialSums(terms * stride + cells[made], blocks, terms.max() + 1, stride, firsts)
 
 

@@ -15,7 +15,7 @@ from .ring import WIDEST_ACCESS
 class Tiling(NamedTuple):
     """The sizes of the parallel axes, by their numbers."""
 
-    groups: dict[int, int]  # axes along which some weights differ, such as heads or an ensemble
+    models: dict[int, int]  # axes along which some weights differ, such as heads or an ensemble
     batch: dict[int, int]
 
     @classmethod
@@ -29,22 +29,22 @@ class Tiling(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """In each group."""
+        """In each model."""
         return math.prod(self.batch.values())
 
     def tiles(self, height: int, shards: int = 1) -> int:
-        return math.prod(self.groups.values()) * ceil_div(ceil_div(self.rows, shards), height)
+        return math.prod(self.models.values()) * ceil_div(ceil_div(self.rows, shards), height)
 
 
 def stored_arrays(program: Program, length: int) -> list[Storage]:
-    groups = Tiling.of(program).groups
+    models = Tiling.of(program).models
 
     def order(port: Port) -> Sequence[int]:
-        """Puts a local axis last, for coalescing. Leading axes of `groups` go before time."""
+        """Puts a local axis last, for coalescing. Leading axes of `models` go before time."""
         factors = list(range(len(port.factors)))
         if port.axes and port.axes[-1] is not None:
             factors.sort(key=lambda factor: port.axes[factor] is None)
-        leading = next((i for i, each in enumerate(factors) if port.axes[each] not in groups), 0)
+        leading = next((i for i, each in enumerate(factors) if port.axes[each] not in models), 0)
         return [*factors[:leading], TIME, *factors[leading:]]
 
     stored = storages(program, length, order)

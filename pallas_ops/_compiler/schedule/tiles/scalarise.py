@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_ops._compiler.kernel_ir import hardware
+from pallas_ops._compiler.kernel_ir.in_place import InPlaceScalariser
 from pallas_ops._compiler.kernel_ir.lanes import (
     EVERY_LANE,
     LEAST_DEALT,
@@ -23,7 +24,6 @@ from pallas_ops._compiler.kernel_ir.lanes import (
     in_every_lane,
     lanes_of,
 )
-from pallas_ops._compiler.kernel_ir.scalarise import Scalariser
 from pallas_ops._compiler.kernel_ir.wishes import MOST_SCALARS
 from pallas_ops._compiler.row_ir.ir import Node, Program, nested
 from pallas_ops._compiler.row_ir.maps import FLOAT32, INT32, MAPS
@@ -68,7 +68,7 @@ def _is_uniform(operands: Sequence[Codes]) -> bool:
     return min((lanes_of(each).min() for each in operands), default=0) == EVERY_LANE
 
 
-class TileScalariser(Scalariser[TileLanes]):
+class TileScalariser(InPlaceScalariser[TileLanes]):
     def __init__(
         self,
         program: Program,

@@ -84,6 +84,7 @@ class Schedule:
         """`nexts` has the next value of each carry."""
         self._values, self._nexts = scalars.values, nexts
         self._inputs = {each: inputs_of(scalars, each) for each in body if each not in nexts}
+        self._updates = self._order_accesses(scalars)
         self._dependencies: dict[Compute, list[Compute]] = {}
         self._waits: dict[Compute, int] = {}  # how many exchanges must have ended
         self._is_looped: dict[Compute, bool] = {}
@@ -94,8 +95,10 @@ class Schedule:
 
         first = self._needed(map(Compute, self.exchanges[0].buffers)) if self.exchanges else []
         has_loop = any(self._values[each.scalar].op in ("loop", "branch") for each in first)
+        # After the last step, the head of one more is computed, so it may write nothing.
+        may_look_ahead &= not has_loop and self._updates.isdisjoint(each.scalar for each in first)
         # The head is computed by the previous turn, or for the first step by the prologue.
-        self.head = [each.scalar for each in first] if may_look_ahead and not has_loop else []
+        self.head = [each.scalar for each in first] if may_look_ahead else []
         self._done.update(map(Compute, self.head))
         self._rank(Compute(each, True) for each in self.head)
         wanted = [Compute(each) for each in roots if each in self._inputs]
@@ -109,6 +112,17 @@ class Schedule:
 
     def dependencies(self, item: Compute) -> list[Compute]:
         return self._dependencies[item]
+
+    def _order_accesses(self, scalars: Scalars) -> set[int]:
+        """Makes each update of a global array follow all earlier accesses. Returns the updates."""
+        earlier, updates = list[int](), set[int]()
+        for number, inputs in self._inputs.items():
+            kinds = _kinds_in(scalars, number)
+            if "claim" in kinds:
+                self._inputs[number], earlier = [*inputs, *earlier], []
+                updates.add(number)
+            earlier += [number] * bool(kinds & {"fetch", "claim", "put"})
+        return updates
 
     def _rank(self, items: Iterable[Compute]) -> None:
         for item in items:
@@ -210,6 +224,13 @@ class Schedule:
             self._run(arg for each in self.late_stores for arg in self.dependencies(Compute(each)))
             self._done.update(map(Compute, self.late_stores))
         self._run(wanted)
+
+
+def _kinds_in(scalars: Scalars, number: int) -> set[str]:
+    """A scalar's operation, and those in its body at any depth."""
+    value = scalars.values[number]
+    body = value.detail.body if value.op in ("loop", "branch") else ()
+    return {value.op}.union(*(_kinds_in(scalars, each) for each in body))
 
 
 def inputs_of(scalars: Scalars, number: int) -> Sequence[int]:

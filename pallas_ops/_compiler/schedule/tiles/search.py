@@ -139,7 +139,9 @@ class _Search:
         is_beyond = self.weight_bytes > min(target.largest_cluster * _HELD_BYTES / 2, _WIDE_BYTES)
         is_worth_trying = is_beyond and len(self.program.products) <= _MOST_SPREAD_PRODUCTS
         # A spread tile's wait may give up, and its blocks would then disagree on when to stop.
-        if (target.wishes.spread or is_worth_trying) and not self.program.has_while:
+        # Nor could XLA redo its steps, once it has updated a global array.
+        may_spread = not (self.program.has_while or self.program.global_arrays)
+        if (target.wishes.spread or is_worth_trying) and may_spread:
             counts = {ceil_div(runs, share) for share in _SPREAD_SHARES}
             counts = {each for each in counts if each <= target.device.cores}
             counts = (counts | {target.wishes.blocks}) - {0, 1}

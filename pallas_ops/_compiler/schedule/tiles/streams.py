@@ -1,7 +1,7 @@
 """Writes a thread's accesses to its rows' arrays, directly or through the ring."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -23,7 +23,7 @@ class Extras(NamedTuple):
 
     weights: list[Array]
     tables: list[Array]  # This list and those below hold at most one array.
-    spans: list[Array]
+    active_ranges: list[Array]
     mailboxes: list[Array]
 
 
@@ -42,14 +42,14 @@ class _Row(NamedTuple):
 
 class Streams:
     def __init__(
-        self, code: Code, plan: TilePlan, stored: Sequence[Storage], pointers: Sequence[int]
+        self, code: Code, plan: TilePlan, stored: Sequence[Storage], pointers: Mapping[Any, int]
     ) -> None:
         self.code, self.plan, self.stored, self.pointers = code, plan, stored, pointers
         self.tiling = Tiling.of(plan.step.program)
         self._last_axis = max(self.tiling.batch, default=None)
         tiles = ceil_div(self.tiling.rows, plan.arrangement.rows)
-        group, tile = (code.op(name, code.special("cluster"), by=tiles) for name in ("div", "rem"))
-        self.group = arrays.unravelled(code, group, self.tiling.groups)
+        model, tile = (code.op(name, code.special("cluster"), by=tiles) for name in ("div", "rem"))
+        self.model = arrays.unravelled(code, model, self.tiling.models)
         pair = code.op("mul", code.op("and", code.special("thread"), by=3), by=2)
         self._pair, self._is_first_twin = pair, code.constant(True, BOOL)
         if (period := plan.arrangement.period) < BAND_ROWS:
@@ -69,7 +69,7 @@ class Streams:
         is_whole = count % self.plan.arrangement.rows == 0
         exists = code.constant(True, BOOL) if is_whole else code.op("lt", number, by=count)
         exists = code.both(exists, self._is_first_twin)
-        return _Row(self.group | indices, exists, second * is_paired)
+        return _Row(self.model | indices, exists, second * is_paired)
 
     def _address_of(self, port: int, offset: int, lane_offset: int, row: _Row) -> tuple[int, int]:
         """Returns an element's address at time 0, and a constant offset in bytes to add."""
@@ -95,13 +95,15 @@ class Streams:
         self,
         port: int,
         offset: int,
-        lane_offset: int,
-        mask: int,
+        lane_offsets: Sequence[int],
+        masks: Sequence[int],
         rows: Sequence[Sequence[int]],
         time: int,
     ) -> None:
         code, storage = self.code, self.stored[port]
-        for row, values in zip(self.rows, rows, strict=True):
+        for row, lane_offset, mask, values in zip(
+            self.rows, lane_offsets, masks, rows, strict=True
+        ):
             if not row.past or self._last_axis in storage.port.axes:
                 address, past = self._address_of(port, offset, lane_offset, row)
                 is_own = code.both(storage.is_written_by(code, row.exists, row.indices), mask)
@@ -132,7 +134,7 @@ class Streams:
 
     def _row_address(self, port: int, row: int) -> int:
         number = self.code.op("min", self.code.map("add", self._top, row), by=self.tiling.rows - 1)
-        indices = self.group | arrays.unravelled(self.code, number, self.tiling.batch)
+        indices = self.model | arrays.unravelled(self.code, number, self.tiling.batch)
         return self.stored[port].row_address(self.code, self.pointers[port], indices)
 
     def _in_ring(self, part: Part, row: int) -> int:

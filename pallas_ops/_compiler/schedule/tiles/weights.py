@@ -47,9 +47,9 @@ class Weights:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def packed(weights: Weights, port: Port, groups: Sequence[int], array: Array) -> Array:
-    """Packs weights by group, warp, fragment and thread. `groups` are the `Tiling`'s axes."""
-    own = [port.axes.index(axis) for axis in groups if axis in port.axes]
+def packed(weights: Weights, port: Port, models: Sequence[int], array: Array) -> Array:
+    """Packs weights by model, warp, fragment and thread. `models` are the `Tiling`'s axes."""
+    own = [port.axes.index(axis) for axis in models if axis in port.axes]
     array = jnp.moveaxis(array, own, range(len(own))).reshape(-1, *weights.const.shape)
     flat = lax.collapse(array.transpose(0, *(axis + 1 for axis in weights.axes)), 1)
     # A thread's four words come from two rows 8 apart, and then from 16 bytes further along both.

@@ -1,17 +1,16 @@
 """Writes the thread program of a tile. A thread computes each scalar for every one of its rows."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import jax
-
-from pallas_ops._compiler.kernel_ir import ptx
+from pallas_ops._compiler.kernel_ir import arrays, ptx
 from pallas_ops._compiler.kernel_ir.arrays import Storage
-from pallas_ops._compiler.kernel_ir.code import Code
+from pallas_ops._compiler.kernel_ir.barriers import Barriers
 from pallas_ops._compiler.kernel_ir.instructions import Scope
+from pallas_ops._compiler.kernel_ir.scalars import Scalar
+from pallas_ops._compiler.kernel_ir.writing import ThreadWriter
 
 from .mail import Mail
 from .multiplier import Multiplier
@@ -22,8 +21,6 @@ from .schedule import Compute, Expect, Preload, Schedule, Wait
 from .streams import Extras, Streams
 from .sync import Sync
 from .weights import FRAGMENT_BYTES
-
-_LANE_THREADS = 4
 
 type _Rows = list[Sequence[int]]  # by scalar, its value for each of a thread's rows
 type _Packed = Sequence[Sequence[Sequence[int]]]  # by access and by row, its words or its value
@@ -64,7 +61,9 @@ class _State(NamedTuple):
     stage: int
 
 
-class Writer:
+class Writer(ThreadWriter):
+    lane_threads = 4
+
     def __init__(
         self,
         plan: TilePlan,
@@ -75,29 +74,36 @@ class Writer:
         extras: Extras,
     ) -> None:
         """`is_passed` says which of the program's inputs the kernel takes."""
-        code = self.code = Code()
+        super().__init__(plan.step.tables)
+        code, program = self.code, plan.step.program
         self.plan, self.step, self.length, self.reverse = plan, plan.step, length, reverse
-        fresh = map(code.pointer, itertools.count())
-        inputs = [next(fresh) if flag else -1 for flag in is_passed]
-        weights, self.tables, spans, mailboxes = ([next(fresh) for _ in part] for part in extras)
-        pointers = [*inputs, *(next(fresh) for _ in self.step.program.results)]
+        named = [(name, i) for name, part in extras._asdict().items() for i in range(len(part))]
+        unread = {number for number, flag in enumerate(is_passed) if not flag}
+        numbers = arrays.pointer_numbers(program, named, unread)
+        pointers = {port: code.pointer(number) for port, number in numbers.items()}
+        weights, self.tables, ranges, mailboxes = (
+            [pointers[it] for it in named if it[0] == name] for name in extras._fields
+        )
         self.streams = Streams(code, plan, stored, pointers)
         self.sync = (
             Mail(code, plan, mailboxes[0], plan.patience(length)) if mailboxes else Sync(code, plan)
         )
         self.multiplier = Multiplier(code, plan, self.sync, self._own_weights(weights))
         self.count, self.zero = len(self.streams.rows), code.constant(0)
-        lane = code.op("div", code.special("thread"), by=_LANE_THREADS)
+        lane = code.op("div", code.special("thread"), by=self.lane_threads)
         self.lane = code.map(
             "add", code.op("mul", self.sync.rank, by=plan.arrangement.block_lanes), lane
         )
-        self.first, self.end, self.skips = self.zero, code.constant(length), bool(spans)
-        if spans:
-            span = ptx.advanced(code, spans[0], code.special("cluster"), 8)
-            self.first, self.end = ptx.load(code, span, 0, 8)
+        self.first_thread = self.sync.pair
+        # These guard the global arrays, which all blocks of the tile share.
+        self.in_tile = Barriers(code, Scope.CLUSTER if plan.arrangement.blocks > 1 else Scope.BLOCK)
+        self.first, self.end, self.skips = self.zero, code.constant(length), bool(ranges)
+        if ranges:
+            own = ptx.advanced(code, ranges[0], code.special("cluster"), 8)
+            self.first, self.end = ptx.load(code, own, 0, 8)
         self.before = _Turn(None, self.step.before, self.zero, self.zero)
         # Each open loop's turns since the kernel began. Their parity selects its buffers' halves.
-        self.turns_taken = {it: self.zero for it in self.step.inner if self._is_open(it)}
+        self.counters = {it: self.zero for it in self.step.inner if self._is_open(it)}
 
     def _is_open(self, loop: int) -> bool:
         """Whether an inner body runs as often as the data say: a `while_loop`'s or a branch's."""
@@ -105,12 +111,12 @@ class Writer:
 
     def _own_weights(self, pointers: Sequence[int]) -> list[int]:
         ports = {port.node: port for port in self.step.program.consts}
-        (blocks, warps, *_), groups, found = self.plan.arrangement, self.streams.tiling.groups, []
+        (blocks, warps, *_), models, found = self.plan.arrangement, self.streams.tiling.models, []
         for weights, address in zip(self.step.weights, pointers, strict=True):
             size = blocks * warps * weights.fragments * FRAGMENT_BYTES
-            for axis in reversed([it for it in groups if it in ports[weights.const].axes]):
-                address = ptx.advanced(self.code, address, self.streams.group[axis], size)
-                size *= groups[axis]
+            for axis in reversed([it for it in models if it in ports[weights.const].axes]):
+                address = ptx.advanced(self.code, address, self.streams.model[axis], size)
+                size *= models[axis]
             found.append(address)
         return found
 
@@ -128,10 +134,11 @@ class Writer:
         start.known.update(zip(loop.carries, init, strict=True))
         for scalar in main.head:
             self._compute(start, scalar)
+        self.in_tile.finish_accesses()
         values = list(map(start.value, [*loop.carries, *main.kept]))
         steps = code.map("sub", self.end, self.first)
         state = _State(values, self._packed(main.late_stores), self.zero, self.zero)
-        state = self._loop(self.zero, steps, state, self._step)
+        state = self._counted(self.zero, steps, state, self._step)
 
         if main.head and main.exchanges[0].is_remote:  # Drain the last turn's look-ahead exchange.
             self.sync.expect(main.exchanges[0], steps)
@@ -178,25 +185,6 @@ class Writer:
             stage,
             code.op("sub", stage, by=stages * size),
         )
-
-    def _loop[Tree](
-        self, start: int, stop: int, init: Tree, turn: Callable[[int, Tree], Tree]
-    ) -> Tree:
-        return self._carrying(functools.partial(self.code.loop, start, stop), init, turn)
-
-    def _carrying[Tree](
-        self, write: Callable[..., list[int]], init: Tree, turn: Callable[..., Tree]
-    ) -> Tree:
-        """Writes a loop that carries a tree of values, and the open loops' counts of turns."""
-        values, tree = jax.tree.flatten((init, self.turns_taken))
-
-        def flat_turn(*args: int) -> list[int]:
-            count = len(args) - len(values)
-            state, self.turns_taken = jax.tree.unflatten(tree, args[count:])
-            return jax.tree.leaves((turn(*args[:count], state), self.turns_taken))
-
-        last, self.turns_taken = jax.tree.unflatten(tree, write(values, flat_turn))
-        return last
 
     def _resumed(self, number: int, time: int, state: _State) -> _Turn:
         main = self.step.main
@@ -266,6 +254,7 @@ class Writer:
                     self._start_copies(now.turn, now.stage, self._distance)
                     self._await_inputs()
                 self._store_late(now)
+        self.in_tile.finish_accesses()
 
     def _store_late(self, frame: _Turn) -> None:
         """Makes the previous step's late stores. The first turn's zeros are overwritten next."""
@@ -275,9 +264,9 @@ class Writer:
     def _store(self, stores: Sequence[int], packed: _Packed, time: int) -> None:
         for number, values in zip(stores, packed, strict=True):
             store = self.step.values[number]
-            lane_offset, mask = (self.before.value(arg)[0] for arg in store.args[:2])
+            places, masks = map(self.before.value, store.args[:2])
             port, offset = store.detail
-            self.streams.store(port, offset, lane_offset, mask, values, time)
+            self.streams.store(port, offset, places, masks, values, time)
 
     def _packed(self, stores: Sequence[int], frame: _Turn | None = None) -> _Packed:
         """The values of these stores, packed into words. With no `frame` they are zeros."""
@@ -298,7 +287,13 @@ class Writer:
 
     def _compute(self, frame: _Turn, scalar: int) -> None:
         value = self.step.values[scalar]
+        if value.op in ("fetch", "claim"):
+            self._before_access(self.in_tile, value)
+        elif value.op in ("loop", "branch"):
+            self.in_tile.finish_accesses()
         match value.op:
+            case "fetch" | "put":
+                frame.known[scalar] = self._access(frame, value)
             case "publish":
                 self.sync.publish(scalar, frame.turn, frame.value)
             case "store":
@@ -323,7 +318,7 @@ class Writer:
                 rows = [
                     tuple(frame.value(arg)[row] for arg in value.args) for row in range(self.count)
                 ]
-                found = {args: self._for_row(scalar, *args) for args in dict.fromkeys(rows)}
+                found = {args: self._arithmetic(value, *args) for args in dict.fromkeys(rows)}
                 frame.known[scalar] = [found[args] for args in rows]
 
     def _load(self, frame: _Turn, scalar: int) -> Sequence[int]:
@@ -340,21 +335,17 @@ class Writer:
         )
         return [values[offset - run.offset] for values in rows]
 
-    def _for_row(self, scalar: int, *args: int) -> int:
-        code, value = self.code, self.step.values[scalar]
-        match value.op:
-            case "lane":
-                return self.lane
-            case "table":
-                return self.step.tables.entry(code, self.tables[0], value.detail, self.lane)
-            case "hardware":
-                return ptx.on_floats(code, value.detail, *args)
-            case "butterfly":
-                return ptx.butterfly(code, args[0], value.detail * _LANE_THREADS)
-            case "shuffle":
-                first = code.op("mul", args[1], by=_LANE_THREADS)
-                return ptx.shuffle(code, args[0], code.map("add", first, self.sync.pair))
-        return code.add(value.op, args, value.dtype, value.detail)
+    def _table_pointer(self) -> int:
+        return self.tables[0]
+
+    def _access(self, frame: _Turn, value: Scalar) -> Sequence[int]:
+        """Writes a `fetch` or a `put`."""
+        (port, offset), (_, places, *others) = value.detail, map(frame.value, value.args)
+        if value.op == "put":
+            self.streams.store(port, offset, places, others[1], list(zip(others[0])), self.zero)
+            return [self.zero] * self.count
+        rows = self.streams.load(Neighbours(port, offset, value.args[1], 1), places, self.zero)
+        return [ptx.from_word(self.code, word, value.dtype) for (word,) in rows]
 
     def _inner_turn(self, outer: _Turn, loop: int, total: int, values: _Rows) -> _Rows:
         carries, _, nexts, *_ = self.step.values[loop].detail
@@ -372,7 +363,7 @@ class Writer:
             return self._inner_turn(frame, scalar, total, values)
 
         stop = code.constant(value.detail.length)
-        return self._loop(self.zero, stop, list(map(frame.value, value.args)), turn)
+        return self._counted(self.zero, stop, list(map(frame.value, value.args)), turn)
 
     def _vote(self, flags: Sequence[int]) -> int:
         """Whether any row of the tile has its flag set.
@@ -386,30 +377,14 @@ class Writer:
         return ptx.vote(code, flag, Scope.WARP, agreed=Scope.CLUSTER)
 
     def _counted_turn(self, frame: _Turn, scalar: int, values: _Rows) -> _Rows:
-        total = self.turns_taken[scalar]
-        self.turns_taken[scalar] = self.code.op("add", total, by=1)
+        total = self.counters[scalar]
+        self.counters[scalar] = self.code.op("add", total, by=1)
         return self._inner_turn(frame, scalar, total, values)
 
     def _open_loop(self, frame: _Turn, scalar: int) -> _Rows:
-        """Writes a while loop, which runs until every row of the tile is done."""
-
-        def turn(state: tuple[int, _Rows]) -> tuple[int, _Rows]:
-            values = self._counted_turn(frame, scalar, state[1])
-            return self._vote(values[0]), values
-
         init = list(map(frame.value, self.step.values[scalar].args))
-        return self._carrying(self.code.repeat, (self._vote(init[0]), init), turn)[1]
+        return self._while_any(init, functools.partial(self._counted_turn, frame, scalar))
 
     def _branch(self, frame: _Turn, scalar: int) -> _Rows:
-        code, (flags, *operands) = self.code, map(frame.value, self.step.values[scalar].args)
-        values, tree = jax.tree.flatten(operands)
-        is_taken, before = self._vote(flags), dict(self.turns_taken)
-
-        def taken(*args: int) -> list[int]:
-            results = self._counted_turn(frame, scalar, jax.tree.unflatten(tree, args))
-            return [*map(self.turns_taken.__getitem__, before), *jax.tree.leaves(results)]
-
-        found = code.branch(is_taken, values, taken)
-        for (loop, old), new in zip(before.items(), found, strict=False):
-            self.turns_taken[loop] = code.map("select", is_taken, new, old)
-        return list(itertools.batched(found[len(before) :], self.count))
+        flags, *operands = map(frame.value, self.step.values[scalar].args)
+        return self._if_any(flags, operands, functools.partial(self._counted_turn, frame, scalar))
