@@ -110,9 +110,6 @@ GRIDS = {
 }
 
 
-MATMULS, TABLE = "a team's panels", "a table across a cluster"
-
-
 def check_grid(name):
     backend, wishes, shape, step = GRIDS[name]
     u, xs = normal(7, shape), normal(8, (5, *shape))
@@ -164,6 +161,19 @@ def check_table():
     np.testing.assert_allclose(last[1], table, atol=3e-2)
 
 
+def check_strips(is_spread):
+    """Its data leave a remainder beside the strips."""
+    w, x = normal(7, (45, 40), scale=0.15), normal(8, (151, 45))
+    step = lambda xp, w: w - x.T @ xp.tanh(x @ w) / 800
+    run = lambda w: po.scan(lambda w, _: (step(jnp, w), None), w, length=4, backend="triton")
+    with plans(strip=2048, spread=is_spread) as launched:
+        last, _ = jax.jit(run)(w)
+    assert [plan.strategy == "spread grid" for plan in launched] == [is_spread]
+    for _ in range(4):
+        w = step(np, w)
+    np.testing.assert_allclose(last, w, atol=1e-3)
+
+
 def check(name, rows):
     backend, wishes, width, shapes, step = KINDS[name]
     weights = [normal(i, shape, scale=shape[0] ** -0.5) for i, shape in enumerate(shapes)]
@@ -183,16 +193,21 @@ def check(name, rows):
     np.testing.assert_allclose(actual, h, atol=3e-2)
 
 
+OTHERS = {
+    "a team's panels": check_matmuls,
+    "a table across a cluster": check_table,
+    "strips in turn": functools.partial(check_strips, False),
+    "strips side by side": functools.partial(check_strips, True),
+}
+
 if __name__ == "__main__":
     word = " ".join(sys.argv[1:])
-    names = [name for name in (*KINDS, MATMULS, TABLE, *GRIDS) if word in name]
+    names = [name for name in (*KINDS, *OTHERS, *GRIDS) if word in name]
     for each in names or sys.exit(f"no kind has {word!r}"):
         if each in GRIDS:
             check_grid(each)
-        if each == MATMULS:
-            check_matmuls()
-        if each == TABLE:
-            check_table()
+        if each in OTHERS:
+            OTHERS[each]()
         for rows in ROWS if each in KINDS else ():
             check(each, rows)
         print(f"ran {each}", flush=True)

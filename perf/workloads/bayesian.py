@@ -12,8 +12,8 @@ from ..corpus.support import Draw
 from .registry import fused, workload
 
 
-def logistic_data(small: bool) -> tuple[Array, Array]:
-    N, D = (12, 3) if small else (1000, 25)
+def logistic_data(small: bool, count: int = 1000) -> tuple[Array, Array]:
+    N, D = (12, 3) if small else (count, 25)
     d = Draw(1)
     x = d.normal(N, D)
     return x, 1.0 * (d.uniform(0, 1, N) < jax.nn.sigmoid(x @ d.normal(D, scale=0.4)))
@@ -80,6 +80,14 @@ def numpyro_nuts_schools(small: bool) -> Problem:
 def numpyro_nuts_logistic(small: bool) -> Problem:
     """NumPyro's MCMC(NUTS) on logistic regression, N=1000 and D=25, four vectorized chains."""
     x, y = logistic_data(small)
+    sample = numpyro_nuts(logistic_model, *((2, 3, 3) if small else (4, 100, 10)))
+    return (lambda fuse, x: fuse(sample)(x, y)), (x,)
+
+
+@workload(needs=["numpyro"], has_gradients=False, is_loose=True)
+def numpyro_nuts_many_data(small: bool) -> Problem:
+    """NumPyro's MCMC(NUTS) on logistic regression, N=20,000 and D=25, four vectorized chains."""
+    x, y = logistic_data(small, 20_000)
     sample = numpyro_nuts(logistic_model, *((2, 3, 3) if small else (4, 100, 10)))
     return (lambda fuse, x: fuse(sample)(x, y)), (x,)
 

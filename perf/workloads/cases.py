@@ -99,6 +99,8 @@ _LOOSE_FACTORS["ppo_whole"] = 1.6
 
 # The cases that take longest to compile, with roughly the slowest first.
 _SLOWEST = [
+    "mjx_hopper",
+    "numpyro_nuts_many_data",
     "transformer_decode",
     "diffrax_tsit5_ensemble +grad",
     "diffrax_neural_ode +grad",

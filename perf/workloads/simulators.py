@@ -54,3 +54,23 @@ def mjx_cartpole(small: bool) -> Problem:
         <body><joint axis="0 1 0"/><geom type="capsule" fromto="0 0 0 0 0 1" size=".04"/></body>
       </body></worldbody><actuator><motor joint="rail"/></actuator></mujoco>"""
     return mjx_rollout(xml, *((3, 2, 8) if small else (200, 1024, 32)))
+
+
+@workload(needs=["mujoco-mjx"], has_gradients=False, is_loose=True)
+def mjx_hopper(small: bool) -> Problem:
+    """MuJoCo's MJX with contacts: a hopper of six joints on a floor, under an MLP."""
+    joints = ["hip", "knee", "ankle"]
+    limbs = "".join(
+        f"""<body pos="0 0 -.3"><joint name="{name}" axis="0 1 0" range="-45 45"/>
+          <geom type="capsule" fromto="0 0 0 0 0 -.3" size=".04"/>"""
+        for name in joints
+    )
+    motors = "".join(f'<motor joint="{name}"/>' for name in joints)
+    xml = f"""<mujoco><option iterations="1" ls_iterations="4"/>
+      <default><geom conaffinity="0"/><joint damping="1" armature=".1"/></default>
+      <worldbody><geom type="plane" size="5 5 .1" conaffinity="1"/>
+      <body pos="0 0 1.22"><joint type="slide" axis="1 0 0"/><joint type="slide" axis="0 0 1"/>
+        <joint axis="0 1 0"/><geom type="capsule" fromto="0 0 0 0 0 -.3" size=".05"/>
+        {limbs}{"</body>" * len(joints)}
+      </body></worldbody><actuator>{motors}</actuator></mujoco>"""
+    return mjx_rollout(xml, *((3, 2, 8) if small else (200, 1024, 32)))

@@ -18,7 +18,7 @@ from pallas_ops._compiler.frontend.scan import repeats
 from pallas_ops._compiler.kernel_ir import branches
 from pallas_ops._compiler.loop_ir import loop
 from pallas_ops._compiler.lowering import kernel, once, pipeline, strategy
-from pallas_ops._compiler.passes import strips
+from pallas_ops._compiler.passes.strips import mining
 from pallas_ops._compiler.row_ir import build
 from pallas_ops._compiler.row_ir.evaluate import evaluate
 from pallas_ops._runtime import device
@@ -221,7 +221,7 @@ def changes_by(monkeypatch, module, name):
 
 def check_until(changes, seed, check):
     """Checks programs from this seed on, until a rewrite has changed one."""
-    for each in range(seed, seed + 20_000, 1000):
+    for each in range(seed, seed + 40_000, 1000):
         check(each)
         if changes:
             return
@@ -239,14 +239,17 @@ def test_any_step_may_be_repeated(seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(FIRST + 8000, FIRST + 8000 + KERNELS))
 @skipped_if_too_large()
 def test_any_reduction_may_be_in_strips(seed, monkeypatch):
-    monkeypatch.setattr(strips, "_SHORTEST", 1)
-    monkeypatch.setattr(strips, "_THIN", 1000)
+    monkeypatch.setattr(mining, "_SHORTEST", 1)
+    monkeypatch.setattr(mining, "_THIN", 1000)
+    monkeypatch.setattr(mining, "_MOST_BLOCKS", 3)
+    is_wide, is_spread = seed % 2 == 0, seed % 3 == 0
 
     def check(seed):
-        program = random_step(seed, wide=seed % 2 == 0, kinds=())
-        check_kernels(program, on_triton, strip=32 if seed % 2 == 0 else 3)
+        program = random_step(seed, wide=is_wide, kinds=())
+        check_kernels(program, on_triton, strip=32 if is_wide else 3, spread=is_spread or None)
 
-    check_until(changes_by(monkeypatch, strips, "in_strips"), seed, check)
+    rewrite = (strategy, "side_by_side") if is_spread else (mining, "in_strips")
+    check_until(changes_by(monkeypatch, *rewrite), seed, check)
 
 
 def in_branches(scan):

@@ -53,7 +53,8 @@ class Loop:
     # An open loop is an inner `while_loop`. It ends once its first carry is all false, after which
     # a step would change nothing. Its length is a guess.
     is_open: bool = False
-    is_in_strips: bool = False  # an inner loop from `passes/strips.py`, which must stay rolled
+    is_in_strips: bool = False  # an inner loop from `passes/strips/`, which must stay rolled
+    is_side_by_side: bool = False  # whether such a loop's strips are each to have a block
     # Maps each product that is to run on tensor cores to the operand index of its weights.
     products: Mapping[Op, int] = field(default_factory=dict)
     # Counters and flags that JAX shares among all rows, but of which a kernel keeps a copy in each.

@@ -44,5 +44,6 @@ def changes_weights(loop: Loop) -> bool:
 
 def is_matmul(loop: Loop, op: Op, local_shape: ShapeOf) -> bool:
     """Whether the loop's team runs `op` on tensor cores."""
-    is_for_teams = not (loop.products or loop.grid or loop.is_reproducible)
+    is_grid = loop.grid and not loop.grid.has_strips
+    is_for_teams = not (loop.products or is_grid or loop.is_reproducible)
     return is_for_teams and bool(_terms(op, local_shape, 2)) and changes_weights(loop)

@@ -28,6 +28,7 @@ COMBINERS = {
 class Grid(NamedTuple):
     shape: tuple[int, ...]
     fields: frozenset[Var]  # at any depth of the loop
+    has_strips: bool = False  # If so, each point is a block's strip of the data, and has no state.
 
 
 def _coordinate(*, shape: tuple[int, ...], axis: int) -> list[Array]:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.loop_ir.loop import Loop, Results, Run
 from pallas_ops._compiler.loop_ir.ops import Values
-from pallas_ops._compiler.passes import split, strips
+from pallas_ops._compiler.passes import split
+from pallas_ops._compiler.passes.strips import mining
+from pallas_ops._compiler.row_ir.rules import obstacles
 from pallas_ops._compiler.schedule.teams.plan import TeamPlan
 from pallas_ops._runtime.failures import ObstacleError
 
@@ -31,8 +33,9 @@ class _Fit(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """For one step."""
-        return sum(
+        """For one step, with its share of what the kernels take to start."""
+        starting = sum(each.startup_seconds for each in self.plans) / self.loops[0].length
+        return starting + sum(
             it.seconds * (it.slowness if isinstance(it, TeamPlan) else 1) for it in self.plans
         )
 
@@ -73,32 +76,46 @@ def _is_crowded(target: Target, fit: _Fit) -> bool:
     return is_busy and 2 * fit.rows <= target.device.cores
 
 
-def _is_strained(target: Target, fit: _Fit) -> bool:
-    """Whether a team spills registers, or would be slow to compile."""
-    teams = (each for each in fit.plans if isinstance(each, TeamPlan))
-    return any(
-        it.spilled > _MOST_SPILLED or it.scalars > target.wishes.quick_scalars for it in teams
-    )
+def _is_strained(target: Target, fit: _Fit | None, spilled: int) -> bool:
+    """Whether no plan fits, or a team spills more than so many registers or compiles slowly."""
+    teams = (each for each in fit.plans if isinstance(each, TeamPlan)) if fit else ()
+    most = target.wishes.quick_scalars
+    return not fit or any(each.spilled > spilled or each.scalars > most for each in teams)
 
 
 def _in_strips(target: Target, loop: Loop, whole: _Fit | None) -> _Fit | None:
     """The loop's fastest form in strips, if that beats running it `whole`."""
-    if loop.is_reproducible or not (
-        target.wishes.strip or not whole or _is_strained(target, whole)
-    ):
+    is_wished = bool(target.wishes.strip)
+    if not (is_wished or _is_strained(target, whole, 0)):
         return None
-    found, largest = list[_Fit](), strips.largest_value(loop)
-    if largest > _MOST_IN_ALL_STRIPS:
+    if loop.is_reproducible or not loop.carries or any(map(obstacles, loop.core)):
         return None
-    first = min(largest // 2, _MOST_IN_A_STRIP)
-    sizes = [it for it in (first >> i for i in range(_STRIP_SIZES)) if it >= _LEAST_IN_A_STRIP]
-    for most in [target.wishes.strip] if target.wishes.strip and largest else sizes:
-        with contextlib.suppress(ObstacleError):
-            if (stripped := strips.in_strips(loop, most)) is loop:
-                break
-            found.append(_fit(target, stripped))
-            if not _is_strained(target, found[-1]):
-                break
+    found = [] if is_wished and not target.wishes.spread else _side_by_side(target, loop)
+    if not found and (is_wished or _is_strained(target, whole, _MOST_SPILLED)):
+        found = _in_turn(target, loop)
     best = min(found, key=lambda each: each.seconds, default=None)
     is_faster = not (best and whole) or _STRIPS_HANDICAP * best.seconds < whole.seconds
-    return best if is_faster or target.wishes.strip else None
+    return best if is_faster or is_wished else None
+
+
+def _side_by_side(target: Target, loop: Loop) -> list[_Fit]:
+    if grids.is_possible(loop) and target.wishes.spread is not False:
+        with contextlib.suppress(ObstacleError):
+            cut = mining.for_blocks(loop, target.device.cores, _MOST_IN_A_STRIP)
+            return [] if cut is loop else [_fit(target, cut)]
+    return []
+
+
+def _in_turn(target: Target, loop: Loop) -> list[_Fit]:
+    """Tries ever smaller strips, until one is easy for a team."""
+    found, largest = list[_Fit](), mining.largest_value(loop)
+    first = min(largest // 2, _MOST_IN_A_STRIP) * (largest <= _MOST_IN_ALL_STRIPS)
+    sizes = [it for it in (first >> i for i in range(_STRIP_SIZES)) if it >= _LEAST_IN_A_STRIP]
+    for most in [target.wishes.strip] if target.wishes.strip else sizes:
+        with contextlib.suppress(ObstacleError):
+            if (cut := mining.in_strips(loop, most)) is loop:
+                break
+            found.append(_fit(target, cut))
+            if not _is_strained(target, found[-1], 0):
+                break
+    return found

@@ -19,13 +19,19 @@ _MOST_OPERATIONS = 3000  # Each is traced again for each grid that is tried.
 _WIDE_LAYER, _OUTPUTS_FOR_EACH = 2048, 4  # weights, and results for each of them
 
 
+def is_possible(loop: Loop) -> bool:
+    """Whether the loop's rows may share blocks in a grid's way, and stay on one device."""
+    mesh = sharding.mesh_of(list(map(aval_of, loop.inputs)))
+    is_split = mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes)
+    return not (is_split or loop.is_reproducible or loop.maxima)
+
+
 @functools.lru_cache(maxsize=16)
 def best_form(target: Target, loop: Loop, seconds: float) -> Form | None:
     """The loop's fastest form as a grid, if that takes less than `seconds`."""
-    mesh, best = sharding.mesh_of(list(map(aval_of, loop.inputs))), None
-    is_split = mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes)
-    if is_split or loop.is_reproducible or loop.maxima or len(loop.owners) > _MOST_OPERATIONS:
+    if not is_possible(loop) or len(loop.owners) > _MOST_OPERATIONS:
         return None
+    best = None
     if not target.wishes.points and _is_a_network(loop):
         return None  # The search would take seconds.
     for form in forms(loop):

@@ -16,6 +16,7 @@ from pallas_ops._compiler.loop_ir.ops import aval_of, dtype_of, free_variables, 
 from pallas_ops._compiler.passes import products, split
 from pallas_ops._compiler.passes.oversize import why_too_large
 from pallas_ops._compiler.passes.partition import elements_in_row, inside_of
+from pallas_ops._compiler.passes.strips.spreading import side_by_side
 from pallas_ops._compiler.row_ir.axes import Axes
 from pallas_ops._compiler.row_ir.build import Rows, build
 from pallas_ops._compiler.row_ir.ir import Program, check
@@ -103,12 +104,12 @@ def _on_teams(loop: Loop, target: Target) -> Rows:
 def _wide_or_lean(target: Target, loop: Loop) -> Rows:
     inside = inside_of(loop)
     try:
-        return rows_of(inside, target)
+        return rows_of(side_by_side(inside), target)
     except ObstacleError:  # A row may have no room for, say, the gradient of pairwise weights.
         lean = inside_of(loop, is_lean=True)
         if len(lean.ops) == len(inside.ops):
             raise
-    return rows_of(lean, target)
+    return rows_of(side_by_side(lean), target)
 
 
 def check_whole(target: Target, loop: Loop) -> None:

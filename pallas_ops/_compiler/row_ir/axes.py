@@ -112,9 +112,11 @@ class Axes:
         )
         for field_axis in fields:
             _unify(fields[:1], [field_axis])
+        self._strips = _leaves(fields[:1]) if loop.grid and loop.grid.has_strips else []
         self._settle()
         widest_first = sorted(loop.state, key=lambda each: -len(self._parallel(each)))
         order = dict.fromkeys(leaf for each in widest_first for leaf in self._parallel(each))
+        order |= dict.fromkeys(self._strips)
         self._numbers = {leaf: i for i, leaf in enumerate(order)}
         self.rows: Shape = tuple(each.size for each in order)
         self.points = self._numbers[fields[0].leaves()[0]] if fields else None  # a parallel axis
@@ -239,6 +241,7 @@ class Axes:
 
     def _settle(self) -> None:
         held = {leaf for each in self._loop.state for leaf in _leaves(self._axes[each])}
+        held.update(self._strips)
         firsts: dict[int, Var] = {}  # for each list of axes
         for var, axes in self._axes.items():
             firsts.setdefault(id(axes), var)

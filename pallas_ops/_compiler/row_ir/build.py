@@ -150,7 +150,9 @@ def build(loop: Loop, axes: Axes) -> Rows:
         tuple(nexts),
         tuple(ys),
         loop.is_reproducible,
-        None if axes.points is None or not loop.grid else Points(axes.points, loop.grid.shape),
+        None
+        if axes.points is None or not loop.grid
+        else Points(axes.points, loop.grid.shape, loop.grid.has_strips),
     )
     return Rows(loop, axes, canonical(program), list(translator.given), list(translator.firsts))
 

@@ -111,6 +111,7 @@ class Port(NamedTuple):
 class Points(NamedTuple):
     axis: int  # the parallel axis that they lie along
     shape: Shape  # of their grid
+    are_strips: bool = False  # see `Grid`
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Reductions along a long axis, cut into strips that an inner loop takes in turn."""
+"""Reductions along a long axis, cut into strips that run in turn or side by side."""
 
 import functools
 from unittest import mock
@@ -11,8 +11,10 @@ from jax import lax
 
 import pallas_ops as po
 from pallas_ops._compiler.lowering import kernel
-from pallas_ops._compiler.passes import strips
+from pallas_ops._compiler.passes.strips import mining
 from pallas_ops._compiler.row_ir.ir import nested
+from pallas_ops._runtime import tuning
+from tests import exchanges
 from tests.rows_support import (
     assert_matches,
     by_lax,
@@ -46,6 +48,19 @@ def check(function, *args, strip, kernels=1, backend="triton", lanes=32, toleran
     assert_matches(program(*args), by_lax(function, *args), tolerance)
 
 
+def check_spread(function, *args, blocks, kernels=1, backend="triton", lanes=128, tolerance=3e-5):
+    """Proves that so many kernels gave each strip one of that many blocks."""
+    with plans(strip=1, spread=True, lanes=lanes) as launched:
+        program = compiled(function, functools.partial(po.scan, backend=backend), *args)
+    spread = [plan for plan in launched if plan.strategy == "spread grid"]
+    assert [(it.blocks, it.program.points.are_strips) for it in spread] == [
+        (blocks, True)
+    ] * kernels
+    assert launches(program, backend) >= kernels
+    assert_matches(program(*args), by_lax(function, *args), tolerance)
+    return spread
+
+
 def data(count, features=FEATURES):
     return normal(0, (count, features)), normal(1, (count,))
 
@@ -72,6 +87,12 @@ def test_a_likelihood_of_many_data(count, backend):
     check(regression, normal(2, (FEATURES,)), *data(count), strip=400, backend=backend)
 
 
+@each_kernel
+@pytest.mark.parametrize(("count", "blocks"), [(256, 8), (211, 6)])
+def test_each_strip_may_have_a_block(count, blocks, backend):
+    check_spread(regression, normal(2, (FEATURES,)), *data(count), blocks=blocks, backend=backend)
+
+
 @pytest.mark.parametrize("lanes", [1, 8, 64])
 def test_rows_with_data_of_their_own_and_shared_data(lanes):
     def function(scan, w, x, y):
@@ -79,10 +100,14 @@ def test_rows_with_data_of_their_own_and_shared_data(lanes):
 
     args = normal(2, (3, FEATURES)), normal(0, (150, FEATURES)), normal(1, (3, 150))
     check(function, *args, strip=200, lanes=lanes)
+    if lanes == 64:
+        check_spread(function, *args, blocks=3)
 
 
 def test_gradients_for_the_start_and_the_data():
-    check(trained(regression), normal(2, (FEATURES,)), *data(200), strip=400, kernels=2)
+    args = trained(regression), normal(2, (FEATURES,)), *data(200)
+    check(*args, strip=400, kernels=2)
+    check_spread(*args, blocks=5, kernels=2)
 
 
 def test_a_reduction_that_reads_an_earlier_one():
@@ -95,12 +120,13 @@ def test_a_reduction_that_reads_an_earlier_one():
         return scan(step, w, None, STEPS)
 
     check(function, normal(2, (FEATURES,)), data(203)[0], strip=400)
+    check_spread(function, normal(2, (FEATURES,)), data(203)[0], blocks=6)
 
 
 def test_a_maximum_that_is_compared_with_its_terms_stays_whole():
     function = descending(lambda w, x: jnp.sin(x @ w).max())
     args = normal(2, (FEATURES,)), data(200)[0]
-    with mock.patch.object(strips, "_Strips", side_effect=strips._Strips) as made, plans(strip=200):
+    with mock.patch.object(mining, "Strips", side_effect=mining.Strips) as made, plans(strip=200):
         actual = compiled(function, on_triton, *args)(*args)
     assert not made.called
     assert_matches(actual, by_lax(function, *args))
@@ -116,7 +142,9 @@ def test_integers_products_and_flags():
 
         return scan(step, state, None, STEPS)[0]
 
-    check(function, (np.int32(1), np.float32(0.1)), np.arange(300, dtype="int32") % 17, strip=64)
+    args = (np.int32(1), np.float32(0.1)), np.arange(300, dtype="int32") % 17
+    check(function, *args, strip=64)
+    check_spread(function, *args, blocks=6)
 
 
 def test_all_pairs_of_a_carried_vector():
@@ -138,6 +166,7 @@ def test_a_minibatch_from_xs_and_one_that_is_drawn():
 
     arrays = normal(2, (FEATURES,)), normal(0, (STEPS, 100, FEATURES)), normal(1, (9, FEATURES))
     check(function, *arrays, jax.random.key(0), strip=200)
+    check_spread(function, *arrays, jax.random.key(0), blocks=2)
 
 
 def test_data_that_a_while_loop_closes_over():
@@ -151,6 +180,7 @@ def test_data_that_a_while_loop_closes_over():
         return scan(solve, w, None, STEPS)[0]
 
     check(function, normal(2, (FEATURES,)), data(150)[0], strip=200)
+    check_spread(function, normal(2, (FEATURES,)), data(150)[0], blocks=3)
 
 
 def test_a_sum_in_bfloat16_is_rounded_once():
@@ -175,19 +205,39 @@ def test_an_output_for_each_datum_is_computed_after_the_loop():
     check(function, normal(2, (FEATURES,)), data(300)[0], strip=200)
 
 
-@pytest.mark.parametrize("count", [128, 150])
-def test_a_network_trains_on_tensor_cores_in_strips(count):
+@pytest.mark.parametrize(("count", "blocks"), [(128, 4), (151, 4)])
+def test_a_network_trains_on_tensor_cores_in_strips(count, blocks):
     @descending
     def function(w, x):
         return (jnp.tanh(jnp.tanh(x @ w[0] + w[1]) @ w[2]) ** 2).mean()
 
     weights = normal(0, (16, 32)) / 4, normal(1, (32,)), normal(2, (32, 16)) / 4
     check(function, weights, normal(3, (count, 16)), strip=2048, lanes=128)
+    (plan,) = check_spread(function, weights, normal(3, (count, 16)), blocks=blocks)
+    assert plan.program.matmuls
+
+
+def test_blocks_send_one_gradient_for_weights_that_are_used_twice():
+    @descending
+    def function(w, x):
+        return (jnp.tanh(jnp.tanh(x @ w) @ w) ** 2).mean() + (w**2).sum() / 100
+
+    (plan,) = check_spread(
+        function, normal(0, (32, 32)) / 6, normal(1, (128, 32)), blocks=4, lanes=256
+    )
+    assert sum(it.size for it in plan.program.nodes if it.op == "gathered") == 4 * (32 * 32 + 1)
+
+
+def test_a_wait_that_gives_up_leaves_the_steps_to_xla(monkeypatch):
+    lookup = tuning.lookup
+    impatient = lambda *names: lookup(*names) | ({"patience": 0} if names[-1] == "spread" else {})
+    monkeypatch.setattr(tuning, "lookup", impatient)
+    check_spread(regression, normal(2, (FEATURES,)), *data(130), blocks=4)
 
 
 def test_a_kernel_is_as_long_for_four_times_the_data():
     def scalars(count):
-        with plans() as launched:
+        with plans(spread=False) as launched:
             args = like(25), like(count, 25), like(count)
             lower_for_cuda(functools.partial(regression, on_triton), *args)
         (plan,) = launched
@@ -202,3 +252,8 @@ def test_a_value_that_the_next_step_needs_whole_is_still_refused():
 
     with pytest.raises(po.UnsupportedError, match=r"too (many|large) to keep on chip"):
         lower_for_cuda(fuse_on_triton(function), like(2_000_003, 6))
+
+
+@pytest.mark.parametrize("is_spread", [False, True])
+def test_the_sanitizers_cases_agree_with_numpy(is_spread):
+    exchanges.check_strips(is_spread)

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,9 +27,11 @@ from pallas_ops._compiler.row_ir.evaluate import redone
 from pallas_ops._compiler.row_ir.ir import Node, Program, Reach, nested
 from pallas_ops._compiler.row_ir.maps import BOOL, INT32, INT64, identity
 from pallas_ops._compiler.schedule.teams.launch import steps_ahead
+from pallas_ops._compiler.schedule.teams.ordering import peak_registers
+from pallas_ops._compiler.schedule.teams.plan import LONE_WARP
 from pallas_ops._compiler.schedule.teams.writer import Pace
 from pallas_ops._runtime import tuning
-from pallas_ops._runtime.device import CYCLE_SECONDS, SCHEDULERS, WARP, register_limit
+from pallas_ops._runtime.device import CYCLE_SECONDS, SCHEDULERS, WARP, Device, register_limit
 from pallas_ops._runtime.sizes import ceil_div
 
 from .costs import point_costs, waits
@@ -40,6 +42,7 @@ from .writer import BufferLayout, GridWriter, Point
 
 _COUNTER_BYTES = 256
 _THREADS, _LANES, _POINTS = (128, 256, 512, 1024), (1, 2, 4, 8, 16, 32, 64, 128), (1, 2, 4, 8, 16)
+_STRIP_LANES = 128, 256
 _MOST_TOTALS = 256  # elements in a step, each of which takes ten shuffles
 
 
@@ -62,6 +65,8 @@ class SpreadPlan(GridPlan):
         writer.run()
         grids, size = math.prod(batch_of(self.program).values()), writer.shared_bytes
         kernel = Kernel(writer.code, grids, self.blocks, self.threads, size, True, updated=1)
+        if self.program.points and self.program.points.are_strips:  # Each has a multiprocessor.
+            kernel = replace(kernel, registers=register_limit(self.threads))
         extras = [*step.tables.arrays(), jnp.zeros((grids, writer.mail.end // 4), jnp.int32)]
         inputs = arranged.operands(operands)
         *results, mailbox = arrays.launch(target.emit, kernel, step.arrays, inputs, extras)
@@ -80,6 +85,9 @@ def plans(program: Program, length: int, target: Target) -> Iterator[SpreadPlan]
     if totals > _MOST_TOTALS or not by_point(program).isdisjoint(flags):
         return
     points, grids = math.prod(program.points.shape), math.prod(batch_of(program).values())
+    if program.points.are_strips:
+        yield from _for_strips(program, device) if grids * points <= device.cores else ()
+        return
     longest = max((size for node in nodes if node.op == "map" for size in node.shape), default=1)
     cycles, meetings = tuning.lookup(__package__, "spread"), waits(program.nodes)
     for lanes in (each for each in _LANES if each == 1 or 2 * each <= longest):
@@ -106,6 +114,23 @@ def plans(program: Program, length: int, target: Target) -> Iterator[SpreadPlan]
             latency = own * (1 + costs.scalars / cycles["long_step"]) + meetings * meeting
             figures = latency, CYCLE_SECONDS * latency, CYCLE_SECONDS * cycles["verdict"]
             yield SpreadPlan(program, costs, threads, count, *figures, blocks)
+
+
+def _for_strips(program: Program, device: Device) -> Iterator[SpreadPlan]:
+    """Yields the plans in which each point's team is a whole block."""
+    assert program.points
+    cycles, (blocks,) = tuning.lookup(__package__, "spread"), program.points.shape
+    meetings = waits(program.nodes)
+    turns = meetings / max(_waits_in_a_turn(program.nodes), 1)
+    for lanes in _STRIP_LANES:
+        costs = point_costs(program, Team(lanes), device)
+        peak = peak_registers(program, lanes) if program.matmuls else 0
+        if costs.scalars <= MOST_SCALARS and peak <= 2 * register_limit(lanes):
+            issued = costs.issued + turns * cycles["strip_access"] * costs.looked_up
+            latency = issued * max(lanes / WARP / SCHEDULERS, LONE_WARP) + costs.latency
+            latency += meetings * (cycles["meeting"] + cycles["block"] * blocks)
+            figures = latency, CYCLE_SECONDS * latency, CYCLE_SECONDS * cycles["verdict"]
+            yield SpreadPlan(program, costs, lanes, 1, *figures, blocks)
 
 
 def _waits_in_a_turn(nodes: Sequence[Node]) -> int:

@@ -87,7 +87,11 @@ def _held(node: Node, sources: dict[Node, set[Node]]) -> set[Node]:
 
 def _registers(node: Node, lanes: int) -> int:
     """About how many registers a node takes in each lane."""
-    if node.op in ("constant", "loop") or node.home is not None or node.size > _HELD * lanes:
+    if (
+        node.op in ("constant", "loop", "gathered")
+        or node.home is not None
+        or node.size > _HELD * lanes
+    ):
         return 0
     if own := layout(node.shape, lanes):
         return len(own.positions)

@@ -32,7 +32,7 @@ FETCHED_REGISTERS = 128  # the most that hold the inputs of this step and later 
 _CACHED_RELOAD, _RELOAD, _CACHED_BYTES = 8, 50, 96 * 1024  # for a const that is read at every step
 _BUSY_MEMORY = 1000  # cycles for a load that no cache serves
 _SPILL = 16  # cycles for each register that does not fit
-_LONE_WARP = 1.35  # cycles for each instruction around matmuls, if a scheduler has no other warp
+LONE_WARP = 1.35  # cycles for each instruction around matmuls, if a scheduler has no other warp
 _LOADS_IN_FLIGHT = 16
 _SCALARS_IN_A_SMALL_NODE = 2
 _ROOMY_WARPS = 5  # on a multiprocessor, up to which each has room for a whole ring
@@ -167,7 +167,7 @@ class _Estimate(Costs):
         fed = max(alone, _BUSY_MEMORY / max(ahead, 1) * bool(loads))
         busy = issued * together
         if program.matmuls:  # All warps wait at the same barriers, so none hides another's latency.
-            busy = max(busy, issued * _LONE_WARP) + latency
+            busy = max(busy, issued * LONE_WARP) + latency
         seconds = CYCLE_SECONDS * max(fed * math.ceil(together / resident), busy)
         idle = REGISTERS_PER_CORE * device.cores // max(rows * lanes, 1) - (most - free)
         scalars = self.scalars + loads + stores + state
