@@ -20,6 +20,10 @@ class Wishes(NamedTuple):
     points: int = 0  # of a grid, for each team. Any number asks for a grid's plan.
     steps: int = 0  # in each launch of ghost zones
 
+    def most_quick(self, operations: int) -> int:
+        """The limit on scalars for a step this long. XLA too takes longer as a step grows."""
+        return self.quick_scalars + 2 * operations
+
     @property
     def is_for_tiles(self) -> bool:
         return any((self.blocks, self.warps, self.rows, self.spread))

@@ -107,8 +107,7 @@ def why_slower(
     loop: Loop, compiled: "Compiled", devices: int = 1, offer: InnerLoops | None = None
 ) -> str | None:
     kernels, shards = kernels_of(compiled, devices)
-    # XLA's own compilation takes longer as the step grows, so ours may too.
-    most = compiled.target.wishes.quick_scalars + 2 * sum(1 for _ in nested(loop.ops))
+    most = compiled.target.wishes.most_quick(sum(1 for _ in nested(loop.ops)))
     if (scalars := sum(plan.scalars for plan in kernels.plans)) > most:
         return (
             f"its kernel would take too long to compile, with {scalars:,} operations for each "

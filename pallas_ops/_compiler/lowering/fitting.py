@@ -12,15 +12,17 @@ from pallas_ops._compiler.passes import split
 from pallas_ops._compiler.passes.strips import mining
 from pallas_ops._compiler.row_ir.rules import obstacles
 from pallas_ops._compiler.schedule.teams.plan import TeamPlan
+from pallas_ops._runtime.device import CYCLE_SECONDS
 from pallas_ops._runtime.failures import ObstacleError
 
-from . import grids, strategy
+from . import grids, strategy, xla
 
 _CROWDED_LANES, _CROWDED_SCALARS = 64, 16_000  # the latter for all of a team's lanes
 _GRID_HANDICAP, _STRIPS_HANDICAP = 1.3, 1.1
 _MOST_IN_A_STRIP, _LEAST_IN_A_STRIP = 32 * 1024, 1024  # elements of a row, in any one value
-_MOST_IN_ALL_STRIPS = 2**22  # One block would take far longer over more than the whole GPU does.
+_MOST_IN_ALL_STRIPS = 2**22  # Planning takes eight bytes for each of these elements.
 _MOST_SPILLED = 300  # registers. Fewer cost less than the barriers that strips add.
+_INSTRUCTIONS_IN_A_CYCLE = 48  # of a block's lanes at best, beside its loads and barriers
 _STRIP_SIZES = 3  # that are tried, since each plans the whole loop again
 
 
@@ -79,8 +81,8 @@ def _is_crowded(target: Target, fit: _Fit) -> bool:
 def _is_strained(target: Target, fit: _Fit | None, spilled: int) -> bool:
     """Whether no plan fits, or a team spills more than so many registers or compiles slowly."""
     teams = (each for each in fit.plans if isinstance(each, TeamPlan)) if fit else ()
-    most = target.wishes.quick_scalars
-    return not fit or any(each.spilled > spilled or each.scalars > most for each in teams)
+    most = target.wishes.most_quick
+    return not fit or any(it.spilled > spilled or it.scalars > most(it.nodes) for it in teams)
 
 
 def _in_strips(target: Target, loop: Loop, whole: _Fit | None) -> _Fit | None:
@@ -99,17 +101,24 @@ def _in_strips(target: Target, loop: Loop, whole: _Fit | None) -> _Fit | None:
 
 
 def _side_by_side(target: Target, loop: Loop) -> list[_Fit]:
+    found = []
     if grids.is_possible(loop) and target.wishes.spread is not False:
-        with contextlib.suppress(ObstacleError):
-            cut = mining.for_blocks(loop, target.device.cores, _MOST_IN_A_STRIP)
-            return [] if cut is loop else [_fit(target, cut)]
-    return []
+        for cut in mining.for_blocks(loop, target.device.cores, _MOST_IN_A_STRIP):
+            with contextlib.suppress(ObstacleError):
+                found.append(_fit(target, cut))
+    return found
 
 
 def _in_turn(target: Target, loop: Loop) -> list[_Fit]:
     """Tries ever smaller strips, until one is easy for a team."""
-    found, largest = list[_Fit](), mining.largest_value(loop)
-    first = min(largest // 2, _MOST_IN_A_STRIP) * (largest <= _MOST_IN_ALL_STRIPS)
+    found, (largest, instructions, rows) = list[_Fit](), mining.work_of(loop)
+    # Planning is slow, so it is not begun where one block would surely lose to XLA.
+    turns = loop.length * math.ceil(rows / target.device.cores)
+    least = turns * instructions * CYCLE_SECONDS / _INSTRUCTIONS_IN_A_CYCLE
+    may_gain = 0 < largest <= _MOST_IN_ALL_STRIPS and least < xla.Model(target.device.card).loop(
+        loop
+    )
+    first = min(largest // 2, _MOST_IN_A_STRIP) * may_gain
     sizes = [it for it in (first >> i for i in range(_STRIP_SIZES)) if it >= _LEAST_IN_A_STRIP]
     for most in [target.wishes.strip] if target.wishes.strip else sizes:
         with contextlib.suppress(ObstacleError):

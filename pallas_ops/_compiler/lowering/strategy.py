@@ -33,6 +33,7 @@ from pallas_ops._runtime.sizes import needs_64_bits
 type Plan = teams.TeamPlan | TilePlan | GridPlan
 
 _TEAM_WEIGHTS = 16 * 1024  # elements for each row, beyond which a team cannot compete with tiles
+_LONG_STEP = 4000  # operations
 _TILE_HANDICAP = 1.2  # A near tie goes to a team, which multiplies in true float32.
 _IDLE_CORES = 8  # for each row, at which draws cost next to nothing outside the loop
 _FISSION_HANDICAP, _FISSION_SECONDS = 1.2, 1e-4  # what a second loop and its streams must earn
@@ -46,7 +47,10 @@ def choose(target: Target, loop: Loop) -> Loop:
     """
     found = products.by_weights(loop)
     has_while = not set(loop.open_loops).isdisjoint(loop.core)
-    if not found or (has_while and not products.outgrow_teams(loop, found)):
+    # A small policy is next to none of a simulator's step, and a search of tiles would be slow.
+    held = sum(aval_of(op.invars[side]).size for op, side in found.items())
+    is_minor = held < len(loop.owners) > _LONG_STEP and not target.wishes.is_for_tiles
+    if not found or is_minor or (has_while and not products.outgrow_teams(loop, found)):
         return _on_teams(loop, target).loop
     try:
         on_tiles = _on_tiles(replace(loop, products=found), target)

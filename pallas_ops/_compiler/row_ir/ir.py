@@ -138,6 +138,11 @@ class Program:
         return self.carries + self.ys
 
     @functools.cached_property
+    def size(self) -> int:
+        """The number of nodes, at any depth."""
+        return sum(1 for _ in nested(self.nodes))
+
+    @functools.cached_property
     def products(self) -> list[Node]:
         return [node for node in nested(self.nodes) if node.op == "product"]
 

@@ -78,7 +78,7 @@ def descending(loss):
 
 @descending
 def regression(w, x, y):
-    return jax.nn.softplus(y * (x @ w)).mean()
+    return jax.nn.softplus(y * (x @ w[:, None])[:, 0]).mean()
 
 
 @each_kernel
@@ -237,9 +237,9 @@ def test_a_wait_that_gives_up_leaves_the_steps_to_xla(monkeypatch):
 
 def test_a_kernel_is_as_long_for_four_times_the_data():
     def scalars(count):
-        with plans(spread=False) as launched:
-            args = like(25), like(count, 25), like(count)
-            lower_for_cuda(functools.partial(regression, on_triton), *args)
+        with plans() as launched:
+            args = like(128, 5), like(128, count, 5), like(128, count)
+            lower_for_cuda(jax.vmap(functools.partial(regression, on_triton)), *args)
         (plan,) = launched
         return plan.scalars
 

@@ -4,10 +4,11 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
+from pallas_ops._compiler.loop_ir import global_arrays
 from pallas_ops._compiler.loop_ir.loop import Kind, Loop
 from pallas_ops._compiler.loop_ir.ops import Op, shape_of
 from pallas_ops._compiler.loop_ir.points import COMBINERS
@@ -16,7 +17,7 @@ from pallas_ops._compiler.passes.inner import hoisted, pruned, with_body
 from pallas_ops._compiler.passes.partition import elements_in_row, part_of
 from pallas_ops._compiler.row_ir.axes import Axes
 from pallas_ops._compiler.row_ir.elementwise import is_aligned
-from pallas_ops._compiler.row_ir.rules import RULES
+from pallas_ops._compiler.row_ir.rules import RULES, instructions
 
 from .reindexing import Along, operand_axes
 from .writing import CUT, Reduction, Strips
@@ -24,14 +25,27 @@ from .writing import CUT, Reduction, Strips
 _SHORTEST = 32  # A strip should fill a warp.
 _THIN = 4  # elements for each index of the axis, in a changing value that strips may share out
 _MOST_LENGTHS = 3
-_MOST_BLOCKS, _MOST_GATHERED = 64, 12 * 1024  # The second counts what each block reads of all.
+_MOST_BLOCKS = 64
+_SMALL_STRIP = 4096  # elements, up to which fewer blocks with less to send may be faster
+_LARGEST_STATE = 2**16  # elements of a row. Strips do not shrink it, and no block holds more.
+_GATHERED_WORDS = 12 * 1024, 48 * 1024  # limits to try, on what each block reads of all blocks
 # It is cheaper to repeat these in a strip than to read what they make of its other inputs.
 _RELABELS = frozenset({"broadcast_in_dim", "transpose", "reshape", "squeeze"})
 
 
-def largest_value(loop: Loop) -> int:
-    """The most elements of a row that a reduction along a long axis takes, or 0 with none."""
-    return max((size for _, size in _Miner(loop).sizes()), default=0)
+class Work(NamedTuple):
+    """What a row computes for the reductions that strips could share."""
+
+    largest: int  # elements of any one value
+    instructions: float  # of all lanes, in one turn of each inner loop
+    rows: int
+
+
+def work_of(loop: Loop) -> Work:
+    miner = _Miner(loop)
+    sizes = {op: size for each in miner.everywhere() for op, size in miner.elements(each).items()}
+    total = sum(instructions(op) * size for op, size in sizes.items())
+    return Work(max(sizes.values(), default=0), total, math.prod(miner.axes.rows))
 
 
 def in_strips(loop: Loop, most: int) -> Loop:
@@ -46,27 +60,35 @@ def in_strips(loop: Loop, most: int) -> Loop:
     return loop
 
 
-def for_blocks(loop: Loop, blocks: int, most: int) -> Loop:
-    """Cuts the axis of the largest value into strips that will each have a block of their own.
+def for_blocks(loop: Loop, blocks: int, most: int) -> Iterator[Loop]:
+    """Yields ways to cut the largest value into strips that each have a block of their own.
 
     Each row of the loop takes its share of the `blocks`. No value in a strip may have over `most`
-    elements, or else the loop is returned as it is.
+    elements.
     """
     miner = _Miner(loop, is_side_by_side=True)
     length, elements = max(miner.sizes(), key=lambda pair: pair[::-1], default=(0, 0))
     alike = (each.op for each in miner.everywhere() if each.length == length)
     # Results of one size are mostly terms of one gradient, which a block adds before it sends.
     results = sum({miner.axes.local_size(op.outvars[0]) for op in alike})
-    count = min(blocks // math.prod(miner.axes.rows), _MOST_BLOCKS, length // _SHORTEST)
-    count = min(count, _MOST_GATHERED // max(results, 1))
-    count = next((each for each in range(count, count // 2, -1) if length % each == 0), count)
-    return miner.cut(length, length // count) if count > 1 and elements <= count * most else loop
+    limit = min(blocks // math.prod(miner.axes.rows), _MOST_BLOCKS, length // _SHORTEST)
+    counts = (min(limit, words // max(results, 1)) for words in _GATHERED_WORDS)
+    fewer, more = (_dividing(length, each, each // 2) for each in counts)
+    if more > 1 and elements <= more * most:
+        yield miner.cut(length, length // more)
+    if 1 < fewer < more and elements <= fewer * _SMALL_STRIP:
+        yield miner.cut(length, length // fewer)
 
 
 def _strip_size(length: int, most: int) -> int:
     """A power of two, which fills all lanes, or a little less if that leaves no remainder."""
     full = 1 << (most.bit_length() - 1)
-    return next((size for size in range(full, full * 3 // 4, -1) if length % size == 0), full)
+    return _dividing(length, full, full * 3 // 4)
+
+
+def _dividing(length: int, most: int, above: int) -> int:
+    """The largest divisor of `length` in this range, or else `most`."""
+    return next((each for each in range(most, above, -1) if length % each == 0), most)
 
 
 class _Miner:
@@ -79,17 +101,21 @@ class _Miner:
 
     def everywhere(self) -> Iterator[Reduction]:
         """Yields the reductions that strips could share, at any depth."""
-        bodies = [(self.loop, self.known)]
+        held = set(self.loop.state) - global_arrays.of(self.loop).versions
+        fits = sum(map(self.axes.local_size, filter(self.axes.knows, held))) <= _LARGEST_STATE
+        bodies = [(self.loop, self.known)] * fits
         for body, known in bodies:
             bodies += [_inside(op, known) for op in body.ops if op.name == "inner_loop"]
             yield from self._in_core(body, known)
 
     def sizes(self) -> Iterator[tuple[int, int]]:
         """Yields the length of each such reduction, and the size of its largest value."""
-        for each in self.everywhere():
-            makers = filter(None, (each.op, *each.parts.values()))
-            changing = (op for op in makers if all(map(self.axes.knows, (*op.invars, *op.outvars))))
-            yield each.length, max(elements_in_row(self.loop, it, self.axes) for it in changing)
+        return ((it.length, max(self.elements(it).values())) for it in self.everywhere())
+
+    def elements(self, reduction: Reduction) -> dict[Op, int]:
+        makers = filter(None, (reduction.op, *reduction.parts.values()))
+        changing = (op for op in makers if all(map(self.axes.knows, (*op.invars, *op.outvars))))
+        return {op: elements_in_row(self.loop, op, self.axes) for op in changing}
 
     def cut(self, length: int, size: int) -> Loop:
         ops = self._rewritten(self.loop, self.known, length, size)

@@ -46,7 +46,8 @@ def _through_reshape(op: Op, shape: Sequence[int], axis: int) -> list[int | None
         for i, size in enumerate(old)
     )
     found: list[int | None] = [i for i, flag in enumerate(is_same) if flag]
-    return found if found and not op.params.get("dimensions") else None
+    is_transposed = op.name == "reshape" and op.params["dimensions"]
+    return found if found and not is_transposed else None
 
 
 def with_size(op: Op, result: Along, size: int) -> Op:

@@ -95,7 +95,7 @@ def candidates(program: Program, shards: int, wishes: Wishes, device: Device) ->
     def rank(plan: TeamPlan) -> tuple[float, ...]:
         cost = plan.seconds * plan.slowness
         if not wishes.lanes:
-            return max(plan.scalars, wishes.quick_scalars), cost
+            return max(plan.scalars, wishes.most_quick(plan.nodes)), cost
         stripes = abs(plan.team.stripe - wishes.stripe) if wishes.stripe else 0
         return abs(math.log(plan.lanes / wishes.lanes)), stripes, cost
 
@@ -177,7 +177,7 @@ class _Estimate(Costs):
         return replace(
             plan,
             has_matmuls=bool(program.matmuls),
-            nodes=len(self.issued_by),
+            nodes=program.size,
             is_crowded=lanes <= WARP and warps > _ROOMY_WARPS * device.cores,
             spilled=spilled,
         )

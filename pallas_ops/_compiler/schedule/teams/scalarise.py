@@ -14,7 +14,7 @@ from pallas_ops._compiler.kernel_ir.lanes import (
     Team,
 )
 from pallas_ops._compiler.kernel_ir.scalarise import Unrolled
-from pallas_ops._compiler.row_ir.ir import Node, Program, nested
+from pallas_ops._compiler.row_ir.ir import Node, Program
 from pallas_ops._compiler.row_ir.maps import FLOAT32
 from pallas_ops._runtime import device
 from pallas_ops._runtime.device import register_limit
@@ -61,7 +61,7 @@ def _rings(program: Program, lanes: int, room: Room) -> list[int]:
     """Lists the sizes of ring to try, largest first. A large one spares scarce registers."""
     if not program.matmuls:
         # A long step has many words that outlive a step, and they need cells beside the ring.
-        is_long = sum(1 for _ in nested(program.nodes)) > _LONG_BODY
+        is_long = program.size > _LONG_BODY
         return [RING_CELLS // 2 if room.is_crowded or is_long else RING_CELLS]
     need, most = max(panel_cells(node, lanes) for node in program.matmuls), room.most
     is_short = peak_registers(program, lanes) > register_limit(lanes)
