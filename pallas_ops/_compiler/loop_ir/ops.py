@@ -36,6 +36,7 @@ class Pseudo(NamedTuple):
     name: str
     bind: Callable[..., Any]
     multiple_results: bool = True
+    is_harmless: bool = False  # whether it is known to end on any operands, with no effect
 
     def get_bind_params(self, params: dict[str, Any]) -> dict[str, Any]:
         return params

@@ -101,11 +101,14 @@ def _in_strips(target: Target, loop: Loop, whole: _Fit | None) -> _Fit | None:
 
 
 def _side_by_side(target: Target, loop: Loop) -> list[_Fit]:
-    found = []
+    """Tries ever fewer blocks, while that is faster."""
+    found = list[_Fit]()
     if grids.is_possible(loop) and target.wishes.spread is not False:
-        for cut in mining.for_blocks(loop, target.device.cores, _MOST_IN_A_STRIP):
-            with contextlib.suppress(ObstacleError):
+        with contextlib.suppress(ObstacleError):
+            for cut in mining.for_blocks(loop, target.device.cores, _MOST_IN_A_STRIP):
                 found.append(_fit(target, cut))
+                if found[-1].seconds > min(each.seconds for each in found):
+                    break
     return found
 
 

@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.extend.core import Var
 
 from pallas_ops._compiler.loop_ir.loop import Loop
-from pallas_ops._compiler.loop_ir.ops import Op, apply, like
+from pallas_ops._compiler.loop_ir.ops import Op, Pseudo, apply, like
 from pallas_ops._runtime import purity
 from pallas_ops._runtime.failures import ObstacleError, distinct
 
@@ -40,7 +40,8 @@ def may_move(op: Op) -> bool:
     """Whether `op` may run for all steps at once, or speculatively once it is `predicated`."""
     if op.name == "inner_loop":
         return all(map(may_move, op.params["loop"].ops))
-    return purity.is_harmless(op.params.get("whole", op))
+    is_own = isinstance(op.primitive, Pseudo) and op.primitive.is_harmless
+    return is_own or purity.is_harmless(op.params.get("whole", op))
 
 
 def predicated(ops: Sequence[Op], is_reached: Var) -> list[Op]:

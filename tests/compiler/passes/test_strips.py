@@ -169,6 +169,16 @@ def test_a_minibatch_from_xs_and_one_that_is_drawn():
     check_spread(function, *arrays, jax.random.key(0), blocks=2)
 
 
+def test_xs_are_cut_for_all_steps_at_once():
+    def function(w, batches):
+        return on_triton(lambda w, x: (w - jnp.tanh(x @ w) @ x / 100, None), w, batches)[0]
+
+    with plans(strip=200):
+        assert "stablehlo.while" not in lower_for_cuda(
+            function, like(FEATURES), like(50, 100, FEATURES)
+        )
+
+
 def test_data_that_a_while_loop_closes_over():
     def function(scan, w, x):
         def solve(w, _):

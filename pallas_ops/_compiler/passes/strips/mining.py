@@ -26,9 +26,9 @@ _SHORTEST = 32  # A strip should fill a warp.
 _THIN = 4  # elements for each index of the axis, in a changing value that strips may share out
 _MOST_LENGTHS = 3
 _MOST_BLOCKS = 64
-_SMALL_STRIP = 4096  # elements, up to which fewer blocks with less to send may be faster
 _LARGEST_STATE = 2**16  # elements of a row. Strips do not shrink it, and no block holds more.
-_GATHERED_WORDS = 12 * 1024, 48 * 1024  # limits to try, on what each block reads of all blocks
+# Words that each block reads of all blocks. Above the first, fewer blocks may be faster.
+_FEW_GATHERED, _MOST_GATHERED = 8 * 1024, 48 * 1024
 # It is cheaper to repeat these in a strip than to read what they make of its other inputs.
 _RELABELS = frozenset({"broadcast_in_dim", "transpose", "reshape", "squeeze"})
 
@@ -61,7 +61,7 @@ def in_strips(loop: Loop, most: int) -> Loop:
 
 
 def for_blocks(loop: Loop, blocks: int, most: int) -> Iterator[Loop]:
-    """Yields ways to cut the largest value into strips that each have a block of their own.
+    """Yields ways to cut the largest value into strips that each have a block, most first.
 
     Each row of the loop takes its share of the `blocks`. No value in a strip may have over `most`
     elements.
@@ -71,13 +71,11 @@ def for_blocks(loop: Loop, blocks: int, most: int) -> Iterator[Loop]:
     alike = (each.op for each in miner.everywhere() if each.length == length)
     # Results of one size are mostly terms of one gradient, which a block adds before it sends.
     results = sum({miner.axes.local_size(op.outvars[0]) for op in alike})
-    limit = min(blocks // math.prod(miner.axes.rows), _MOST_BLOCKS, length // _SHORTEST)
-    counts = (min(limit, words // max(results, 1)) for words in _GATHERED_WORDS)
-    fewer, more = (_dividing(length, each, each // 2) for each in counts)
-    if more > 1 and elements <= more * most:
-        yield miner.cut(length, length // more)
-    if 1 < fewer < more and elements <= fewer * _SMALL_STRIP:
-        yield miner.cut(length, length // fewer)
+    count = min(blocks // math.prod(miner.axes.rows), _MOST_BLOCKS, length // _SHORTEST)
+    count = min(count, _MOST_GATHERED // max(results, 1))
+    while (count := _dividing(length, count, count // 2)) > 1 and elements <= count * most:
+        yield miner.cut(length, length // count)
+        count = count // 2 if count * results > _FEW_GATHERED else 0
 
 
 def _strip_size(length: int, most: int) -> int:

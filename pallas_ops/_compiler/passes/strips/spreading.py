@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.extend.core import Var
 
 from pallas_ops._compiler.loop_ir import points
@@ -19,6 +20,7 @@ from pallas_ops._compiler.loop_ir.ops import Op, apply, aval_of, like, shape_of
 from pallas_ops._compiler.passes.inner import with_body
 
 _REDUCTIONS = {combiner: name for name, combiner in points.COMBINERS.items()}
+_LARGE_TERM = 256  # elements
 _SUMS = "reduce_sum", "dot_general"
 _RELABELS = "reshape", "squeeze", "transpose", "broadcast_in_dim"
 
@@ -95,7 +97,14 @@ class _Body:
         """Computes `var` in every point. That is dead code if only later sums read it."""
         everything = like(parts.terms)
         self.ops.append(Op(points.GATHERED, [parts.terms], [everything], origin=origin))
-        reduce = functools.partial(getattr(lax, _REDUCTIONS[combiner]), axes=[0])
+        reduce = functools.partial(_combined, combiner)
         self._added([*apply(self.ops, reduce, everything, origin=origin), parts.rest])
         self.ops.append(replace(self.ops.pop(), outvars=[var]))
         self.sums |= {var: parts} if combiner == "add" else {}
+
+
+def _combined(combiner: str, terms: Array) -> Array:
+    """Combines the points' terms. A lane reads all those of a large array, so needs no shuffle."""
+    if combiner == "add" and terms.size // len(terms) >= _LARGE_TERM:
+        return functools.reduce(lax.add, jnp.unstack(terms))
+    return getattr(lax, _REDUCTIONS[combiner])(terms, [0])

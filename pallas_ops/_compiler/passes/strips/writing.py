@@ -39,7 +39,7 @@ def _cut(array: Array, *, axis: int, start: int, size: int, count: int | None) -
 
 
 # It has no kernel, so it is always done before the loop.
-CUT = Pseudo("cut into strips", _cut)
+CUT = Pseudo("cut into strips", _cut, is_harmless=True)
 
 
 class Reduction(NamedTuple):

@@ -122,11 +122,13 @@ def _for_strips(program: Program, device: Device) -> Iterator[SpreadPlan]:
     cycles, (blocks,) = tuning.lookup(__package__, "spread"), program.points.shape
     meetings = waits(program.nodes)
     turns = meetings / max(_waits_in_a_turn(program.nodes), 1)
+    terms = sum(node.size for node in nested(program.nodes) if node.op == "gathered")
     for lanes in _STRIP_LANES:
         costs = point_costs(program, Team(lanes), device)
         peak = peak_registers(program, lanes) if program.matmuls else 0
         if costs.scalars <= MOST_SCALARS and peak <= 2 * register_limit(lanes):
-            issued = costs.issued + turns * cycles["strip_access"] * costs.looked_up
+            loads = cycles["strip_access"] * costs.looked_up + cycles["strip_term"] * terms / lanes
+            issued = costs.issued + turns * loads
             latency = issued * max(lanes / WARP / SCHEDULERS, LONE_WARP) + costs.latency
             latency += meetings * (cycles["meeting"] + cycles["block"] * blocks)
             figures = latency, CYCLE_SECONDS * latency, CYCLE_SECONDS * cycles["verdict"]

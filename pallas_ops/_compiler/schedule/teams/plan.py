@@ -32,6 +32,7 @@ FETCHED_REGISTERS = 128  # the most that hold the inputs of this step and later 
 _CACHED_RELOAD, _RELOAD, _CACHED_BYTES = 8, 50, 96 * 1024  # for a const that is read at every step
 _BUSY_MEMORY = 1000  # cycles for a load that no cache serves
 _SPILL = 16  # cycles for each register that does not fit
+_MOST_SPILLED = 2.5  # times a thread's registers. Strips are far faster beyond that.
 LONE_WARP = 1.35  # cycles for each instruction around matmuls, if a scheduler has no other warp
 _LOADS_IN_FLIGHT = 16
 _SCALARS_IN_A_SMALL_NODE = 2
@@ -147,6 +148,8 @@ class _Estimate(Costs):
             return None
         peak = peak_registers(program, lanes) if program.matmuls else 0
         spilled = max(peak + _SPARE_REGISTERS - most, 0)
+        if spilled > _MOST_SPILLED * most:
+            return None
         issued, free = issued + _SPILL * spilled, max(free, 0)
 
         reloaded, free = self._allocate_consts(free)

@@ -60,9 +60,9 @@ def scalarised(
 def _rings(program: Program, lanes: int, room: Room) -> list[int]:
     """Lists the sizes of ring to try, largest first. A large one spares scarce registers."""
     if not program.matmuls:
-        # A long step has many words that outlive a step, and they need cells beside the ring.
-        is_long = program.size > _LONG_BODY
-        return [RING_CELLS // 2 if room.is_crowded or is_long else RING_CELLS]
+        # A long step may have so many words that outlive a step, that a whole ring does not fit.
+        rings = [RING_CELLS, RING_CELLS // 2]
+        return rings[1:] if room.is_crowded else rings[: 1 + (program.size > _LONG_BODY)]
     need, most = max(panel_cells(node, lanes) for node in program.matmuls), room.most
     is_short = peak_registers(program, lanes) > register_limit(lanes)
     first = most - 4 * lanes if is_short else min(2 * need, most - 4 * lanes)
