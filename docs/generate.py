@@ -129,7 +129,10 @@ def _operations() -> Iterator[str]:
             [*random.RULES, *(name for name in bits.RULES if "x32" in name)],
             "Threefry keys",
         ),
-        "Products": (["dot_general"], "65,536 terms for each row, unless they run on tensor cores"),
+        "Products": (
+            ["dot_general"],
+            "65,536 terms for each row, unless on tensor cores or in strips",
+        ),
         "Reductions": (
             [*reductions.RULES, *(direct.keys() - elementwise.RULES.keys())],
             "",

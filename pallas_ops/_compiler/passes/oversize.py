@@ -140,8 +140,7 @@ class _Sizes:
         text = (
             f"its weights change at every step, as in {kind}: the product{op.where} multiplies "
             f"by another {type_name(weights)} each time. Such weights must fit on chip with their "
-            "optimiser's state: about 15,000 of them under Adam, with at most 16,000 numbers in "
-            "each layer's output for a minibatch"
+            "optimiser's state: about 15,000 of them under Adam. A smaller minibatch may help too"
         )
         return Reason(text, "changing weights", self.sizes[op])
 
