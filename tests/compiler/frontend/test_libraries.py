@@ -11,7 +11,6 @@ import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import keras
 import optax
 import pytest
 from flax import nnx
@@ -171,6 +170,7 @@ def test_haiku(core):
 
 @pytest.mark.parametrize("kind", ["GRU", "LSTM"])
 def test_keras(kind):
+    keras = pytest.importorskip("keras")
     layer = getattr(keras.layers, kind)(6, return_sequences=True, use_cudnn=False, seed=0)
     layer.build(X.shape)
 
@@ -186,6 +186,7 @@ def test_keras(kind):
 
 @pytest.mark.source_lines
 def test_explain_says_how_to_keep_keras_from_cudnn(monkeypatch):
+    keras = pytest.importorskip("keras")
     if not ON_GPU:  # with no cuDNN to ask for the size of its workspace
         sizes = mock.Mock(compute_rnn_workspace_reserve_space_sizes=lambda *_: (1, 1))
         monkeypatch.setattr("jax.experimental.rnn.gpu_rnn", sizes)
