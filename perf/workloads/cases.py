@@ -93,7 +93,11 @@ _WITH_FLAGS = {
 }
 
 # These keep so few draws that a difference in rounding alone can move a norm by 10 to 20%.
-_LOOSE_FACTORS = {"numpyro_nuts_schools": 1.3, "numpyro_mcmc_run": 1.6}
+_LOOSE_FACTORS = {
+    "numpyro_nuts_schools": 1.3,
+    "numpyro_nuts_many_data": 1.3,
+    "numpyro_mcmc_run": 1.6,
+}
 # In plain JAX too, weights that differ as TF32 rounds change some action, and so a bias by 60%.
 _LOOSE_FACTORS["ppo_whole"] = 1.6
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.loop_ir.loop import Loop, Results, Run
 from pallas_ops._compiler.loop_ir.ops import Values
-from pallas_ops._compiler.passes import split
+from pallas_ops._compiler.passes import split, tables
 from pallas_ops._compiler.passes.strips import mining
 from pallas_ops._compiler.row_ir.rules import obstacles
 from pallas_ops._compiler.schedule.teams.plan import TeamPlan
@@ -48,6 +48,8 @@ def fitted(target: Target, loop: Loop, values: Values, run: Run) -> Results:
     try:
         whole = _fit(target, loop)
     except ObstacleError:
+        if fit := _with_tables_in_place(target, loop):
+            return split.run_in_turn(fit.loops, values, run)
         fit = _in_strips(target, loop, None)
         if form := grids.best_form(target, loop, loop.length * fit.seconds if fit else math.inf):
             return form.run(values, run)
@@ -67,6 +69,13 @@ def _fit(target: Target, loop: Loop) -> _Fit:
     plans = (strategy.best_plan(it.program, target, 1, loop.length) for it in kernels)
     rows = max((math.prod(each.program.rows) for each in kernels), default=0)
     return _Fit(loops, list(filter(None, plans)), rows)
+
+
+def _with_tables_in_place(target: Target, loop: Loop) -> _Fit | None:
+    with contextlib.suppress(ObstacleError):
+        if (rewritten := tables.updated_in_place(loop)) is not loop:
+            return _fit(target, rewritten)
+    return None
 
 
 def _is_crowded(target: Target, fit: _Fit) -> bool:

@@ -13,7 +13,7 @@ from pallas_ops._compat import compat, compat_trace
 from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.loop_ir.loop import Loop, Pass, Results, arrays_of, chain, operand_types
 from pallas_ops._compiler.loop_ir.ops import Values, bytes_of
-from pallas_ops._compiler.passes import carries, chunks, fusion, inner, products, tables, votes
+from pallas_ops._compiler.passes import carries, chunks, fusion, inner, products, votes
 from pallas_ops._compiler.passes.decompose import decompose
 from pallas_ops._compiler.passes.partition import partition
 from pallas_ops._compiler.row_ir.build import Rows
@@ -48,7 +48,6 @@ def passes(target: Target) -> list[Pass]:
         inner.hoist_products,
         carries.unchanged,
         carries.running_sums,
-        tables.updated_in_place,
         votes.with_shared_turns,
         functools.partial(series.apart, target),
         functools.partial(fitting.fitted, target),

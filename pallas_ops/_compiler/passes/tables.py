@@ -13,18 +13,19 @@ from jax.extend.core import Var
 
 from pallas_ops._compiler.loop_ir import windows
 from pallas_ops._compiler.loop_ir.global_arrays import MANY_CHOICES, READS
-from pallas_ops._compiler.loop_ir.loop import Kind, Loop, Results, Run
-from pallas_ops._compiler.loop_ir.ops import Op, Values, apply, aval_of
+from pallas_ops._compiler.loop_ir.loop import Kind, Loop
+from pallas_ops._compiler.loop_ir.ops import Op, apply, aval_of
 
 _LARGE = 2**14  # elements. A smaller table may stay in registers, where nothing is gained.
 
 
-def updated_in_place(loop: Loop, values: Values, run: Run) -> Results:
+def updated_in_place(loop: Loop) -> Loop:
+    """Rewrites a backward loop. That is slower for a cotangent that registers could hold."""
     ops: list[Op] = []
     for op in loop.ops if loop.is_backward else ():
         ops += _as_writes(loop, op) or [op]
     ops = _reading_first(ops)
-    return run(loop.but(ops=ops) if ops and ops != list(loop.ops) else loop, values)
+    return loop.but(ops=ops) if ops and ops != list(loop.ops) else loop
 
 
 def _is_large_write(op: Op) -> bool:
