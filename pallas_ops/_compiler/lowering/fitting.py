@@ -127,9 +127,8 @@ def _in_turn(target: Target, loop: Loop) -> list[_Fit]:
     # Planning is slow, so it is not begun where one block would surely lose to XLA.
     turns = loop.length * math.ceil(rows / target.device.cores)
     least = turns * instructions * CYCLE_SECONDS / _INSTRUCTIONS_IN_A_CYCLE
-    may_gain = 0 < largest <= _MOST_IN_ALL_STRIPS and least < xla.Model(target.device.card).loop(
-        loop
-    )
+    theirs = xla.Model(target.device.card)
+    may_gain = 0 < largest <= _MOST_IN_ALL_STRIPS and least < theirs.loop(loop)
     first = min(largest // 2, _MOST_IN_A_STRIP) * may_gain
     sizes = [it for it in (first >> i for i in range(_STRIP_SIZES)) if it >= _LEAST_IN_A_STRIP]
     for most in [target.wishes.strip] if target.wishes.strip else sizes:

@@ -10,20 +10,23 @@ from jax import lax
 
 import pallas_ops as po
 from pallas_ops._compiler.frontend.scan import repeats
+from pallas_ops._compiler.lowering import choice
 from tests.rows_support import (
     H0,
     XS,
     assert_matches,
     check,
     check_fused,
+    compiled,
     fuse_on_triton,
     like,
     looped,
     plans,
     trained,
+    untouched,
     with_rule,
 )
-from tests.support import lower_for_cuda
+from tests.support import launches, lower_for_cuda
 
 TURNS = 5
 
@@ -84,6 +87,13 @@ def with_two_states_that_start_alike(h, x):
     return h, other
 
 
+def with_a_table_in_each(h, x):
+    call = jax.jit(lambda h: substep(h, x) * np.linspace(0.9, 1, h.shape[-1], dtype="f"))
+    for _ in range(TURNS):
+        h = call(h)
+    return h, h
+
+
 def with_keys(h, x):
     key = jax.random.key(1)
     for _ in range(TURNS):
@@ -100,6 +110,7 @@ STEPS = [
     keeping_every_state,
     keeping_a_last_value,
     with_two_states_that_start_alike,
+    with_a_table_in_each,
     with_keys,
 ]
 
@@ -125,6 +136,15 @@ def test_fuse_rolls_the_body_of_a_while_loop(short_limit):
         )
 
     check_fused(lambda fuse, h: fuse(run)(h), H0, kernels=1)
+
+
+@pytest.mark.parametrize("step", [with_a_table_in_each, keeping_a_last_value])
+def test_a_rolled_step_may_still_be_left_to_xla(step, short_limit, kernels_win, monkeypatch):
+    monkeypatch.setattr(choice, "xla_is_faster", lambda *_: True)
+    function = trained(lambda fuse, *args: fuse(functools.partial(lax.scan, step))(*args))
+    program = compiled(function, po.fuse, H0, XS)
+    assert not launches(program, "triton")
+    assert_matches(program(H0, XS), compiled(function, untouched, H0, XS)(H0, XS))
 
 
 def test_turns_that_read_further_back_stay_as_written(short_limit):
