@@ -99,7 +99,20 @@ class Outside:
             return self._product_over_time(_for_all_steps(self.loop, op), dtype)
         if self.loop.is_backward or not jnp.issubdtype(dtype, jnp.floating):
             return self.value(var).sum(0, dtype)
+        self._hide_first_term(var)
         return sums.over_time(self.value(var)).astype(dtype)
+
+    def _hide_first_term(self, var: Var) -> None:
+        """Keeps XLA from turning `a / 8 + b / 8` into `(a + b) / 8`, which may overflow.
+
+        The user may have added those to a total one at a time. `nextafter(x, x)` is just `x`.
+        """
+        first = var
+        while first not in self.known and (op := self.loop.makers[first]).name == "add":
+            first = op.invars[0]
+        if first is not var:
+            value = self.value(first)
+            self.known[first] = lax.nextafter(value, value)
 
     def _product_over_time(self, dot: Op, dtype: Any) -> Array:
         contracted, batched = (

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import pallas_ops as po
-from tests.rows_support import on_rows, with_rule
+from tests.rows_support import H0, check, on_rows, with_rule
 from tests.support import launches
 
 STEPS = 2000
@@ -126,3 +126,18 @@ def test_a_sum_of_16_bit_floats_adds_up_in_float32():
         return scan(step, (xs[0], 0 * xs[0]), xs)[0][1]
 
     assert on_rows(function, jnp.ones(512, jnp.bfloat16)) == 512  # in bfloat16 it stops at 256
+
+
+@pytest.mark.parametrize("terms", [2, 3])
+def test_a_steps_terms_are_scaled_before_they_are_added(terms):
+    """XLA would turn `a / 16 + b / 16` into `(a + b) / 16`, which overflows."""
+
+    def function(scan, h, xs):
+        def step(state, x):
+            total = functools.reduce(lambda total, it: total + it * 0.0625, x, state[1])
+            return (jnp.sin(state[0]), total), None
+
+        return scan(step, (h, np.float32(0)), xs)[0]
+
+    _, total = check(function, H0, [np.full(4, 3e38, "float32")] * terms)
+    np.testing.assert_allclose(total, 3e38 / 4 * terms, rtol=1e-6)
