@@ -36,7 +36,8 @@ from pallas_ops._runtime.purity import nested
 
 # A shorter step compiles soon enough, and its gradient is faster with nothing stacked.
 LONG_STEP = 10_000  # equations
-_LEAST_SAVED = 1 / 20  # of a long step, by one scan
+# Shares of a long step: what one scan must save, and its body, which must outweigh its xs.
+_LEAST_SAVED, _LEAST_BODY = 1 / 20, 1 / 200
 _PERIODS, _MOST_SCANS = 6, 4  # the periods that are tried for each scan
 
 
@@ -120,7 +121,8 @@ def _runs(ops: Sequence[Op]) -> list[_Run]:
             gaps[second - first] += (second - first) / len(own)
     runs = [it for period, _ in Counter(gaps).most_common(_PERIODS) for it in _with(kinds, period)]
     saved = {run: _size(ops[run.start + run.period : run.end]) for run in runs}
-    worthwhile = (run for run in runs if saved[run] >= _LEAST_SAVED * LONG_STEP)
+    least = {run: max(_LEAST_SAVED, _LEAST_BODY * (run.turns - 1)) * LONG_STEP for run in runs}
+    worthwhile = (run for run in runs if saved[run] >= least[run])
     return sorted(worthwhile, key=saved.__getitem__, reverse=True)
 
 
