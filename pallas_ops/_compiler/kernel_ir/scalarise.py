@@ -186,25 +186,26 @@ class Scalariser[Kind: Lanes](abc.ABC):
             ]
             return lanes.held(scalars, at, node.shape)
 
-        def stored(index: int, starts: np.ndarray) -> int:
-            assert port is not None
-            # Where addresses are linear, the loads of one index differ only in a constant offset.
-            is_linear = [stride for _, stride in self._local_runs(port)] == [1]
-            first = int(starts.min()) * is_linear
-            position = s.map("add", index, lanes.per_lane(starts - first))
-            return self._load_at(port, first, self._unravelled(port, position))
-
-        def looked_up(index: int, starts: np.ndarray) -> int:
-            assert in_shared_memory
-            return in_shared_memory(s.map("add", index, lanes.per_lane(starts)))
-
-        in_shared_memory, scalars = None if is_stored else lanes.lookup(table), []
+        element, scalars = None if is_stored else lanes.lookup(table), []
         for i, positions in zip(indices, at, strict=True):
             if lanes.count > 1:  # a padding lane may hold any index
                 i = s.map("min", s.map("max", i, s.constant(0)), s.constant(offsets[-1]))
-            own = filled(positions, positions >= 0) if is_stored else np.maximum(positions, 0)
-            scalars.append((stored if is_stored else looked_up)(i, base.ravel()[own]))
+            if element:
+                starts = lanes.per_lane(base.ravel()[np.maximum(positions, 0)])
+                scalars.append(element(s.map("add", i, starts)))
+            else:
+                assert port is not None
+                own = base.ravel()[filled(positions, positions >= 0)]
+                scalars.append(self._load_indexed(port, i, own))
         return lanes.held(scalars, at, node.shape)
+
+    def _load_indexed(self, port: int, index: int, starts: np.ndarray) -> int:
+        """Loads a port's element at a computed index, past a start that is known for each lane."""
+        # Where addresses are linear, the loads of one index differ only in a constant offset.
+        is_linear = [stride for _, stride in self._local_runs(port)] == [1]
+        first = int(starts.min()) * is_linear
+        position = self.scalars.map("add", index, self.lanes.per_lane(starts - first))
+        return self._load_at(port, first, self._unravelled(port, position))
 
     def _select(self, index: int, offsets: np.ndarray, cases: Sequence[int]) -> int:
         if len(cases) == 1:

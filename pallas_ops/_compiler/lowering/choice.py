@@ -57,7 +57,7 @@ class Candidate(NamedTuple):
         def step_of(plan: strategy.Plan) -> float:
             if is_hopeful and isinstance(plan, PiecesPlan):
                 return plan.hoped_seconds / loop.length
-            return plan.seconds * (plan.slowness if isinstance(plan, TeamPlan) else 1)
+            return strategy.step_seconds(plan)
 
         card = self.card.times(shards)
         moving = sum(map(bytes_of, [*loop.xs, *loop.ys])) / card.bytes_per_second

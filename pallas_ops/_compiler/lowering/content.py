@@ -77,6 +77,13 @@ def structure(value: Any) -> Any:
     return type(value), value
 
 
+def parameters(eqn: Any) -> Sequence[tuple[str, Hashable]]:
+    """Returns the structure of each of an equation's parameters, but not its derivative rules."""
+    is_custom = eqn.primitive.name in CUSTOM_CALLS
+    names = ("call_jaxpr", "num_consts") if is_custom else sorted(eqn.params)
+    return tuple((name, structure(eqn.params[name])) for name in names)
+
+
 @functools.partial(compat_trace.cached_by_jaxpr, trace_context_in_key=False)
 def _of_jaxpr(jaxpr: Any) -> Hashable:
     inputs = [*jaxpr.constvars, *jaxpr.invars]
@@ -95,10 +102,9 @@ def _of_program(inputs: Iterable[Any], equations: Iterable[Any], results: Iterab
         )
 
     def of(eqn: Any) -> Equation:
-        is_custom = eqn.primitive.name in CUSTOM_CALLS
-        names = ("call_jaxpr", "num_consts") if is_custom else sorted(eqn.params)
-        params = tuple((name, structure(eqn.params[name])) for name in names)
-        return Equation(eqn.primitive, atoms(eqn.invars), atoms(eqn.outvars), params, eqn.ctx)
+        return Equation(
+            eqn.primitive, atoms(eqn.invars), atoms(eqn.outvars), parameters(eqn), eqn.ctx
+        )
 
     return atoms(inputs), tuple(map(of, equations)), atoms(results)
 

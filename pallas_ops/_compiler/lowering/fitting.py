@@ -35,11 +35,9 @@ class _Fit(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """For one step, with its share of what the kernels take to start."""
+        """The time of one step, with its share of what the kernels take to start."""
         starting = sum(each.startup_seconds for each in self.plans) / self.loops[0].length
-        return starting + sum(
-            it.seconds * (it.slowness if isinstance(it, TeamPlan) else 1) for it in self.plans
-        )
+        return starting + sum(map(strategy.step_seconds, self.plans))
 
 
 def fitted(target: Target, loop: Loop, values: Values, run: Run) -> Results:

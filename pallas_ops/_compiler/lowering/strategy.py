@@ -47,7 +47,7 @@ def choose(target: Target, loop: Loop) -> Loop:
     """
     found = products.by_weights(loop)
     has_while = not set(loop.open_loops).isdisjoint(loop.core)
-    # A small policy is next to none of a simulator's step, and a search of tiles would be slow.
+    # Tiles are slow to search for a long step, and would gain little if its weights are few.
     held = sum(aval_of(op.invars[side]).size for op, side in found.items())
     is_minor = held < len(loop.owners) > _LONG_STEP and not target.wishes.is_for_tiles
     if not found or is_minor or (has_while and not products.outgrow_teams(loop, found)):
@@ -214,6 +214,11 @@ def over_time(program: Program, plan: Plan, loop: Loop, target: Target) -> Plan:
         return plan
     shared = replace(target, backend="triton", may_decline=False)
     return in_pieces(program, plan, loop.length, loop.is_backward, shared)
+
+
+def step_seconds(plan: Plan) -> float:
+    """Estimates one step's time under a plan, with what a team loses to its long code."""
+    return plan.seconds * (plan.slowness if isinstance(plan, teams.TeamPlan) else 1)
 
 
 def explicit_shards(rows: Rows) -> int:

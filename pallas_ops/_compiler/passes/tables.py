@@ -2,6 +2,8 @@
 
 JAX transposes a lookup into a write to zeros, which it then adds to the whole cotangent. And it may
 transpose a write into another write, followed by a lookup in the version before.
+
+A cotangent that fits in registers is faster there, so this is only for a loop that does not fit.
 """
 
 import functools
@@ -20,7 +22,7 @@ _LARGE = 2**14  # elements. A smaller table may stay in registers, where nothing
 
 
 def updated_in_place(loop: Loop) -> Loop:
-    """Rewrites a backward loop. That is slower for a cotangent that registers could hold."""
+    """Makes a backward loop's large cotangents updatable in place."""
     ops: list[Op] = []
     for op in loop.ops if loop.is_backward else ():
         ops += _as_writes(loop, op) or [op]

@@ -30,7 +30,7 @@ from pallas_ops._compiler.loop_ir.ops import (
     like,
     plain_type,
 )
-from pallas_ops._compiler.lowering.content import Itself, structure
+from pallas_ops._compiler.lowering.content import Itself, parameters, structure
 from pallas_ops._runtime import sharding
 from pallas_ops._runtime.purity import nested
 
@@ -101,9 +101,7 @@ def _kind(op: Op) -> Hashable:
     rules = tuple(
         Itself(it.params) for it in calls if not compat.is_jax_own(it.params["call_jaxpr"])
     )
-    names = ("call_jaxpr", "num_consts") if op.name in CUSTOM_CALLS else sorted(op.params)
-    params = tuple(structure(op.params[name]) for name in names)
-    return op.primitive, params, rules, op.ctx, tuple(map(plain_type, op.invars))
+    return op.primitive, parameters(op), rules, op.ctx, tuple(map(plain_type, op.invars))
 
 
 def _runs(ops: Sequence[Op]) -> list[_Run]:
@@ -136,7 +134,7 @@ def _with(kinds: np.ndarray, period: int) -> Iterator[_Run]:
 
 
 def _rolled(ops: Sequence[Op], run: _Run, results: Sequence[Var]) -> list[Op] | None:
-    """The operations with a scan in place of the run, or None if its turns are wired unalike."""
+    """The operations with a scan in place of the run, or None if its turns' dataflow differs."""
     turns = list(itertools.batched(ops[run.start : run.end], run.period))
     made = [[var for op in turn for var in op.outvars] for turn in turns]
     origins = {var: (turn, i) for turn, own in enumerate(made) for i, var in enumerate(own)}

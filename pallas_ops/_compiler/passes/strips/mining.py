@@ -19,7 +19,7 @@ from pallas_ops._compiler.row_ir.axes import Axes
 from pallas_ops._compiler.row_ir.elementwise import is_aligned
 from pallas_ops._compiler.row_ir.rules import RULES, instructions
 
-from .reindexing import Along, operand_axes
+from .reindexing import RELABELS, Along, operand_axes
 from .writing import CUT, Reduction, Strips
 
 _SHORTEST = 32  # A strip should fill a warp.
@@ -29,8 +29,6 @@ _MOST_BLOCKS = 64
 _LARGEST_STATE = 2**16  # elements of a row. Strips do not shrink it, and no block holds more.
 # Words that each block reads of all blocks. Above the first, fewer blocks may be faster.
 _FEW_GATHERED, _MOST_GATHERED = 8 * 1024, 48 * 1024
-# It is cheaper to repeat these in a strip than to read what they make of its other inputs.
-_RELABELS = frozenset({"broadcast_in_dim", "transpose", "reshape", "squeeze"})
 
 
 class Work(NamedTuple):
@@ -90,7 +88,7 @@ def _dividing(length: int, most: int, above: int) -> int:
 
 
 class _Miner:
-    """It takes a loop whose recurrent path has only operations with kernels."""
+    """Finds and cuts a loop's long reductions. All of its recurrent path must have kernels."""
 
     def __init__(self, loop: Loop, is_side_by_side: bool = False) -> None:
         self.loop, self.axes = loop, Axes(part_of(loop, loop.core, (), ()))
@@ -135,7 +133,8 @@ class _Miner:
             if (part := pending.pop()) in parts:
                 continue
             (var, axis), maker = part, body.makers.get(part.var)
-            is_made = maker and (var not in known or maker.name in _RELABELS)
+            # Repeating a relabelling in each strip is cheaper than reading a second copy of data.
+            is_made = maker and (var not in known or maker.name in RELABELS)
             sources = operand_axes(maker, part) if maker and is_made else None
             parts[part] = None if sources is None else maker
             pending += _along(maker, sources) if maker and sources else []
@@ -156,7 +155,7 @@ class _Miner:
                     None, (self._walked(body, known, op, it) for it in _long_axes(op))
                 ):
                     new = [maker for part, maker in found.parts.items() if part not in parts]
-                    is_cheap = all(not it or is_aligned(it) or it.name in _RELABELS for it in new)
+                    is_cheap = all(not it or is_aligned(it) or it.name in RELABELS for it in new)
                     if is_cheap and any(it in parts and it.var not in known for it in found.parts):
                         yield found
                         break

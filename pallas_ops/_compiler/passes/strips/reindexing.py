@@ -11,6 +11,7 @@ from pallas_ops._compiler.loop_ir.ops import Op, like, shape_of
 from pallas_ops._compiler.row_ir.indexing import windows_of
 from pallas_ops._compiler.row_ir.rules import RULES, obstacles
 
+RELABELS = frozenset({"broadcast_in_dim", "transpose", "reshape", "squeeze"})
 _SHAPE_PARAMS = "shape", "new_sizes", "limit_indices"  # each with an entry for a result's axis
 
 

@@ -19,10 +19,11 @@ from pallas_ops._compiler.loop_ir.loop import Loop
 from pallas_ops._compiler.loop_ir.ops import Op, apply, aval_of, like, shape_of
 from pallas_ops._compiler.passes.inner import with_body
 
+from .reindexing import RELABELS
+
 _REDUCTIONS = {combiner: name for name, combiner in points.COMBINERS.items()}
 _LARGE_TERM = 256  # elements
 _SUMS = "reduce_sum", "dot_general"
-_RELABELS = "reshape", "squeeze", "transpose", "broadcast_in_dim"
 
 
 def side_by_side(loop: Loop) -> Loop:
@@ -61,7 +62,7 @@ class _Body:
         return self.ops
 
     def _add_strips(self, op: Op, inner: Loop) -> None:
-        """Each point starts from the loop's own initial totals, which are neutral."""
+        """Gives each turn of `inner` to a point, which starts from the neutral initial totals."""
         axes = tuple(0 if each in inner.xs else None for each in inner.inputs)
         step = jax.vmap(inner.step, axes, axis_size=inner.length)
         made = apply(self.ops, step, *op.invars, origin=op)
@@ -74,9 +75,9 @@ class _Body:
         is_even = all(aval_of(it).size == aval_of(op.outvars[0]).size for it in op.invars)
         # A user's own additions keep their order. Those of cotangents and of strips have none.
         is_addition = op.name == "add_any" or (op.name == "add" and op.written.name in _SUMS)
-        if not (sums and is_even and (is_addition or op.name in _RELABELS)):
+        if not (sums and is_even and (is_addition or op.name in RELABELS)):
             self.ops.append(op)
-        elif op.name in _RELABELS:
+        elif op.name in RELABELS:
             ((terms, rest),) = sums
             (terms,) = apply(self.ops, jax.vmap(op), terms, origin=op)
             rest = rest and apply(self.ops, op, rest, origin=op)[0]

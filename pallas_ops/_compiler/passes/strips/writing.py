@@ -15,23 +15,13 @@ from pallas_ops._compiler.loop_ir.ops import Op, Pseudo, apply, dtype_of, like, 
 from pallas_ops._compiler.loop_ir.points import COMBINERS
 from pallas_ops._compiler.passes.decompose import INNER_LOOP
 from pallas_ops._compiler.row_ir.elementwise import ON_BOOLEANS
-from pallas_ops._compiler.row_ir.maps import BOOL, identity
+from pallas_ops._compiler.row_ir.maps import BOOL, MAPS, identity
 
 from .reindexing import Along, operand_axes, with_size
 
-_COMBINE = {
-    "add": jnp.add,
-    "mul": jnp.multiply,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "and": jnp.bitwise_and,
-    "or": jnp.bitwise_or,
-    "xor": jnp.bitwise_xor,
-}
-
 
 def _cut(array: Array, *, axis: int, start: int, size: int, count: int | None) -> list[Array]:
-    """`count` strips side by side, or a lone one. The axis goes last, so that loads coalesce."""
+    """Cuts out `count` strips, or with None a lone one. The axis goes last, for coalescing."""
     part = lax.slice_in_dim(
         jnp.moveaxis(array, axis, -1), start, start + size * (count or 1), 1, -1
     )
@@ -57,7 +47,7 @@ class Reduction(NamedTuple):
         return ON_BOOLEANS.get(name, name) if dtype_of(self.op.outvars[0]) == BOOL else name
 
     def combine(self, first: Array, second: Array) -> Array:
-        return _COMBINE[self.combiner](first, second)
+        return MAPS[self.combiner].meaning(first, second)
 
 
 class Strips:

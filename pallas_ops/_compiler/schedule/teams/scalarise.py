@@ -40,17 +40,17 @@ def scalarised(
     may_branch: bool,
 ) -> tuple["TeamScalariser", Unrolled]:
     """Unrolls a step. It is cached, since the planner does so to check it, and the launch again."""
-    *larger, least = _rings(program, team.lanes, room)
     start = functools.partial(TeamScalariser, program, team, strides, reloaded, room.most)
     if may_branch:
-        issued = Costs(program, team, device.target()).issued_by
-        if not program.matmuls and has_branches(program, issued):
+        issued = {} if program.matmuls else Costs(program, team, device.target()).issued_by
+        if has_branches(program, issued):
             # What a branch reads from outside takes cells that are never reused, so it may not fit.
             with contextlib.suppress(TooManyCellsError):
-                scalariser = start([*larger, least][0])
+                scalariser = start(_rings(program, team.lanes, room)[0])
                 scalariser.brancher.issued = issued
                 return scalariser, scalariser.run()
         return scalarised(program, team, strides, reloaded, room, False)
+    *larger, least = _rings(program, team.lanes, room)
     for ring in larger:
         with contextlib.suppress(TooManyCellsError):
             return (scalariser := start(ring)), scalariser.run()

@@ -27,7 +27,7 @@ type Read = Callable[[int, int], list[list[int]]]  # reads a span of vectors, by
 
 class Multiplier:
     def __init__(self, code: Code, plan: TilePlan, sync: Sync, starts: Sequence[int]) -> None:
-        """`starts` are the addresses of each packed array's part for this tile's group."""
+        """`starts` are the addresses of each packed array's part for this tile's model."""
         self.code, self.sync, self.residences = code, sync, plan.memory.residences
         self.arrangement, thread = plan.arrangement, code.special("thread")
         warp = code.op("mul", sync.rank, by=self.arrangement.warps)

@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """In each model."""
+        """The number of rows that share one model's weights."""
         return math.prod(self.batch.values())
 
     def tiles(self, height: int, shards: int = 1) -> int:

@@ -84,7 +84,8 @@ class Schedule:
         """`nexts` has the next value of each carry."""
         self._values, self._nexts = scalars.values, nexts
         self._inputs = {each: inputs_of(scalars, each) for each in body if each not in nexts}
-        self._updates = self._order_accesses(scalars)
+        has_updates = any(value.op == "claim" for value in scalars.values)
+        updates = self._order_accesses(scalars) if has_updates else set()
         self._dependencies: dict[Compute, list[Compute]] = {}
         self._waits: dict[Compute, int] = {}  # how many exchanges must have ended
         self._is_looped: dict[Compute, bool] = {}
@@ -96,7 +97,7 @@ class Schedule:
         first = self._needed(map(Compute, self.exchanges[0].buffers)) if self.exchanges else []
         has_loop = any(self._values[each.scalar].op in ("loop", "branch") for each in first)
         # After the last step, the head of one more is computed, so it may write nothing.
-        may_look_ahead &= not has_loop and self._updates.isdisjoint(each.scalar for each in first)
+        may_look_ahead &= not has_loop and updates.isdisjoint(each.scalar for each in first)
         # The head is computed by the previous turn, or for the first step by the prologue.
         self.head = [each.scalar for each in first] if may_look_ahead else []
         self._done.update(map(Compute, self.head))
