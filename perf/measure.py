@@ -31,6 +31,8 @@ SLOW_SECONDS = 0.1
 VERY_SLOW_SECONDS = 1.0
 # How far apart a loose case's norms may be. Chaos moves a gradient far more than a value.
 LOOSE_FACTOR, LOOSE_GRADIENT_FACTOR = 1.1, 2.0
+# A program that is only checked against need not wait for XLA to time its candidate kernels.
+_UNTUNED = {"xla_gpu_autotune_level": 0}
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,15 @@ def prepare(case: Case, settings: Settings) -> Prepared:
     calls["compare"] = _compare, results, expected
     if not case.rolled:
         calls["inputs"] = (case.inputs,)
+    untimed = {"oracle", "compare", "inputs"}
+    if not (settings.peers and case.rolled) and "reference" not in case.also:
+        untimed.add("reference")
     # Tracing holds the GIL, so only XLA's part goes to the pool.
     with ThreadPoolExecutor() as pool:
         futures = {
-            name: pool.submit(jax.jit(function).lower(*args).compile)
+            name: pool.submit(
+                jax.jit(function).lower(*args).compile, _UNTUNED if name in untimed else None
+            )
             for name, (function, *args) in calls.items()
         }
         # `explain` traces it again, which is not worth the loss of the row.

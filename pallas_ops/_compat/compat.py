@@ -219,16 +219,6 @@ def with_dtypes_of(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager:
 
 
 @functools.cache
-def mosaic_ptx_version() -> int:
-    """Returns the newest PTX version that Mosaic's assembler takes, such as 86, or else 0."""
-    from jax._src.lib import mosaic_gpu
-
-    try:
-        return mosaic_gpu._mosaic_gpu_ext._get_ptxas_isa_version()
-    except (AttributeError, RuntimeError):
-        return 0
-
-
 def mosaic_utils() -> Any:
     """Mosaic's helpers for inline PTX."""
     from jax.experimental.mosaic.gpu import utils

@@ -233,7 +233,7 @@ class Machine:
         elif ".arrive.expect_tx" in name:
             self.shared.expect(threads, sum(operands[1]), *operands[2])
         else:
-            assert re.search(r"\.try_wait\.parity\.\w+\.cluster\.", name), "senders are remote"
+            assert ".try_wait.parity.acquire.cluster." in name, "senders are remote"
             self.shared.receive(threads, sum(operands[0]), *operands[1])
 
     def _ldmatrix(self, name, threads, address):

@@ -24,7 +24,6 @@ from .instructions import (
 
 _LARGEST_OFFSET = 2**31 - 1
 _MANY_STORES = 8
-_RESTRICTED_FENCES = 86  # the first version of PTX that has them
 GIVEN_UP = 2**62  # the bit that a wait sets in its counter when it times out
 
 
@@ -223,19 +222,14 @@ def send(
     _masked(code, mask, Ptx(text), address, barrier, *words)
 
 
-def receive(code: Code, barrier: int, parity: int, version: int) -> None:
-    """Waits for what `send` released at the cluster's scope, given the PTX ISA's `version`.
+def receive(code: Code, barrier: int, parity: int) -> None:
+    """Waits for what `send` released, which is at the cluster's scope.
 
-    A plain acquire at that scope also empties L1. From ISA 8.6, a fence can order shared memory
-    alone, and takes no instruction.
+    This acquire also empties L1. A relaxed wait and a `sync_restrict` fence would not, but the
+    fence waits for every load in flight, prefetches included, which can double a step's time.
     """
-    order, fence = "acquire", ""
-    if version >= _RESTRICTED_FENCES:
-        order, fence = "relaxed", " fence.acquire.sync_restrict::shared::cluster.cluster;"
-    wait = f"mbarrier.try_wait.parity.{order}.cluster.shared::cta.b64 done, [$0], $1;"
-    code.effect(
-        Ptx(f"{{ .reg .pred done; retry: {wait} @!done bra retry; }}{fence}"), barrier, parity
-    )
+    wait = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], $1;"
+    code.effect(Ptx(f"{{ .reg .pred done; retry: {wait} @!done bra retry; }}"), barrier, parity)
 
 
 def count_in(code: Code, address: int, offset: int, mask: int) -> None:

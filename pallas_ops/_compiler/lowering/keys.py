@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pallas_ops._compat import compat, compat_cache, compat_trace
+from pallas_ops._compat import compat_cache, compat_trace
 from pallas_ops._compat.compat_cache import Gaps
 from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.loop_ir.loop import Loop
@@ -184,8 +184,7 @@ def _fields(value: Any) -> Any:
     if isinstance(value, Backend):
         return value.label
     if isinstance(value, Target):
-        version = compat.mosaic_ptx_version() if value.is_mosaic else None
-        return vars(value), version
+        return vars(value)
     if isinstance(value, jax.Array):
         return _elements(value)
     if (fields := compat_cache.fields_of(value)) is not None:

@@ -24,7 +24,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import pallas_ops as po
-from pallas_ops._compat import compat, compat_cuda
+from pallas_ops._compat import compat_cuda
 from pallas_ops._compiler.frontend.scan.call import ScanCall
 from pallas_ops._compiler.loop_ir.loop import loop_of
 from pallas_ops._compiler.lowering import kernel, keys, once, primitive
@@ -491,7 +491,6 @@ def test_each_version_is_in_the_key(folder, tmp_path, monkeypatch):
         lambda: installed.update({"jax-cuda13-plugin": "2"}),
         lambda: monkeypatch.setenv("TRITON_DEBUG", "1"),
         lambda: monkeypatch.setattr(compat_cuda, "ptxas", lambda: tmp_path / "ptxas"),
-        lambda: monkeypatch.setattr(compat, "mosaic_ptx_version", lambda: 999),
     ]
     found_keys = [(change(), on("mosaic"))[1] for change in changes]
     assert None not in found_keys and len(set(found_keys)) == len(changes)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pallas_ops._compat import compat
 from pallas_ops._compiler.kernel_ir import ptx
 from pallas_ops._compiler.kernel_ir.barriers import READ, Barriers
 from pallas_ops._compiler.kernel_ir.code import Code
@@ -201,4 +200,4 @@ class Sync:
         if exchange.is_remote:
             phase = code.op("and", code.op("shift_right", turn, by=1), by=1)
             barrier = self._barrier(exchange, turn, self.shared)
-            ptx.receive(code, barrier, phase, compat.mosaic_ptx_version())
+            ptx.receive(code, barrier, phase)
