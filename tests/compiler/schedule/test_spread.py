@@ -241,6 +241,16 @@ def test_true_float32_is_spread_sooner(kernel_alone):
     assert launched.arrangement.is_spread
 
 
+def test_true_float32_reads_weights_from_registers_shared_memory_and_the_cache():
+    args = arrays_of(384)
+    with jax.default_matmul_precision("highest"):
+        actual, (launched,) = on_tiles(tanh_layer, args, "triton", spread=False, rows=8)
+        assert_matches(actual, by_lax(tanh_layer, *args), 1e-5)
+    weights = launched.step.weights[0]  # the leading parts, which are read twice
+    held, shared, _ = launched.memory.residences[weights]
+    assert 0 < held < held + shared < weights.fragments
+
+
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs several devices")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_each_device_of_a_mesh_redoes_its_own_rows(kind, impatient):

@@ -320,10 +320,23 @@ def test_a_broken_kernel_fails(owner, name, broken, symptom):
     assert_matches(on_tiles(run, args, blocks=2)[0], expected, 5e-3)
 
 
-def _layer(cell, hidden):
-    call = Call(64, 64, hidden=hidden, cell=cell, dtype="bfloat16", state=False)
+def _layer(cell, hidden, dtype="bfloat16"):
+    call = Call(64, 64, hidden=hidden, cell=cell, dtype=dtype, state=False)
     x, _, params, *_ = jax.tree.map(lambda x: like(*x.shape, dtype=x.dtype), call.arrays())
     return lambda _, x, params: call.function()(x, None, params, None, None, "mosaic"), (x, params)
+
+
+def spilled_bytes(run, args, folder, **wishes):
+    """Mosaic compiles only beside a GPU, so Triton writes the same thread programs as PTX."""
+    from triton.backends import nvidia
+
+    with mock.patch.object(mosaic_emitter, "run", triton_emitter.run), plans(**wishes):
+        text = ptx_of(functools.partial(run, functools.partial(po.scan, backend="mosaic")), *args)
+    (folder / "kernel.ptx").write_text(re.sub(r"\.version \S+", ".version 8.7", text))
+    ptxas = os.path.join(nvidia.__path__[0], "bin", "ptxas")
+    command = [ptxas, "-v", "-arch=sm_90a", "kernel.ptx"]
+    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return int(re.search(r"(\d+) bytes spill stores", report.stderr)[1])
 
 
 @pytest.mark.uninterpreted
@@ -332,17 +345,22 @@ def _layer(cell, hidden):
     [lambda: _layer("lstm", 512), lambda: _layer("gru", 256), lambda: full_size("slstm")],
 )
 def test_no_register_spills(problem, tmp_path):
-    """Mosaic compiles only beside a GPU, so Triton writes the same thread programs as PTX."""
-    from triton.backends import nvidia
+    assert spilled_bytes(*problem(), tmp_path) == 0
 
-    run, args = problem()
-    with mock.patch.object(mosaic_emitter, "run", triton_emitter.run), plans():
-        text = ptx_of(functools.partial(run, functools.partial(po.scan, backend="mosaic")), *args)
-    (tmp_path / "kernel.ptx").write_text(re.sub(r"\.version \S+", ".version 8.7", text))
-    ptxas = os.path.join(nvidia.__path__[0], "bin", "ptxas")
-    command = [ptxas, "-v", "-arch=sm_90a", "kernel.ptx"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert " 0 bytes spill stores" in report.stderr
+
+@pytest.mark.uninterpreted
+def test_true_float32_does_not_hold_shared_weights_between_its_products(tmp_path):
+    with jax.default_matmul_precision("highest"):
+        problem = _layer("lstm", 256, "float32")
+        assert spilled_bytes(*problem, tmp_path, blocks=8, spread=False) < 200
+
+
+@pytest.mark.uninterpreted
+def test_true_float32_is_spread_before_it_crowds_a_cluster():
+    run, args = _layer("lstm", 256, "float32")
+    with jax.default_matmul_precision("highest"), plans() as launched:
+        lower_for_cuda(functools.partial(run, None), *args)
+    assert [plan.strategy for plan in launched] == ["spread tiles"]
 
 
 def _stack(x, weights):

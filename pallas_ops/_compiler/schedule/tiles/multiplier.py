@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from pallas_ops._compiler.kernel_ir import ptx
 from pallas_ops._compiler.kernel_ir.code import Code
@@ -23,6 +24,13 @@ _LONGEST_PRECISE_CHAIN = 4
 
 type Accumulators = dict[tuple[int, int, int], list[int]]  # by task, band and chain
 type Read = Callable[[int, int], list[list[int]]]  # reads a span of vectors, by start and offset
+
+
+class _Addresses(NamedTuple):
+    """Where a thread's fragments start, in shared memory and in global memory."""
+
+    shared: int
+    streamed: int
 
 
 class Multiplier:
@@ -72,13 +80,24 @@ class Multiplier:
         held, _, start = self.residences[weights]
         return start + (number - held) * THREAD_BYTES * self.arrangement.threads
 
-    def _fragment(self, weights: Weights, address: int, number: int) -> list[int]:
+    def _addresses_for(self, product: Multiplication) -> _Addresses:
+        """True float32 reads the same weights twice, the second time through copied addresses.
+
+        Otherwise ptxas would merge the two loads of each fragment, and spill to keep them all.
+        """
+        addresses = _Addresses(self.own, self.addresses[product.weights])
+        if product.is_precise and self.residences[product.weights].held < product.weights.fragments:
+            return _Addresses(*(ptx.copied(self.code, each) for each in addresses))
+        return addresses
+
+    def _fragment(self, weights: Weights, addresses: _Addresses, number: int) -> list[int]:
         held, shared, _ = self.residences[weights]
         if number < held:
             return self.held[weights][number]
         if number < held + shared:
-            return ptx.load(self.code, self.own, self._in_shared(weights, number), THREAD_BYTES)
-        return ptx.load(self.code, address, number * FRAGMENT_BYTES, THREAD_BYTES)
+            offset = self._in_shared(weights, number)
+            return ptx.load(self.code, addresses.shared, offset, THREAD_BYTES)
+        return ptx.load(self.code, addresses.streamed, number * FRAGMENT_BYTES, THREAD_BYTES)
 
     def preload(
         self, product: Multiplication, buffer: int, turn: int, starts: Sequence[int]
@@ -94,7 +113,7 @@ class Multiplier:
         code, weights, bands = self.code, product.weights, range(self.arrangement.bands)
         tasks, chains = range(len(product.tasks)), range(chains_of(product, len(bands)))
         sums: Accumulators = dict.fromkeys(itertools.product(tasks, bands, chains), self._zeros())
-        preloaded = self._preloaded.pop(product, {})
+        preloaded, addresses = self._preloaded.pop(product, {}), self._addresses_for(product)
 
         def read(start: int, offset: int) -> list[list[int]]:
             return preloaded.get((start, offset)) or self.sync.read_span(
@@ -106,7 +125,7 @@ class Multiplier:
         stride = max(_STREAMED_FRAGMENTS // in_span, 1)
         turns = (spans - ceil_div(sum(self.residences[weights][:2]), in_span)) // stride
         first = spans - turns * stride
-        self._add(product, sums, range(first), read, starts, self.addresses[weights])
+        self._add(product, sums, range(first), read, starts, addresses)
 
         def streamed(number: int, *values: int) -> list[int]:
             own = {key: list(values[4 * i : 4 * i + 4]) for i, key in enumerate(sums)}
@@ -114,9 +133,10 @@ class Multiplier:
                 code.map("add", it, code.op("mul", number, by=stride * SPAN_BYTES)) for it in starts
             ]
             address = ptx.advanced(
-                code, self.addresses[weights], number, stride * in_span * FRAGMENT_BYTES
+                code, addresses.streamed, number, stride * in_span * FRAGMENT_BYTES
             )
-            self._add(product, own, range(first, first + stride), read, moved, address)
+            ahead = addresses._replace(streamed=address)
+            self._add(product, own, range(first, first + stride), read, moved, ahead)
             return list(itertools.chain(*own.values()))
 
         if turns:
@@ -146,11 +166,11 @@ class Multiplier:
         spans: range,
         read: Read,
         starts: Sequence[int],
-        address: int,
+        addresses: _Addresses,
     ) -> None:
         """Adds the products of these spans to `sums`."""
         if not product.is_precise:
-            self._accumulate(product, sums, spans, read, starts, address)
+            self._accumulate(product, sums, spans, read, starts, addresses)
             return
         size, zeros = (
             _LONGEST_PRECISE_CHAIN * chains_of(product, self.arrangement.bands) // 2,
@@ -158,7 +178,7 @@ class Multiplier:
         )
         for group in itertools.batched(spans, size):
             parts = dict.fromkeys(sums, zeros)
-            self._accumulate(product, parts, group, read, starts, address)
+            self._accumulate(product, parts, group, read, starts, addresses)
             for key, part in parts.items():
                 if sums[key] == zeros:
                     sums[key] = part
@@ -174,7 +194,7 @@ class Multiplier:
         spans: Iterable[int],
         read: Read,
         starts: Sequence[int],
-        address: int,
+        addresses: _Addresses,
     ) -> None:
         weights, chains = product.weights, chains_of(product, self.arrangement.bands)
         places = list(zip(starts, product.offsets, strict=True))
@@ -183,7 +203,7 @@ class Multiplier:
             for half in 0, 1:
                 depth = 2 * span + half
                 fragments = [
-                    self._fragment(weights, address, depth * weights.tasks + task)
+                    self._fragment(weights, addresses, depth * weights.tasks + task)
                     for task in range(weights.tasks)
                 ]
                 for task, (which, place) in enumerate(zip(product.tasks, places, strict=True)):

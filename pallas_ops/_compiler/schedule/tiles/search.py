@@ -49,8 +49,9 @@ class _Search:
         uses = {(it.args[1], it.detail, it.args[0].dtype) for it in program.products}
         sizes = [(weights.size * dtype.itemsize, use.is_exact) for weights, use, dtype in uses]
         self.largest = max(size for size, _ in sizes)
-        # True float32 holds each weight in two parts.
+        # True float32 holds each weight in two parts, and multiplies by one of them twice.
         self.weight_bytes = sum(size * (1 + is_exact) for size, is_exact in sizes)
+        self.read_bytes = sum(size * (1 + 2 * is_exact) for size, is_exact in sizes)
         self.registers = least_registers(program)
         self.steps: dict[Arrangement, TileStep | None] = {}  # Each serves any number of bands.
         self.shared_bytes: dict[Arrangement, float] = {}  # that each step needs, with one band
@@ -136,7 +137,7 @@ class _Search:
             yield from (Arrangement(blocks, warps, bands, period=period) for bands in heights)
 
         # Buffers and the step's own values take a good part of a block.
-        is_beyond = self.weight_bytes > min(target.largest_cluster * _HELD_BYTES / 2, _WIDE_BYTES)
+        is_beyond = self.read_bytes > min(target.largest_cluster * _HELD_BYTES / 2, _WIDE_BYTES)
         is_worth_trying = is_beyond and len(self.program.products) <= _MOST_SPREAD_PRODUCTS
         # A spread tile's wait may give up, and its blocks would then disagree on when to stop.
         # Nor could XLA redo its steps, once it has updated a global array.
