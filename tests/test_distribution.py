@@ -46,7 +46,9 @@ def test_installs_and_runs_outside_the_checkout(source, tmp_path):
         (requirement,) = tmp_path.glob("*.whl")
         names = zipfile.ZipFile(requirement).namelist()
         assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"pallas_ops"}
-        data = [*ROOT.glob("pallas_ops/*/*.toml"), *ROOT.glob("pallas_ops/*/*.json")]
+        data = [
+            it for kind in ("toml", "json", "ll") for it in ROOT.glob(f"pallas_ops/**/*.{kind}")
+        ]
         assert {"pallas_ops/py.typed", *(str(each.relative_to(ROOT)) for each in data)} <= set(
             names
         )

@@ -27,6 +27,7 @@ from . import buffers, device, store, versions
 PLAIN_KERNEL = "pallas_ops_loop"
 SHARED_MEMORY = "mov.u32 $0, pallas_ops_shared; // {} bytes"
 _CONVERGENT = "llvm.nvvm.activemask"  # any convergent LLVM intrinsic would do
+_MARKS_LIBRARY = {"marks": str(Path(__file__).with_name("unvectorised.ll"))}
 # PTX versions by compute capability. Up to Hopper it is that of CUDA 12.6, the oldest that JAX
 # takes. Later GPUs get that of the first CUDA that supports them.
 _OLDEST_PTX = {90: 85, 100: 87, 101: 87, 103: 88, 110: 90, 120: 87, 121: 88}
@@ -138,25 +139,29 @@ class _PlainBackend:
         return module
 
     def make_llir(self, *args: Any) -> str:
-        """Makes optimised LLVM IR, then removes the calls of `convergent_mark`."""
+        """Makes optimised LLVM IR, then removes the calls that the mark `together` left."""
         mark = rf"(tail )?call [\w ]*@{_CONVERGENT}\(\).*"
         return re.sub(mark, "add i32 0, 0", self._make_llir(*args))
 
 
-def convergent_mark() -> Any:
-    """Returns a Triton function that marks its caller as convergent.
+def marks() -> dict[str, Any]:
+    """Returns Triton functions that compute nothing, but tell LLVM how to treat their caller.
 
-    LLVM then copies neither that block nor its loop into branches, where a barrier that a warp's
-    threads reach apart would hang. Triton cannot mark inline PTX in this way.
+    `together` marks it as convergent. LLVM then copies neither that block nor its loop into
+    branches, where a barrier that a warp's threads reach apart would hang. Triton cannot mark
+    inline PTX in this way. `unvectorised` keeps LLVM's vectorisers away from the whole kernel.
     """
     import triton.language as tl
 
-    @tl.core.extern
-    def together(_semantic: Any = None) -> Any:
-        symbols = {(): (_CONVERGENT, tl.int32)}
-        return tl.core.extern_elementwise("", "", [], symbols, False, _semantic=_semantic)
+    def calling(symbol: str) -> Any:
+        @tl.core.extern
+        def mark(_semantic: Any = None) -> Any:
+            symbols = {(): (symbol, tl.int32)}
+            return tl.core.extern_elementwise("", "", [], symbols, False, _semantic=_semantic)
 
-    return together
+        return mark
+
+    return {"together": calling(_CONVERGENT), "unvectorised": calling("pallas_ops_unvectorised")}
 
 
 def triton_kernel(source: str, entry: str, **scope: Any) -> Any:
@@ -221,7 +226,7 @@ def triton_call(
     }
     if kernel.__name__ == PLAIN_KERNEL:  # as in XLA, integers wrap and subnormals are kept
         compiler |= {"sanitize_overflow": False, "enable_reflect_ftz": False}
-        compiler["extern_libs"] = tuple(_math_library().items())
+        compiler["extern_libs"] = tuple((_math_library() | _MARKS_LIBRARY).items())
     with warnings.catch_warnings():
         # jax-triton prefers Refs to aliases, but the operand of a lowering rule is a value.
         warnings.filterwarnings("ignore", "input_output_aliases", DeprecationWarning)

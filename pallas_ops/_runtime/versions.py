@@ -20,15 +20,14 @@ _LIBRARIES = (
     *("jax-triton", "triton", "numpy", "ml-dtypes"),
 )
 _FOLDERS = Path(__file__).parent.parent, Path(reference.__file__).parent
+_KINDS = "py", "toml", "ll"
 _IMPORTED = time.time()
 
 
 @functools.cache
 def digest() -> str | None:
     """Returns the hash, or None if this package's files may differ from the running code."""
-    files = [
-        it for folder in _FOLDERS for kind in ("py", "toml") for it in folder.rglob(f"*.{kind}")
-    ]
+    files = [it for folder in _FOLDERS for kind in _KINDS for it in folder.rglob(f"*.{kind}")]
     now = time.time()
     if not files or any(_IMPORTED < each.stat().st_mtime <= now for each in files):
         return None

@@ -48,7 +48,7 @@ def launch(kernel, operands, results):
     """
     # The source assigns nothing but tensors, so it needs none of the interpreter's slow rewriting.
     scope = {"triton": SimpleNamespace(jit=lambda it: it), "tl": tl, "libdevice": _Libdevice()}
-    scope["together"] = lambda: None
+    scope |= dict.fromkeys(triton_calls.marks(), lambda: None)
     exec(emitter.write(kernel, len(operands) + len(results)), scope)
     function = scope[triton_calls.PLAIN_KERNEL]
 

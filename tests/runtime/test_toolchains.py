@@ -137,6 +137,26 @@ def test_no_barrier_is_copied_into_a_branch(shift):
     assert len(re.findall(r"\bbra\b", ptx)) <= 1  # the loop over time, unless it is unrolled
 
 
+@pytest.mark.parametrize(("width", "is_vectorised"), [(16, True), (128, False)])
+def test_only_a_short_kernel_is_vectorised(width, is_vectorised, monkeypatch):
+    """Over a long kernel's reductions, LLVM's SLP vectoriser could take minutes."""
+    optimised, make = [], triton_calls._PlainBackend.make_llir
+
+    def recorded(*args):
+        optimised.append(make(*args))
+        return optimised[-1]
+
+    def function(w, h):
+        step = lambda h, _: ((jax.nn.softmax(h[:, None] + w, 0) * h[:, None]).sum(0), None)
+        return po.scan(step, h, length=3, backend="triton")[0]
+
+    monkeypatch.setattr(triton_calls._PlainBackend, "make_llir", recorded)
+    with plans(lanes=width):
+        lower_for_cuda(function, normal(0, (width, width)), normal(1, width))
+    (text,) = optimised
+    assert (" x float>" in text) == is_vectorised
+
+
 @pytest.mark.parametrize(("rows", "limits"), [(163, ["255"]), (163_000, [])])
 def test_threads_take_all_registers_only_where_no_block_then_waits(rows, limits):
     ptx = ptx_of(functools.partial(filtered, backend="triton"), normal(0, (9, rows)))

@@ -35,5 +35,5 @@ def run(
 def _compiled(source: str) -> Any:
     from triton.language.extra import libdevice
 
-    scope = {"libdevice": libdevice, "together": triton_calls.convergent_mark()}
+    scope = {"libdevice": libdevice, **triton_calls.marks()}
     return triton_calls.triton_kernel(source, triton_calls.PLAIN_KERNEL, **scope)

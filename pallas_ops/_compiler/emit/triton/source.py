@@ -12,10 +12,16 @@ from pallas_ops._runtime.triton_calls import PLAIN_KERNEL, SHARED_MEMORY
 
 from .expressions import assembly, expression
 
+# LLVM's SLP vectoriser can take most of a minute over the reductions in three times as many.
+_MOST_VECTORISED = 1000  # statements
+
 
 def write(kernel: Kernel, arrays: int) -> str:
     writer = _Writer(kernel)
-    entry = _function(PLAIN_KERNEL, (f"P{i}" for i in range(arrays)), writer.lines(None))
+    lines = writer.lines(None)
+    if writer.inlined_length(None) > _MOST_VECTORISED:
+        lines.insert(0, "unvectorised()")
+    entry = _function(PLAIN_KERNEL, (f"P{i}" for i in range(arrays)), lines)
     return "\n".join([*writer.definitions, *entry, ""])
 
 
@@ -27,6 +33,10 @@ class _Writer:
 
     def lines(self, body: Body | None) -> list[str]:
         return [line for number in self.kernel.statements(body) for line in self._lines(number)]
+
+    def inlined_length(self, body: Body | None) -> int:
+        details = [self.values[number].detail for number in self.kernel.statements(body)]
+        return len(details) + sum(self.inlined_length(it) for it in details if isinstance(it, Body))
 
     def _lines(self, number: int) -> Iterator[str]:
         value = self.values[number]
