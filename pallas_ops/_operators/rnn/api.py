@@ -123,6 +123,8 @@ rnn_relu = _define(
     RELU,
     """A stack of layers `h[t] = relu(x[t] @ w_ih.T + b_ih + h[t-1] @ w_hh.T + b_hh)`.
 
+    Its state is one array.
+
         output, h_n = po.rnn_relu(x, None, [w_ih, w_hh, b_ih, b_hh])
     """,
 )

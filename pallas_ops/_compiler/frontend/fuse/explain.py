@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -47,7 +46,6 @@ def explain(f: Callable[..., Any], *, cc: int | None = None) -> Callable[..., Re
                 jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
             records = list(records_of(jaxpr, device))
         is_hidden = _may_be_split_later(call.arrays.values())
-        records = [replace(each, assumes_unsharded=is_hidden) for each in records]
         return Report(records, _assumptions(device, bool(local), is_hidden and bool(records)))
 
     return explained

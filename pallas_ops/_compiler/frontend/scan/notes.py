@@ -34,7 +34,6 @@ class Record:
     strategy: str
     bytes: int = 0  # held for all steps, beside the loop's own xs and ys
     reasons: tuple[str, ...] = ()  # each cause once, with the most important first
-    assumes_unsharded: bool = False
     is_derivative: bool = False  # It is a tangent or a backward pass of another loop.
     # Both times are estimates, and for a `while_loop` they are for one turn.
     seconds: float | None = None  # None if it has no kernels
