@@ -99,9 +99,12 @@ def prepare(case: Case, settings: Settings) -> Prepared:
     calls["compare"] = _compare, results, expected
     if not case.rolled:
         calls["inputs"] = (case.inputs,)
-    untimed = {"oracle", "compare", "inputs"}
-    if not (settings.peers and case.rolled) and "reference" not in case.also:
-        untimed.add("reference")
+    reference_runners = []
+    if settings.peers and case.rolled:
+        reference_runners.append("cpu" if case.has_cpu_peer else "rolled")
+    if "reference" in case.also:
+        reference_runners.append("reference")
+    untimed = {"oracle", "compare", "inputs"} | (set() if reference_runners else {"reference"})
     # Tracing holds the GIL, so only XLA's part goes to the pool.
     with ThreadPoolExecutor() as pool:
         futures = {
@@ -116,10 +119,7 @@ def prepare(case: Case, settings: Settings) -> Prepared:
     timed |= {name: each.result() for name, each in futures.items()}
     inputs = timed.pop("inputs", lambda: jax.device_put(case.inputs()))
     reference, compare = timed.pop("reference"), timed.pop("compare")
-    if settings.peers and case.rolled:
-        timed["cpu" if case.has_cpu_peer else "rolled"] = reference
-    if "reference" in case.also:
-        timed["reference"] = reference
+    timed |= dict.fromkeys(reference_runners, reference)
     oracle = timed.pop("oracle", reference)
     risky = {
         name: timed.pop(name)

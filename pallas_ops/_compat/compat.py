@@ -218,7 +218,6 @@ def with_dtypes_of(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager:
     return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
-@functools.cache
 def mosaic_utils() -> Any:
     """Mosaic's helpers for inline PTX."""
     from jax.experimental.mosaic.gpu import utils

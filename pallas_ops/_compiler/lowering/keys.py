@@ -18,7 +18,6 @@ import numpy as np
 
 from pallas_ops._compat import compat_cache, compat_trace
 from pallas_ops._compat.compat_cache import Gaps
-from pallas_ops._compiler.kernel_ir.target import Target
 from pallas_ops._compiler.loop_ir.loop import Loop
 from pallas_ops._compiler.loop_ir.ops import Pseudo
 from pallas_ops._compiler.passes import foreign
@@ -183,8 +182,6 @@ def _fields(value: Any) -> Any:
         return found
     if isinstance(value, Backend):
         return value.label
-    if isinstance(value, Target):
-        return vars(value)
     if isinstance(value, jax.Array):
         return _elements(value)
     if (fields := compat_cache.fields_of(value)) is not None:

@@ -12,7 +12,7 @@ from pallas_ops._runtime.triton_calls import PLAIN_KERNEL, SHARED_MEMORY
 
 from .expressions import assembly, expression
 
-# LLVM's SLP vectoriser can take most of a minute over the reductions in three times as many.
+# A longer kernel skips LLVM's SLP vectoriser, which can take most of a minute on 3,000 statements.
 _MOST_VECTORISED = 1000  # statements
 
 

@@ -81,9 +81,10 @@ class Multiplier:
         return start + (number - held) * THREAD_BYTES * self.arrangement.threads
 
     def _addresses_for(self, product: Multiplication) -> _Addresses:
-        """True float32 reads the same weights twice, the second time through copied addresses.
+        """Returns the addresses from which a product loads its weights.
 
-        Otherwise ptxas would merge the two loads of each fragment, and spill to keep them all.
+        True float32 reads the same weights in two products, so the second gets copies. Otherwise
+        ptxas would merge the two loads of each fragment, and spill registers to keep them all.
         """
         addresses = _Addresses(self.own, self.addresses[product.weights])
         if product.is_precise and self.residences[product.weights].held < product.weights.fragments:
