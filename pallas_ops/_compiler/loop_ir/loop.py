@@ -76,6 +76,14 @@ class Loop:
     def is_fixed(self, var: Var) -> bool:
         return self.kinds[var] == Kind.FIXED
 
+    def share_of(self, term: Var) -> float:
+        """What each step's term is multiplied by, before it is added up.
+
+        A sum can move from the least float to the largest, and only half of that distance is a
+        float. Gradients are not halved, since that would cost their GEMMs a pass over memory.
+        """
+        return 0.5 if jnp.issubdtype(dtype_of(term), jnp.floating) and not self.is_backward else 1
+
     @property
     def parts(self) -> tuple[Sequence[Var], ...]:
         return self.consts, list(self.carries), self.xs
@@ -158,7 +166,7 @@ class Loop:
 class Results(NamedTuple):
     last: Values  # by carry
     stacked: Values  # by y
-    summed: Values  # in float32 or wider, if they are floats
+    summed: Values  # Floats are in float32 or wider, and multiplied by `Loop.share_of`.
 
 
 # A `Run` executes a loop, given its consts, initial carries and stacked xs, keyed by variable.
@@ -223,10 +231,11 @@ def scan(loop: Loop, values: Values, unroll: int = 1) -> Results:
 
     def step(state: tuple[list, list], xs: list) -> tuple[tuple[list, list], list]:
         outputs = loop.step(*consts, *state[0], *xs)
-        terms = zip(state[1], outputs[count + len(loop.ys) :], strict=True)
-        totals = [total + jnp.asarray(term, total.dtype) for total, term in terms]
+        terms = zip(state[1], outputs[count + len(loop.ys) :], shares, strict=True)
+        totals = [total + jnp.asarray(term, total.dtype) * share for total, term, share in terms]
         return (outputs[:count], totals), outputs[count : count + len(loop.ys)]
 
+    shares = list(map(loop.share_of, loop.sums))
     zeros = [jnp.zeros(shape_of(each), wide_dtype(dtype_of(each))) for each in loop.sums]
     init, xs = ([values[each] for each in part] for part in (loop.carries, loop.xs))
     (last, totals), ys = lax.scan(step, (init, zeros), xs, loop.length, loop.reverse, unroll)

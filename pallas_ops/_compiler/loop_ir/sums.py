@@ -11,10 +11,19 @@ from jax import Array, lax
 _SPARE_BITS = 8  # kept below the last place of the largest term
 
 
-def over_time(terms: Array) -> Array:
-    """Sums the first axis in float64, so that no order of the terms overflows or cancels."""
+def over_time(terms: Array, share: float) -> Array:
+    """Sums a share of each step's term in float64, so that no order overflows or cancels."""
     with jax.enable_x64(True):
-        return terms.astype(jnp.float64).sum(0).astype(jnp.promote_types(terms.dtype, "float32"))
+        total = (terms.astype(jnp.float64) * share).sum(0)
+        return total.astype(jnp.promote_types(terms.dtype, "float32"))
+
+
+def added(start: Array, part: Array, share: float) -> Array:
+    """Returns `start + part / share`, even where that quotient alone would overflow."""
+    if share == 1:
+        return start + part
+    whole = part / share
+    return jnp.where(jnp.isinf(whole), (start * share + part) / share, start + whole)
 
 
 def scatter_add(total: Array, indices: Array, updates: Array, numbers: Any, mode: Any) -> Array:
@@ -39,4 +48,5 @@ def scatter_add(total: Array, indices: Array, updates: Array, numbers: Any, mode
         digits.append(add(whole.astype(jnp.int32)).astype(total.dtype))
     exact = functools.reduce(lambda low, high: high + low / 2.0**bits, digits[::-1]) / 2.0**bits
     # Infinities and NaNs add up alike in any order.
-    return total + jnp.where(jnp.isfinite(largest), jnp.ldexp(exact, exponents), add(updates))
+    half = jnp.where(jnp.isfinite(largest), jnp.ldexp(exact, exponents - 1), add(updates))
+    return added(total, half, 0.5)

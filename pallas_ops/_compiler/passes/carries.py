@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Var
 
-from pallas_ops._compiler.loop_ir import windows
+from pallas_ops._compiler.loop_ir import sums, windows
 from pallas_ops._compiler.loop_ir.loop import Kind, Loop, Results, Run, wide_dtype
 from pallas_ops._compiler.loop_ir.ops import (
     Op,
@@ -166,29 +166,34 @@ def running_sums(loop: Loop, values: Values, run: Run) -> Results:
     The terms of one step are added first, since they may cancel.
     """
     found = {each: terms for each in loop.carries if (terms := terms_added(loop, each))}
-    ops = list(loop.ops)
+    ops, shares = list(loop.ops), {each: loop.share_of(each) for each in found}
     for carry, terms in found.items():
         if len(terms) > 1:
-            net = functools.partial(_net, terms, wide_dtype(dtype_of(carry)))
+            net = functools.partial(_net, terms, wide_dtype(dtype_of(carry)), shares[carry])
             found[carry] = [Term(apply(ops, net, *(term.var for term in terms))[0], False)]
+            shares[carry] **= 2  # The net is a share of the terms, and its total a share of that.
     moving = {each: after for each, after in loop.carries.items() if each not in found}
-    sums = [term.var for (term,) in found.values()]
-    results = run(loop.but(ops=ops, carries=moving, sums=[*loop.sums, *sums]), values)
+    summed = [*loop.sums, *(term.var for (term,) in found.values())]
+    results = run(loop.but(ops=ops, carries=moving, sums=summed), values)
     for carry, terms in found.items():
-        results.last[carry] = with_totals(values[carry], dtype_of(carry), terms, results.summed)
+        start, dtype = values[carry], dtype_of(carry)
+        results.last[carry] = with_totals(start, dtype, terms, results.summed, shares[carry])
     return results
 
 
-def _net(terms: list[Term], dtype: np.dtype, *arrays: Array) -> Array:
-    pairs = zip(terms, (each.astype(dtype) for each in arrays), strict=True)
+def _net(terms: list[Term], dtype: np.dtype, share: float, *arrays: Array) -> Array:
+    parts = (it.astype(dtype) if share == 1 else it.astype(dtype) * share for it in arrays)
+    pairs = zip(terms, parts, strict=True)
     return functools.reduce(jnp.add, (-it if term.is_negated else it for term, it in pairs))
 
 
-def with_totals(start: Array, dtype: np.dtype, terms: list[Term], totals: Values) -> Array:
-    """The last value of a running sum, rounded once."""
+def with_totals(
+    start: Array, dtype: np.dtype, terms: list[Term], totals: Values, share: float = 1
+) -> Array:
+    """The last value of a running sum, rounded once, from this share of each term's total."""
     total = jnp.asarray(start, wide_dtype(dtype))
     for var, is_negated in terms:
-        total = total - totals[var] if is_negated else total + totals[var]
+        total = sums.added(total, -totals[var] if is_negated else totals[var], share)
     return total.astype(dtype)
 
 

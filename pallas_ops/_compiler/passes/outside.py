@@ -30,6 +30,7 @@ from . import motion
 from .products import SMALL_WEIGHTS, is_gemm
 
 _ADDING_WRITES = ("scatter-add", "dynamic_update_slice")
+_WIDE_RANGE = (jnp.bfloat16, jnp.float32, jnp.float64)
 
 
 class Outside:
@@ -71,7 +72,7 @@ class Outside:
         return in_turn[1]
 
     def total(self, var: Var) -> Array:
-        """Sums `var` over all steps. It sums before linear operations where safe, to stack less."""
+        """Sums a share of `var` over all steps: before linear operations if safe, to stack less."""
         loop, is_stored = self.loop, lambda each: each in self.totals or each in self.known
         for each in list(_linear_tree(loop, var, is_stored))[::-1]:
             if each not in self.totals:
@@ -80,12 +81,15 @@ class Outside:
         return self.totals[var]
 
     def _total(self, var: Var, op: Op | None) -> Array:
-        dtype = wide_dtype(dtype_of(var))
+        dtype, share = wide_dtype(dtype_of(var)), self.loop.share_of(var)
         if self.loop.is_fixed(var):
-            return self.value(var).astype(dtype) * jnp.asarray(self.loop.length).astype(dtype)
+            steps = jnp.asarray(self.loop.length * share).astype(dtype)
+            return self.value(var).astype(dtype) * steps
         if op and (linear := linear_operands(self.loop, op)):
             if op.name in _ADDING_WRITES:
-                streams = [self.stacked(each) for each in op.invars[1:]]
+                streams = [
+                    _scaled(self.stacked(each), self.loop.share_of(each)) for each in op.invars[1:]
+                ]
                 return windows.add_all(op, self.totals[op.invars[0]], streams)
             args = [
                 self.totals[each] if i in linear else _widened(self.value(each))
@@ -96,11 +100,11 @@ class Outside:
             }
             return replace(op, params=op.params | widths)(*args)[op.outvars.index(var)]
         if op and _sums_over_time(self.loop, op):
-            return self._product_over_time(_for_all_steps(self.loop, op), dtype)
+            return self._product_over_time(_for_all_steps(self.loop, op), dtype, share)
         if self.loop.is_backward or not jnp.issubdtype(dtype, jnp.floating):
             return self.value(var).sum(0, dtype)
         self._hide_first_term(var)
-        return sums.over_time(self.value(var)).astype(dtype)
+        return sums.over_time(self.value(var), share).astype(dtype)
 
     def _hide_first_term(self, var: Var) -> None:
         """Keeps XLA from turning `a / 8 + b / 8` into `(a + b) / 8`, which may overflow.
@@ -114,7 +118,7 @@ class Outside:
             value = self.value(first)
             self.known[first] = lax.nextafter(value, value)
 
-    def _product_over_time(self, dot: Op, dtype: Any) -> Array:
+    def _product_over_time(self, dot: Op, dtype: Any, share: float) -> Array:
         contracted, batched = (
             [[axis + 1 for axis in side] for side in pair]
             for pair in dot.params["dimension_numbers"]
@@ -123,7 +127,11 @@ class Outside:
         precision = dot.params["precision"] or lax.Precision.DEFAULT
         left, right = map(self.value, dot.invars)
         sharding = dot.params["out_sharding"]
-        return lax.dot_general(left, right, numbers, precision, dtype, out_sharding=sharding)
+        # Halving would round the small values of a narrow type, whose products cannot overflow.
+        if share != 1 and left.dtype in _WIDE_RANGE:
+            left, share = left * share, 1
+        total = lax.dot_general(left, right, numbers, precision, dtype, out_sharding=sharding)
+        return _scaled(total, share)
 
 
 def _takes_a_time_axis(op: Op, moving: Sequence[int]) -> bool:
@@ -140,6 +148,10 @@ def _takes_a_time_axis(op: Op, moving: Sequence[int]) -> bool:
 
 def _widened(array: Array) -> Array:
     return array.astype(wide_dtype(array.dtype))
+
+
+def _scaled(array: Array, share: float) -> Array:
+    return array if share == 1 else _widened(array) * share
 
 
 def _for_all_steps(loop: Loop, op: Op) -> Op:

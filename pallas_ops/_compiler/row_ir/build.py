@@ -124,7 +124,8 @@ def build(loop: Loop, axes: Axes) -> Rows:
     for var in loop.sums:
         total = Node("input", (), wide_dtype(dtype_of(var)), axes.local_shape(var))
         carries.append(Port(total, axes.factors(var)))
-        nexts.append(b.map("add", total, b.widened(b.in_registers(known[var]))))
+        term, share = b.widened(b.in_registers(known[var])), loop.share_of(var)
+        nexts.append(b.map("add", total, term if share == 1 else b.map("mul", term, share)))
     carries += translator.scratch
     nexts += [port.node for port in translator.scratch]
     ys = [

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import pallas_ops as po
-from tests.rows_support import H0, check, on_rows, with_rule
+from tests.rows_support import H0, check, on_rows, plans, with_rule
 from tests.support import launches
 
 STEPS = 2000
@@ -141,3 +141,67 @@ def test_a_steps_terms_are_scaled_before_they_are_added(terms):
 
     _, total = check(function, H0, [np.full(4, 3e38, "float32")] * terms)
     np.testing.assert_allclose(total, 3e38 / 4 * terms, rtol=1e-6)
+
+
+LARGE = 1.5 * 2.0**127  # Twice this is not a float32.
+CLIMBS = {
+    "one term": lambda s, x: s + x,
+    "a negated term": lambda s, x: s - x * -1,
+    "two terms": lambda s, x: s + x / 2 + x / 2,
+    "a constant": lambda s, x: s + LARGE / 32,
+    "a slice": lambda s, x: s + jnp.roll(x, 1),
+    "a histogram": lambda s, x: s.at[jnp.argsort(x)].add(x),
+    "a sum of histograms": lambda s, x: s + jnp.zeros_like(s).at[jnp.argsort(x)].add(x),
+}
+
+
+@pytest.mark.parametrize("add", CLIMBS.values(), ids=CLIMBS)
+@pytest.mark.parametrize("source", ["xs", "carry"])
+def test_a_sum_may_move_by_more_than_the_largest_float(add, source):
+    def function(scan, start, xs):
+        def step(carry, x):
+            total, held = carry
+            return (add(total, x if source == "xs" else held), jnp.maximum(held, x)), None
+
+        return scan(step, (start, xs[0]), xs)[0]
+
+    start, xs = np.full(20, -LARGE, "float32"), np.full((64, 20), LARGE / 32, "float32")
+    np.testing.assert_array_equal(on_rows(function, start, xs)[0], LARGE)
+
+
+@pytest.mark.parametrize("source", ["xs", "carry"])
+def test_one_step_may_move_a_sum_by_more_than_the_largest_float(source):
+    def function(scan, xs):
+        def step(carry, x):
+            total, held = carry
+            terms = x if source == "xs" else held
+            return (total + terms[0] + terms[1], jnp.maximum(held, x)), None
+
+        return scan(step, (0.0, xs[0]), xs[1:])[0]
+
+    down, up = [-LARGE, 0], [LARGE, LARGE]
+    xs = np.float32([down, down, up] if source == "xs" else [down, up, up])
+    assert on_rows(function, xs)[0] == LARGE
+
+
+def test_a_sum_of_large_products_may_move_by_more_than_the_largest_float():
+    def function(scan, start, xs):
+        return scan(lambda total, x: (total + x.T @ (3 * x), None), start, xs)[0]
+
+    start, xs = np.full((128, 128), -LARGE, "float32"), np.full((16, 64, 128), 2.0**58.5, "float32")
+    np.testing.assert_allclose(on_rows(function, start, xs, kernels=0), LARGE, rtol=1e-2)
+
+
+def test_a_piece_of_time_may_move_a_sum_by_more_than_the_largest_float():
+    def function(scan, xs):
+        step = lambda carry, x: ((carry[0] + carry[1], jnp.maximum(carry[1] - jnp.inf, x)), None)
+        return scan(step, (0.0, 0.0), xs)[0][0]
+
+    xs = np.zeros(1024, "float32")
+    xs[[10, 300, 310]] = -LARGE, LARGE, LARGE
+    with plans(pieces=4) as launched:
+        total = jax.jit(functools.partial(function, functools.partial(po.scan, backend="triton")))(
+            xs
+        )
+    assert [plan.count for plan in launched] == [4]
+    assert total == LARGE
