@@ -19,6 +19,8 @@ from pallas_ops._compiler.emit.triton import launch as triton_emitter
 from pallas_ops._compiler.kernel_ir import ptx
 from pallas_ops._compiler.lowering import strategy
 from pallas_ops._compiler.schedule.tiles import buffers, sync, weights
+from pallas_ops._compiler.schedule.tiles.arrangement import Arrangement
+from pallas_ops._runtime.device import Device
 from perf.corpus import CASES
 from tests import exchanges
 from tests.compiler.test_corpus import full_size
@@ -361,6 +363,13 @@ def test_true_float32_is_spread_before_it_crowds_a_cluster():
     with jax.default_matmul_precision("highest"), plans() as launched:
         lower_for_cuda(functools.partial(run, None), *args)
     assert [plan.strategy for plan in launched] == ["spread tiles"]
+
+
+def test_no_more_clusters_are_counted_on_than_fit():
+    # These are `cudaOccupancyMaxActiveClusters` on an H100 80GB, for 1 to 16 blocks that fill it.
+    measured = [132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7]
+    for blocks, most in enumerate(measured, 1):
+        assert 0.9 * most <= Arrangement(blocks, 4).tiles_at_once(Device(90)) <= most
 
 
 def _stack(x, weights):

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_ops._runtime.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP
+from pallas_ops._runtime.device import REGISTERS_PER_CORE, REGISTERS_PER_THREAD, WARP, Device
 
 LANES_IN_WARP, BAND_ROWS = 8, 8
+# A cluster of over two blocks stays within one group of multiprocessors. These are an H100's large
+# groups. Its other multiprocessors are not counted on, since their grouping varies between chips.
+_GROUPS, _H100_CORES = (18, 18, 16, 16, 16, 16, 16), 132
 
 
 class Arrangement(NamedTuple):
@@ -49,3 +52,9 @@ class Arrangement(NamedTuple):
     @property
     def block_of_lane(self) -> np.ndarray:
         return np.arange(self.lanes) // self.block_lanes
+
+    def tiles_at_once(self, device: Device) -> int:
+        """How many such tiles the GPU runs at a time, with one block on each multiprocessor."""
+        if self.is_spread or self.blocks <= 2:
+            return device.cores // self.blocks
+        return sum(group // self.blocks for group in _GROUPS) * device.cores // _H100_CORES

@@ -164,12 +164,7 @@ class _Search:
                 yield blocks, warps
 
     def _occupancy(self, arrangement: Arrangement) -> float:
-        blocks, cores = arrangement.blocks, self.target.device.cores
-        if not arrangement.is_spread:
-            # A cluster cannot straddle groups of up to 18 multiprocessors, so 7 fit as 8 do.
-            cores = cores * (8 - (blocks > 2) - (blocks > PORTABLE_CLUSTER)) // 8
-            blocks += blocks == 7
-        return self._tiles(arrangement) / max(cores // blocks, 1)
+        return self._tiles(arrangement) / max(arrangement.tiles_at_once(self.target.device), 1)
 
     def _tiles(self, arrangement: Arrangement) -> int:
         return self.tiling.tiles(arrangement.rows, self.shards)
