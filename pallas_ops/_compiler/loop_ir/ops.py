@@ -211,10 +211,18 @@ def inline(
             )
         else:
             results = [like(each) for each in eqn.outvars]
-            fields = eqn.params, eqn.effects, place, eqn.ctx, origin
+            params = {name: _with_python_ints(value) for name, value in eqn.params.items()}
+            fields = params, eqn.effects, place, eqn.ctx, origin
             ops.append(Op(eqn.primitive, inputs, results, *fields))
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _with_python_ints(param: Any) -> Any:
+    """JAX keeps NumPy's integers among indices and widths, which `isinstance(it, int)` misses."""
+    if type(param) is not tuple:
+        return param
+    return tuple(int(it) if isinstance(it, np.integer) else _with_python_ints(it) for it in param)
 
 
 def flattened(

@@ -59,6 +59,15 @@ def test_a_gradient_that_jax_took_keeps_its_indices(name, is_jitted):
     check(function, normal(0, SHAPE), coefficients(*SHAPE), kernels=2, points=8)
 
 
+def test_a_walls_place_may_be_a_numpy_integer():
+    def step(u, k):
+        both = jnp.concatenate([padded(u)[:, :-1], -u[:, -1:]], 1)
+        wall = lax.slice(both, np.array([0, SHAPE[1] - 1]), SHAPE)
+        return u + k * jnp.concatenate([both[:, :-1], wall / 2], 1)
+
+    check(repeated(step), normal(0, SHAPE), coefficients(*SHAPE), steps=1)
+
+
 @each_kernel
 @pytest.mark.parametrize(
     ("shape", "points", "steps", "length"),
