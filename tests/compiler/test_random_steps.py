@@ -41,7 +41,8 @@ def skipped_if_too_large():
     try:
         yield
     except po.UnsupportedError as error:
-        if FIRST and re.search("for each row|its weights change|too much work", str(error)):
+        causes = "for each row|too many to keep on chip|its weights change|too much work"
+        if FIRST and re.search(causes, str(error)):
             pytest.skip(str(error))
         raise
 
@@ -246,7 +247,9 @@ def test_any_reduction_may_be_in_strips(seed, monkeypatch):
 
     def check(seed):
         program = random_step(seed, wide=is_wide, kinds=())
-        check_kernels(program, on_triton, strip=32 if is_wide else 3, spread=is_spread or None)
+        # The wish to spread also moves products to tensor cores, whose TF32 a CPU's oracle lacks.
+        with jax.default_matmul_precision("highest" if is_spread else None):
+            check_kernels(program, on_triton, strip=32 if is_wide else 3, spread=is_spread or None)
 
     rewrite = (strategy, "side_by_side") if is_spread else (mining, "in_strips")
     check_until(changes_by(monkeypatch, *rewrite), seed, check)
