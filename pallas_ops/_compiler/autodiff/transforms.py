@@ -118,14 +118,19 @@ def _jvp(
     request: Request,
 ) -> tuple[list[Array], list[Any]]:
     """Binds one loop for both primals and tangents, which partial evaluation may later split."""
-    if not request.is_simplified:
-        simpler = functools.partial(_simplified, jaxpr=jaxpr, layout=layout, request=request)
-        return _jvp_of(jax.make_jaxpr(simpler)(*map(jax.typeof, primals)), primals, tangents)
-    joint, moving, moved = _settled(
+    differentiated = functools.partial(
+        _settled,
         layout,
         [not isinstance(each, ad.Zero) for each in tangents],
         lambda flags, carries: ad.jvp_jaxpr(jaxpr, flags, _forced(jaxpr, carries)),
     )
+    if not request.is_simplified:
+        # Simplifying inlines the step's checkpoints, which XLA needs if an effect sends it there.
+        if request.allowance.is_checkpointed:
+            motion.require_pure(differentiated()[0])
+        simpler = functools.partial(_simplified, jaxpr=jaxpr, layout=layout, request=request)
+        return _jvp_of(jax.make_jaxpr(simpler)(*map(jax.typeof, primals)), primals, tangents)
+    joint, moving, moved = differentiated()
     ops, inputs, outputs = _opened(joint)
     sides = [
         (layout, inputs[: len(primals)], outputs[: len(moved)]),

@@ -65,6 +65,15 @@ def test_an_effect_in_a_custom_rule_happens_at_every_step(any_gpu, kind):
         compiled(function, on_triton, H0, XS)
 
 
+def test_a_step_keeps_its_checkpoint_when_a_rules_effect_leaves_it_to_xla(any_gpu):
+    seen, watched = [], jax.custom_jvp(lambda x: x)
+    watched.defjvp(lambda x, dx: (jax.debug.callback(seen.append, x[0]) or x[0], dx[0]))
+    step = jax.checkpoint(lambda h, x: (jnp.tanh(watched(h) + x), h))
+    under_auto(trained(looped(step)), H0, XS)
+    jax.effects_barrier()
+    assert len(seen) == 2 * T  # once in the forward pass, and once as the step is recomputed
+
+
 @pytest.mark.parametrize("part", ["function", "rule"])
 def test_a_custom_jvp_that_captures_a_tracer(part):
     def gradient(scan, h, gain):
