@@ -219,7 +219,7 @@ def inline(
 
 
 def _with_python_ints(param: Any) -> Any:
-    """JAX keeps NumPy's integers among indices and widths, which `isinstance(it, int)` misses."""
+    """Replaces NumPy's integers in nested tuples by Python's, which is what the passes test for."""
     if type(param) is not tuple:
         return param
     return tuple(int(it) if isinstance(it, np.integer) else _with_python_ints(it) for it in param)

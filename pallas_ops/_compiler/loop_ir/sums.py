@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .loop import wide_dtype
+
 _SPARE_BITS = 8  # kept below the last place of the largest term
+
+
+def scaled(terms: Array, share: float) -> Array:
+    """Multiplies by `share` in float32 or wider, where small terms survive. 1 changes nothing."""
+    return terms if share == 1 else terms.astype(wide_dtype(terms.dtype)) * share
 
 
 def over_time(terms: Array, share: float) -> Array:

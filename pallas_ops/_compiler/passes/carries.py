@@ -182,8 +182,7 @@ def running_sums(loop: Loop, values: Values, run: Run) -> Results:
 
 
 def _net(terms: list[Term], dtype: np.dtype, share: float, *arrays: Array) -> Array:
-    parts = (it.astype(dtype) if share == 1 else it.astype(dtype) * share for it in arrays)
-    pairs = zip(terms, parts, strict=True)
+    pairs = zip(terms, (sums.scaled(each.astype(dtype), share) for each in arrays), strict=True)
     return functools.reduce(jnp.add, (-it if term.is_negated else it for term, it in pairs))
 
 

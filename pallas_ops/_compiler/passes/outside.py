@@ -88,7 +88,8 @@ class Outside:
         if op and (linear := linear_operands(self.loop, op)):
             if op.name in _ADDING_WRITES:
                 streams = [
-                    _scaled(self.stacked(each), self.loop.share_of(each)) for each in op.invars[1:]
+                    sums.scaled(self.stacked(each), self.loop.share_of(each))
+                    for each in op.invars[1:]
                 ]
                 return windows.add_all(op, self.totals[op.invars[0]], streams)
             args = [
@@ -131,7 +132,7 @@ class Outside:
         if share != 1 and left.dtype in _WIDE_RANGE:
             left, share = left * share, 1
         total = lax.dot_general(left, right, numbers, precision, dtype, out_sharding=sharding)
-        return _scaled(total, share)
+        return sums.scaled(total, share)
 
 
 def _takes_a_time_axis(op: Op, moving: Sequence[int]) -> bool:
@@ -148,10 +149,6 @@ def _takes_a_time_axis(op: Op, moving: Sequence[int]) -> bool:
 
 def _widened(array: Array) -> Array:
     return array.astype(wide_dtype(array.dtype))
-
-
-def _scaled(array: Array, share: float) -> Array:
-    return array if share == 1 else _widened(array) * share
 
 
 def _for_all_steps(loop: Loop, op: Op) -> Op:

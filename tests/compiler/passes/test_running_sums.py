@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import pallas_ops as po
-from tests.rows_support import H0, check, on_rows, plans, with_rule
+from tests.rows_support import H0, check, compiled, on_rows, on_triton, plans, with_rule
 from tests.support import launches
 
 STEPS = 2000
@@ -200,8 +200,6 @@ def test_a_piece_of_time_may_move_a_sum_by_more_than_the_largest_float():
     xs = np.zeros(1024, "float32")
     xs[[10, 300, 310]] = -LARGE, LARGE, LARGE
     with plans(pieces=4) as launched:
-        total = jax.jit(functools.partial(function, functools.partial(po.scan, backend="triton")))(
-            xs
-        )
+        total = compiled(function, on_triton, xs)(xs)
     assert [plan.count for plan in launched] == [4]
     assert total == LARGE
