@@ -126,7 +126,7 @@ def _located(reason: str, source: str) -> str:
     library = source.partition(" (in ")[2].removesuffix(")")
     is_complete = _LINE.search(reason) and (not library or f"(in {library})" in reason)
     is_own_choice = reason == "named by the caller"
-    return reason if is_complete or is_own_choice else f"{reason}. The loop is at {source}"
+    return reason if is_complete or is_own_choice else f"{reason}. This loop is at {source}"
 
 
 def _beside_inner_loops(record: Record, inner: Sequence[Record]) -> Record:
